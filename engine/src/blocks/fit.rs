@@ -1,0 +1,96 @@
+//! Chooses the scale of a run of weights.
+//!
+//! Each search rounds the run on several trial grids, refits the grid to those codes by weighted
+//! least squares, and keeps the best. Large weights count for more, as they do in llama.cpp,
+//! because they matter more to the model's output.
+
+/// The grid `step × code − min`.
+#[derive(Clone, Copy)]
+pub(super) struct Line {
+    pub step: f32,
+    pub min: f32,
+}
+
+/// The first value of largest magnitude, with its sign.
+pub(super) fn extreme(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |best, &value| if value.abs() > best.abs() { value } else { best })
+}
+
+pub(super) fn reciprocal(value: f32) -> f32 {
+    let inverse = 1.0 / value;
+    if inverse.is_finite() { inverse } else { 0.0 }
+}
+
+/// The nearest integer in a small range.
+pub(super) fn nearest(value: f32, low: f32, high: f32) -> f32 {
+    // Adding 1.5 × 2²³ pushes the fraction out; baseline x86-64 has no rounding instruction.
+    const SHIFT: f32 = 12_582_912.0;
+    value.clamp(low, high) + SHIFT - SHIFT
+}
+
+/// How far each trial grid stretches past the run's range, in steps.
+fn stretches() -> impl Iterator<Item = f32> {
+    (-10..=10).map(|tenths| tenths as f32 / 10.0)
+}
+
+/// The step for codes from `-reach` to `reach - 1`.
+pub(super) fn symmetric(values: &[f32], reach: f32) -> f32 {
+    let inverse_peak = reciprocal(extreme(values));
+    let (mut best_step, mut best_gain) = (0.0, 0.0);
+    for stretch in stretches() {
+        let inverse = -(reach + stretch) * inverse_peak;
+        let (mut cross, mut square) = (0.0, 0.0);
+        for &value in values {
+            let code = nearest(value * inverse, -reach, reach - 1.0);
+            let importance = (value * inverse_peak).powi(2);
+            cross += importance * code * value;
+            square += importance * code * code;
+        }
+        let step = cross * reciprocal(square);
+        // The squared error is a constant minus this.
+        let gain = step * cross;
+        if gain > best_gain {
+            (best_step, best_gain) = (step, gain);
+        }
+    }
+    best_step
+}
+
+/// The grid for codes from 0 to `top`. Its `min` is never negative: the formats cannot store that.
+pub(super) fn with_min(values: &[f32; 32], top: f32) -> Line {
+    let low = values.iter().copied().fold(0.0, f32::min);
+    let high = values.iter().copied().fold(low, f32::max);
+    let rms = (values.iter().map(|value| value * value).sum::<f32>() / 32.0).sqrt();
+    let importance = values.map(|value| rms + value.abs());
+    let mut best = (f32::INFINITY, Line { step: (high - low) / top, min: -low });
+    for stretch in stretches() {
+        let inverse = (top + stretch) * reciprocal(high - low);
+        let codes = values.map(|value| nearest((value - low) * inverse, 0.0, top));
+        let line = regress(values, &codes, &importance);
+        let miss = |i: usize| line.step * codes[i] - line.min - values[i];
+        let error: f32 = (0..32).map(|i| importance[i] * miss(i).powi(2)).sum();
+        if error < best.0 && line.step >= 0.0 {
+            best = (error, line);
+        }
+    }
+    best.1
+}
+
+fn regress(values: &[f32; 32], codes: &[f32; 32], importance: &[f32; 32]) -> Line {
+    let [mut total, mut code_sum, mut code_square, mut value_sum, mut cross] = [0.0f32; 5];
+    for ((value, code), weight) in values.iter().zip(codes).zip(importance) {
+        total += weight;
+        code_sum += weight * code;
+        code_square += weight * code * code;
+        value_sum += weight * value;
+        cross += weight * code * value;
+    }
+    let spread = total * code_square - code_sum * code_sum;
+    let step = (total * cross - code_sum * value_sum) * reciprocal(spread);
+    let min = (step * code_sum - value_sum) * reciprocal(total);
+    if min >= 0.0 {
+        Line { step, min }
+    } else {
+        Line { step: cross * reciprocal(code_square), min: 0.0 }
+    }
+}

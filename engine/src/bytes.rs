@@ -1,0 +1,92 @@
+//! Shared read-only bytes, usually a window on a mapped file.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::error::{Error, InFile, Result};
+
+enum Owner {
+    Mapped(Mmap),
+    Static(&'static [u8]),
+    Heap(Vec<u8>),
+}
+
+/// Read-only bytes that are cheap to clone and to slice.
+#[derive(Clone)]
+pub struct Bytes {
+    owner: Arc<Owner>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    /// Maps a file. It must not be changed in place while the bytes are in use.
+    pub fn map(path: &Path) -> Result<Self> {
+        // Opening a pipe would block for ever.
+        if !std::fs::metadata(path).in_file(path)?.is_file() {
+            return Err(Error::file(path, "found a folder, pipe or device, expected a file"));
+        }
+        Self::map_file(&File::open(path).in_file(path)?).in_file(path)
+    }
+
+    pub(crate) fn map_file(file: &File) -> io::Result<Self> {
+        // SAFETY: the mapping is read-only, and this project replaces files only by renaming,
+        // which leaves mapped pages alone. Other writers are ruled out in `map`'s documentation.
+        let mapping = unsafe { Mmap::map(file)? };
+        Ok(Self { range: 0..mapping.len(), owner: Arc::new(Owner::Mapped(mapping)) })
+    }
+
+    /// A window on these bytes, or `None` if it reaches past their end.
+    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
+        let end = start.checked_add(len).filter(|&end| end <= self.range.len())?;
+        let range = self.range.start + start..self.range.start + end;
+        Some(Self { owner: Arc::clone(&self.owner), range })
+    }
+
+    /// Takes mapped pages out of this process's resident set. They come back when read again.
+    pub(crate) fn release(&self) {
+        #[cfg(unix)]
+        if let Owner::Mapped(mapping) = &*self.owner {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the mapping is shared and read-only, so dropped pages are reloaded from
+            // the file with the same contents. A refusal only costs memory.
+            let _ = unsafe { mapping.unchecked_advise_range(advice, self.range.start, self.len()) };
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let all: &[u8] = match &*self.owner {
+            Owner::Mapped(mapping) => mapping,
+            Owner::Static(bytes) => bytes,
+            Owner::Heap(bytes) => bytes,
+        };
+        &all[self.range.clone()]
+    }
+}
+
+impl From<&'static [u8]> for Bytes {
+    fn from(bytes: &'static [u8]) -> Self {
+        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Static(bytes)) }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Heap(bytes)) }
+    }
+}
+
+impl std::fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Bytes({} long)", self.range.len())
+    }
+}

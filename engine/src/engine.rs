@@ -1,0 +1,235 @@
+//! Runs a model step by step.
+
+use std::path::PathBuf;
+
+use crate::disk_cache::default_cache_dir;
+use crate::error::{Error, Result};
+use crate::files::Model;
+use crate::kernels::matmul::rounds_input;
+use crate::kernels::team::Team;
+use crate::kernels::{Compute, Kernels};
+use crate::model::cache::KvCache;
+use crate::model::hook::{Hook, Point};
+use crate::model::pass::{Activations, Feed, Logits, Pass, Scratch};
+use crate::panel_store;
+
+/// Tokens in one step of a long prompt: enough to reuse each weight, few enough to stay in cache.
+const PREFILL_CHUNK: usize = 128;
+
+/// How an [`Engine`] computes. Start from the default and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// Threads, the calling one included. The default respects CPU affinity and cgroup quotas.
+    pub threads: usize,
+    /// The kernel set. The default is the fastest that this CPU can run.
+    pub kernels: Kernels,
+    /// Round neither activations nor the KV cache: all arithmetic is f32. Slow on quantized weights.
+    pub exact: bool,
+    /// Where quantized weights are kept in the kernels' layout, in a file about the size of the
+    /// model. With `None`, nothing is written and each use lays them out again, which gives the
+    /// same results several times more slowly. The default is [`default_cache_dir`].
+    pub cache_dir: Option<PathBuf>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            kernels: Kernels::default(),
+            exact: false,
+            cache_dir: Some(default_cache_dir()),
+        }
+    }
+}
+
+/// What an operation rounds before it computes. The rest of its arithmetic is f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rounding {
+    /// Nothing.
+    None,
+    /// Each 32 input values `x` with largest magnitude `m` become
+    /// `round(x × (127 / m)) × (m / 127)`, computed in f32 with ties to even.
+    Int8Input,
+    /// Keys and values become f16.
+    F16Cache,
+}
+
+/// A model with the threads and buffers to run it.
+///
+/// On one kernel set, a token's logits are the same to the bit whatever the number of threads,
+/// the cutting of the input into steps, and the other sequences in its batch.
+pub struct Engine {
+    model: Model,
+    kernels: Kernels,
+    exact: bool,
+    team: Team,
+    activations: Activations,
+    scratch: Scratch,
+    warnings: Vec<String>,
+}
+
+impl Engine {
+    /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
+    pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
+        let team = Team::new(options.threads)?;
+        let warnings = match options.exact {
+            true => Vec::new(),
+            false => panel_store::prepare(model, options.cache_dir.as_deref(), &team),
+        };
+        Ok(Self {
+            model: model.clone(),
+            kernels: options.kernels,
+            exact: options.exact,
+            team,
+            activations: Activations::default(),
+            scratch: Scratch::default(),
+            warnings,
+        })
+    }
+
+    /// The model being run.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The kernel set in use.
+    pub fn kernels(&self) -> Kernels {
+        self.kernels
+    }
+
+    /// Threads in use.
+    pub fn threads(&self) -> usize {
+        self.team.threads()
+    }
+
+    /// Whether this engine runs in exact mode.
+    pub fn is_exact(&self) -> bool {
+        self.exact
+    }
+
+    /// What the operation that produces `hook` rounds in this engine.
+    pub fn rounding(&self, hook: Hook) -> Rounding {
+        match (hook.point(), self.model.weight(hook)) {
+            (Point::Attn, _) if !self.exact => Rounding::F16Cache,
+            (Point::Embed, _) => Rounding::None,
+            (_, Some(weights)) if weights.rows() > 1 && rounds_input(weights, self.exact) => {
+                Rounding::Int8Input
+            }
+            _ => Rounding::None,
+        }
+    }
+
+    /// Reasons why this engine is slower than it could be, for the user's eyes.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// An empty cache for a new sequence: f16, or f32 in exact mode.
+    pub fn new_cache(&self) -> KvCache {
+        KvCache::new(self.model.config(), self.exact)
+    }
+
+    /// Appends any number of tokens to a sequence and returns the last one's logits.
+    pub fn forward(&mut self, cache: &mut KvCache, tokens: &[u32]) -> Result<&[f32]> {
+        self.validate(&Feed::new(cache, tokens))?;
+        let (earlier, last) = tokens.split_at((tokens.len() - 1) / PREFILL_CHUNK * PREFILL_CHUNK);
+        for chunk in earlier.chunks(PREFILL_CHUNK) {
+            self.step(&mut [Feed::new(cache, chunk).logits(Logits::None)])?;
+        }
+        self.step(&mut [Feed::new(cache, last)])
+    }
+
+    /// Runs one pass over a batch of sequences, and returns the rows of logits that they asked
+    /// for, in order. Memory grows with the number of tokens. On an error no cache has changed.
+    pub fn step(&mut self, feeds: &mut [Feed<'_>]) -> Result<&[f32]> {
+        self.step_with_hooks(feeds, |_, _| {})
+    }
+
+    /// [`step`](Self::step), calling `hooks` with the output of every operation.
+    ///
+    /// The slice has one row of [`Config::width`](crate::Config::width) values for each token of
+    /// the batch; at `final_norm` and `logits`, for each token that gets logits. Whatever the
+    /// callback leaves in it is what the rest of the pass uses.
+    ///
+    /// ```
+    /// # use tokscope_engine::*;
+    /// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/builtin/model.gguf");
+    /// # let model = Model::open(path)?;
+    /// let mut engine = Engine::new(&model, &EngineOptions::default())?;
+    /// let plain = engine.forward(&mut engine.new_cache(), &[5, 6, 7])?.to_vec();
+    ///
+    /// // Switch off the first layer's attention.
+    /// let mut cache = engine.new_cache();
+    /// let ablated = engine.step_with_hooks(&mut [Feed::new(&mut cache, &[5, 6, 7])], |hook, rows| {
+    ///     if hook == Point::AttnOut.at(0) {
+    ///         rows.fill(0.0);
+    ///     }
+    /// })?;
+    /// assert_ne!(plain, ablated);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn step_with_hooks(
+        &mut self,
+        feeds: &mut [Feed<'_>],
+        mut hooks: impl FnMut(Hook, &mut [f32]),
+    ) -> Result<&[f32]> {
+        self.run_pass(feeds, &mut hooks)
+    }
+
+    fn run_pass(
+        &mut self,
+        feeds: &mut [Feed<'_>],
+        hooks: &mut dyn FnMut(Hook, &mut [f32]),
+    ) -> Result<&[f32]> {
+        if feeds.is_empty() {
+            return Ok(&[]);
+        }
+        feeds.iter().try_for_each(|feed| self.validate(feed))?;
+        self.team.work(|crew| {
+            let compute = Compute { isa: self.kernels.0, crew, exact: self.exact };
+            let pass =
+                Pass { network: self.model.network(), compute, scratch: &mut self.scratch, hooks };
+            pass.run(feeds, &mut self.activations);
+        });
+        Ok(&self.activations.logits)
+    }
+
+    fn validate(&self, feed: &Feed<'_>) -> Result<()> {
+        let (config, count) = (self.model.config(), feed.tokens.len());
+        let refuse = |problem: String| Err(Error::Argument(problem));
+        if count == 0 {
+            return refuse("found no tokens, expected at least one".into());
+        }
+        if let Some(token) = feed.tokens.iter().find(|&&token| token as usize >= config.vocab_size)
+        {
+            let last = config.vocab_size - 1;
+            return refuse(format!(
+                "found token {token}, but this model's ids run from 0 to {last}"
+            ));
+        }
+        if let Some(positions) = feed.positions.filter(|positions| positions.len() != count) {
+            return refuse(format!("found {} positions for {count} tokens", positions.len()));
+        }
+        if !feed.cache.suits(config) {
+            return refuse("the cache was made for a model of another shape".into());
+        }
+        let (needed, limit) = (feed.cache.len() + count, feed.cache.limit());
+        if needed > limit {
+            return Err(Error::ContextFull { needed, limit });
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine")
+            .field("model", &self.model)
+            .field("kernels", &self.kernels)
+            .field("threads", &self.threads())
+            .field("exact", &self.exact)
+            .finish()
+    }
+}

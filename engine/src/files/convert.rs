@@ -1,0 +1,161 @@
+//! Writes a model as a GGUF file, quantizing on the way.
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use super::gguf::value::{Metadata, Value};
+use super::gguf::writer::{self, TensorEntry};
+use super::names::Naming;
+use super::open::Origin;
+use super::recipe::Quant;
+use super::{Model, gguf_config};
+use crate::blocks::DType;
+use crate::disk_cache::AtomicFile;
+use crate::error::{Error, InFile, Result};
+use crate::kernels::tensor::{RowOrder, Tensor};
+use crate::tokenizer;
+
+/// Rows converted at a time, which bounds memory.
+const BATCH_ROWS: usize = 1024;
+
+impl Model {
+    /// The recipe that the file declares, or else the type that holds most of its weights.
+    pub fn quant_label(&self) -> String {
+        if let Origin::Gguf(metadata) = self.origin()
+            && let Ok(Some(file_type)) = metadata.count("general.file_type")
+            && let Some(quant) = Quant::from_file_type(file_type)
+        {
+            return quant.to_string();
+        }
+        let weights_of = |dtype| -> usize {
+            let tensors = self.tensors().filter(|tensor| tensor.dtype() == dtype);
+            tensors.map(|tensor| tensor.rows() * tensor.columns()).sum()
+        };
+        let dtypes: std::collections::BTreeSet<_> = self.tensors().map(Tensor::dtype).collect();
+        dtypes.into_iter().max_by_key(|&dtype| weights_of(dtype)).unwrap_or(DType::F32).to_string()
+    }
+
+    /// Writes the model and its tokenizer to `path`, atomically, and returns warnings for the user.
+    ///
+    /// `progress` is called with the bytes of weights written so far, and their total.
+    pub fn write_gguf(
+        &self,
+        quant: Quant,
+        path: &Path,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        let metadata = self.gguf_metadata(quant, &mut warnings)?;
+        let tensors = &self.network().tensors;
+        let entries: Vec<_> = tensors
+            .iter()
+            .map(|(slot, tensor)| {
+                let (dtype, shape) = match (tensor.rows(), tensor.columns()) {
+                    (1, len) => (DType::F32, vec![len]),
+                    (rows, columns) => (quant.dtype_for(self, *slot, columns), vec![rows, columns]),
+                };
+                TensorEntry { name: Naming::Gguf.name(*slot), dtype, shape }
+            })
+            .collect();
+        let requantized = |((_, from), to): (&(_, Tensor), &TensorEntry)| {
+            !from.dtype().is_float() && !to.dtype.is_float() && from.dtype() != to.dtype
+        };
+        if tensors.iter().zip(&entries).any(requantized) {
+            warnings.push("the source is already quantized, so the losses add up; start from F16, BF16 or F32 weights if you can".into());
+        }
+
+        let file = AtomicFile::create(path)?;
+        let mut out = BufWriter::new(file.file());
+        out.write_all(&writer::header(&metadata, &entries)).in_file(path)?;
+        let (mut done, total) = (0, entries.iter().map(TensorEntry::size_bytes).sum());
+        for ((slot, tensor), entry) in tensors.iter().zip(&entries) {
+            let order = Naming::Gguf.row_order(*slot, self.config().head_dim);
+            let source = self.files().next().unwrap_or(path);
+            for rows in in_stored_order(tensor.rows(), order).chunks(BATCH_ROWS) {
+                let encode =
+                    |&row: &usize| encode_row(tensor, row, entry.dtype, order).in_file(source);
+                let encoded = rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?.concat();
+                out.write_all(&encoded).in_file(path)?;
+                done += encoded.len();
+                progress(done, total);
+            }
+            out.write_all(writer::padding(entry.size_bytes())).in_file(path)?;
+            tensor.release();
+        }
+        out.flush().in_file(path)?;
+        drop(out);
+        file.commit()?;
+        Ok(warnings)
+    }
+
+    fn gguf_metadata(
+        &self,
+        quant: Quant,
+        warnings: &mut Vec<String>,
+    ) -> std::result::Result<Metadata, Error> {
+        let mut metadata = Metadata::default();
+        match self.origin() {
+            Origin::Gguf(original) => {
+                metadata.clone_from(original);
+                metadata
+                    .0
+                    .retain(|key, _| !key.starts_with("split.") && key != "general.alignment");
+            }
+            Origin::Folder(folder) => {
+                gguf_config::write(self.config(), self.stop_tokens(), &mut metadata);
+                warnings.extend(tokenizer::export::write(
+                    folder,
+                    self.config().vocab_size,
+                    &mut metadata,
+                )?);
+            }
+        }
+        metadata.set("general.file_type", Value::u32(quant.file_type()));
+        metadata.set("general.quantization_version", Value::u32(2));
+        Ok(metadata)
+    }
+}
+
+/// The indices `0..len`, in the order that a file stores them.
+fn in_stored_order(len: usize, order: RowOrder) -> Vec<usize> {
+    let mut indices: Vec<_> = (0..len).collect();
+    indices.sort_by_key(|&index| order.stored(index));
+    indices
+}
+
+fn encode_row(
+    tensor: &Tensor,
+    row: usize,
+    dtype: DType,
+    order: RowOrder,
+) -> std::result::Result<Vec<u8>, String> {
+    let is_vector = tensor.rows() == 1;
+    let mut values = vec![0.0; tensor.columns()];
+    tensor.read_row(row, &mut values);
+    let all_finite =
+        |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
+    if !all_finite(&values) {
+        return Err(format!(
+            "row {row} of tensor {:?} holds NaN or infinity; the checkpoint is damaged",
+            tensor.name()
+        ));
+    }
+    if tensor.dtype() == dtype && !is_vector {
+        return Ok(tensor.row(row).to_vec());
+    }
+    if is_vector {
+        values = in_stored_order(values.len(), order).into_iter().map(|i| values[i]).collect();
+    }
+    let mut encoded = Vec::with_capacity(dtype.bytes_for(values.len()));
+    dtype.encode(&values, &mut encoded);
+    dtype.decode(&encoded, &mut values);
+    if !all_finite(&values) {
+        return Err(format!(
+            "row {row} of tensor {:?} is too large for {dtype}; use BF16 or F32",
+            tensor.name()
+        ));
+    }
+    Ok(encoded)
+}

@@ -1,0 +1,90 @@
+//! Reads the JSON files of a Hugging Face folder.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::sniff::describe;
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+
+/// The largest real `tokenizer.json` files are about 35 MB. serde_json limits nesting to 128.
+const MAX_BYTES: usize = 128 << 20;
+
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = Bytes::map(path)?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
+        return Err(Error::file(path, "found UTF-16 text, expected UTF-8; save it as UTF-8"));
+    }
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(Error::file(path, describe(text, "a JSON object")));
+    }
+    if text.len() > MAX_BYTES {
+        let problem = format!("found {} bytes of JSON, expected at most {MAX_BYTES}", text.len());
+        return Err(Error::file(path, problem));
+    }
+    serde_json::from_slice(text).map_err(|cause| {
+        Error::file(path, format!("{cause}; correct the file or download it again"))
+    })
+}
+
+/// The fields of a JSON object. `null` counts as missing, as it does in transformers.
+#[derive(Clone, Default, serde::Deserialize)]
+pub(crate) struct Fields(pub Map<String, Value>);
+
+type Found<T> = std::result::Result<Option<T>, String>;
+
+impl Fields {
+    /// The fields of a file that need not exist.
+    pub fn read_optional(path: &Path) -> Result<Self> {
+        if path.exists() { read(path) } else { Ok(Self::default()) }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Found<T> {
+        let wrong =
+            |value: &Value| format!("`{key}` is {:.60}, expected {expected}", value.to_string());
+        self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
+    }
+
+    pub fn count(&self, key: &str) -> Found<usize> {
+        self.typed(key, "a whole number", |value| {
+            value.as_f64().filter(|n| *n >= 0.0 && n.fract() == 0.0).map(|n| n as usize)
+        })
+    }
+
+    pub fn number(&self, key: &str) -> Found<f64> {
+        self.typed(key, "a number", Value::as_f64)
+    }
+
+    pub fn flag(&self, key: &str) -> Found<bool> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn text(&self, key: &str) -> Found<&str> {
+        self.typed(key, "text", Value::as_str)
+    }
+
+    pub fn object(&self, key: &str) -> Found<Self> {
+        self.typed(key, "an object", |value| value.as_object().cloned().map(Self))
+    }
+
+    /// One token id or a list of them. Some configurations say "none" with −1.
+    pub fn token_ids(&self, key: &str) -> std::result::Result<Vec<u32>, String> {
+        let ids = self.typed(key, "a token id or a list of them", |value| {
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            items.iter().map(Value::as_i64).collect::<Option<Vec<_>>>()
+        })?;
+        Ok(ids.into_iter().flatten().filter_map(|id| u32::try_from(id).ok()).collect())
+    }
+}

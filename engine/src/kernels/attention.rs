@@ -1,0 +1,248 @@
+//! Causal grouped-query attention over paged keys and values.
+//!
+//! The past is cut into fixed *segments*. A query's softmax is taken in each segment alone, and
+//! the results are merged in order. So it does not matter to the last bit whether one thread
+//! walks all segments, as in prefill, or several share them, as in decode.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::Compute;
+use super::buffer::Buffer;
+use super::isa::{Isa, Mix, Strided};
+use super::kv::{KvElement, KvStore, PAGE_TOKENS, Pages, with_pages};
+use super::tile::Tile;
+
+const SEGMENT: usize = 2 * PAGE_TOKENS;
+/// Queries that share each load of a key, roughly.
+const TILE_QUERIES: usize = 24;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    pub query: usize,
+    pub key_value: usize,
+    pub dim: usize,
+    pub scale: f32,
+}
+
+/// Consecutive rows of the batch that belong to one sequence, and are already in its pages.
+pub(crate) struct Sequence<'a> {
+    pub store: &'a KvStore,
+    pub slots: Range<usize>,
+}
+
+/// The queries of a few tokens that share one key-value head.
+struct Queries<'a> {
+    store: &'a KvStore,
+    layer: usize,
+    head: usize,
+    heads: Heads,
+    slots: Range<usize>,
+    /// The tokens' whole rows.
+    rows: &'a [f32],
+}
+
+pub(crate) fn attend(
+    compute: Compute<'_>,
+    heads: Heads,
+    layer: usize,
+    sequences: &[Sequence<'_>],
+    mut rows: &[f32],
+    out: &mut [f32],
+) {
+    let (isa, width) = (compute.isa, heads.query * heads.dim);
+    let tile_tokens = (TILE_QUERIES * heads.key_value).div_ceil(heads.query);
+    let mut out = Tile::new(out, width);
+    let mut tasks = Vec::new();
+    for Sequence { store, slots } in sequences {
+        for first in slots.clone().step_by(tile_tokens) {
+            let slots = first..slots.end.min(first + tile_tokens);
+            let (tile_rows, mut band);
+            (tile_rows, rows) = rows.split_at(slots.len() * width);
+            band = out.take_rows(slots.len());
+            for head in 0..heads.key_value {
+                let slots = slots.clone();
+                let queries = Queries { store, layer, head, heads, slots, rows: tile_rows };
+                tasks.push((queries, band.take_columns(width / heads.key_value)));
+            }
+        }
+    }
+    let threads = compute.crew.threads();
+    if threads > 1 && tasks.len() < 4 * threads {
+        return attend_by_segments(compute, tasks);
+    }
+    // Later tokens have more to read; starting with them evens out the finish.
+    compute.crew.for_each(tasks.into_iter().rev(), |(queries, out)| {
+        PARTIALS.with_borrow_mut(|(merged, partial)| {
+            let merged = merged.sized(queries.partial_len());
+            queries.attend_segment(isa, 0, merged);
+            for segment in 1..queries.segments() {
+                queries.attend_segment(isa, segment, partial.sized(merged.len()));
+                queries.merge(segment, merged, partial);
+            }
+            queries.finish(merged, out);
+        });
+    });
+}
+
+/// With few queries, each segment is a task of its own, so that every thread has work.
+fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>) {
+    let isa = compute.isa;
+    let mut partials: Vec<Vec<f32>> = tasks
+        .iter()
+        .map(|(queries, _)| vec![0.0; queries.segments() * queries.partial_len()])
+        .collect();
+    let segments = tasks.iter().zip(&mut partials).flat_map(|((queries, _), partials)| {
+        let partials = partials.chunks_exact_mut(queries.partial_len()).enumerate();
+        partials.map(move |(segment, partial)| (queries, segment, partial))
+    });
+    compute.crew.for_each(segments, |(queries, segment, partial)| {
+        queries.attend_segment(isa, segment, partial);
+    });
+    for ((queries, out), partials) in tasks.into_iter().zip(&mut partials) {
+        let (merged, rest) = partials.split_at_mut(queries.partial_len());
+        for (segment, partial) in (1..).zip(rest.chunks_exact(merged.len())) {
+            queries.merge(segment, merged, partial);
+        }
+        queries.finish(merged, out);
+    }
+}
+
+thread_local! {
+    static PARTIALS: RefCell<(Buffer, Buffer)> = RefCell::default();
+    static SCALED_AND_SCORES: RefCell<(Buffer, Buffer)> = RefCell::default();
+}
+
+/// A *partial* result is every query's weighted sum of values, then every query's peak score
+/// and sum of weights.
+impl Queries<'_> {
+    fn per_token(&self) -> usize {
+        self.heads.query / self.heads.key_value
+    }
+
+    fn count(&self) -> usize {
+        self.slots.len() * self.per_token()
+    }
+
+    fn partial_len(&self) -> usize {
+        self.count() * (self.heads.dim + 2)
+    }
+
+    fn segments(&self) -> usize {
+        self.slots.end.div_ceil(SEGMENT)
+    }
+
+    /// How many slots of a segment a token sees.
+    fn seen(&self, token: usize, segment: usize) -> usize {
+        (self.slots.start + token + 1).saturating_sub(segment * SEGMENT).min(SEGMENT)
+    }
+
+    fn attend_segment(&self, isa: &dyn Isa, segment: usize, partial: &mut [f32]) {
+        SCALED_AND_SCORES.with_borrow_mut(|(scaled, scores)| {
+            let (dim, group) = (self.heads.dim, self.per_token() * self.heads.dim);
+            let scaled = scaled.sized(self.count() * dim);
+            let rows = self.rows.chunks_exact(self.heads.query * dim);
+            for (scaled, row) in scaled.chunks_exact_mut(group).zip(rows) {
+                for (scaled, value) in scaled.iter_mut().zip(&row[self.head * group..]) {
+                    *scaled = value * self.heads.scale;
+                }
+            }
+            let scores = scores.zeroed(self.count() * SEGMENT);
+            with_pages!(self.store, pages => self.score(isa, pages, segment, scaled, scores));
+
+            let (sums, statistics) = partial.split_at_mut(self.count() * dim);
+            for (query, scores) in scores.chunks_exact_mut(SEGMENT).enumerate() {
+                let seen = self.seen(query / self.per_token(), segment);
+                let (peak, total) = isa.exponentiate(&mut scores[..seen]);
+                statistics[2 * query..][..2].copy_from_slice(&[peak, total]);
+            }
+            sums.fill(0.0);
+            with_pages!(self.store, pages => self.weigh(isa, pages, segment, scores, sums));
+        });
+    }
+
+    /// Scores every query against the segment; those for slots that it cannot see go unread.
+    fn score<T: KvElement>(
+        &self,
+        isa: &dyn Isa,
+        pages: &Pages<T>,
+        segment: usize,
+        scaled: &[f32],
+        scores: &mut [f32],
+    ) {
+        let seen = self.seen(self.slots.len() - 1, segment);
+        let mut scores = Tile::new(scores, SEGMENT).take_columns(seen.next_multiple_of(32));
+        for page in (segment * SEGMENT / PAGE_TOKENS..).take(seen.div_ceil(PAGE_TOKENS)) {
+            let (keys, _) = pages.head(page, self.layer, self.head);
+            let left = Strided { values: scaled, stride: self.heads.dim };
+            let right = Strided { values: keys, stride: PAGE_TOKENS };
+            let out = scores.take_columns(PAGE_TOKENS);
+            T::mix(isa, Mix { left, right, depth: self.heads.dim, out });
+        }
+    }
+
+    /// Sums the values that all tokens see together, then each token's own few. A weight of zero
+    /// would not hide a later token's NaN.
+    fn weigh<T: KvElement>(
+        &self,
+        isa: &dyn Isa,
+        pages: &Pages<T>,
+        segment: usize,
+        weights: &[f32],
+        sums: &mut [f32],
+    ) {
+        let (dim, per_token) = (self.heads.dim, self.per_token());
+        let mut add = |queries: Range<usize>, mut slots: Range<usize>| {
+            while !slots.is_empty() {
+                let (slot, in_page) = (segment * SEGMENT + slots.start, slots.start % PAGE_TOKENS);
+                let depth = slots.len().min(PAGE_TOKENS - in_page);
+                let (_, values) = pages.head(slot / PAGE_TOKENS, self.layer, self.head);
+                let weights = &weights[queries.start * SEGMENT + slots.start..];
+                let left = Strided { values: weights, stride: SEGMENT };
+                let right = Strided { values: &values[in_page * dim..], stride: dim };
+                let out = Tile::new(&mut sums[queries.start * dim..queries.end * dim], dim);
+                T::mix(isa, Mix { left, right, depth, out });
+                slots.start += depth;
+            }
+        };
+        let common = self.seen(0, segment);
+        add(0..self.count(), 0..common);
+        for token in 1..self.slots.len() {
+            add(token * per_token..(token + 1) * per_token, common..self.seen(token, segment));
+        }
+    }
+
+    fn merge(&self, segment: usize, merged: &mut [f32], partial: &[f32]) {
+        let dim = self.heads.dim;
+        let (sums, statistics) = merged.split_at_mut(self.count() * dim);
+        let (new_sums, new_statistics) = partial.split_at(self.count() * dim);
+        let old = sums.chunks_exact_mut(dim).zip(statistics.as_chunks_mut().0);
+        let new = new_sums.chunks_exact(dim).zip(new_statistics.as_chunks().0);
+        for (query, ((sums, [peak, total]), (new_sums, [new_peak, new_total]))) in
+            old.zip(new).enumerate()
+        {
+            if self.seen(query / self.per_token(), segment) == 0 {
+                continue;
+            }
+            let shrink = (-(*peak - new_peak).abs()).exp();
+            let (keep, add) = if *peak >= *new_peak { (1.0, shrink) } else { (shrink, 1.0) };
+            *peak = peak.max(*new_peak);
+            *total = *total * keep + new_total * add;
+            for (sum, new) in sums.iter_mut().zip(new_sums) {
+                *sum = *sum * keep + new * add;
+            }
+        }
+    }
+
+    fn finish(&self, merged: &[f32], mut out: Tile<'_>) {
+        let (dim, per_token) = (self.heads.dim, self.per_token());
+        let (sums, statistics) = merged.split_at(self.count() * dim);
+        for (query, sums) in sums.chunks_exact(dim).enumerate() {
+            let inverse = statistics[2 * query + 1].recip();
+            let out = &mut out.row(query / per_token)[query % per_token * dim..];
+            for (out, sum) in out.iter_mut().zip(sums) {
+                *out = sum * inverse;
+            }
+        }
+    }
+}

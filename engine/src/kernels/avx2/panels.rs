@@ -1,0 +1,232 @@
+//! Quantized weights times int8 activations.
+//!
+//! A group's codes are unpacked into eight registers once and used for every token of the tile.
+//! Codes below eight bits sum their products in 16-bit lanes: the sums may wrap on the way, but
+//! once the zero point is taken off, the true total fits (16 × 16 × 127, or 8 × 32 × 127).
+
+use std::arch::x86_64::*;
+use std::array::from_fn;
+
+use bytemuck::{Zeroable, cast, pod_read_unaligned};
+
+use super::vector::{LANES, prefetch, store_first};
+use crate::blocks::{Block, GROUP, Scales};
+use crate::kernels::isa::{Int8Group, TILE_TOKENS};
+use crate::kernels::panel::{PANEL_ROWS, SCALES_BYTES, STEPS};
+use crate::kernels::tile::Tile;
+
+const PREFETCH_BYTES: usize = 2048;
+
+/// One token's sums for a panel, which is two vectors wide.
+type Sums = [__m256; PANEL_ROWS / LANES];
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(super) fn multiply<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>) {
+    let tokens = out.rows();
+    let panel_bytes = B::SCHEME.panel_bytes(input.len() / tokens * GROUP);
+    let panels =
+        panels[..out.columns().div_ceil(PANEL_ROWS) * panel_bytes].chunks_exact(panel_bytes);
+    if tokens == 1 {
+        for (panel, out) in panels.zip(out.row(0).chunks_mut(PANEL_ROWS)) {
+            let mut sum = [Sums::zeroed()];
+            accumulate::<B>(panel, input, &mut sum);
+            store_first::<PANEL_ROWS>(cast(sum), out);
+        }
+        return;
+    }
+    let sums = &mut [Sums::zeroed(); TILE_TOKENS][..tokens];
+    for panel in panels {
+        accumulate::<B>(panel, input, sums);
+        let mut out = out.take_columns(PANEL_ROWS);
+        for (token, sum) in sums.iter_mut().enumerate() {
+            store_first::<PANEL_ROWS>(cast(std::mem::replace(sum, Sums::zeroed())), out.row(token));
+        }
+    }
+}
+
+/// Adds one panel's products to each token's sum.
+///
+/// It must be inlined, so that a lone token's sum stays in a register, and a function cannot both
+/// insist on that and enable CPU features. Hence the `unsafe` here and below.
+#[inline(always)]
+fn accumulate<B: Block>(panel: &[u8], input: &[Int8Group], sums: &mut [Sums]) {
+    let scheme = B::SCHEME;
+    let blocks = panel.chunks_exact(scheme.panel_block_bytes());
+    for (block, input) in blocks.zip(input.chunks_exact(scheme.groups_per_block() * sums.len())) {
+        let (header, groups) = block.split_at(scheme.header_bytes());
+        let groups = groups.chunks_exact(scheme.group_bytes());
+        for (group, input) in groups.zip(input.chunks_exact(sums.len())) {
+            // SAFETY: only `multiply` calls this, and it has the features.
+            unsafe {
+                for line in 0..(scheme.panel_block_bytes() / scheme.groups_per_block()).div_ceil(64)
+                {
+                    prefetch(group.as_ptr(), PREFETCH_BYTES + 64 * line);
+                }
+                add_half::<B, 0>(header, group, input, sums);
+                add_half::<B, 1>(header, group, input, sums);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The CPU has AVX2, FMA and F16C.
+#[inline(always)]
+unsafe fn add_half<B: Block, const HALF: usize>(
+    header: &[u8],
+    group: &[u8],
+    input: &[Int8Group],
+    sums: &mut [Sums],
+) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let weights = Weights::load::<B>(header, group, HALF * LANES);
+        for (sum, input) in sums.iter_mut().zip(input) {
+            sum[HALF] = weights.add_product::<B>(input, sum[HALF]);
+        }
+    }
+}
+
+/// Eight rows of one group, in registers. Fields that a format lacks are never computed.
+struct Weights {
+    steps: [__m256i; STEPS],
+    scale: __m256,
+    min: __m256,
+    /// Each run's scale in both 16-bit halves of a lane.
+    run_scales: [__m256i; 2],
+}
+
+impl Weights {
+    /// # Safety
+    /// The CPU has AVX2 and F16C.
+    #[inline(always)]
+    unsafe fn load<B: Block>(header: &[u8], group: &[u8], first_row: usize) -> Self {
+        let (header, runs) = (&header[2 * first_row..], &group[first_row..]);
+        let codes = &group[B::SCHEME.run_bytes() + 4 * first_row..];
+        // SAFETY: the caller's contract.
+        unsafe {
+            let mut steps = [_mm256_setzero_si256(); STEPS];
+            for (index, step) in steps.iter_mut().enumerate() {
+                *step = unpack_step::<B>(codes, index);
+            }
+            let mut weights = Self {
+                steps,
+                scale: halves(header),
+                min: _mm256_setzero_ps(),
+                run_scales: [_mm256_set1_epi16(1); 2],
+            };
+            match B::SCHEME.scales {
+                Scales::Flat => {}
+                Scales::Per32WithMin => {
+                    let [scales, mins] = [widen_bytes(runs), widen_bytes(&runs[PANEL_ROWS..])];
+                    weights.scale = _mm256_mul_ps(weights.scale, _mm256_cvtepi32_ps(scales));
+                    weights.min =
+                        _mm256_mul_ps(halves(&header[SCALES_BYTES..]), _mm256_cvtepi32_ps(mins));
+                }
+                Scales::Per16 => {
+                    weights.run_scales = [doubled_bytes(runs), doubled_bytes(&runs[PANEL_ROWS..])];
+                }
+            }
+            weights
+        }
+    }
+
+    /// # Safety
+    /// The CPU has AVX2 and FMA.
+    #[inline(always)]
+    unsafe fn add_product<B: Block>(&self, input: &Int8Group, sum: __m256) -> __m256 {
+        let fours: &[[i8; 4]; STEPS] = bytemuck::cast_ref(&input.codes);
+        // SAFETY: the caller's contract.
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            let product = if B::SCHEME.bits == 8 {
+                // The instruction wants one side unsigned, so the weights' signs change sides.
+                let mut total = _mm256_setzero_si256();
+                for (&step, &four) in self.steps.iter().zip(fours) {
+                    let signed = _mm256_sign_epi8(_mm256_set1_epi32(cast(four)), step);
+                    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(step), signed);
+                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
+                }
+                total
+            } else if B::SCHEME.scales == Scales::Per16 {
+                let first_sums = _mm256_set1_epi32(cast(input.first_pair_sums));
+                let last_sums =
+                    _mm256_sub_epi16(_mm256_set1_epi32(cast(input.pair_sums)), first_sums);
+                let first = pair_products::<B>(&self.steps[..4], &fours[..4], first_sums);
+                let last = pair_products::<B>(&self.steps[4..], &fours[4..], last_sums);
+                _mm256_add_epi32(
+                    _mm256_madd_epi16(first, self.run_scales[0]),
+                    _mm256_madd_epi16(last, self.run_scales[1]),
+                )
+            } else {
+                let pair_sums = _mm256_set1_epi32(cast(input.pair_sums));
+                _mm256_madd_epi16(pair_products::<B>(&self.steps, fours, pair_sums), ones)
+            };
+            let scale = _mm256_mul_ps(self.scale, _mm256_set1_ps(input.scale));
+            let sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(product), scale, sum);
+            match B::SCHEME.scales {
+                Scales::Per32WithMin => _mm256_fnmadd_ps(self.min, _mm256_set1_ps(input.sum), sum),
+                Scales::Flat | Scales::Per16 => sum,
+            }
+        }
+    }
+}
+
+/// Two 16-bit sums of `(code − zero) × activation` for each row.
+///
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn pair_products<B: Block>(steps: &[__m256i], fours: &[[i8; 4]], sums: __m256i) -> __m256i {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let mut total = _mm256_mullo_epi16(sums, _mm256_set1_epi16(-i16::from(B::SCHEME.zero)));
+        for (&step, &four) in steps.iter().zip(fours) {
+            let pairs = _mm256_maddubs_epi16(step, _mm256_set1_epi32(cast(four)));
+            total = _mm256_add_epi16(total, pairs);
+        }
+        total
+    }
+}
+
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m256i {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let mut code = _mm256_setzero_si256();
+        for plane in B::SCHEME.planes().into_iter().flatten() {
+            let (offset, shift) = plane.place(step);
+            let packed: __m256i = pod_read_unaligned(&codes[offset..][..4 * LANES]);
+            let distance = _mm_cvtsi32_si128(shift.abs_diff(plane.low_bit) as i32);
+            let moved = if shift > plane.low_bit {
+                _mm256_srl_epi16(packed, distance)
+            } else {
+                _mm256_sll_epi16(packed, distance)
+            };
+            let mask = _mm256_set1_epi8((plane.mask() << plane.low_bit) as i8);
+            code = _mm256_or_si256(code, _mm256_and_si256(moved, mask));
+        }
+        code
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn halves(bytes: &[u8]) -> __m256 {
+    _mm256_cvtph_ps(pod_read_unaligned(&bytes[..2 * LANES]))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen_bytes(bytes: &[u8]) -> __m256i {
+    _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i]))))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn doubled_bytes(bytes: &[u8]) -> __m256i {
+    let eight = _mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i])));
+    _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(eight, eight))
+}

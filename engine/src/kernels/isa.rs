@@ -1,0 +1,83 @@
+//! What an instruction set must provide, and the data that its kernels exchange.
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+
+use super::tile::Tile;
+use crate::blocks::{DType, GROUP};
+
+/// The most tokens that one call of a matrix kernel takes.
+pub(crate) const TILE_TOKENS: usize = 64;
+/// The most rows of float weights that one call takes: about half of a level-1 cache.
+pub(crate) const FLOAT_ROWS: usize = 16;
+
+/// Thirty-two activations rounded to int8.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Int8Group {
+    /// From −127 to 127.
+    pub codes: [i8; GROUP],
+    /// Not finite if any of the activations was not.
+    pub scale: f32,
+    /// `scale` times the sum of the codes.
+    pub sum: f32,
+    /// Sums of the first two and of the last two codes of every four.
+    pub pair_sums: [i16; 2],
+    /// The same over the first sixteen codes.
+    pub first_pair_sums: [i16; 2],
+}
+
+impl Int8Group {
+    /// The scale of a group whose largest magnitude is `peak`, and the factor that gives its codes.
+    #[inline(always)]
+    pub fn scale_and_inverse(peak: f32) -> (f32, f32) {
+        // Below this the inverse could overflow.
+        const TINY: f32 = 1e-36;
+        (peak / 127.0, if peak > TINY { 127.0 / peak } else { 0.0 })
+    }
+}
+
+/// A row-major matrix inside a slice.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<'a, T> {
+    pub values: &'a [T],
+    pub stride: usize,
+}
+
+/// `out += left × right`, where `left` has `depth` columns: both products of attention.
+pub(crate) struct Mix<'a, T> {
+    pub left: Strided<'a, f32>,
+    pub right: Strided<'a, T>,
+    pub depth: usize,
+    pub out: Tile<'a>,
+}
+
+/// One set of kernels. A value of an implementing type proves that the CPU can run them.
+///
+/// Every output must depend only on its own row and token, never on how many others came in the
+/// same call: the engine's bit-for-bit reproducibility rests on that.
+pub(crate) trait Isa: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    /// Rounds one token's activations, writing every `stride`-th group of `out`.
+    fn round_to_int8(&self, values: &[f32], out: &mut [Int8Group], stride: usize);
+
+    /// `out[token][row] = weights[row] · input[token]`. The input holds every token's first
+    /// group, then every token's second, and so on.
+    fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>);
+
+    /// The same for rows of F32, F16 or BF16 weights, and an input of one token after another.
+    fn multiply_floats(&self, dtype: DType, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+
+    fn mix_f32(&self, mix: Mix<'_, f32>);
+
+    fn mix_f16(&self, mix: Mix<'_, f16>);
+
+    /// Replaces each score by `exp(score − peak)`, and returns the peak and the sum.
+    fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32);
+
+    fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]);
+
+    /// `out = silu(gate) × up`.
+    fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
+}

@@ -1,0 +1,109 @@
+//! The arithmetic: kernel sets, and the code that spreads their work over the thread team.
+
+pub(crate) mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+pub(crate) mod buffer;
+pub(crate) mod isa;
+pub(crate) mod kv;
+pub(crate) mod matmul;
+pub(crate) mod panel;
+mod scalar;
+pub(crate) mod team;
+pub(crate) mod tensor;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use crate::error::Error;
+use isa::Isa;
+use team::Crew;
+
+/// A set of kernels that this CPU can run. The default is the fastest.
+///
+/// ```
+/// use tokscope_engine::Kernels;
+///
+/// let portable: Kernels = "scalar".parse()?;
+/// assert!(Kernels::available().contains(&portable));
+/// # Ok::<(), tokscope_engine::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Kernels(pub(crate) &'static dyn Isa);
+
+impl Kernels {
+    /// Every set that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let sets: [Option<&'static dyn Isa>; _] = [
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect(),
+            Some(&scalar::Scalar),
+        ];
+        sets.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The name that selects this set.
+    pub fn name(self) -> &'static str {
+        self.0.name()
+    }
+}
+
+impl Default for Kernels {
+    fn default() -> Self {
+        Self::available()[0]
+    }
+}
+
+impl std::str::FromStr for Kernels {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let sets = Self::available();
+        sets.iter().copied().find(|set| set.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names: Vec<_> = sets.iter().map(|set| set.name()).collect();
+            let names = names.join(", ");
+            Error::Argument(format!(
+                "no kernel set `{name}` runs on this CPU; choose from: {names}"
+            ))
+        })
+    }
+}
+
+impl PartialEq for Kernels {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Kernels {}
+
+impl std::fmt::Debug for Kernels {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What every operation of one pass runs on.
+#[derive(Clone, Copy)]
+pub(crate) struct Compute<'a> {
+    pub isa: &'static dyn Isa,
+    pub crew: &'a Crew<'a>,
+    /// Keep activations in f32 for quantized weights too.
+    pub exact: bool,
+}
+
+impl Compute<'_> {
+    /// Calls `run` with the index and the contents of each row of `out`.
+    pub fn for_rows(self, out: &mut [f32], width: usize, run: impl Fn(usize, &mut [f32]) + Sync) {
+        // Less than this is done sooner than it is handed to another thread.
+        const TASK_VALUES: usize = 8192;
+        let rows = TASK_VALUES.div_ceil(width);
+        let run_task = |(task, out): (usize, &mut [f32])| {
+            (task * rows..).zip(out.chunks_exact_mut(width)).for_each(|(row, out)| run(row, out));
+        };
+        if out.len() <= rows * width {
+            return run_task((0, out));
+        }
+        self.crew.for_each(out.chunks_mut(rows * width).enumerate(), run_task);
+    }
+}

@@ -1,0 +1,180 @@
+//! The layout that the integer kernels read: sixteen rows side by side, one per vector lane.
+//!
+//! A *panel* is sixteen rows of a matrix. It is a sequence of blocks, each a header of scales and
+//! then its *groups* of 32 columns. A group is the rows' run scales, if the format has them, and
+//! then the codes of eight *steps*. Step `s` is 64 bytes: for each row, its codes for columns
+//! `4s..4s + 4`. Codes shorter than a byte are cut into *planes* of 4, 2 and 1 bits, low bits
+//! first, and a plane packs consecutive steps into each byte, again low bits first.
+//!
+//! A lane sums its own row in column order whatever the number of tokens, which makes decode and
+//! prefill agree to the bit.
+
+use std::array::from_fn;
+
+use crate::blocks::{Block, GROUP, Scales, Scheme, Unpacked};
+
+/// Part of the name of cached panel files. Change it with the layout.
+pub(crate) const LAYOUT_VERSION: u32 = 1;
+
+pub(crate) const PANEL_ROWS: usize = 16;
+pub(crate) const STEPS: usize = 8;
+pub(crate) const STEP_BYTES: usize = 4 * PANEL_ROWS;
+/// One f16 a row.
+pub(crate) const SCALES_BYTES: usize = 2 * PANEL_ROWS;
+
+/// Some bits of every code in a group.
+#[derive(Clone, Copy)]
+pub(crate) struct Plane {
+    pub width: usize,
+    /// Position of these bits in the code. The planes before take as many times 64 bytes.
+    pub low_bit: usize,
+}
+
+impl Plane {
+    /// Where a step's bits lie among the group's codes: a byte offset and a shift.
+    #[inline(always)]
+    pub const fn place(self, step: usize) -> (usize, usize) {
+        let bit = step * self.width;
+        ((self.low_bit + bit / 8) * STEP_BYTES, bit % 8)
+    }
+
+    pub const fn mask(self) -> u8 {
+        u8::MAX >> (8 - self.width)
+    }
+}
+
+impl Scheme {
+    /// The planes of a code: no format has more than two.
+    #[inline(always)]
+    pub const fn planes(self) -> [Option<Plane>; 2] {
+        let low = Plane { width: 1 << self.bits.ilog2(), low_bit: 0 };
+        let high = Plane { width: self.bits - low.width, low_bit: low.width };
+        [Some(low), if high.width > 0 { Some(high) } else { None }]
+    }
+
+    /// The scales, then the minimums' scales if there are any.
+    pub const fn header_bytes(self) -> usize {
+        match self.scales {
+            Scales::Flat | Scales::Per16 => SCALES_BYTES,
+            Scales::Per32WithMin => 2 * SCALES_BYTES,
+        }
+    }
+
+    /// Two bytes a row: a run's scale and minimum, or the scales of two runs. All rows' first bytes
+    /// come before their second ones.
+    pub const fn run_bytes(self) -> usize {
+        match self.scales {
+            Scales::Flat => 0,
+            Scales::Per32WithMin | Scales::Per16 => 2 * PANEL_ROWS,
+        }
+    }
+
+    pub const fn group_bytes(self) -> usize {
+        self.run_bytes() + self.bits * STEP_BYTES
+    }
+
+    pub const fn groups_per_block(self) -> usize {
+        self.len() / GROUP
+    }
+
+    pub const fn panel_block_bytes(self) -> usize {
+        self.header_bytes() + self.groups_per_block() * self.group_bytes()
+    }
+
+    pub const fn panel_bytes(self, columns: usize) -> usize {
+        columns / self.len() * self.panel_block_bytes()
+    }
+}
+
+/// Lays up to sixteen stored rows out as one panel. Missing rows read as zero.
+pub(crate) fn pack<'a, B: Block>(rows: impl Iterator<Item = &'a [u8]>, panel: &mut [u8]) {
+    panel.fill(0);
+    let mut unpacked = Unpacked::default();
+    for (lane, row) in rows.enumerate() {
+        let blocks: &[B] = bytemuck::cast_slice(row);
+        for (block, out) in blocks.iter().zip(panel.chunks_exact_mut(B::SCHEME.panel_block_bytes()))
+        {
+            block.unpack(&mut unpacked);
+            write_lane(B::SCHEME, &unpacked, lane, out);
+        }
+    }
+}
+
+#[inline(always)]
+fn write_lane(scheme: Scheme, from: &Unpacked, lane: usize, block: &mut [u8]) {
+    let (header, groups) = block.split_at_mut(scheme.header_bytes());
+    for (scales, half) in header.chunks_exact_mut(SCALES_BYTES).zip([from.scale, from.min_scale]) {
+        scales[2 * lane..][..2].copy_from_slice(&half);
+    }
+    for (index, group) in groups.chunks_exact_mut(scheme.group_bytes()).enumerate() {
+        let (runs, codes) = group.split_at_mut(scheme.run_bytes());
+        match scheme.scales {
+            Scales::Flat => {}
+            Scales::Per32WithMin => {
+                runs[lane] = from.run_scales[index] as u8;
+                runs[PANEL_ROWS + lane] = from.run_mins[index];
+            }
+            Scales::Per16 => {
+                runs[lane] = from.run_scales[2 * index] as u8;
+                runs[PANEL_ROWS + lane] = from.run_scales[2 * index + 1] as u8;
+            }
+        }
+        let steps = &from.codes.as_chunks::<4>().0[index * STEPS..][..STEPS];
+        let words = codes.as_chunks_mut::<4>().0;
+        for plane in scheme.planes().into_iter().flatten() {
+            let mask = u32::from_le_bytes([plane.mask(); 4]);
+            for (step, four) in steps.iter().enumerate() {
+                let (offset, shift) = plane.place(step);
+                let bits = (u32::from_le_bytes(*four) >> plane.low_bit & mask) << shift;
+                let word = &mut words[offset / 4 + lane];
+                *word = (u32::from_le_bytes(*word) | bits).to_le_bytes();
+            }
+        }
+    }
+}
+
+/// Reads one row of one block of a panel back.
+#[inline(always)]
+pub(crate) fn read_lane(scheme: Scheme, block: &[u8], lane: usize, into: &mut Unpacked) {
+    let (header, groups) = block.split_at(scheme.header_bytes());
+    let halves = [&mut into.scale, &mut into.min_scale];
+    for (scales, half) in header.chunks_exact(SCALES_BYTES).zip(halves) {
+        *half = from_fn(|byte| scales[2 * lane + byte]);
+    }
+    for (index, group) in groups.chunks_exact(scheme.group_bytes()).enumerate() {
+        let (runs, codes) = group.split_at(scheme.run_bytes());
+        match scheme.scales {
+            Scales::Flat => {}
+            Scales::Per32WithMin => {
+                into.run_scales[index] = runs[lane] as i8;
+                into.run_mins[index] = runs[PANEL_ROWS + lane];
+            }
+            Scales::Per16 => {
+                into.run_scales[2 * index] = runs[lane] as i8;
+                into.run_scales[2 * index + 1] = runs[PANEL_ROWS + lane] as i8;
+            }
+        }
+        let words = codes.as_chunks::<4>().0;
+        let steps = &mut into.codes.as_chunks_mut::<4>().0[index * STEPS..][..STEPS];
+        for (step, four) in steps.iter_mut().enumerate() {
+            let mut code = 0;
+            for plane in scheme.planes().into_iter().flatten() {
+                let (offset, shift) = plane.place(step);
+                let mask = u32::from_le_bytes([plane.mask(); 4]);
+                let word = u32::from_le_bytes(words[offset / 4 + lane]);
+                code |= (word >> shift & mask) << plane.low_bit;
+            }
+            *four = code.to_le_bytes();
+        }
+    }
+}
+
+/// Dequantizes one row of a panel.
+pub(crate) fn decode_lane<B: Block>(panel: &[u8], lane: usize, values: &mut [f32]) {
+    let mut unpacked = Unpacked::default();
+    let blocks = panel.chunks_exact(B::SCHEME.panel_block_bytes());
+    for (block, values) in blocks.zip(values.chunks_exact_mut(B::SCHEME.len())) {
+        read_lane(B::SCHEME, block, lane, &mut unpacked);
+        unpacked.weights(B::SCHEME, values);
+    }
+}

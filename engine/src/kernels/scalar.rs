@@ -1,0 +1,145 @@
+//! The portable kernels: plain Rust that runs anywhere, and the twin of every tuned kernel.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::isa::{Int8Group, Isa, Mix, TILE_TOKENS};
+use super::panel::{PANEL_ROWS, read_lane};
+use super::tile::Tile;
+use crate::blocks::{Block, DType, GROUP, Unpacked, half_value, with_block};
+
+pub(super) struct Scalar;
+
+impl Isa for Scalar {
+    fn name(&self) -> &'static str {
+        "scalar"
+    }
+
+    fn round_to_int8(&self, values: &[f32], out: &mut [Int8Group], stride: usize) {
+        for (values, out) in
+            values.as_chunks::<GROUP>().0.iter().zip(out.iter_mut().step_by(stride))
+        {
+            // Compared as integers, NaN is the largest magnitude, so it is passed on.
+            let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
+            let (scale, inverse) = Int8Group::scale_and_inverse(f32::from_bits(peak));
+            let codes = values.map(|value| (value * inverse).round_ties_even() as i8);
+            let pair_sums = pair_sums_of(&codes);
+            let sum = scale * f32::from(pair_sums[0] + pair_sums[1]);
+            let first_pair_sums = pair_sums_of(&codes[..GROUP / 2]);
+            *out = Int8Group { codes, scale, sum, pair_sums, first_pair_sums };
+        }
+    }
+
+    fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+        with_block!(dtype, B => multiply_panels::<B>(panels, input, out), _ => unreachable!());
+    }
+
+    fn multiply_floats(&self, dtype: DType, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+        let mut weights = vec![0.0; input.len() / out.rows()];
+        for (index, row) in rows.iter().enumerate() {
+            dtype.decode(row, &mut weights);
+            for (token, input) in input.chunks_exact(weights.len()).enumerate() {
+                out.row(token)[index] = dot(&weights, input);
+            }
+        }
+    }
+
+    fn mix_f32(&self, mix: Mix<'_, f32>) {
+        mix_rows(mix, |from, to| to.copy_from_slice(from));
+    }
+
+    fn mix_f16(&self, mix: Mix<'_, f16>) {
+        mix_rows(mix, |from, to| from.convert_to_f32_slice(to));
+    }
+
+    fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32) {
+        let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        for score in scores.iter_mut() {
+            *score = (*score - peak).exp();
+        }
+        (peak, scores.iter().sum())
+    }
+
+    fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+        let squares: f64 = input.iter().map(|&value| f64::from(value).powi(2)).sum();
+        let factor = inverse_rms(squares, input.len(), epsilon);
+        for ((out, value), weight) in out.iter_mut().zip(input).zip(weight) {
+            *out = value * factor * weight;
+        }
+    }
+
+    fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
+            *out = gate / (1.0 + (-gate).exp()) * up;
+        }
+    }
+}
+
+/// The squares are summed in f64 because one outlier channel would swallow the rest in f32.
+pub(super) fn inverse_rms(squares: f64, len: usize, epsilon: f32) -> f32 {
+    (squares / len as f64 + f64::from(epsilon)).sqrt().recip() as f32
+}
+
+fn pair_sums_of(codes: &[i8]) -> [i16; 2] {
+    let mut sums = [0; 2];
+    for (i, &code) in codes.iter().enumerate() {
+        sums[i / 2 % 2] += i16::from(code);
+    }
+    sums
+}
+
+fn multiply_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>) {
+    let (scheme, tokens) = (B::SCHEME, out.rows());
+    let panel_bytes = scheme.panel_bytes(input.len() / tokens * GROUP);
+    let mut unpacked = Unpacked::default();
+    for row in 0..out.columns() {
+        let panel = &panels[row / PANEL_ROWS * panel_bytes..][..panel_bytes];
+        let mut sums = [0.0; TILE_TOKENS];
+        let mut inputs = input.chunks_exact(tokens);
+        for block in panel.chunks_exact(scheme.panel_block_bytes()) {
+            read_lane(scheme, block, row % PANEL_ROWS, &mut unpacked);
+            let (scale, min_scale) = (half_value(unpacked.scale), half_value(unpacked.min_scale));
+            for (group, inputs) in (0..scheme.groups_per_block()).zip(&mut inputs) {
+                let weights: [i16; GROUP] = std::array::from_fn(|i| {
+                    let at = group * GROUP + i;
+                    let code = i16::from(unpacked.codes[at] as i8 - scheme.zero);
+                    code * i16::from(unpacked.run_scales[at / scheme.run_len()])
+                });
+                let min = min_scale * f32::from(unpacked.run_mins[group]);
+                for (sum, input) in sums.iter_mut().zip(inputs) {
+                    let terms = weights.iter().zip(input.codes);
+                    let product: i32 = terms.map(|(&w, x)| i32::from(w) * i32::from(x)).sum();
+                    *sum += product as f32 * (scale * input.scale) - min * input.sum;
+                }
+            }
+        }
+        for (token, sum) in sums[..tokens].iter().enumerate() {
+            out.row(token)[row] = *sum;
+        }
+    }
+}
+
+/// Eight partial sums, which a compiler can keep in vector registers.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<8>(), right.as_chunks::<8>());
+    let mut lanes = [0.0; 8];
+    for (left, right) in left.iter().zip(right) {
+        lanes = std::array::from_fn(|i| lanes[i] + left[i] * right[i]);
+    }
+    let rest = left_rest.iter().zip(right_rest).map(|(left, right)| left * right);
+    lanes.into_iter().chain(rest).sum()
+}
+
+fn mix_rows<T>(mix: Mix<'_, T>, widen: impl Fn(&[T], &mut [f32])) {
+    let Mix { left, right, depth, mut out } = mix;
+    let mut widened = vec![0.0; out.columns()];
+    for k in 0..depth {
+        widen(&right.values[k * right.stride..][..widened.len()], &mut widened);
+        for row in 0..out.rows() {
+            let factor = left.values[row * left.stride + k];
+            for (sum, value) in out.row(row).iter_mut().zip(&widened) {
+                *sum += factor * value;
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! A matrix of weights, read in place from its file.
+
+use std::sync::{Arc, OnceLock};
+
+use super::panel::{self, PANEL_ROWS};
+use crate::blocks::{DType, with_block};
+use crate::bytes::Bytes;
+
+/// The order in which a file stores the rows (or, for a vector, the elements) of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowOrder {
+    Natural,
+    /// In each head of this size, the rows of the two halves alternate.
+    InterleavedHalves(usize),
+}
+
+impl RowOrder {
+    #[inline]
+    pub fn stored(self, row: usize) -> usize {
+        match self {
+            Self::Natural => row,
+            Self::InterleavedHalves(head) => {
+                let channel = row % head;
+                row - channel + channel % (head / 2) * 2 + channel / (head / 2)
+            }
+        }
+    }
+}
+
+/// A weight matrix, or a vector as a matrix of one row.
+///
+/// Rows are numbered as transformers numbers them, whatever order the file uses.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    name: Arc<str>,
+    dtype: DType,
+    rows: usize,
+    columns: usize,
+    row_bytes: usize,
+    order: RowOrder,
+    data: Bytes,
+    panels: Arc<OnceLock<Bytes>>,
+}
+
+impl Tensor {
+    pub(crate) fn new(name: &str, dtype: DType, rows: usize, columns: usize, data: Bytes) -> Self {
+        let row_bytes = dtype.bytes_for(columns);
+        assert!(columns.is_multiple_of(dtype.block_len()) && data.len() == rows * row_bytes);
+        let (name, order, panels) = (name.into(), RowOrder::Natural, Arc::default());
+        Self { name, dtype, rows, columns, row_bytes, order, data, panels }
+    }
+
+    /// Declares the order in which the file holds the rows, or the elements of a vector.
+    pub(crate) fn stored_in(self, order: RowOrder) -> Self {
+        if self.rows > 1 || order == RowOrder::Natural {
+            return Self { order, ..self };
+        }
+        let stored = self.to_vec();
+        let values: Vec<f32> = (0..self.columns).map(|i| stored[order.stored(i)]).collect();
+        let data = bytemuck::cast_slice(&values).to_vec().into();
+        Self::new(&self.name, DType::F32, 1, self.columns, data)
+    }
+
+    /// The tensor's name in its file.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How the weights are stored.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Output channels; 1 for a vector.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Input channels, or the length of a vector.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// Bytes in the file.
+    pub fn size_bytes(&self) -> usize {
+        self.data.len()
+    }
+
+    /// Dequantizes one row.
+    ///
+    /// # Panics
+    /// If `row` is out of range or `values` is not [`columns`](Self::columns) long.
+    pub fn read_row(&self, row: usize, values: &mut [f32]) {
+        self.dtype.decode(self.row(row), values);
+    }
+
+    /// Dequantizes the whole tensor, row after row.
+    pub fn to_vec(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        for (row, values) in values.chunks_exact_mut(self.columns).enumerate() {
+            self.read_row(row, values);
+        }
+        values
+    }
+
+    #[inline]
+    pub(crate) fn row(&self, row: usize) -> &[u8] {
+        &self.data[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
+    }
+
+    pub(crate) fn release(&self) {
+        self.data.release();
+    }
+
+    /// Bytes in one panel; 0 for a type without integer kernels.
+    pub(crate) fn panel_bytes(&self) -> usize {
+        self.dtype.scheme().map_or(0, |scheme| scheme.panel_bytes(self.columns))
+    }
+
+    pub(crate) fn panel_count(&self) -> usize {
+        self.rows.div_ceil(PANEL_ROWS)
+    }
+
+    /// Fills `out` with panels, starting at panel `first`.
+    pub(crate) fn pack_panels(&self, first: usize, out: &mut [u8]) {
+        for (index, out) in (first..).zip(out.chunks_exact_mut(self.panel_bytes())) {
+            let rows = (index * PANEL_ROWS..self.rows).take(PANEL_ROWS).map(|row| self.row(row));
+            with_block!(self.dtype, B => panel::pack::<B>(rows, out), _ => unreachable!());
+        }
+    }
+
+    pub(crate) fn panels(&self) -> Option<&[u8]> {
+        self.panels.get().map(|panels| &panels[..])
+    }
+
+    pub(crate) fn attach_panels(&self, panels: Bytes) {
+        assert_eq!(panels.len(), self.panel_count() * self.panel_bytes());
+        self.panels.get_or_init(|| panels);
+    }
+
+    /// `read_row` from the panels where there are any, which keeps a second copy of a tied
+    /// embedding out of memory.
+    pub(crate) fn read_resident_row(&self, row: usize, values: &mut [f32]) {
+        let Some(panels) = self.panels() else { return self.read_row(row, values) };
+        let (panel, lane) = (&panels[row / PANEL_ROWS * self.panel_bytes()..], row % PANEL_ROWS);
+        with_block!(self.dtype, B => panel::decode_lane::<B>(panel, lane, values), _ => unreachable!());
+    }
+}

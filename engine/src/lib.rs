@@ -1,0 +1,80 @@
+//! LLM inference for CPUs and small boards, with a hook after every operation.
+//!
+//! Load a model and generate:
+//!
+//! ```
+//! use std::ops::ControlFlow;
+//! use tokscope_engine::{Engine, EngineOptions, GenerateOptions, Model};
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/builtin/model.gguf");
+//! let model = Model::open(path)?;
+//! let tokenizer = model.tokenizer()?;
+//! let mut engine = Engine::new(&model, &EngineOptions::default())?;
+//!
+//! let mut options = GenerateOptions::default();
+//! options.max_tokens = 20;
+//! let generation = engine.generate(&tokenizer, "Once upon a time", &options, |token| {
+//!     print!("{}", token.text);
+//!     ControlFlow::Continue(())
+//! })?;
+//! println!("\n{:.0} tokens a second", generation.decode_tok_s());
+//! assert_eq!(generation.tokens.len(), 20);
+//! # Ok::<(), tokscope_engine::Error>(())
+//! ```
+//!
+//! Or go step by step, with your own cache and sampler:
+//!
+//! ```
+//! use tokscope_engine::{Engine, EngineOptions, Model, Sampler, Sampling};
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/builtin/model.gguf");
+//! let model = Model::open(path)?;
+//! let tokenizer = model.tokenizer()?;
+//! let mut engine = Engine::new(&model, &EngineOptions::default())?;
+//! let mut cache = engine.new_cache();
+//! let mut sampler = Sampler::new(&Sampling::greedy())?;
+//!
+//! let mut tokens = tokenizer.encode("Once upon")?;
+//! for _ in 0..2 {
+//!     let unseen = &tokens[cache.len()..];
+//!     let logits = engine.forward(&mut cache, unseen)?;
+//!     tokens.push(sampler.sample(logits)?);
+//! }
+//! assert_eq!(tokenizer.decode(&tokens)?, "Once upon a time");
+//! # Ok::<(), tokscope_engine::Error>(())
+//! ```
+//!
+//! [`Engine::step_with_hooks`] reads and replaces activations.
+
+#[cfg(target_endian = "big")]
+compile_error!("model files are read in place, which needs a little-endian CPU");
+
+mod blocks;
+mod bytes;
+mod disk_cache;
+mod engine;
+mod error;
+mod files;
+mod generate;
+mod kernels;
+mod model;
+mod panel_store;
+mod sampler;
+mod tokenizer;
+
+pub use blocks::DType;
+pub use bytes::Bytes;
+pub use disk_cache::{AtomicFile, default_cache_dir};
+pub use engine::{Engine, EngineOptions, Rounding};
+pub use error::{Error, Result};
+pub use files::Model;
+pub use files::recipe::Quant;
+pub use generate::{Finish, GenerateOptions, Generation, Token};
+pub use kernels::Kernels;
+pub use kernels::tensor::Tensor;
+pub use model::cache::KvCache;
+pub use model::config::Config;
+pub use model::hook::{Hook, Point};
+pub use model::pass::{Feed, Logits};
+pub use sampler::{Sampler, Sampling};
+pub use tokenizer::{TextStream, Tokenizer};

@@ -1,0 +1,9 @@
+//! The network: its description, its weights and its forward pass. Nothing here knows a file format.
+#![forbid(unsafe_code)]
+
+pub(crate) mod cache;
+pub(crate) mod config;
+pub(crate) mod hook;
+pub(crate) mod network;
+pub(crate) mod pass;
+mod rope;

@@ -1,0 +1,122 @@
+//! Keeps a model's quantized matrices in the kernels' layout, in a mapped file.
+//!
+//! A copy on the heap could not be paged out, which is fatal on a small board. The file is just
+//! the matrices' panels in the order of use, so that decoding reads it from start to end.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::bytes::Bytes;
+use crate::disk_cache::{AtomicFile, write_buffered};
+use crate::error::{InFile, Result};
+use crate::files::Model;
+use crate::kernels::panel::LAYOUT_VERSION;
+use crate::kernels::team::Team;
+use crate::kernels::tensor::Tensor;
+
+/// Up to this size, panels are not worth a file.
+const HEAP_LIMIT: usize = 4 << 20;
+/// Bytes that one task lays out.
+const TASK_BYTES: usize = 128 << 10;
+
+/// Attaches panels to the model's matrices where it can, and returns warnings where it cannot.
+pub(crate) fn prepare(model: &Model, cache_dir: Option<&Path>, team: &Team) -> Vec<String> {
+    let mut matrices = model.network().matrices();
+    matrices.retain(|matrix| matrix.panel_bytes() > 0);
+    let Some(cache_dir) = cache_dir else { return Vec::new() };
+    if matrices.iter().all(|matrix| matrix.panels().is_some()) {
+        return Vec::new();
+    }
+    let layout = Layout { matrices, team };
+    let mut warnings = Vec::new();
+    let panels = if layout.len() <= HEAP_LIMIT {
+        layout.on_heap()
+    } else {
+        let id = model.content_id(Some(cache_dir));
+        let path = cache_dir.join(format!("panels/{id}-v{LAYOUT_VERSION}.bin"));
+        layout.in_cache(&path).or_else(|cause| {
+            warnings.push(format!(
+                "cannot cache the weights' fast layout ({cause}), so every start makes it anew; \
+                 set TOKSCOPE_CACHE to a writable folder with {} MiB free",
+                layout.len().div_ceil(1 << 20)
+            ));
+            layout.in_temporary_file()
+        })
+    };
+    match panels {
+        Ok(panels) => layout.attach(&panels),
+        Err(cause) => warnings.push(format!(
+            "cannot write a temporary file either ({cause}), so decoding is several times slower"
+        )),
+    }
+    model.release();
+    warnings
+}
+
+struct Layout<'a> {
+    matrices: Vec<&'a Tensor>,
+    team: &'a Team,
+}
+
+fn size_of_panels(matrix: &Tensor) -> usize {
+    matrix.panel_count() * matrix.panel_bytes()
+}
+
+impl Layout<'_> {
+    fn len(&self) -> usize {
+        self.matrices.iter().copied().map(size_of_panels).sum()
+    }
+
+    fn on_heap(&self) -> io::Result<Bytes> {
+        let mut panels = Vec::with_capacity(self.len());
+        self.write(&mut panels)?;
+        Ok(panels.into())
+    }
+
+    fn in_cache(&self, path: &Path) -> Result<Bytes> {
+        if let Some(panels) = Bytes::map(path).ok().filter(|panels| panels.len() == self.len()) {
+            return Ok(panels);
+        }
+        let out = AtomicFile::create(path)?;
+        write_buffered(out.file(), |out| self.write(out)).in_file(path)?;
+        let panels = Bytes::map_file(out.file()).in_file(path)?;
+        out.commit()?;
+        Ok(panels)
+    }
+
+    /// The file has no name, so it goes when the process does.
+    fn in_temporary_file(&self) -> io::Result<Bytes> {
+        let file = tempfile::tempfile()?;
+        write_buffered(&file, |out| self.write(out))?;
+        Bytes::map_file(&file)
+    }
+
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut batch = Vec::new();
+        self.team.work(|crew| {
+            for matrix in &self.matrices {
+                let per_task = TASK_BYTES.div_ceil(matrix.panel_bytes());
+                for first in (0..matrix.panel_count()).step_by(16 * per_task) {
+                    let count = (16 * per_task).min(matrix.panel_count() - first);
+                    batch.resize(count * matrix.panel_bytes(), 0);
+                    let tasks = batch.chunks_mut(per_task * matrix.panel_bytes()).enumerate();
+                    crew.for_each(tasks, |(task, out)| {
+                        matrix.pack_panels(first + task * per_task, out)
+                    });
+                    out.write_all(&batch)?;
+                }
+                matrix.release();
+            }
+            Ok(())
+        })
+    }
+
+    fn attach(&self, panels: &Bytes) {
+        let mut start = 0;
+        for matrix in &self.matrices {
+            let len = size_of_panels(matrix);
+            matrix.attach_panels(panels.slice(start, len).expect("the length was checked"));
+            start += len;
+        }
+    }
+}

@@ -1,0 +1,167 @@
+use std::fs;
+
+use serde_json::json;
+use tokscope_engine::{DType, Engine, EngineOptions, Hook, Model, Point, Quant};
+
+use crate::{all_logits, edit_json, exact_logits, fixture, open, scratch_copy};
+
+fn converted(model: &Model, quant: Quant) -> Model {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    model.write_gguf(quant, &path, |_, _| {}).unwrap();
+    Model::from_gguf_bytes("converted", fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn lossless_conversion_keeps_every_bit_of_the_logits() {
+    for (name, quant) in
+        [("llama-biased", Quant::BF16), ("llama-odd", Quant::F32), ("llama-mixed.gguf", Quant::F32)]
+    {
+        let (original, copy) = (open(name), converted(&open(name), quant));
+        assert_eq!(copy.config(), original.config());
+        assert_eq!(copy.stop_tokens(), original.stop_tokens());
+        assert_eq!(copy.quant_label(), quant.to_string());
+        assert_eq!(exact_logits(&copy), exact_logits(&original), "{name}");
+    }
+}
+
+#[test]
+fn quantized_rows_equal_those_that_the_gguf_package_wrote() {
+    let theirs = open("llama-mixed.gguf");
+    for (quant, point) in
+        [(Quant::Q5_0, Point::Q), (Quant::Q4_0, Point::FfnUp), (Quant::Q8_0, Point::V)]
+    {
+        let ours = converted(&open("llama-biased"), quant);
+        assert!(
+            ours.weight(point.at(1)).unwrap().to_vec()
+                == theirs.weight(point.at(1)).unwrap().to_vec()
+        );
+    }
+}
+
+/// The types are those that llama-quantize gives these two models.
+#[test]
+fn recipes_mix_types_and_fall_back_as_llama_cpp_does() {
+    use DType::*;
+    let hooks = [
+        Hook::EMBED,
+        Point::V.at(0),
+        Point::V.at(1),
+        Point::AttnOut.at(0),
+        Hook::LOGITS,
+        Hook::FINAL_NORM,
+    ];
+    for (name, quant, expected) in [
+        ("builtin/model.gguf", Quant::Q4_K_M, [Q6_K, Q4_K, Q6_K, Q4_K, Q6_K, F32]),
+        ("builtin/model.gguf", Quant::Q4_0, [Q6_K, Q4_0, Q4_0, Q4_0, Q6_K, F32]),
+        ("builtin/model.gguf", Quant::Q8_0, [Q8_0, Q8_0, Q8_0, Q8_0, Q8_0, F32]),
+        ("llama-biased", Quant::Q4_K_M, [Q5_0, Q5_0, Q8_0, F16, Q8_0, F32]),
+        ("llama-biased", Quant::Q6_K, [Q8_0, Q8_0, Q8_0, F16, Q8_0, F32]),
+    ] {
+        let model = converted(&open(name), quant);
+        assert_eq!(
+            hooks.map(|hook| model.weight(hook).unwrap().dtype()),
+            expected,
+            "{name} {quant}"
+        );
+    }
+}
+
+#[test]
+fn gguf_version_2_reads_like_version_3() {
+    let mut bytes = fs::read(fixture("llama-mixed.gguf")).unwrap();
+    bytes[4] = 2;
+    assert_eq!(
+        exact_logits(&Model::from_gguf_bytes("v2", bytes).unwrap()),
+        exact_logits(&open("llama-mixed.gguf"))
+    );
+}
+
+#[test]
+fn any_shard_names_the_whole_checkpoint_and_strays_are_ignored() {
+    let folder = scratch_copy("llama-odd");
+    fs::write(folder.path().join("consolidated.safetensors"), "stray").unwrap();
+    for path in [folder.path().to_owned(), folder.path().join("model-00002-of-00002.safetensors")] {
+        assert_eq!(exact_logits(&Model::open(path).unwrap()), exact_logits(&open("llama-odd")));
+    }
+}
+
+#[test]
+fn unaligned_safetensors_data_is_read() {
+    let folder = scratch_copy("llama-biased");
+    let path = folder.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let header = u64::from_le_bytes(bytes[..8].try_into().unwrap());
+    bytes.insert(8 + header as usize, b' ');
+    bytes[..8].copy_from_slice(&(header + 1).to_le_bytes());
+    fs::write(&path, bytes).unwrap();
+    assert_eq!(exact_logits(&Model::open(path).unwrap()), exact_logits(&open("llama-biased")));
+}
+
+#[test]
+fn older_and_windows_spellings_of_the_configuration_are_read() {
+    let folder = scratch_copy("llama-biased");
+    let path = folder.path().join("config.json");
+    edit_json(&path, |config| {
+        (config["rope_parameters"], config["rope_scaling"], config["rope_theta"]) =
+            (json!(null), json!(null), json!(500));
+        config["eos_token_id"] = json!([7, 2]);
+    });
+    edit_json(&folder.path().join("generation_config.json"), |config| {
+        config["eos_token_id"] = json!(9)
+    });
+    fs::write(
+        &path,
+        format!("\u{feff}{}\r\n", fs::read_to_string(&path).unwrap().replace(',', ",\r\n")),
+    )
+    .unwrap();
+    let model = Model::open(folder.path()).unwrap();
+    assert_eq!(model.config(), open("llama-biased").config());
+    assert_eq!(model.stop_tokens(), [7, 2, 9]);
+}
+
+/// A model too large for its panels to stay on the heap: a fixture with a wide vocabulary.
+fn large_model(folder: &std::path::Path) -> std::path::PathBuf {
+    use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+    const VOCAB: usize = 48_000;
+    let source = scratch_copy("llama-biased");
+    let bytes = fs::read(source.path().join("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let head = tensors.iter().find(|(name, _)| name == "lm_head.weight").unwrap().1.data();
+    let wide: Vec<u8> = head.iter().copied().cycle().take(VOCAB * 96 * 2).collect();
+    for (_, view) in tensors.iter_mut().filter(|(_, view)| view.shape()[0] == 131) {
+        *view = TensorView::new(Dtype::BF16, vec![VOCAB, 96], &wide).unwrap();
+    }
+    fs::write(
+        source.path().join("model.safetensors"),
+        safetensors::serialize(tensors, None).unwrap(),
+    )
+    .unwrap();
+    edit_json(&source.path().join("config.json"), |config| config["vocab_size"] = json!(VOCAB));
+    let path = folder.join("large.gguf");
+    Model::open(source.path()).unwrap().write_gguf(Quant::Q8_0, &path, |_, _| {}).unwrap();
+    path
+}
+
+#[test]
+fn results_are_the_same_with_a_good_cut_unwritable_or_absent_cache() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, cache) = (large_model(folder.path()), folder.path().join("cache"));
+    let run = |cache_dir| {
+        let mut options = EngineOptions::default();
+        options.cache_dir = cache_dir;
+        let mut engine = Engine::new(&Model::open(&path).unwrap(), &options).unwrap();
+        (all_logits(&mut engine, &[1, 2], 1), engine.warnings().len())
+    };
+    let expected = run(None);
+    assert!(!cache.exists());
+    assert!(run(Some(cache.clone())) == expected);
+
+    let stored = cache.join("panels").read_dir().unwrap().next().unwrap().unwrap().path();
+    let whole = fs::read(&stored).unwrap();
+    fs::write(&stored, &whole[..1000]).unwrap();
+    assert!(run(Some(cache)) == expected);
+    assert!(fs::read(&stored).unwrap() == whole);
+
+    assert!(run(Some(path.join("not-a-folder"))) == (expected.0, 1));
+}
