@@ -1,0 +1,150 @@
+"""Finds a model's configuration, tokenizer and weights, and builds it in transformers."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+
+from gguf_model import GgufModel
+from problems import InputError, reading
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+ARCHITECTURES = {"llama"}
+
+
+@dataclass
+class Checkpoint:
+    """The files of a Hugging Face model: a local folder or a repository on the hub."""
+
+    location: str
+    chosen: Path | None = None
+
+    def file(self, name: str) -> Path:
+        if Path(self.location).is_dir():
+            return Path(self.location, name)
+        with reading(self.location, f"{name} from the hub"):
+            return Path(hf_hub_download(self.location, name))
+
+    def json(self, name: str) -> Any:
+        path = self.file(name)
+        with reading(path, "JSON"):
+            return json.loads(path.read_text(encoding="utf-8-sig"))
+
+    def has(self, name: str) -> bool:
+        try:
+            return self.file(name).exists()
+        except InputError:
+            return False
+
+    def weight_files(self) -> list[Path]:
+        single, index = "model.safetensors", "model.safetensors.index.json"
+        if self.has(single) and (self.chosen is None or self.chosen.name == single):
+            return [self.file(single)]
+        if self.has(index):
+            names = sorted(set(self.json(index)["weight_map"].values()))
+            if self.chosen is None or self.chosen.name in names:
+                return [self.file(name) for name in names]
+        found = [self.chosen] if self.chosen else list(Path(self.location).glob("*.safetensors"))
+        if len(found) != 1:
+            raise InputError(f"{self.location}: found neither {single} nor {index}")
+        return found
+
+    def state(self) -> dict[str, torch.Tensor]:
+        state: dict[str, torch.Tensor] = {}
+        for path in self.weight_files():
+            with reading(path, "safetensors weights"):
+                state |= load_file(path)
+        return {name: state[name] for name in state if not name.endswith("rotary_emb.inv_freq")}
+
+
+@dataclass
+class Source:
+    config: Any
+    files: Checkpoint | GgufModel
+    weights: Checkpoint | GgufModel
+
+    def encode(self, text: str, tokenizer_file: Path | None) -> list[int]:
+        """Uses the tokenizers library itself: AutoTokenizer may swap in another pre-tokenizer."""
+        if tokenizer_file is not None:
+            tokenizer = read_tokenizer(tokenizer_file)
+        elif isinstance(self.files, GgufModel):
+            tokenizer = self.files.tokenizer()
+        else:
+            tokenizer = read_tokenizer(self.files.file("tokenizer.json"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return list(tokenizer.encode(text).ids)
+
+    def load(self) -> Any:
+        """The model in f32."""
+        state = self.weights.state()
+        # A converted file may store a copy of a tied matrix, and is then what runs.
+        if "lm_head.weight" in state:
+            self.config.tie_word_embeddings = False
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        model, report = model_class.from_pretrained(
+            None,
+            config=self.config,
+            state_dict=state,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        for kind in ["missing", "unexpected", "mismatched"]:
+            if names := sorted(report[f"{kind}_keys"]):
+                raise InputError(
+                    f"{self.weights.weight_files()[0]}: "
+                    f"{len(names)} {kind} tensors, such as {names[0]}; "
+                    "check that the weights and the configuration are from the same model"
+                )
+        return model.eval()
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    with reading(path, "a tokenizer"):
+        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+
+
+def open_model(name: str, weights: Path | None = None) -> Source:
+    """`weights` is a GGUF file whose tensors replace the model's own."""
+    path = Path(name)
+    files: Checkpoint | GgufModel
+    if path.is_file() and path.suffix.lower() != ".safetensors":
+        files = GgufModel(path)
+        settings = files.settings()
+    else:
+        files = find_checkpoint(name)
+        settings = files.json("config.json")
+    kind = settings.get("model_type") if isinstance(settings, dict) else None
+    if kind not in ARCHITECTURES:
+        raise InputError(f"{name}: the model type is {kind!r}, expected one of {ARCHITECTURES}")
+    with reading(name, "the configuration"):
+        config = transformers.AutoConfig.for_model(**settings)
+    return Source(config, files, GgufModel(weights) if weights else files)
+
+
+def find_checkpoint(name: str) -> Checkpoint:
+    path = Path(name)
+    if path.is_file():
+        return Checkpoint(str(path.parent), path)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(
+        (".gguf", ".safetensors")
+    )
+    if path.is_dir() or is_hub_id:
+        return Checkpoint(name)
+    if ":" in name:
+        raise InputError(
+            f"{name}: this script does not quantize; make the file with `tokscope quantize` and "
+            "pass it as --weights, or let `tokscope verify` do both"
+        )
+    raise InputError(f"{name}: no such file or folder, and not a hub id of the form owner/name")

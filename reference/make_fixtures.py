@@ -1,0 +1,196 @@
+"""Makes the test fixtures, or with --check confirms that they still match PyTorch and gguf."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from gguf_export import Type, export
+from gguf_model import dequantize
+from loading import open_model, read_tokenizer
+from recording import record
+from trace_file import describe, write_trace
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+# PyTorch sums in another order on another CPU. Two f32 runs of these models differ by about 1e-6.
+CHECK_LIMIT = 2e-5
+
+STORY = "Once upon a time, a clever fox lived by the river. One day the fox found a golden key."
+TOKENS = [3, 77, 12, 12, 0, 96, 41, 5, 60, 23, 88]
+TEXTS = [
+    STORY,
+    "",
+    "  two  spaces,\ta tab\r\nand 12345.678 digits ",
+    "It's naïve: 東京 🦊🦊<|end|>The end.<|end",
+]
+
+
+@dataclass
+class TraceSpec:
+    model: str
+    trace: str
+    prompt: str | None = None
+    positions: list[int] | None = None
+
+
+TRACES = [
+    TraceSpec("builtin/model.gguf", "builtin/trace.safetensors", prompt=STORY),
+    TraceSpec("llama-biased", "traces/llama-biased.safetensors"),
+    TraceSpec("llama-mixed.gguf", "traces/llama-mixed.safetensors"),
+    TraceSpec(
+        "llama-odd",
+        "traces/llama-odd.safetensors",
+        positions=[0, 1, 2, 3, 64, 65, 66, 1000, 1001, 4000, 4001],
+    ),
+]
+
+
+def random_model(**settings: Any) -> Any:
+    """Weights large enough that attention is sharp, and no norm or bias is neutral."""
+    config = transformers.AutoConfig.for_model(
+        "llama", num_hidden_layers=2, max_position_embeddings=4096, **settings
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        spread = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
+        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=spread)
+    return model
+
+
+def make_models() -> None:
+    torch.manual_seed(0)
+    for name in ["llama-biased", "llama-odd"]:
+        shutil.rmtree(FIXTURES / name, ignore_errors=True)
+    biased = random_model(
+        vocab_size=131,
+        hidden_size=96,
+        intermediate_size=160,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        head_dim=24,
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=False,
+        rope_theta=500.0,
+        rms_norm_eps=1e-4,
+    ).to(torch.bfloat16)
+    biased.save_pretrained(FIXTURES / "llama-biased")
+    types = {"attn_q": Type.Q5_0, "attn_k": Type.BF16, "attn_output": Type.F16, "ffn_up": Type.Q4_0}
+    mixed = FIXTURES / "llama-mixed.gguf"
+    export(biased, None, mixed, lambda name: types.get(name.split(".")[-2], Type.Q8_0))
+    odd = random_model(
+        vocab_size=97,
+        hidden_size=50,
+        intermediate_size=77,
+        num_attention_heads=5,
+        num_key_value_heads=1,
+        tie_word_embeddings=True,
+    )
+    odd.save_pretrained(FIXTURES / "llama-odd", max_shard_size="100KB")
+
+
+def make_trace(spec: TraceSpec, folder: Path) -> None:
+    source = open_model(str(FIXTURES / spec.model))
+    tokens = source.encode(spec.prompt, None) if spec.prompt else TOKENS
+    model = source.load()
+    metadata = describe(model, spec.model, spec.prompt, "f32")
+    hooks = record(model, tokens, spec.positions)
+    write_trace(folder / spec.trace, tokens, spec.positions, hooks, metadata)
+
+
+def make_blocks(folder: Path) -> None:
+    """Random bytes with what the gguf package decodes them to, and the reverse where it can."""
+    chance = np.random.default_rng(0)
+    # Where each format keeps floats, which must be finite.
+    floats = {"Q4_K": (0, "<f2", 2), "Q6_K": (208, "<f2", 1), "Q8_K": (0, "<f4", 1)}
+    tensors: dict[str, Any] = {}
+    for name in ["F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "Q8_K"]:
+        length, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+        blocks = chance.integers(0, 256, (2048 // length, size), dtype=np.uint8)
+        start, kind, count = floats.get(name, (0, "<f2", 1))
+        scales = chance.normal(size=(len(blocks), count)).astype(kind).view(np.uint8)
+        blocks[:, start : start + scales.shape[1]] = scales
+        tensors[f"{name}.bytes"] = blocks
+        tensors[f"{name}.values"] = dequantize(blocks, gguf.GGMLQuantizationType[name])
+    plain = chance.standard_t(3, (64, 32)).astype(np.float32)
+    plain[0], plain[1], plain[2] = 0.0, -1.5, np.arange(32) - 15.5
+    tensors["plain"] = plain
+    for name in ["F16", "BF16", "Q4_0", "Q5_0", "Q8_0"]:
+        tensors[f"{name}.plain"] = gguf.quants.quantize(
+            plain, gguf.GGMLQuantizationType[name]
+        ).view(np.uint8)
+    save_file(tensors, folder / "blocks.safetensors")
+
+
+def make_text(folder: Path) -> None:
+    tokenizer = read_tokenizer(FIXTURES / "builtin/tokenizer.json")
+    model = open_model(str(FIXTURES / "builtin/model.gguf")).load()
+    prompt = tokenizer.encode(STORY).ids
+    written = model.generate(
+        torch.tensor([prompt]), max_new_tokens=80, do_sample=False, eos_token_id=0, pad_token_id=0
+    )
+    tokens = written[0, len(prompt) :].tolist()
+    expected = {
+        "encodings": [{"text": text, "tokens": tokenizer.encode(text).ids} for text in TEXTS],
+        "greedy": {"prompt": STORY, "tokens": tokens, "text": tokenizer.decode(tokens)},
+    }
+    (folder / "builtin/expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def make_expectations(folder: Path) -> None:
+    for spec in TRACES:
+        make_trace(spec, folder)
+    make_blocks(folder)
+    make_text(folder)
+
+
+def differences(fresh: Path, stored: Path) -> list[str]:
+    if fresh.suffix == ".json":
+        return [] if fresh.read_text() == stored.read_text() else ["the contents"]
+    new, old = load_file(fresh), load_file(stored)
+
+    def same(name: str) -> bool:
+        if name not in new or name not in old or new[name].shape != old[name].shape:
+            return False
+        if fresh.name == "blocks.safetensors" or new[name].ndim == 1:
+            return bool(np.array_equal(new[name], old[name]))
+        distance = np.linalg.norm(new[name] - old[name], axis=1)
+        return bool((distance <= CHECK_LIMIT * np.linalg.norm(new[name], axis=1)).all())
+
+    return [name for name in sorted(new.keys() | old.keys()) if not same(name)]
+
+
+def check() -> int:
+    failed = False
+    with tempfile.TemporaryDirectory() as folder:
+        make_expectations(Path(folder))
+        for fresh in sorted(Path(folder).rglob("*.*")):
+            name = fresh.relative_to(folder)
+            found = differences(fresh, FIXTURES / name)
+            print(f"{name}: {'differs in ' + ', '.join(found[:5]) if found else 'matches'}")
+            failed |= bool(found)
+    return int(failed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="compare, and write nothing")
+    if parser.parse_args().check:
+        return check()
+    make_models()
+    make_expectations(FIXTURES)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,89 @@
+"""Writes the trace format, version 1."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+
+
+def weights_hash(model: Any) -> str:
+    """The sum, and the sum of squares, of the f32 bit patterns in the model's matrices.
+
+    It depends on the values alone, not on the format, the names or the order of rows. An output
+    matrix that repeats the embedding counts once.
+    """
+    embedding = model.get_input_embeddings().weight
+    output = model.get_output_embeddings().weight
+    total = squares = 0
+    for matrix in model.parameters():
+        is_copy = matrix is output and output is not embedding and torch.equal(output, embedding)
+        if matrix.ndim < 2 or is_copy:
+            continue
+        for piece in matrix.detach().flatten().split(1 << 16):
+            # Adding zero turns -0 into 0.
+            bits = (piece.float() + 0.0).numpy().view(np.uint32).astype(np.uint64)
+            total += int(bits.sum())
+            squares += int(np.dot(bits, bits))
+    return f"{total % 2**64:016x}{squares % 2**64:016x}"
+
+
+def describe_files(paths: list[Path]) -> dict[str, str]:
+    """A checksum of the files' bytes, which tells a faulty decoder from another file."""
+    checksum = 0
+    for path in paths:
+        with path.open("rb") as file:
+            while piece := file.read(1 << 22):
+                checksum = zlib.crc32(piece, checksum)
+    return {"weight_files_crc32": f"{checksum:08x}"}
+
+
+def settings(config: Any) -> dict[str, Any]:
+    """The configuration under tokscope's names."""
+    return {
+        "layers": config.num_hidden_layers,
+        "heads": config.num_attention_heads,
+        "kv_heads": config.num_key_value_heads,
+        "norm_epsilon": config.rms_norm_eps,
+        "rope_base": config.rope_parameters["rope_theta"],
+    }
+
+
+def describe(model: Any, name: str, prompt: str | None, precision: str) -> dict[str, str]:
+    metadata = {
+        "producer": "transformers",
+        "producer_version": f"{transformers.__version__} (torch {torch.__version__})",
+        "model": name,
+        "config": json.dumps(settings(model.config)),
+        "weights_hash": weights_hash(model),
+        "precision": precision,
+    }
+    return metadata if prompt is None else metadata | {"prompt": prompt}
+
+
+def write_trace(
+    path: Path,
+    tokens: list[int],
+    positions: list[int] | None,
+    hooks: dict[str, torch.Tensor],
+    metadata: dict[str, str],
+) -> None:
+    tensors = hooks | {"tokens": torch.tensor(tokens, dtype=torch.int64)}
+    if positions is not None:
+        tensors["positions"] = torch.tensor(positions, dtype=torch.int64)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        # The library reports a folder that cannot be written in words of its own.
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(tensors, partial, metadata | {"format": "tokscope-trace", "version": "1"})
+        partial.chmod(mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
