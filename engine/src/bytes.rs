@@ -34,7 +34,8 @@ impl Bytes {
         Self::map_file(&File::open(path).in_file(path)?).in_file(path)
     }
 
-    pub(crate) fn map_file(file: &File) -> io::Result<Self> {
+    /// Maps an open file, on the same condition.
+    pub fn map_file(file: &File) -> io::Result<Self> {
         // SAFETY: the mapping is read-only, and this project replaces files only by renaming,
         // which leaves mapped pages alone. Other writers are ruled out in `map`'s documentation.
         let mapping = unsafe { Mmap::map(file)? };

@@ -103,8 +103,12 @@ impl Tensor {
         values
     }
 
+    /// One row as the file stores it.
+    ///
+    /// # Panics
+    /// If `row` is out of range.
     #[inline]
-    pub(crate) fn row(&self, row: usize) -> &[u8] {
+    pub fn row(&self, row: usize) -> &[u8] {
         &self.data[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
     }
 

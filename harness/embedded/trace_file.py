@@ -1,0 +1,1 @@
+../../reference/trace_file.py

@@ -1,0 +1,109 @@
+//! What a sweep stores: `results.json`.
+
+use serde::{Deserialize, Serialize};
+
+use super::cell::{Cell, Measurement};
+use super::machine;
+
+const OK: &str = "ok";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Prefill,
+    Decode,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Results {
+    pub version: u32,
+    pub tokscope_version: String,
+    pub command: String,
+    pub machine: String,
+    pub rows: Vec<Row>,
+}
+
+impl Results {
+    pub fn new() -> Self {
+        let arguments = std::env::args_os()
+            .skip(1)
+            .map(|argument| crate::console::shell_word(&argument.to_string_lossy()));
+        Self {
+            version: 1,
+            tokscope_version: env!("CARGO_PKG_VERSION").into(),
+            command: ["tokscope".into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" "),
+            machine: machine::describe(),
+            rows: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub engine: String,
+    pub board: String,
+    pub model: String,
+    pub quant: String,
+    pub kernels: String,
+    pub exact: bool,
+    pub threads: usize,
+    pub phase: Phase,
+    pub tokens: usize,
+    pub depth: usize,
+    pub status: String,
+    pub tok_s: Option<f64>,
+    pub samples: Vec<f64>,
+    pub peak_rss_bytes: Option<usize>,
+    pub warnings: Vec<String>,
+}
+
+impl Row {
+    pub fn new(
+        model: &str,
+        quant: &str,
+        cell: &Cell,
+        outcome: anyhow::Result<Measurement>,
+    ) -> Self {
+        let status = outcome.as_ref().map_or_else(|cause| format!("{cause:#}"), |_| OK.into());
+        let Measurement { samples, peak_rss_bytes, warnings } = outcome.unwrap_or_default();
+        Self {
+            engine: "tokscope".into(),
+            board: "local".into(),
+            model: model.into(),
+            quant: quant.into(),
+            kernels: cell.kernels.clone(),
+            exact: cell.exact,
+            threads: cell.threads,
+            phase: cell.phase,
+            tokens: cell.tokens,
+            depth: cell.depth,
+            status,
+            tok_s: median(&samples),
+            samples,
+            peak_rss_bytes,
+            warnings,
+        }
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.status == OK
+    }
+
+    /// The slowest and the fastest sample.
+    pub fn range(&self) -> Option<(f64, f64)> {
+        let samples = self.samples.iter().copied();
+        samples.clone().reduce(f64::min).zip(samples.reduce(f64::max))
+    }
+}
+
+pub fn median(values: &[f64]) -> Option<f64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
+}

@@ -1,0 +1,122 @@
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tokscope_engine::{Engine, GenerateOptions, Hook, Point};
+
+use super::Outcome;
+use super::options::Compute;
+use crate::bench::Sweep;
+use crate::bench::results::Phase;
+use crate::console::print_line;
+use crate::models::{Located, ModelSpec};
+use crate::trace::record::{replay, steps};
+use crate::trace::{Precision, Sequence, Trace, TraceWriter};
+use crate::verify::Verifier;
+use crate::{report, storage};
+
+const PROMPT: &str = "Once upon a time";
+const FAULTY_LAYER: usize = 1;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The folder for the reports
+    #[arg(short, long, value_name = "DIR", default_value = "tokscope-demo")]
+    output: PathBuf,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
+    storage::prepare_folder(output)?;
+    let spec = ModelSpec::parse(None)?;
+    let builtin = spec.locate()?;
+    let (model, options) = (&builtin.model, compute.options());
+
+    print_line("1. The built-in model, a Llama of a million parameters, tells a story.\n")?;
+    let story = compute.engine(model)?.generate(
+        &model.tokenizer()?,
+        PROMPT,
+        &GenerateOptions::default(),
+        |_| ControlFlow::Continue(()),
+    )?;
+    print_line(format_args!("{PROMPT}{}", story.text))?;
+
+    print_line("\n2. Every operation is checked against a trace from PyTorch.\n")?;
+    let reference = builtin.builtin_trace()?.context("the built-in model has a trace")?;
+    let verifier = Verifier::new(model).options(options.clone());
+    let healthy = verifier.check(&reference)?;
+    report::verdict::write(&healthy, &output.join("verify"))?;
+    print_line(&healthy)?;
+
+    let planted = Point::QRope.at(FAULTY_LAYER);
+    print_line(
+        "\n3. A fault is planted in one layer's rotary embedding. The check sees only the trace.\n",
+    )?;
+    let faulty = verifier.check(&faulty_trace(&builtin, compute, &reference.sequence, planted)?)?;
+    report::verdict::write(&faulty, &output.join("planted-fault"))?;
+    let located = matches!(faulty.failures(), [only] if only.hook == planted.to_string());
+    for failure in faulty.failures() {
+        print_line(failure)?;
+    }
+    print_line(if located {
+        "That is where it was planted."
+    } else {
+        "The fault was not located."
+    })?;
+
+    print_line("\n4. Speed is swept over quantizations and threads.\n")?;
+    let mut threads = vec![1, options.threads.min(4)];
+    threads.dedup();
+    let sweep = Sweep {
+        models: ["F16", "Q8_0", "Q4_K_M"].map(|quant| spec.with_quant(quant)).into(),
+        threads,
+        workloads: vec![(Phase::Prefill, 256), (Phase::Decode, 128)],
+        depths: vec![0],
+        repetitions: 5,
+        kernels: options.kernels,
+        exact: options.exact,
+    };
+    let swept = super::bench::run_sweep(&sweep, output)?;
+    let pages = ["index.html", "verify/index.html", "planted-fault/index.html"]
+        .map(|page| format!("  {}\n", output.join(page).display()));
+    print_line(format_args!(
+        "\nThe reports are pages for a browser:\n{}\nNext, a real model: tokscope verify -m HuggingFaceTB/SmolLM2-135M-Instruct",
+        pages.concat()
+    ))?;
+    Ok(Outcome::passed_if(healthy.passed() && located && swept == Outcome::Passed))
+}
+
+/// The trace of an engine that, at `planted`, rotates neighbouring channels instead of halves.
+fn faulty_trace(
+    builtin: &Located,
+    compute: &Compute,
+    sequence: &Sequence,
+    planted: Hook,
+) -> Result<Trace> {
+    let (config, mut options) = (builtin.model.config(), compute.options());
+    options.exact = true;
+    let mut writer = TraceWriter::scratch(sequence, Precision::F32)?;
+    let mut queries = Vec::new();
+    replay(
+        &mut Engine::new(&builtin.model, &options)?,
+        sequence,
+        &steps(sequence.len(), 1, 0),
+        |hook, position, row| {
+            if hook.point() == Point::Q {
+                queries = row.to_vec();
+            }
+            if hook == planted {
+                for (pair, ([x, y], out)) in
+                    queries.as_chunks().0.iter().zip(row.as_chunks_mut().0).enumerate()
+                {
+                    let exponent = (2 * pair % config.head_dim) as f32 / config.head_dim as f32;
+                    let (sin, cos) = (position as f32 * config.rope_base.powf(-exponent)).sin_cos();
+                    *out = [x * cos - y * sin, y * cos + x * sin];
+                }
+            }
+            writer.append(hook, row.len(), row)
+        },
+    )?;
+    writer.into_trace("the built-in model with a planted fault")
+}

@@ -1,0 +1,116 @@
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::json;
+use tokscope_engine::{Model, Point, Tensor};
+
+use super::Outcome;
+use super::options::ModelChoice;
+use crate::console::{self, size};
+use crate::report::table::Table;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// List the tensors of every layer, not only the first
+    #[arg(long)]
+    all: bool,
+    /// Print one JSON object, with every tensor
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, serde::Serialize)]
+struct Share {
+    tensors: usize,
+    parameters: usize,
+    bytes: usize,
+}
+
+fn share_of<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Share {
+    tensors.fold(Share::default(), |sum, tensor| Share {
+        tensors: sum.tensors + 1,
+        parameters: sum.parameters + tensor.rows() * tensor.columns(),
+        bytes: sum.bytes + tensor.size_bytes(),
+    })
+}
+
+fn shape(tensor: &Tensor) -> Vec<usize> {
+    if tensor.rows() == 1 { vec![tensor.columns()] } else { vec![tensor.rows(), tensor.columns()] }
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let located = arguments.model.locate()?;
+    let (model, config) = (&located.model, located.model.config());
+    let total = share_of(model.tensors());
+    let of_type = |tensor: &Tensor| {
+        (
+            tensor.dtype().to_string(),
+            share_of(model.tensors().filter(|other| other.dtype() == tensor.dtype())),
+        )
+    };
+    let types: BTreeMap<_, _> = model.tensors().map(of_type).collect();
+    let per_token = 2 * config.layers * config.width(Point::K) * size_of::<half::f16>();
+    let full = total.bytes.saturating_add(per_token.saturating_mul(config.context_length));
+    if arguments.json {
+        let describe = |tensor: &Tensor| json!({"name": tensor.name(), "type": tensor.dtype().to_string(), "shape": shape(tensor), "bytes": tensor.size_bytes()});
+        console::print_json(&json!({
+            "model": located.name,
+            "files": model.files().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
+            "quant": model.quant_label(),
+            "config": settings(model)?,
+            "stop_tokens": model.stop_tokens(),
+            "parameters": total.parameters,
+            "memory": {"weights_bytes": total.bytes, "kv_bytes_per_token": per_token, "full_context_bytes": full},
+            "types": types,
+            "tensors": model.tensors().map(describe).collect::<Vec<_>>(),
+        }))?;
+        return Ok(Outcome::Passed);
+    }
+
+    let mut by_setting = Table::new(["setting", "value"]);
+    settings(model)?.into_iter().for_each(|(key, value)| by_setting.push([key, value.to_string()]));
+    let mut by_type = Table::new(["type", "tensors", "size", "share"]);
+    for (name, Share { tensors, bytes, .. }) in types {
+        by_type.push([
+            name,
+            tensors.to_string(),
+            size(bytes),
+            format!("{:.1}%", 100.0 * bytes as f64 / total.bytes as f64),
+        ]);
+    }
+    let in_later_layer = |tensor: &Tensor| {
+        tensor.name().split('.').any(|part| part.parse::<usize>().is_ok_and(|layer| layer > 0))
+    };
+    let mut by_tensor = Table::new([
+        if arguments.all { "tensor" } else { "tensor (--all lists every layer)" },
+        "type",
+        "shape",
+        "size",
+    ]);
+    for tensor in model.tensors().filter(|tensor| arguments.all || !in_later_layer(tensor)) {
+        by_tensor.push([
+            tensor.name().into(),
+            tensor.dtype().to_string(),
+            format!("{:?}", shape(tensor)),
+            size(tensor.size_bytes()),
+        ]);
+    }
+    let tables = [by_setting, by_type, by_tensor].map(|table| table.to_terminal()).join("\n\n");
+    console::print_line(format_args!(
+        "{}: {} parameters\n\n{tables}\n\nMemory needed: {} of weights and {} for each token of context; {} at all {} tokens.",
+        located.title(),
+        indicatif::HumanCount(total.parameters as u64),
+        size(total.bytes),
+        size(per_token),
+        size(full),
+        config.context_length
+    ))?;
+    Ok(Outcome::Passed)
+}
+
+/// By way of text, so that an f32 keeps its short spelling.
+fn settings(model: &Model) -> Result<serde_json::Map<String, serde_json::Value>> {
+    Ok(serde_json::from_str(&serde_json::to_string(model.config())?)?)
+}

@@ -1,0 +1,106 @@
+//! The command line: one module for each command.
+
+mod bench;
+mod demo;
+mod diff;
+mod inspect;
+mod options;
+mod quantize;
+mod run;
+mod trace;
+mod verify;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::{console, storage};
+
+#[derive(Parser)]
+#[command(
+    name = "tokscope",
+    version,
+    about,
+    after_help = "Exit status: 0 passed; 1 a divergence or a failed sweep cell was found; 2 the job could not be done."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Offline tour on the built-in model: verify it, locate a planted fault, sweep its speed
+    Demo(demo::Arguments),
+    /// Generate text
+    Run(run::Arguments),
+    /// Show a model's configuration, tensors and memory needs
+    Inspect(inspect::Arguments),
+    /// Convert a model to GGUF, quantizing it
+    Quantize(quantize::Arguments),
+    /// Record the engine's activations
+    Trace(trace::Arguments),
+    /// Compare two traces, from any engines
+    Diff(diff::Arguments),
+    /// Check the engine against PyTorch, or another engine's trace against the model
+    Verify(verify::Arguments),
+    /// Measure speed over models, quantizations and thread counts
+    Bench(bench::Arguments),
+    /// One measurement of a sweep, which `bench` starts in a process of its own
+    #[command(hide = true)]
+    Cell { json: String },
+}
+
+/// The end of a job that could be done.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Passed = 0,
+    Failed = 1,
+}
+
+impl Outcome {
+    fn passed_if(passed: bool) -> Self {
+        if passed { Self::Passed } else { Self::Failed }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = execute(Arguments::parse_from(with_long_tok(std::env::args_os())).command);
+    storage::clean_up();
+    match outcome {
+        Ok(outcome) => ExitCode::from(outcome as u8),
+        Err(error) => {
+            console::note(format_args!("error: {}", console::printable(&format!("{error:#}"))));
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<Outcome> {
+    match command {
+        Command::Demo(arguments) => demo::run(&arguments),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Inspect(arguments) => inspect::run(&arguments),
+        Command::Quantize(arguments) => quantize::run(&arguments),
+        Command::Trace(arguments) => trace::run(&arguments),
+        Command::Diff(arguments) => diff::run(&arguments),
+        Command::Verify(arguments) => verify::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Cell { json } => bench::run_cell(&json),
+    }
+}
+
+/// clap would read `-tok` as `-t ok`.
+fn with_long_tok(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
+    arguments.scan(false, |is_prompt, argument| {
+        let was_prompt = std::mem::replace(is_prompt, argument == "-p" || argument == "--prompt");
+        Some(match argument.to_str().and_then(|text| text.strip_prefix("-tok")) {
+            Some(rest) if !was_prompt && (rest.is_empty() || rest.starts_with('=')) => {
+                format!("--tokenizer{rest}").into()
+            }
+            _ => argument,
+        })
+    })
+}

@@ -1,0 +1,98 @@
+//! Options that several commands share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use tokscope_engine::{Engine, EngineOptions, Kernels, Model};
+
+use super::Outcome;
+use crate::models::{Located, ModelSpec};
+use crate::verdict::Report;
+use crate::{console, report, storage};
+
+pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+#[derive(Args)]
+pub struct ModelChoice {
+    /// A .gguf or .safetensors file, a Hugging Face folder, or a hub id (owner/name); append
+    /// :QUANT to quantize it [default: the built-in model]
+    #[arg(short, long)]
+    model: Option<String>,
+}
+
+impl ModelChoice {
+    pub fn locate(&self) -> Result<Located> {
+        ModelSpec::parse(self.model.as_deref())?.locate()
+    }
+}
+
+#[derive(Args)]
+pub struct Arithmetic {
+    /// The kernel set, such as scalar or avx2 [default: the fastest for this CPU]
+    #[arg(long, value_name = "NAME")]
+    pub kernels: Option<Kernels>,
+    /// Round neither activations nor the KV cache
+    #[arg(long)]
+    pub exact: bool,
+}
+
+#[derive(Args)]
+pub struct Compute {
+    /// Threads [default: the cores that this process may use]
+    #[arg(short, long, value_parser = within(1..=1024))]
+    threads: Option<usize>,
+    #[command(flatten)]
+    arithmetic: Arithmetic,
+}
+
+impl Compute {
+    pub fn options(&self) -> EngineOptions {
+        let mut options = EngineOptions::default();
+        options.threads = self.threads.unwrap_or(options.threads);
+        options.kernels = self.arithmetic.kernels.unwrap_or(options.kernels);
+        options.exact = self.arithmetic.exact;
+        options
+    }
+
+    pub fn engine(&self, model: &Model) -> Result<Engine> {
+        let engine = Engine::new(model, &self.options())?;
+        engine.warnings().iter().for_each(console::warn);
+        Ok(engine)
+    }
+}
+
+#[derive(Args)]
+pub struct TokenizerChoice {
+    /// A tokenizer.json, its folder, or a hub id; -tok also works [default: the model's own]
+    #[arg(long, value_name = "ID_OR_FILE")]
+    pub tokenizer: Option<String>,
+}
+
+#[derive(Args)]
+pub struct VerdictOutput {
+    /// Print one JSON object instead of the table
+    #[arg(long)]
+    json: bool,
+    /// Also write the report into this folder
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+}
+
+impl VerdictOutput {
+    pub fn prepare(&self) -> Result<()> {
+        self.output.as_deref().map_or(Ok(()), storage::prepare_folder)
+    }
+
+    pub fn deliver(&self, report: &Report) -> Result<Outcome> {
+        if let Some(folder) = &self.output {
+            report::verdict::write(report, folder)?;
+            console::note(format_args!("wrote {}", folder.join("index.html").display()));
+        }
+        if self.json { console::print_json(report) } else { console::print_line(report) }?;
+        Ok(Outcome::passed_if(report.passed()))
+    }
+}

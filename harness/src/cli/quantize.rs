@@ -1,0 +1,29 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use tokscope_engine::Quant;
+
+use super::Outcome;
+use super::options::ModelChoice;
+use crate::{console, models, storage};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K_M or Q6_K
+    #[arg(short, long)]
+    quant: Quant,
+    /// The GGUF file to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+pub fn run(Arguments { model, quant, output }: &Arguments) -> Result<Outcome> {
+    let model = model.locate()?.model;
+    storage::refuse_overwriting(output, model.files())?;
+    models::write_gguf(&model, *quant, output)?;
+    let size = console::size(output.metadata()?.len() as usize);
+    console::print_line(format_args!("wrote {} ({quant}, {size})", output.display()))?;
+    Ok(Outcome::Passed)
+}

@@ -1,0 +1,110 @@
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use globset::{Glob, GlobSet};
+use tokscope_engine::{Config, Hook};
+
+use super::Outcome;
+use super::options::{Compute, ModelChoice, TokenizerChoice, within};
+use crate::trace::record::{DEFAULT_CHUNK, precision_of, replay, steps};
+use crate::trace::{Sequence, TraceWriter, weights_id};
+use crate::{console, storage};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("input").required(true))]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// The text to run
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Token ids instead, which need no tokenizer
+    #[arg(long, value_name = "1,2,3", group = "input", value_delimiter = ',')]
+    tokens: Vec<u32>,
+    /// Positions for the last few tokens, so that a short trace reaches far ones
+    #[arg(long, value_name = "4000,4001", value_delimiter = ',')]
+    last_positions: Vec<u32>,
+    #[command(flatten)]
+    tokenizer: TokenizerChoice,
+    /// The trace to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// Record only hooks that match, such as 'layers.0.*' or '*.{q,k}'; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    hooks: Vec<String>,
+    /// Tokens in each step; 1 is decode
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CHUNK, value_parser = within(1..=u64::MAX))]
+    chunk: usize,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let located = arguments.model.locate()?;
+    let (model, config) = (&located.model, located.model.config());
+    storage::refuse_overwriting(&arguments.output, model.files())?;
+    let wanted = matching_hooks(config, &arguments.hooks)?;
+    let tokens = match &arguments.prompt {
+        Some(prompt) => {
+            located.tokenizer(arguments.tokenizer.tokenizer.as_deref())?.encode(prompt)?
+        }
+        None => arguments.tokens.clone(),
+    };
+    ensure!(!tokens.is_empty(), "the prompt has no tokens; give some text");
+    let mut sequence = Sequence::new(tokens);
+    let (len, last) = (sequence.len(), &arguments.last_positions);
+    ensure!(last.len() <= len, "found {} positions for {len} tokens", last.len());
+    sequence.positions[len - last.len()..].copy_from_slice(last);
+
+    let mut engine = arguments.compute.engine(model)?;
+    let mut writer =
+        TraceWriter::create(&arguments.output, &sequence.tokens, precision_of(&engine))?;
+    writer.set_positions(&sequence.positions)?;
+    replay(&mut engine, &sequence, &steps(len, arguments.chunk, 0), |hook, _, rows| match wanted
+        .contains(&hook)
+    {
+        true => writer.append(hook, config.width(hook.point()), rows),
+        false => Ok(()),
+    })?;
+    for (key, value) in [
+        ("producer", "tokscope"),
+        ("producer_version", env!("CARGO_PKG_VERSION")),
+        ("kernels", engine.kernels().name()),
+        ("model", &located.title()),
+        ("config", &serde_json::to_string(config)?),
+        (weights_id::VALUES_KEY, &weights_id::of_values(model)),
+    ] {
+        writer.set_metadata(key, value);
+    }
+    if let Some(prompt) = &arguments.prompt {
+        writer.set_metadata("prompt", prompt);
+    }
+    writer.finish()?;
+    console::print_line(format_args!(
+        "wrote {} ({} hooks, {len} tokens)",
+        arguments.output.display(),
+        wanted.len()
+    ))?;
+    Ok(Outcome::Passed)
+}
+
+fn matching_hooks(config: &Config, patterns: &[String]) -> Result<BTreeSet<Hook>> {
+    let all = config.hooks();
+    let mut wanted = BTreeSet::from_iter(all.iter().copied().filter(|_| patterns.is_empty()));
+    for pattern in patterns {
+        // No hook's name has a comma, so one outside braces can only separate patterns.
+        let parts: Vec<&str> =
+            if pattern.contains('{') { vec![pattern] } else { pattern.split(',').collect() };
+        for part in parts {
+            let glob = GlobSet::new([Glob::new(part)?])?;
+            let found: Vec<_> = all.iter().filter(|hook| glob.is_match(hook.to_string())).collect();
+            ensure!(
+                !found.is_empty(),
+                "--hooks {part:?} matches no hook; they have names such as embed, layers.0.q_rope and logits"
+            );
+            wanted.extend(found);
+        }
+    }
+    Ok(wanted)
+}

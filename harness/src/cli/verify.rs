@@ -1,0 +1,154 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::Outcome;
+use super::options::{Compute, ModelChoice, TokenizerChoice, VerdictOutput};
+use crate::console::shell_word;
+use crate::models::{self, Located, ModelSpec};
+use crate::reference::{Input, Request};
+use crate::trace::{Precision, Trace};
+use crate::verify::{OtherWeights, Verifier, probes};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// A trace to check against, from PyTorch or any other engine [default: have PyTorch dump one]
+    #[arg(long, value_name = "FILE")]
+    reference: Option<PathBuf>,
+    /// How the trace's engine rounds: f64, f32, f16, bf16, int8, f16-cache or llama.cpp
+    /// [default: as its metadata or its tensors' type says]
+    #[arg(long, requires = "reference")]
+    precision: Option<Precision>,
+    /// The model that this file was converted from, to check the conversion too
+    #[arg(long, value_name = "MODEL")]
+    base: Option<String>,
+    /// The text to run, or that the trace was made from [default: a probe that suits the model]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Token ids instead, which need no tokenizer
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', conflicts_with = "prompt")]
+    tokens: Vec<u32>,
+    #[command(flatten)]
+    tokenizer: TokenizerChoice,
+    #[command(flatten)]
+    output: VerdictOutput,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let given = arguments.given_trace()?;
+    arguments.output.prepare()?;
+    let located = arguments.model.locate()?;
+    let named_base =
+        arguments.base.as_deref().map(|base| ModelSpec::parse(Some(base))?.locate()).transpose()?;
+    let base = named_base.as_ref().or(located.base.as_deref());
+
+    let is_default = arguments.prompt.is_none() && arguments.tokens.is_empty();
+    let (trace, source) = match (given, located.builtin_trace()?.filter(|_| is_default)) {
+        (Some(trace), _) => (trace.clone(), trace.name),
+        (None, Some(trace)) => (trace, "PyTorch".into()),
+        (None, None) => (arguments.request(&located, base)?.trace()?, "PyTorch".into()),
+    };
+    let mut verifier = Verifier::new(&located.model).options(arguments.compute.options());
+    if let Some(base) = base {
+        verifier = verifier.base(&base.model);
+    }
+    if let Some(tokens) = arguments.expected_tokens(&located, &trace)? {
+        verifier = verifier.expected_tokens(tokens);
+    }
+    let mut report = verifier.check(&trace).map_err(|error| match error.is::<OtherWeights>() {
+        true => anyhow!(
+            "{error}; leave out --reference, or dump one from these weights: {}",
+            dump_command(&located, base, &trace)
+        ),
+        false => error,
+    })?;
+    report.title = format!("{} against {source}", located.title());
+    arguments.output.deliver(&report)
+}
+
+impl Arguments {
+    fn given_trace(&self) -> Result<Option<Trace>> {
+        let Some(path) = &self.reference else { return Ok(None) };
+        let trace = Trace::open(path)?;
+        Ok(Some(match self.precision {
+            Some(precision) => trace.with_precision(precision),
+            None => trace,
+        }))
+    }
+
+    fn request<'a>(&self, model: &'a Located, base: Option<&'a Located>) -> Result<Request<'a>> {
+        let (config, chosen) = (model.model.config(), self.tokenizer.tokenizer.as_deref());
+        let is_default = self.prompt.is_none() && self.tokens.is_empty();
+        let text = self.prompt.as_deref().unwrap_or(probes::TEXT);
+        let encoded = || anyhow::Ok(model.tokenizer(chosen)?.encode(text)?);
+        let fits =
+            |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < config.vocab_size);
+        let (tokens, is_text) = match (self.tokens.is_empty(), is_default && chosen.is_none()) {
+            (false, _) => (self.tokens.clone(), false),
+            (true, true) => encoded()
+                .ok()
+                .filter(fits)
+                .map_or_else(|| (probes::tokens(config), false), |tokens| (tokens, true)),
+            (true, false) => (encoded()?, true),
+        };
+        ensure!(!tokens.is_empty(), "the prompt has no tokens; give some text");
+        ensure!(
+            fits(&tokens),
+            "found a token outside this model's ids, 0 to {}",
+            config.vocab_size - 1
+        );
+        let last_positions =
+            if is_default { probes::far_positions(config, tokens.len()) } else { Vec::new() };
+
+        // The original tokenizer reads the text where there is one, so that a converted one is checked too.
+        let original =
+            base.unwrap_or(model).model.folder().map(|folder| folder.join("tokenizer.json"));
+        let tokenizer = chosen
+            .map(models::tokenizer_file)
+            .transpose()?
+            .or(original.filter(|file| file.exists()));
+        let input = match tokenizer.filter(|_| is_text) {
+            Some(file) => Input::Text(text.to_owned(), file),
+            None => Input::Tokens(tokens),
+        };
+        Ok(Request { model, base, input, last_positions })
+    }
+
+    /// What the trace's tokens should be, if that can be known.
+    fn expected_tokens(&self, model: &Located, trace: &Trace) -> Result<Option<Vec<u32>>> {
+        let encode = |text| {
+            let tokenizer = match &self.tokenizer.tokenizer {
+                Some(chosen) => model.tokenizer(Some(chosen))?,
+                None => model.model.tokenizer()?,
+            };
+            anyhow::Ok(tokenizer.encode(text)?)
+        };
+        match (&self.prompt, trace.metadata.get("prompt")) {
+            _ if !self.tokens.is_empty() => Ok(Some(self.tokens.clone())),
+            (Some(text), _) => encode(text).map(Some),
+            // A model without a tokenizer can still be checked from the ids.
+            (None, Some(text)) => Ok(encode(text).ok()),
+            (None, None) => Ok(None),
+        }
+    }
+}
+
+fn dump_command(model: &Located, base: Option<&Located>, trace: &Trace) -> String {
+    let word = |located: &Located| {
+        shell_word(&located.path_on_disk().unwrap_or_default().to_string_lossy())
+    };
+    let source = match base.filter(|_| model.model.folder().is_none()) {
+        Some(base) => format!("-m {} --weights {}", word(base), word(model)),
+        None if model.model.folder().is_none() => format!("-m {0} --weights {0}", word(model)),
+        None => format!("-m {}", word(model)),
+    };
+    let tokens: Vec<_> = trace.tokens().iter().map(u32::to_string).collect();
+    format!(
+        "python reference/dump.py {source} --tokens {} -o reference.safetensors",
+        tokens.join(",")
+    )
+}

@@ -1,0 +1,5 @@
+//! The `tokscope` command.
+
+fn main() -> std::process::ExitCode {
+    tokscope::cli::main()
+}

@@ -1,0 +1,228 @@
+//! Turns what the user wrote after `-m` into a model.
+
+#[cfg(feature = "hub")]
+mod download;
+mod hub;
+mod selection;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tokscope_engine::{Model, Quant, Tokenizer};
+
+use crate::trace::Trace;
+use crate::{console, storage};
+use hub::Repository;
+
+pub const BUILTIN_NAME: &str = "built-in";
+static BUILTIN_MODEL: &[u8] = include_bytes!("../../embedded/model.gguf");
+static BUILTIN_TRACE: &[u8] = include_bytes!("../../embedded/trace.safetensors");
+
+/// A model as the user named it: a place, and perhaps a quantization.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelSpec {
+    place: Place,
+    quant: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Place {
+    Builtin,
+    Local(PathBuf),
+    Hub(Repository),
+}
+
+/// A model that is ready to run.
+#[derive(Clone)]
+pub struct Located {
+    pub model: Model,
+    /// As the user wrote it, without the quantization.
+    pub name: String,
+    /// `None` for the model inside the binary.
+    path: Option<PathBuf>,
+    /// What it was quantized from, if that was done here.
+    pub base: Option<Box<Located>>,
+}
+
+impl ModelSpec {
+    pub fn parse(text: Option<&str>) -> Result<Self> {
+        let text = text.unwrap_or(BUILTIN_NAME);
+        let is_label = |label: &str| {
+            !label.is_empty()
+                && label.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+        };
+        let (place, quant) = match text.rsplit_once(':') {
+            Some((place, quant)) if is_label(quant) && !Path::new(text).exists() => {
+                (place, Some(quant.to_ascii_uppercase()))
+            }
+            _ => (text, None),
+        };
+        let place = if place == BUILTIN_NAME || (place.is_empty() && quant.is_some()) {
+            Place::Builtin
+        } else if Path::new(place).exists() {
+            Place::Local(place.into())
+        } else if let Some(repository) = Repository::parse(place) {
+            Place::Hub(repository)
+        } else {
+            bail!(
+                "{}: no such file or folder; expected a .gguf or .safetensors file, a Hugging Face \
+                 folder, or a hub id of the form owner/name",
+                console::printable(place)
+            );
+        };
+        Ok(Self { place, quant })
+    }
+
+    pub fn with_quant(&self, quant: &str) -> Self {
+        Self { place: self.place.clone(), quant: Some(quant.to_ascii_uppercase()) }
+    }
+
+    pub fn quant(&self) -> Option<&str> {
+        self.quant.as_deref()
+    }
+
+    pub fn name(&self) -> String {
+        match &self.place {
+            Place::Builtin => BUILTIN_NAME.into(),
+            Place::Local(path) => path.display().to_string(),
+            Place::Hub(repository) => repository.to_string(),
+        }
+    }
+
+    /// Downloads and quantizes as needed.
+    pub fn locate(&self) -> Result<Located> {
+        let path = match &self.place {
+            Place::Builtin => None,
+            Place::Local(folder) if folder.is_dir() => {
+                Some(selection::in_folder(folder, self.quant())?)
+            }
+            Place::Local(file) => Some(file.clone()),
+            Place::Hub(repository) => {
+                Some(repository.model(self.quant(), |folder| self.is_derived_from(folder))?)
+            }
+        };
+        let found = Located::open(self.name(), path)?;
+        match self.quant() {
+            Some(label) if !found.is_gguf_of(label) => found.quantized(label.parse()?),
+            _ => Ok(found),
+        }
+    }
+
+    fn is_derived_from(&self, folder: &Path) -> bool {
+        let quant = self.quant().and_then(|label| label.parse().ok());
+        let path = quant
+            .zip(Model::open(folder).ok())
+            .and_then(|(quant, model)| derived_path(&model, quant).ok());
+        path.is_some_and(|path| path.exists())
+    }
+}
+
+impl Located {
+    fn open(name: String, path: Option<PathBuf>) -> Result<Self> {
+        let model = match &path {
+            Some(path) => Model::open(path)?,
+            None => Model::from_gguf_bytes(BUILTIN_NAME, BUILTIN_MODEL)?,
+        };
+        Ok(Self { model, name, path, base: None })
+    }
+
+    fn is_gguf_of(&self, label: &str) -> bool {
+        let named = self
+            .path
+            .as_ref()
+            .is_some_and(|path| selection::is_labelled(&path.to_string_lossy(), label));
+        self.model.folder().is_none() && (named || self.model.quant_label() == label)
+    }
+
+    fn quantized(self, quant: Quant) -> Result<Self> {
+        let path = derived_path(&self.model, quant)?;
+        if Model::open(&path).is_err() {
+            console::note(format_args!("quantizing {} to {quant}, once", self.name));
+            write_gguf(&self.model, quant, &path)?;
+        }
+        Ok(Self { base: Some(Box::new(self.clone())), ..Self::open(self.name, Some(path))? })
+    }
+
+    /// The name with the quantization, for headings.
+    pub fn title(&self) -> String {
+        format!("{} ({})", console::printable(&self.name), self.model.quant_label())
+    }
+
+    /// What to write after `-m` to get exactly this model again, with no further look-up.
+    pub fn argument(&self) -> &Path {
+        self.path.as_deref().unwrap_or(BUILTIN_NAME.as_ref())
+    }
+
+    /// A path for other programs, for which the built-in model is written out.
+    pub fn path_on_disk(&self) -> Result<PathBuf> {
+        if let Some(path) = &self.path {
+            return Ok(std::path::absolute(path)?);
+        }
+        let path = storage::cached_path(&format!("models/{}.gguf", self.model.content_id(None)))?;
+        if !path.exists() {
+            tokscope_engine::AtomicFile::write(&path, BUILTIN_MODEL)?;
+        }
+        Ok(path)
+    }
+
+    /// The PyTorch trace that comes with the built-in model.
+    pub fn builtin_trace(&self) -> Result<Option<Trace>> {
+        self.path
+            .is_none()
+            .then(|| Trace::from_bytes("the built-in reference", BUILTIN_TRACE.into()))
+            .transpose()
+    }
+
+    /// The tokenizer that `--tokenizer` names, or else the model's own.
+    pub fn tokenizer(&self, chosen: Option<&str>) -> Result<Tokenizer> {
+        match (chosen, &self.base) {
+            (Some(chosen), _) => Ok(Tokenizer::open(tokenizer_file(chosen)?)?),
+            (None, Some(base)) => base.tokenizer(None),
+            (None, None) => Ok(self.model.tokenizer()?),
+        }
+    }
+}
+
+/// The `tokenizer.json` that a file, a folder or a hub id stands for.
+pub fn tokenizer_file(name: &str) -> Result<PathBuf> {
+    let path = Path::new(name);
+    if path.exists() {
+        return Ok(if path.is_dir() { path.join(selection::TOKENIZER) } else { path.to_owned() });
+    }
+    let missing = || {
+        format!(
+            "{name}: no such file; expected a tokenizer.json, its folder, or a hub id of the form owner/name"
+        )
+    };
+    Repository::parse(name).with_context(missing)?.file(selection::TOKENIZER)
+}
+
+pub fn write_gguf(model: &Model, quant: Quant, path: &Path) -> Result<()> {
+    let bar = console::byte_progress(&quant.to_string());
+    let warnings = model.write_gguf(quant, path, |done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    })?;
+    bar.finish_and_clear();
+    warnings.iter().for_each(console::warn);
+    Ok(())
+}
+
+/// A hash of all that a file made from `model` depends on: its weights, settings and tokenizer.
+pub fn source_id(model: &Model) -> String {
+    let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+    hasher.update(model.content_id(Some(&tokscope_engine::default_cache_dir())).as_bytes());
+    for path in model
+        .folder()
+        .into_iter()
+        .flat_map(|folder| selection::SETTINGS.map(|name| folder.join(name)))
+    {
+        hasher.update(&std::fs::read(path).unwrap_or_default());
+    }
+    hasher.update(env!("CARGO_PKG_VERSION").as_bytes());
+    format!("{:032x}", hasher.digest128())
+}
+
+fn derived_path(model: &Model, quant: Quant) -> Result<PathBuf> {
+    storage::cached_path(&format!("models/{}-{quant}.gguf", source_id(model)))
+}

@@ -1,0 +1,7 @@
+//! Tables, plots and pages.
+
+mod page;
+mod plot;
+pub mod sweep;
+pub mod table;
+pub mod verdict;

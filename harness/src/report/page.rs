@@ -1,0 +1,29 @@
+//! One self-contained HTML page, made of sections. The template escapes all text.
+
+use anyhow::Result;
+use minijinja::value::Serde;
+use serde::Serialize;
+
+use super::table::Table;
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Part {
+    Heading(String),
+    Text(String),
+    /// A highlighted line, and whether it is good news.
+    Banner(String, bool),
+    Table(Table),
+    /// A table behind a summary that opens it.
+    Folded(String, Table),
+    /// SVG from the plotting code, which has escaped its own text.
+    Figure(String),
+}
+
+pub fn render(title: &str, parts: &[Part]) -> Result<String> {
+    let mut environment = minijinja::Environment::new();
+    environment.add_template("page.html", include_str!("page.html"))?;
+    Ok(environment
+        .get_template("page.html")?
+        .render(minijinja::context!(title, parts => Serde(parts)))?)
+}

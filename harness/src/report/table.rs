@@ -1,0 +1,81 @@
+//! A table of text, for the terminal, Markdown or HTML.
+
+use comfy_table::{CellAlignment, presets};
+
+use crate::console::printable;
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Table {
+    header: Vec<String>,
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new(header: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new() }
+    }
+
+    pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
+        self.rows.push(row.into_iter().map(|cell| printable(&cell)).collect());
+    }
+
+    pub fn without_empty_columns(mut self) -> Self {
+        for column in (0..self.header.len()).rev() {
+            if self.rows.iter().all(|row| row[column].is_empty()) {
+                self.header.remove(column);
+                self.rows.iter_mut().for_each(|row| drop(row.remove(column)));
+            }
+        }
+        self
+    }
+
+    fn is_numeric(&self, column: usize) -> bool {
+        self.rows.iter().all(|row| {
+            row[column].is_empty() || row[column].starts_with(|c: char| c.is_ascii_digit())
+        })
+    }
+
+    pub fn to_terminal(&self) -> String {
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((if index == 0 { 0 } else { 2 }, 0));
+            if self.is_numeric(index) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        table.trim_fmt()
+    }
+
+    pub fn to_markdown(&self) -> String {
+        let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+        let escaped =
+            |row: &Vec<String>| line(row.iter().map(|cell| markdown_text(cell)).collect());
+        let rule = (0..self.header.len())
+            .map(|column| if self.is_numeric(column) { "---:" } else { "---" }.into());
+        [escaped(&self.header), line(rule.collect())]
+            .into_iter()
+            .chain(self.rows.iter().map(escaped))
+            .collect()
+    }
+}
+
+/// Text that Markdown shows as it is.
+pub fn markdown_text(text: &str) -> String {
+    let characters: Vec<char> = printable(text).chars().collect();
+    let in_word = |at: usize| {
+        at > 0
+            && [at - 1, at + 1]
+                .iter()
+                .all(|&i| characters.get(i).is_some_and(|c| c.is_alphanumeric()))
+    };
+    let escape = |(at, &c): (usize, &char)| match c {
+        '<' => "&lt;".into(),
+        '>' => "&gt;".into(),
+        '&' => "&amp;".into(),
+        '_' if in_word(at) => c.into(),
+        '\\' | '|' | '`' | '*' | '_' | '[' | ']' | '~' | '#' | '$' => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    characters.iter().enumerate().map(escape).collect()
+}

@@ -1,0 +1,67 @@
+//! Where the harness keeps derived files.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::console;
+
+static STAND_IN: Mutex<Option<TempDir>> = Mutex::new(None);
+
+/// The cache folder or, if that cannot be written, one that lasts until [`clean_up`].
+pub fn cache_dir() -> Result<&'static Path> {
+    static CHOSEN: OnceLock<Option<PathBuf>> = OnceLock::new();
+    let chosen = CHOSEN.get_or_init(|| {
+        let usual = tokscope_engine::default_cache_dir();
+        let probe = std::fs::create_dir_all(&usual).and_then(|()| tempfile::tempfile_in(&usual));
+        let Err(cause) = probe else { return std::path::absolute(usual).ok() };
+        console::warn(format_args!(
+            "cannot write to {} ({cause}), so nothing is kept for next time; set TOKSCOPE_CACHE to a writable folder",
+            usual.display()
+        ));
+        let stand_in = tempfile::tempdir().ok()?;
+        Some(STAND_IN.lock().ok()?.insert(stand_in).path().to_owned())
+    });
+    chosen.as_deref().context("no folder can be written; set TOKSCOPE_CACHE to a writable one")
+}
+
+/// A derived file by its path inside the cache folder. A read-only cache still serves what it has.
+pub fn cached_path(name: &str) -> Result<PathBuf> {
+    let usual = tokscope_engine::default_cache_dir().join(name);
+    if usual.exists() { Ok(std::path::absolute(usual)?) } else { Ok(cache_dir()?.join(name)) }
+}
+
+pub fn clean_up() {
+    if let Ok(mut stand_in) = STAND_IN.lock() {
+        stand_in.take();
+    }
+}
+
+/// Makes an output folder before the work that would fill it.
+pub fn prepare_folder(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder)
+        .and_then(|()| tempfile::tempfile_in(folder).map(drop))
+        .with_context(|| {
+            format!(
+                "{}: expected a folder that can be written; name another with -o",
+                folder.display()
+            )
+        })
+}
+
+/// Stops an output from replacing one of the job's own inputs.
+pub fn refuse_overwriting<'a>(
+    output: &Path,
+    mut inputs: impl Iterator<Item = &'a Path>,
+) -> Result<()> {
+    let Ok(target) = output.canonicalize() else { return Ok(()) };
+    let clash = inputs.any(|input| input.canonicalize().is_ok_and(|input| input == target));
+    anyhow::ensure!(
+        !clash,
+        "{}: this file is an input of the command; name another with -o",
+        output.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! Traces: the activations of one sequence, hook by hook.
+
+mod precision;
+mod reader;
+pub(crate) mod record;
+pub(crate) mod table;
+pub(crate) mod weights_id;
+mod writer;
+
+use std::collections::BTreeMap;
+
+use tokscope_engine::Hook;
+
+pub use precision::Precision;
+use table::Table;
+pub use writer::TraceWriter;
+
+const FORMAT: &str = "tokscope-trace";
+const VERSION: &str = "1";
+
+/// The tokens that a trace was made from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Sequence {
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+}
+
+impl Sequence {
+    pub fn new(tokens: Vec<u32>) -> Self {
+        Self { positions: (0..).take(tokens.len()).collect(), tokens }
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+}
+
+/// A trace file, mapped rather than loaded.
+#[derive(Clone, Debug)]
+pub struct Trace {
+    pub(crate) name: String,
+    pub(crate) sequence: Sequence,
+    pub(crate) hooks: BTreeMap<Hook, Table>,
+    /// Tensors of the right shape whose names are not among this version's hooks.
+    pub(crate) others: BTreeMap<String, Table>,
+    pub(crate) metadata: BTreeMap<String, String>,
+    precision: Option<Precision>,
+}
+
+impl Trace {
+    /// The token ids.
+    pub fn tokens(&self) -> &[u32] {
+        &self.sequence.tokens
+    }
+
+    /// The hooks that it holds, in the order of the pass.
+    pub fn hooks(&self) -> impl Iterator<Item = Hook> {
+        self.hooks.keys().copied()
+    }
+
+    /// One token's values at a hook, if the trace has both.
+    pub fn row(&self, hook: Hook, token: usize) -> Option<Vec<f32>> {
+        self.hooks.get(&hook).filter(|_| token < self.sequence.len()).map(|table| table.row(token))
+    }
+
+    /// Overrides what the file says, or fails to say, about its producer's rounding.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision: Some(precision), ..self }
+    }
+
+    /// The producer's rounding: as given, or as the metadata says, or else that of the coarsest tensor.
+    pub fn precision(&self) -> anyhow::Result<Precision> {
+        match (self.precision, self.metadata.get("precision")) {
+            (Some(given), _) => Ok(given),
+            (None, Some(name)) => name
+                .parse()
+                .map_err(|problem| anyhow::anyhow!("{}: {problem} with --precision", self.name)),
+            (None, None) => Ok(self.storage()),
+        }
+    }
+
+    /// The coarsest type among the tensors.
+    pub(crate) fn storage(&self) -> Precision {
+        let types = self.hooks.values().chain(self.others.values()).map(Table::precision);
+        types.max_by(|a, b| a.unit().total_cmp(&b.unit())).unwrap_or(Precision::F32)
+    }
+}

@@ -1,0 +1,100 @@
+//! Opens a trace file and checks its shape.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use safetensors::{SafeTensorError, SafeTensors};
+use tokscope_engine::Bytes;
+
+use super::table::{RawTensor, Table};
+use super::{FORMAT, Sequence, Trace, VERSION};
+
+pub(super) type Metadata = BTreeMap<String, String>;
+
+impl Trace {
+    /// Opens a trace in tokscope's format.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_bytes(&path.display().to_string(), Bytes::map(path)?)
+    }
+
+    pub(crate) fn from_bytes(name: &str, bytes: Bytes) -> Result<Self> {
+        let parse = || {
+            let (tensors, metadata) = read_safetensors(&bytes)?;
+            check_format(&metadata)?;
+            Self::assemble(name, tensors, metadata)
+        };
+        parse().map_err(|problem| anyhow!("{name}: {problem}"))
+    }
+
+    pub(super) fn assemble(
+        name: &str,
+        mut tensors: Vec<RawTensor>,
+        metadata: Metadata,
+    ) -> Result<Self, String> {
+        let mut integers = |wanted: &str| {
+            let index = tensors.iter().position(|tensor| tensor.name == wanted);
+            index.map(|index| tensors.remove(index).integers()).transpose()
+        };
+        let tokens =
+            integers("tokens")?.ok_or("found no `tokens` tensor; add the token ids as I64 [T]")?;
+        let mut sequence = Sequence::new(tokens);
+        if let Some(positions) = integers("positions")? {
+            if positions.len() != sequence.len() {
+                return Err(format!(
+                    "found {} positions, expected one for each of the {} tokens",
+                    positions.len(),
+                    sequence.len()
+                ));
+            }
+            sequence.positions = positions;
+        }
+        let (mut hooks, mut others) = (BTreeMap::new(), BTreeMap::new());
+        for tensor in tensors {
+            let table = Table::new(&tensor, sequence.len())?;
+            match tensor.name.parse() {
+                Ok(hook) => hooks.insert(hook, table),
+                Err(_) => others.insert(tensor.name, table),
+            };
+        }
+        Ok(Self { name: name.to_owned(), sequence, hooks, others, metadata, precision: None })
+    }
+}
+
+fn check_format(metadata: &Metadata) -> Result<(), String> {
+    let value = |key: &str| metadata.get(key).map(String::as_str);
+    match (value("format"), value("version")) {
+        (Some(FORMAT), Some(VERSION)) => Ok(()),
+        (Some(FORMAT), version) => Err(format!(
+            "the trace's version is {:?}, expected {VERSION:?}; use a newer tokscope, or make the trace again",
+            version.unwrap_or("missing")
+        )),
+        _ => Err(format!(
+            "found a safetensors file that is not marked as a trace; expected the metadata format = {FORMAT:?} and version = {VERSION:?}"
+        )),
+    }
+}
+
+pub(super) fn read_safetensors(bytes: &Bytes) -> Result<(Vec<RawTensor>, Metadata), String> {
+    let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|cause| match cause {
+        _ if bytes.get(8) != Some(&b'{') => format!(
+            "found {} bytes that start with \"{}\", expected a safetensors file; check the path, or make the trace again",
+            bytes.len(),
+            bytes[..bytes.len().min(16)].escape_ascii()
+        ),
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+            format!("the file has {} bytes, which is not what its header says; it is cut short or damaged, so make it again", bytes.len())
+        }
+        _ => format!("the safetensors header is damaged ({cause}); make the trace again"),
+    })?;
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let (start, end) = info.data_offsets;
+        let data =
+            bytes.slice(8 + header_len + start, end - start).expect("the header was checked");
+        RawTensor { name, dtype: info.dtype, shape: info.shape.clone(), data }
+    });
+    let mut tensors: Vec<_> = tensors.collect();
+    tensors.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok((tensors, header.metadata().clone().unwrap_or_default().into_iter().collect()))
+}

@@ -1,0 +1,97 @@
+//! One tensor of a trace, read from the mapping a row at a time.
+
+use safetensors::Dtype;
+use tokscope_engine::{Bytes, DType};
+
+use super::Precision;
+
+/// A tensor as a file holds it, before it is known to be a hook.
+pub(crate) struct RawTensor {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub data: Bytes,
+}
+
+impl RawTensor {
+    /// The values of `tokens` or `positions`.
+    pub fn integers(&self) -> Result<Vec<u32>, String> {
+        let Self { name, dtype, shape, data } = self;
+        let values: Vec<i64> = match dtype {
+            Dtype::I64 => bytemuck::pod_collect_to_vec(data),
+            Dtype::I32 => {
+                bytemuck::pod_collect_to_vec::<_, i32>(data).into_iter().map(i64::from).collect()
+            }
+            _ => return Err(format!("`{name}` has type {dtype}, expected I64")),
+        };
+        if !matches!(shape[..], [(1..)] | [1, (1..)]) {
+            return Err(format!(
+                "`{name}` has shape {shape:?}, expected [T] with at least one token"
+            ));
+        }
+        let narrow = |value| {
+            u32::try_from(value)
+                .map_err(|_| format!("`{name}` holds {value}, expected 0 to {}", u32::MAX))
+        };
+        values.into_iter().map(narrow).collect()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Table {
+    data: Bytes,
+    /// `None` is f64, which the engine has no name for.
+    dtype: Option<DType>,
+    pub width: usize,
+}
+
+impl Table {
+    pub fn new(tensor: &RawTensor, tokens: usize) -> Result<Self, String> {
+        let RawTensor { name, shape, data, .. } = tensor;
+        let dtype = match tensor.dtype {
+            Dtype::F64 => None,
+            Dtype::F32 => Some(DType::F32),
+            Dtype::F16 => Some(DType::F16),
+            Dtype::BF16 => Some(DType::BF16),
+            other => {
+                return Err(format!("{name:?} has type {other}, expected F32, F16, BF16 or F64"));
+            }
+        };
+        match shape[..] {
+            [rows, width @ (1..)] | [1, rows, width @ (1..)] if rows == tokens => {
+                Ok(Self { data: data.clone(), dtype, width })
+            }
+            _ => Err(format!(
+                "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"
+            )),
+        }
+    }
+
+    pub fn precision(&self) -> Precision {
+        match self.dtype {
+            None => Precision::F64,
+            Some(DType::F16) => Precision::F16,
+            Some(DType::BF16) => Precision::BF16,
+            Some(_) => Precision::F32,
+        }
+    }
+
+    /// Fills `out` with whole rows, from token `first` on.
+    pub fn read(&self, first: usize, out: &mut [f32]) {
+        let size = self.dtype.map_or(8, DType::block_bytes);
+        let bytes = &self.data[first * self.width * size..][..out.len() * size];
+        match self.dtype {
+            Some(dtype) => dtype.decode(bytes, out),
+            None => out
+                .iter_mut()
+                .zip(bytes.as_chunks().0)
+                .for_each(|(out, wide)| *out = f64::from_le_bytes(*wide) as f32),
+        }
+    }
+
+    pub fn row(&self, token: usize) -> Vec<f32> {
+        let mut row = vec![0.0; self.width];
+        self.read(token, &mut row);
+        row
+    }
+}

@@ -1,0 +1,117 @@
+//! Hypotheses about attention.
+
+use tokscope_engine::Point;
+
+use super::{Evidence, Freedom, Hypothesis, tidy};
+use crate::verify::oracle::attention::Attention;
+use crate::verify::oracle::rounding::Rounding;
+use crate::verify::oracle::{Operation, gaps};
+
+pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Attention) -> Vec<Hypothesis<'a>> {
+    let changed = |text: &str, change: &dyn Fn(&mut Attention)| {
+        let mut attention = right.clone();
+        change(&mut attention);
+        evidence.changed(text, Operation::Attend(attention))
+    };
+    let (config, layer) = (evidence.site.model.config(), evidence.site.hook.layer().unwrap_or(0));
+    let fed_by = |text, points: [Point; 3]| {
+        evidence.fed_by(text, points.map(|point| point.at(layer)).into())
+    };
+    let mut all = vec![
+        changed(
+            "the key-value heads are tiled across the query heads instead of repeated",
+            &|it| it.tiled = true,
+        ),
+        changed("there is no causal mask", &|it| it.lookahead = isize::MAX / 2),
+        changed("the causal mask lets each token see the next one", &|it| it.lookahead = 1),
+        changed("the causal mask hides each token from itself", &|it| it.lookahead = -1),
+        changed("the attention scores are not scaled", &|it| it.scale = 1.0),
+        changed("the attention scale is 1 over the head size, without the square root", &|it| {
+            it.scale = (it.dim as f64).recip()
+        }),
+        fed_by("the keys are cached before their rotation", [Point::QRope, Point::K, Point::V]),
+        fed_by("the queries are used before their rotation", [Point::Q, Point::KRope, Point::V]),
+        fed_by("keys and values are swapped", [Point::QRope, Point::V, Point::KRope]),
+    ];
+    if evidence.observed.iter().any(|value| !value.is_finite()) {
+        return vec![
+            changed("the attention scores overflow f16 before they are scaled", &|it| {
+                it.score_rounding = Rounding::F16
+            }),
+            changed("a key or value overflows an f16 cache, whose largest value is 65504", &|it| {
+                it.cache_rounding = Rounding::F16
+            }),
+        ];
+    }
+    for (name, size) in [
+        ("hidden size", config.hidden_size),
+        ("hidden size over the heads", config.hidden_size / config.heads),
+    ] {
+        let text = format!(
+            "the attention scale comes from the {name}, {size}, instead of the head size, {}",
+            right.dim
+        );
+        all.push(changed(&text, &|it| it.scale = (size as f64).sqrt().recip()));
+    }
+    for cap in [30.0, 50.0] {
+        all.push(changed(&format!("the scores are soft-capped at {cap}"), &|it| {
+            it.score_cap = Some(cap)
+        }));
+    }
+    for (rounding, precision) in [(Rounding::F16, "f16-cache"), (Rounding::BF16, "bf16")] {
+        let text = format!(
+            "keys and values are rounded to {rounding}; if that is meant, pass --precision {precision}"
+        );
+        all.extend(
+            (rounding != right.cache_rounding)
+                .then(|| changed(&text, &|it| it.cache_rounding = rounding)),
+        );
+    }
+
+    // The first token to fail is the first that cannot see all that it should, or soon after it.
+    let edge = evidence.first_failing;
+    for window in (1..=edge).rev().take(3) {
+        let text = format!("each token sees only a sliding window of {window}");
+        all.push(changed(&text, &|it| it.window = window).fitted(Freedom::OneNumber));
+    }
+    let ends = [1, 2, 4, 8, 16, 32, 64, edge / 2, edge]
+        .into_iter()
+        .filter(|&end| (1..=edge).contains(&end));
+    for lost in ends.flat_map(|end| [0..end, edge - end..edge]) {
+        let text = format!(
+            "the cache has dropped live tokens, {} to {}, from token {edge} on",
+            lost.start,
+            lost.end - 1
+        );
+        all.push(changed(&text, &|it| it.lost = (edge, lost.clone())).fitted(Freedom::OneNumber));
+    }
+    let scale = fitted_scale(evidence, right);
+    let text =
+        format!("the attention scale is {} instead of {}", tidy(scale, 4), tidy(right.scale, 4));
+    all.push(changed(&text, &|it| it.scale = scale).fitted(Freedom::OneNumber));
+    all
+}
+
+/// Gauss-Newton steps on the logarithm of the scale.
+fn fitted_scale(evidence: &Evidence<'_>, right: &Attention) -> f64 {
+    let output = |scale| {
+        evidence
+            .site
+            .with(Operation::Attend(Attention { scale, ..right.clone() }))
+            .evaluate(evidence.tokens)
+    };
+    let mut scale = right.scale;
+    for _ in 0..12 {
+        let (here, nearby) = (output(scale), output(scale * 1e-4f64.exp()));
+        let (slope, miss) = ((nearby - &here) / 1e-4, evidence.observed - &here);
+        let step = ((&slope * &miss).sum() / slope.pow2().sum()).clamp(-1.0, 1.0);
+        if !step.is_finite()
+            || step.abs() < 1e-8
+            || gaps(&here, evidence.observed).iter().all(|gap| gap.error() < 1e-7)
+        {
+            break;
+        }
+        scale *= step.exp();
+    }
+    scale
+}

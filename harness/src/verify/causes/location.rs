@@ -1,0 +1,73 @@
+//! Says where in a hook the error lies.
+
+use ndarray::Axis;
+use tokscope_engine::Point;
+
+use super::Evidence;
+use crate::verdict::score::{NOT_FINITE, Score};
+
+/// Such as "all 9 heads" or "tokens 3, 8 to 11 (5 of 20)".
+pub(super) fn listed(noun: &str, items: &[usize], total: usize) -> String {
+    const MOST_RUNS: usize = 4;
+    let runs: Vec<_> = items.chunk_by(|a, b| a + 1 == *b).collect();
+    let shown = runs.iter().take(MOST_RUNS).map(|run| match run {
+        [only] => only.to_string(),
+        _ => format!("{} to {}", run[0], run[run.len() - 1]),
+    });
+    let (list, more) = (
+        shown.collect::<Vec<_>>().join(", "),
+        if runs.len() > MOST_RUNS { " and more" } else { "" },
+    );
+    match items.len() {
+        1 => format!("{noun} {list}"),
+        count if count == total => format!("all {total} {noun}s"),
+        count => format!("{noun}s {list}{more} ({count} of {total})"),
+    }
+}
+
+/// Channels in a head, for hooks that have heads.
+pub fn head_size(config: &tokscope_engine::Config, point: Point) -> Option<usize> {
+    use Point::*;
+    matches!(point, Q | K | V | QNorm | KNorm | QRope | KRope | Attn).then_some(config.head_dim)
+}
+
+pub(super) fn describe(evidence: &Evidence<'_>, score: &Score) -> String {
+    let mut parts = vec![listed("token", &score.failing_tokens(), score.0.len())];
+    if let Some(((row, channel), value)) =
+        evidence.observed.indexed_iter().find(|(_, value)| !value.is_finite())
+    {
+        let first = score.0.iter().position(|row| row.error == NOT_FINITE).unwrap_or(0);
+        let place = if evidence.tokens[row] == first {
+            format!(", channel {channel}")
+        } else {
+            String::new()
+        };
+        return format!(
+            "{}; the first value that is not finite is {value}, at token {first}{place}",
+            parts[0]
+        );
+    }
+    let failing: Vec<_> =
+        (0..evidence.tokens.len()).filter(|&row| score.0[evidence.tokens[row]].fails()).collect();
+    let misses = (evidence.observed - &evidence.healthy)
+        .select(Axis(0), &failing)
+        .pow2()
+        .sum_axis(Axis(0))
+        .to_vec();
+    // A part is named if it holds more than a hundredth of the error of the worst part.
+    let standing_out = |misses: &[f64]| {
+        let worst = misses.iter().copied().fold(0.0, f64::max);
+        (0..misses.len()).filter(|&index| misses[index] > 1e-4 * worst).collect::<Vec<_>>()
+    };
+    if let Some(size) = head_size(evidence.site.model.config(), evidence.site.hook.point()) {
+        let by_head: Vec<f64> = misses.chunks(size).map(|head| head.iter().sum()).collect();
+        parts.push(listed("head", &standing_out(&by_head), by_head.len()));
+    }
+    let channels = standing_out(&misses);
+    parts.push(if 2 * channels.len() > misses.len() {
+        "most channels".into()
+    } else {
+        listed("channel", &channels, misses.len())
+    });
+    parts.join("; ")
+}

@@ -1,0 +1,108 @@
+//! Hypotheses about the rotary embedding.
+
+use std::f64::consts::TAU;
+
+use super::{Evidence, Freedom, Hypothesis, tidy};
+use crate::verify::oracle::Operation;
+use crate::verify::oracle::rotation::{Rotation, frequencies};
+use crate::verify::oracle::rounding::Rounding;
+
+pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a>> {
+    let changed =
+        |text: &str, rotation: Rotation| evidence.changed(text, Operation::Rotate(rotation));
+    let at = |text: &str, frequencies: Vec<f64>| {
+        changed(text, Rotation { frequencies, ..right.clone() })
+    };
+    let scaled =
+        |factor: f64| right.frequencies.iter().map(|frequency| frequency * factor).collect();
+    let (base, pairs) =
+        (f64::from(evidence.site.model.config().rope_base), right.frequencies.len());
+    let mut all = vec![
+        changed(
+            "neighbouring channels are rotated instead of halves",
+            Rotation { neighbours: true, ..right.clone() },
+        ),
+        at("the rotation turns the wrong way", scaled(-1.0)),
+        at("no rotation is applied, as if every position were 0", scaled(0.0)),
+        at("only the first half of each head is rotated", frequencies(base, pairs / 2)),
+        at("only the first quarter of each head is rotated", frequencies(base, pairs / 4)),
+    ];
+    for position_offset in [-1.0, 1.0, 2.0] {
+        all.push(changed(
+            &format!("every position is off by {position_offset:+}"),
+            Rotation { position_offset, ..right.clone() },
+        ));
+    }
+    for rounding in [Rounding::BF16, Rounding::F16] {
+        let text = format!("the angles are computed in {rounding}");
+        // Which of the frequency, the position and their product is rounded.
+        for chosen in 1..8 {
+            let pick = |bit: u32| if chosen >> bit & 1 == 1 { rounding } else { Rounding::None };
+            let frequencies =
+                right.frequencies.iter().map(|&frequency| pick(0).value(frequency)).collect();
+            all.push(changed(
+                &text,
+                Rotation {
+                    frequencies,
+                    position_rounding: pick(1),
+                    angle_rounding: pick(2),
+                    ..right.clone()
+                },
+            ));
+        }
+    }
+
+    let measured = measured_frequencies(evidence, right);
+    // An angle is measured to the same absolute precision in every pair, so fast ones say more.
+    let fit = |slope: &dyn Fn(usize) -> f64| {
+        let usable = (0..pairs).filter(|&pair| measured[pair] > 0.0).map(|pair| {
+            (measured[pair].powi(2), slope(pair), (measured[pair] / right.frequencies[pair]).ln())
+        });
+        let (sum, total) = usable.fold((0.0, 0.0), |(sum, total), (weight, x, y)| {
+            (sum + weight * x * y, total + weight * x * x)
+        });
+        (sum / total).exp()
+    };
+    let (factor, other_base) = (fit(&|_| 1.0), base * fit(&|pair| -(pair as f64) / pairs as f64));
+    let linear = format!(
+        "positions are divided by {}, as linear RoPE scaling does",
+        tidy(factor.recip(), 4)
+    );
+    all.push(at(&linear, scaled(factor)).fitted(Freedom::OneNumber));
+    let rebased = format!("the RoPE base is {} instead of {}", tidy(other_base, 3), tidy(base, 6));
+    all.push(at(&rebased, frequencies(other_base, pairs)).fitted(Freedom::OneNumber));
+    let first_changed =
+        (0..pairs).find(|&pair| (measured[pair] / right.frequencies[pair] - 1.0).abs() > 0.01);
+    if let Some(first) = first_changed {
+        let text = format!(
+            "the frequencies from pair {first} on are changed, as when RoPE scaling is applied on one side only"
+        );
+        all.push(at(&text, measured).fitted(Freedom::PerChannel));
+    }
+    all
+}
+
+/// Each pair's turn per position. Near positions settle the number of whole turns at far ones.
+fn measured_frequencies(evidence: &Evidence<'_>, right: &Rotation) -> Vec<f64> {
+    let (input, positions) =
+        (evidence.site.input(0, evidence.tokens), evidence.site.positions(evidence.tokens));
+    let mut rows: Vec<usize> = (0..positions.len()).filter(|&row| positions[row] > 0.0).collect();
+    rows.sort_by(|&a, &b| positions[a].total_cmp(&positions[b]));
+    let measure = |(pair, &guess): (usize, &f64)| {
+        let (mut frequency, mut sum, mut total) = (guess, 0.0, 0.0);
+        for &row in &rows {
+            let (before, after) = (input.row(row), evidence.observed.row(row));
+            let (mut cos, mut sin) = (0.0, 0.0);
+            for (x, y) in right.channels(pair, before.len()) {
+                cos += before[x] * after[x] + before[y] * after[y];
+                sin += before[x] * after[y] - before[y] * after[x];
+            }
+            let angle = f64::atan2(sin, cos);
+            let angle = angle + TAU * ((frequency * positions[row] - angle) / TAU).round();
+            (sum, total) = (sum + angle * positions[row], total + positions[row].powi(2));
+            frequency = sum / total;
+        }
+        frequency
+    };
+    right.frequencies.iter().enumerate().map(measure).collect()
+}

@@ -1,0 +1,36 @@
+//! What one of the two checks concluded about each hook.
+
+use std::collections::BTreeMap;
+
+use rayon::prelude::*;
+use tokscope_engine::Hook;
+
+use crate::trace::Trace;
+use crate::trace::table::Table;
+use crate::verdict::Failure;
+use crate::verdict::score::Score;
+
+/// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
+const MOST_DIAGNOSED: usize = 12;
+
+#[derive(Default)]
+pub struct Findings {
+    /// Hooks that were left unjudged have none.
+    pub scores: BTreeMap<Hook, Score>,
+    pub failures: BTreeMap<Hook, Failure>,
+}
+
+impl Findings {
+    pub fn wants_causes(&self) -> bool {
+        self.failures.len() < MOST_DIAGNOSED
+    }
+}
+
+/// The hooks of a trace that hold NaN or infinity anywhere.
+pub fn non_finite_hooks(trace: &Trace) -> Vec<Hook> {
+    let is_finite = |table: &Table| {
+        (0..trace.sequence.len())
+            .all(|token| table.row(token).iter().fold(true, |all, value| all & value.is_finite()))
+    };
+    trace.hooks.par_iter().filter(|(_, table)| !is_finite(table)).map(|(hook, _)| *hook).collect()
+}

@@ -1,0 +1,63 @@
+//! Which hooks feed which.
+
+use std::collections::BTreeSet;
+
+use tokscope_engine::{Config, Hook, Point};
+
+use crate::trace::Trace;
+
+/// The inputs of the operation that produces `hook`.
+pub fn inputs(config: &Config, hook: Hook) -> Vec<Hook> {
+    use Point::*;
+    let layer = hook.layer().unwrap_or(config.layers);
+    let stream = layer.checked_sub(1).map_or(Hook::EMBED, |previous| ResidPost.at(previous));
+    let here = |points: &[Point]| points.iter().map(|point| point.at(layer)).collect();
+    match hook.point() {
+        AttnNorm | FinalNorm => vec![stream],
+        Q | K | V => here(&[AttnNorm]),
+        QRope => here(&[Q]),
+        KRope => here(&[K]),
+        Attn => here(&[QRope, KRope, V]),
+        AttnOut => here(&[Attn]),
+        ResidMid => vec![stream, AttnOut.at(layer)],
+        FfnNorm => here(&[ResidMid]),
+        FfnGate | FfnUp => here(&[FfnNorm]),
+        FfnAct => here(&[FfnGate, FfnUp]),
+        FfnOut => here(&[FfnAct]),
+        ResidPost => here(&[ResidMid, FfnOut]),
+        Logits => vec![Hook::FINAL_NORM],
+        _ => Vec::new(),
+    }
+}
+
+/// What lies between a recorded hook and the recorded hooks before it.
+#[derive(Default)]
+pub struct Span {
+    /// The nearest recorded hooks upstream.
+    pub sources: BTreeSet<Hook>,
+    /// The operations in between, whose outputs the trace lacks.
+    pub hidden: BTreeSet<Hook>,
+}
+
+impl Span {
+    pub fn ending_at(hook: Hook, config: &Config, trace: &Trace) -> Self {
+        let (mut span, mut pending) = (Self::default(), inputs(config, hook));
+        while let Some(input) = pending.pop() {
+            if trace.hooks.contains_key(&input) {
+                span.sources.insert(input);
+            } else if span.hidden.insert(input) {
+                pending.extend(inputs(config, input));
+            }
+        }
+        span
+    }
+
+    pub fn describe(&self, end: Hook) -> String {
+        let start = self.sources.last().map_or("the tokens".into(), Hook::to_string);
+        let first = self.hidden.first().unwrap_or(&end);
+        format!(
+            "the fault lies between {start} and {end}, in one of the {} operations from {first} on; record their hooks to narrow it down",
+            self.hidden.len() + 1
+        )
+    }
+}

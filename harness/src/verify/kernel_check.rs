@@ -1,0 +1,96 @@
+//! The fast path against exact arithmetic on its own rounded inputs. The reference plays no part.
+
+use anyhow::Result;
+use tokscope_engine::{Engine, Hook};
+
+use super::causes::{self, Suspect};
+use super::finding::{Findings, non_finite_hooks};
+use super::oracle::attention::Attention;
+use super::oracle::rounding::Rounding;
+use super::oracle::tolerance::Tolerance;
+use super::oracle::{Operation, Site, Values, row_scores, rows_of};
+use crate::trace::record::{precision_of, replay, steps};
+use crate::trace::{Sequence, Trace, TraceWriter};
+use crate::verdict::{Check, Failure};
+
+pub fn record(engine: &mut Engine, sequence: &Sequence, chunk: usize) -> Result<Trace> {
+    let (config, mut writer) =
+        (engine.model().config().clone(), TraceWriter::scratch(sequence, precision_of(engine))?);
+    replay(engine, sequence, &steps(sequence.len(), chunk, 0), |hook, _, rows| {
+        writer.append(hook, config.width(hook.point()), rows)
+    })?;
+    writer.into_trace("the fast path")
+}
+
+/// Judges `prefill`, which [`record`] made in chunks, and then the same tokens in decode.
+pub fn judge(engine: &mut Engine, prefill: &Trace, progress: impl FnMut()) -> Result<Findings> {
+    let mut findings = judge_run(engine, prefill, "the kernel", progress);
+    // Decode is meant to give the same bits, and then there is nothing more to judge.
+    let mut same_bits = true;
+    replay(engine, &prefill.sequence, &steps(prefill.sequence.len(), 1, 0), |hook, token, row| {
+        same_bits &= bytemuck::cast_slice::<f32, u32>(&prefill.hooks[&hook].row(token))
+            == bytemuck::cast_slice::<f32, u32>(row);
+        Ok(())
+    })?;
+    if !same_bits {
+        let decode = record(engine, &prefill.sequence, 1)?;
+        let mut in_decode = judge_run(engine, &decode, "the kernel, in decode,", || {});
+        in_decode.failures.retain(|hook, _| !findings.failures.contains_key(hook));
+        in_decode.scores.retain(|hook, _| in_decode.failures.contains_key(hook));
+        for failure in in_decode.failures.values_mut() {
+            failure.detail = format!("only in decode; {}", failure.detail);
+        }
+        findings.failures.append(&mut in_decode.failures);
+        findings.scores.append(&mut in_decode.scores);
+    }
+    Ok(findings)
+}
+
+fn judge_run(engine: &Engine, run: &Trace, name: &str, mut progress: impl FnMut()) -> Findings {
+    let (mut findings, broken, tolerance) =
+        (Findings::default(), non_finite_hooks(run), Tolerance::f32());
+    for (&hook, output) in &run.hooks {
+        progress();
+        let site = declared_site(engine, hook, run);
+        if site.inputs.iter().any(|input| broken.contains(input)) {
+            continue;
+        }
+        let score = site.score(|tokens| {
+            let expected = site.evaluate(tokens);
+            row_scores(
+                &expected,
+                &rows_of(output, tokens),
+                &site.allowance(tolerance, tokens, &expected),
+            )
+        });
+        if let Some(failure) = score.failure(&hook.to_string()) {
+            let mut failure = Failure { check: Some(Check::Kernel), ..failure };
+            if findings.wants_causes() {
+                causes::explain(
+                    &Suspect { name, sites: &[site], output, tolerance },
+                    &score,
+                    &mut failure,
+                );
+            }
+            findings.failures.insert(hook, failure);
+        }
+        findings.scores.insert(hook, score);
+    }
+    findings
+}
+
+/// The operation, rounding just what the engine says that it rounds.
+fn declared_site<'a>(engine: &'a Engine, hook: Hook, run: &'a Trace) -> Site<'a> {
+    use tokscope_engine::Rounding::{F16Cache, Int8Input};
+    let site = Site::new(engine.model(), hook, Values { trace: run, fallback: run });
+    match (&site.operation, engine.rounding(hook)) {
+        (Operation::Project(projection), Int8Input) => {
+            site.with(Operation::Project(projection.but(|it| it.rounding = Rounding::GROUPS_OF_32)))
+        }
+        (Operation::Attend(attention), F16Cache) => site.with(Operation::Attend(Attention {
+            cache_rounding: Rounding::F16,
+            ..attention.clone()
+        })),
+        _ => site,
+    }
+}

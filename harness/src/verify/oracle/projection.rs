@@ -1,0 +1,152 @@
+//! A matrix product, with its input rounded as some engine would round it.
+
+use std::sync::{Arc, OnceLock};
+
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array1, Axis};
+use rayon::prelude::*;
+use tokscope_engine::Tensor;
+
+use super::rounding::Rounding;
+use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
+use super::{Rows, vector_of};
+
+/// Rows of weights widened to f64 at a time.
+const BAND: usize = 96;
+
+/// Changes the bytes of one block before it is decoded.
+pub type Misreading = fn(&mut [u8]);
+
+#[derive(Clone)]
+pub struct Projection<'a> {
+    pub weights: &'a Tensor,
+    pub bias: Option<Array1<f64>>,
+    pub rounding: Rounding,
+    /// Whether the producer may break ties in its rounding differently from us.
+    pub ties_in_doubt: bool,
+    /// Input channels from this one on are left out.
+    pub columns: usize,
+    pub transposed: bool,
+    pub misreading: Option<Misreading>,
+    column_lengths: Arc<OnceLock<Array1<f64>>>,
+}
+
+pub fn matrix_rows(
+    matrix: &Tensor,
+    rows: impl ExactSizeIterator<Item = usize>,
+    misreading: Option<Misreading>,
+) -> Rows {
+    let shape = (rows.len(), matrix.columns());
+    let (mut values, mut all) = (vec![0.0; shape.1], Vec::with_capacity(shape.0 * shape.1));
+    for row in rows {
+        match misreading {
+            None => matrix.read_row(row, &mut values),
+            Some(misread) => {
+                let mut bytes = matrix.row(row).to_vec();
+                bytes.chunks_mut(matrix.dtype().block_bytes()).for_each(misread);
+                matrix.dtype().decode(&bytes, &mut values);
+            }
+        }
+        all.extend(values.iter().copied().map(f64::from));
+    }
+    Rows::from_shape_vec(shape, all).expect("the length was computed")
+}
+
+impl<'a> Projection<'a> {
+    pub fn new(weights: &'a Tensor, bias: Option<&Tensor>) -> Self {
+        Self {
+            weights,
+            bias: bias.map(vector_of),
+            rounding: Rounding::None,
+            ties_in_doubt: false,
+            columns: weights.columns(),
+            transposed: false,
+            misreading: None,
+            column_lengths: Arc::default(),
+        }
+    }
+
+    /// A copy with something changed.
+    pub fn but(&self, change: impl FnOnce(&mut Self)) -> Self {
+        let mut copy = self.clone();
+        change(&mut copy);
+        copy
+    }
+
+    pub fn apply(&self, input: &Rows) -> Rows {
+        let mut input = self.rounded(input);
+        input.slice_axis_mut(Axis(1), (self.columns..).into()).fill(0.0);
+        let product = self.multiply(&input);
+        match &self.bias {
+            Some(bias) => product + bias,
+            None => product,
+        }
+    }
+
+    /// What rounding the input adds to the exact product.
+    pub fn effect_of_rounding(&self, input: &Rows) -> Rows {
+        self.multiply(&(self.rounded(input) - input))
+    }
+
+    fn rounded(&self, input: &Rows) -> Rows {
+        let mut rounded = input.clone();
+        rounded.rows_mut().into_iter().for_each(|row| self.rounding.apply(row));
+        rounded
+    }
+
+    fn band(&self, index: usize) -> Rows {
+        matrix_rows(
+            self.weights,
+            index * BAND..self.weights.rows().min((index + 1) * BAND),
+            self.misreading,
+        )
+    }
+
+    fn multiply(&self, input: &Rows) -> Rows {
+        let mut out = Rows::zeros((input.nrows(), self.weights.rows()));
+        if self.transposed {
+            for (index, input) in input.axis_chunks_iter(Axis(1), BAND).enumerate() {
+                general_mat_mul(1.0, &input, &self.band(index), 1.0, &mut out);
+            }
+            return out;
+        }
+        let bands: Vec<_> = out.axis_chunks_iter_mut(Axis(1), BAND).collect();
+        bands.into_par_iter().enumerate().for_each(|(index, mut out)| {
+            general_mat_mul(1.0, input, &self.band(index).t(), 0.0, &mut out);
+        });
+        out
+    }
+
+    fn column_lengths(&self) -> &Array1<f64> {
+        self.column_lengths.get_or_init(|| {
+            let zeros = || Array1::zeros(self.weights.columns());
+            let add_band = |mut sums: Array1<f64>, index| {
+                for row in self.band(index).rows() {
+                    sums.zip_mut_with(&row, |sum, weight| *sum += weight * weight);
+                }
+                sums
+            };
+            let bands = (0..self.weights.rows().div_ceil(BAND)).into_par_iter();
+            bands.fold(zeros, add_band).reduce(zeros, |a, b| a + b).sqrt()
+        })
+    }
+
+    /// Errors scale with the terms of the sums, which may be far larger than the result.
+    pub fn allowance(&self, tolerance: Tolerance, input: &Rows, output: &Rows) -> Array1<f64> {
+        let columns = self.column_lengths();
+        let (terms, result) = (lengths(&(input * columns)), lengths(output));
+        let mut allowed = (&terms * 2.5 + &result * 1.25) * tolerance.unit
+            + (terms + result) * summation(columns.len(), F32_UNIT)
+            + tolerance.underflow * columns.dot(columns).sqrt();
+        if self.ties_in_doubt {
+            let mut doubts = input.clone();
+            doubts
+                .rows_mut()
+                .into_iter()
+                .for_each(|row| self.rounding.replace_by_doubts(row, 2.0 * tolerance.unit));
+            // Doubtful values are usually alone; several add as a random walk.
+            allowed += &(lengths(&(doubts * columns)) * 1.5);
+        }
+        allowed
+    }
+}

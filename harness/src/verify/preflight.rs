@@ -1,0 +1,150 @@
+//! What must agree before activations are worth comparing: shapes, tokens, settings and weights.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Map, Value};
+use tokscope_engine::{Config, Hook, Model, Point};
+
+use crate::trace::{Trace, weights_id};
+use crate::verdict::{Check, Failure};
+
+/// A difference in the files, placed at the first hook that it touches.
+pub type Blame = (Hook, Failure);
+
+/// The trace was made from other weights, so it says nothing about the engine.
+#[derive(Debug)]
+pub struct OtherWeights(pub String);
+
+impl std::fmt::Display for OtherWeights {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OtherWeights {}
+
+pub fn check_shapes(config: &Config, trace: &Trace) -> Result<()> {
+    let name = &trace.name;
+    if trace.hooks.is_empty() {
+        let found: Vec<_> = trace.others.keys().take(3).collect();
+        bail!(
+            "{name}: found no hook, so nothing can be compared; expected names such as layers.0.q, not {found:?}"
+        );
+    }
+    let hooks = config.hooks();
+    for (hook, table) in &trace.hooks {
+        let fix = "use a trace of this model";
+        ensure!(
+            hooks.binary_search(hook).is_ok(),
+            "{name}: found {hook}, which this model of {} layers does not have; {fix}",
+            config.layers
+        );
+        let width = config.width(hook.point());
+        ensure!(
+            table.width == width,
+            "{name}: {hook} is {} wide, expected {width}; {fix}",
+            table.width
+        );
+    }
+    if let Some(token) = trace.tokens().iter().find(|&&token| token as usize >= config.vocab_size) {
+        bail!(
+            "{name}: found token {token}, expected ids below {}; use a trace of this model",
+            config.vocab_size
+        );
+    }
+    Ok(())
+}
+
+/// `ours` is what the model's tokenizer makes of the trace's text.
+pub fn compare_tokens(ours: &[u32], theirs: &[u32]) -> Option<Failure> {
+    let mut failure =
+        Failure::in_inputs("tokens", [("the model's tokenizer", ours), ("the trace", theirs)])?;
+    let extra_start = |name: &str, longer: &[u32], shorter: &[u32]| {
+        let (first, _) = longer.split_first().filter(|(_, rest)| *rest == shorter)?;
+        Some(match shorter.first() == Some(first) {
+            true => format!("{name} has the beginning token, {first}, twice"),
+            false => format!("only {name} puts a beginning token, {first}, before the text"),
+        })
+    };
+    let reason = extra_start("the trace", theirs, ours)
+        .or_else(|| extra_start("the model's tokenizer", ours, theirs));
+    let reason = reason
+        .unwrap_or_else(|| "the same text is cut differently, as by another pre-tokenizer".into());
+    failure.cause = failure.cause.map(|cause| format!("{cause}; {reason}"));
+    Some(Failure { check: Some(Check::Reference), ..failure })
+}
+
+/// Whether the trace is known to come from this model's weights. An error if it is known not to.
+pub fn check_weights(model: &Model, trace: &Trace, notes: &mut Vec<String>) -> Result<bool> {
+    let Some(theirs) = trace.metadata.get(weights_id::VALUES_KEY) else { return Ok(false) };
+    let ours = weights_id::of_values(model);
+    // Another producer may use the key for a hash of its own kind.
+    if theirs.len() != ours.len() || *theirs == ours {
+        return Ok(*theirs == ours);
+    }
+    let same_files =
+        |theirs: &String| weights_id::of_files(model).is_ok_and(|ours| ours == *theirs);
+    if trace.metadata.get(weights_id::FILES_KEY).is_some_and(same_files) {
+        notes.push("both sides read the same file but decode it to different weights, so one of their decoders is wrong".into());
+        return Ok(true);
+    }
+    let source =
+        trace.metadata.get("model").map(|model| format!(", from {model:?}")).unwrap_or_default();
+    Err(OtherWeights(format!(
+        "{} was made from other weights (hash {theirs}{source}; this model's is {ours})",
+        trace.name
+    ))
+    .into())
+}
+
+/// The settings that a trace says it was made with.
+pub fn declared_settings(trace: &Trace) -> Map<String, Value> {
+    trace
+        .metadata
+        .get("config")
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default()
+}
+
+pub fn settings_of(config: &Config) -> Map<String, Value> {
+    serde_json::to_value(config)
+        .ok()
+        .and_then(|value| value.as_object().cloned())
+        .unwrap_or_default()
+}
+
+/// A failure at the first hook that each differing setting touches.
+pub fn compare_settings(
+    config: &Config,
+    other_name: &str,
+    other: &Map<String, Value>,
+) -> Vec<Blame> {
+    let compare = |(key, ours): (String, Value)| {
+        let (ours, theirs) = (ours.as_f64()? as f32, other.get(&key)?.as_f64()? as f32);
+        let hook = match key.as_str() {
+            "context_length" => return None,
+            "norm_epsilon" => Point::AttnNorm.at(0),
+            "rope_base" => Point::QRope.at(0),
+            "heads" | "kv_heads" | "head_dim" => Point::QRope.at(0),
+            _ => Hook::FINAL_NORM,
+        };
+        let shown =
+            |value: f32| if value < 0.01 { format!("{value:e}") } else { value.to_string() };
+        let cause = format!(
+            "the configuration differs: {key} is {} in the model but {} in {other_name}",
+            shown(ours),
+            shown(theirs)
+        );
+        let error = f64::from((ours - theirs).abs() / ours.abs().max(theirs.abs()));
+        let failure = Failure {
+            hook: hook.to_string(),
+            token: 0,
+            error,
+            limit: 0.0,
+            cause: Some(cause),
+            check: Some(Check::Reference),
+            detail: String::new(),
+        };
+        (ours != theirs).then_some((hook, failure))
+    };
+    settings_of(config).into_iter().filter_map(compare).collect()
+}
