@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use crate::trace::table::Table;
 use crate::trace::{Precision, Trace};
+use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::{Gap, RowScore, Score};
 use crate::verdict::{Failure, HookResult, Report, Status};
 
@@ -54,7 +55,16 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
         };
         let score = Score((0..ours.len()).into_par_iter().map(row).collect());
         let status = if score.fails() { Status::Fail } else { Status::Pass };
-        score.failure(&hook).into_iter().for_each(|failure| report.blame(failure));
+        if let Some(mut failure) = score.failure(&hook) {
+            if report.passed() {
+                let mut map = ErrorMap::new(ours.len(), expected.width, None);
+                (0..ours.len()).for_each(|token| {
+                    map.add(token, &expected.row(token), &found.row(token), limit)
+                });
+                failure.map = Some(map);
+            }
+            report.blame(failure);
+        }
         report.hooks.push(HookResult {
             hook,
             status,

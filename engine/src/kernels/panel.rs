@@ -46,10 +46,19 @@ impl Plane {
 impl Scheme {
     /// The planes of a code: no format has more than two.
     #[inline(always)]
-    pub const fn planes(self) -> [Option<Plane>; 2] {
+    pub const fn planes(self) -> (Plane, Option<Plane>) {
         let low = Plane { width: 1 << self.bits.ilog2(), low_bit: 0 };
         let high = Plane { width: self.bits - low.width, low_bit: low.width };
-        [Some(low), if high.width > 0 { Some(high) } else { None }]
+        (low, if high.width > 0 { Some(high) } else { None })
+    }
+
+    #[inline(always)]
+    fn for_each_plane(self, mut visit: impl FnMut(Plane)) {
+        let (low, high) = self.planes();
+        visit(low);
+        if let Some(high) = high {
+            visit(high);
+        }
     }
 
     /// The scales, then the minimums' scales if there are any.
@@ -121,7 +130,7 @@ fn write_lane(scheme: Scheme, from: &Unpacked, lane: usize, block: &mut [u8]) {
         }
         let steps = &from.codes.as_chunks::<4>().0[index * STEPS..][..STEPS];
         let words = codes.as_chunks_mut::<4>().0;
-        for plane in scheme.planes().into_iter().flatten() {
+        scheme.for_each_plane(|plane| {
             let mask = u32::from_le_bytes([plane.mask(); 4]);
             for (step, four) in steps.iter().enumerate() {
                 let (offset, shift) = plane.place(step);
@@ -129,7 +138,7 @@ fn write_lane(scheme: Scheme, from: &Unpacked, lane: usize, block: &mut [u8]) {
                 let word = &mut words[offset / 4 + lane];
                 *word = (u32::from_le_bytes(*word) | bits).to_le_bytes();
             }
-        }
+        });
     }
 }
 
@@ -158,12 +167,12 @@ pub(crate) fn read_lane(scheme: Scheme, block: &[u8], lane: usize, into: &mut Un
         let steps = &mut into.codes.as_chunks_mut::<4>().0[index * STEPS..][..STEPS];
         for (step, four) in steps.iter_mut().enumerate() {
             let mut code = 0;
-            for plane in scheme.planes().into_iter().flatten() {
+            scheme.for_each_plane(|plane| {
                 let (offset, shift) = plane.place(step);
                 let mask = u32::from_le_bytes([plane.mask(); 4]);
                 let word = u32::from_le_bytes(words[offset / 4 + lane]);
                 code |= (word >> shift & mask) << plane.low_bit;
-            }
+            });
             *four = code.to_le_bytes();
         }
     }

@@ -49,7 +49,16 @@ impl Tokenizer {
 
     /// The tokens of a whole text, with any beginning or end token that the tokenizer adds.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.0.encode_fast(text, true);
+        self.encode_framed(text, true)
+    }
+
+    /// The tokens of a part of a text, with nothing added.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_framed(text, false)
+    }
+
+    fn encode_framed(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        let encoding = self.0.encode_fast(text, framed);
         let failed = |cause| Error::Argument(format!("cannot tokenize the text: {cause}"));
         Ok(encoding.map_err(failed)?.get_ids().to_vec())
     }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cell::{Cell, Measurement};
 use super::machine;
+use crate::statistics::median;
 
 const OK: &str = "ok";
 
@@ -100,10 +101,4 @@ impl Row {
         let samples = self.samples.iter().copied();
         samples.clone().reduce(f64::min).zip(samples.reduce(f64::max))
     }
-}
-
-pub fn median(values: &[f64]) -> Option<f64> {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
 }

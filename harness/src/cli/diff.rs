@@ -3,19 +3,18 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::Outcome;
-use super::options::VerdictOutput;
-use crate::trace::{Precision, Trace};
+use super::options::{OtherEngine, VerdictOutput};
+use crate::trace::Trace;
+use crate::trace::foreign::Known;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The trace that is taken to be right
     reference: PathBuf,
-    /// The trace to judge
+    /// The trace to judge, or another engine's dump
     candidate: PathBuf,
-    /// How the candidate's engine rounds: f64, f32, f16, bf16, int8, f16-cache or llama.cpp
-    /// [default: as its metadata or its tensors' type says]
-    #[arg(long)]
-    precision: Option<Precision>,
+    #[command(flatten)]
+    other: OtherEngine,
     /// The largest relative error of a token's row [default: from the traces' precision]
     #[arg(long, value_name = "X")]
     limit: Option<f64>,
@@ -27,11 +26,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(limit) = arguments.limit {
         ensure!((0.0..=1e6).contains(&limit), "--limit is {limit}, expected 0 to 1e6");
     }
-    let (reference, mut candidate) =
-        (Trace::open(&arguments.reference)?, Trace::open(&arguments.candidate)?);
-    if let Some(precision) = arguments.precision {
-        candidate = candidate.with_precision(precision);
-    }
+    let reference = match arguments.reference.is_dir() {
+        true => arguments.other.open(&arguments.reference, || Ok(Known::default()))?,
+        false => Trace::open(&arguments.reference)?,
+    };
+    let candidate = arguments.other.open(&arguments.candidate, || Ok(Known::default()))?;
     arguments.output.prepare()?;
     arguments.output.deliver(&crate::diff(&reference, &candidate, arguments.limit)?)
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod diff;
+mod eval;
 mod inspect;
 mod options;
 mod quantize;
@@ -46,6 +47,8 @@ enum Command {
     Diff(diff::Arguments),
     /// Check the engine against PyTorch, or another engine's trace against the model
     Verify(verify::Arguments),
+    /// Perplexity, KL divergence and top-token agreement against a base model
+    Eval(eval::Arguments),
     /// Measure speed over models, quantizations and thread counts
     Bench(bench::Arguments),
     /// One measurement of a sweep, which `bench` starts in a process of its own
@@ -87,6 +90,7 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Trace(arguments) => trace::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Verify(arguments) => verify::run(&arguments),
+        Command::Eval(arguments) => eval::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Cell { json } => bench::run_cell(&json),
     }

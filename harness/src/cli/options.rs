@@ -1,6 +1,6 @@
 //! Options that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
@@ -9,6 +9,9 @@ use tokscope_engine::{Engine, EngineOptions, Kernels, Model};
 
 use super::Outcome;
 use crate::models::{Located, ModelSpec};
+use crate::trace::foreign::Known;
+use crate::trace::names::NameMap;
+use crate::trace::{Precision, Trace};
 use crate::verdict::Report;
 use crate::{console, report, storage};
 
@@ -70,6 +73,32 @@ pub struct TokenizerChoice {
     /// A tokenizer.json, its folder, or a hub id; -tok also works [default: the model's own]
     #[arg(long, value_name = "ID_OR_FILE")]
     pub tokenizer: Option<String>,
+}
+
+#[derive(Args)]
+pub struct OtherEngine {
+    /// What another engine calls its tensors: transformers, llama.cpp, or a JSON name map
+    #[arg(long, value_name = "PRESET_OR_FILE")]
+    pub names: Option<String>,
+    /// How that engine rounds: f64, f32, f16, bf16, int8, f16-cache or llama.cpp [default: as its
+    /// trace's metadata or its tensors' type says]
+    #[arg(long)]
+    pub precision: Option<Precision>,
+}
+
+impl OtherEngine {
+    /// `known` is asked only about a dump that is not in our own format.
+    pub fn open(&self, path: &Path, known: impl FnOnce() -> Result<Known>) -> Result<Trace> {
+        let trace = match &self.names {
+            Some(names) => Trace::import(path, &NameMap::load(names)?, known()?)?,
+            None if path.is_dir() => Trace::import(path, &NameMap::default(), known()?)?,
+            None => Trace::open(path)?,
+        };
+        Ok(match self.precision {
+            Some(precision) => trace.with_precision(precision),
+            None => trace,
+        })
+    }
 }
 
 #[derive(Args)]

@@ -3,24 +3,23 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 
 use super::Outcome;
-use super::options::{Compute, ModelChoice, TokenizerChoice, VerdictOutput};
+use super::options::{Compute, ModelChoice, OtherEngine, TokenizerChoice, VerdictOutput};
 use crate::console::shell_word;
 use crate::models::{self, Located, ModelSpec};
 use crate::reference::{Input, Request};
-use crate::trace::{Precision, Trace};
+use crate::trace::Trace;
+use crate::trace::foreign::Known;
 use crate::verify::{OtherWeights, Verifier, probes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// A trace to check against, from PyTorch or any other engine [default: have PyTorch dump one]
+    /// A trace to check against, from PyTorch or any other engine, or a folder of .npy files [default: have PyTorch dump one]
     #[arg(long, value_name = "FILE")]
     reference: Option<PathBuf>,
-    /// How the trace's engine rounds: f64, f32, f16, bf16, int8, f16-cache or llama.cpp
-    /// [default: as its metadata or its tensors' type says]
-    #[arg(long, requires = "reference")]
-    precision: Option<Precision>,
+    #[command(flatten)]
+    other: OtherEngine,
     /// The model that this file was converted from, to check the conversion too
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
@@ -39,9 +38,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let given = arguments.given_trace()?;
+    let describes_a_trace = arguments.other.names.is_some() || arguments.other.precision.is_some();
+    ensure!(
+        arguments.reference.is_some() || !describes_a_trace,
+        "--names and --precision describe a trace; give it with --reference"
+    );
     arguments.output.prepare()?;
     let located = arguments.model.locate()?;
+    let given = arguments.given_trace(&located)?;
     let named_base =
         arguments.base.as_deref().map(|base| ModelSpec::parse(Some(base))?.locate()).transpose()?;
     let base = named_base.as_ref().or(located.base.as_deref());
@@ -71,13 +75,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 }
 
 impl Arguments {
-    fn given_trace(&self) -> Result<Option<Trace>> {
-        let Some(path) = &self.reference else { return Ok(None) };
-        let trace = Trace::open(path)?;
-        Ok(Some(match self.precision {
-            Some(precision) => trace.with_precision(precision),
-            None => trace,
-        }))
+    fn given_trace(&self, model: &Located) -> Result<Option<Trace>> {
+        let known = || {
+            Ok(Known {
+                tokens: self.given_tokens(model)?,
+                head_dim: Some(model.model.config().head_dim),
+            })
+        };
+        self.reference.as_ref().map(|path| self.other.open(path, known)).transpose()
     }
 
     fn request<'a>(&self, model: &'a Located, base: Option<&'a Located>) -> Result<Request<'a>> {
@@ -118,22 +123,26 @@ impl Arguments {
         Ok(Request { model, base, input, last_positions })
     }
 
-    /// What the trace's tokens should be, if that can be known.
-    fn expected_tokens(&self, model: &Located, trace: &Trace) -> Result<Option<Vec<u32>>> {
-        let encode = |text| {
-            let tokenizer = match &self.tokenizer.tokenizer {
-                Some(chosen) => model.tokenizer(Some(chosen))?,
-                None => model.model.tokenizer()?,
-            };
-            anyhow::Ok(tokenizer.encode(text)?)
+    /// By the tokenizer in the model's own file, since that is the one being checked.
+    fn encode(&self, model: &Located, text: &str) -> Result<Vec<u32>> {
+        let tokenizer = match &self.tokenizer.tokenizer {
+            Some(chosen) => model.tokenizer(Some(chosen))?,
+            None => model.model.tokenizer()?,
         };
-        match (&self.prompt, trace.metadata.get("prompt")) {
-            _ if !self.tokens.is_empty() => Ok(Some(self.tokens.clone())),
-            (Some(text), _) => encode(text).map(Some),
-            // A model without a tokenizer can still be checked from the ids.
-            (None, Some(text)) => Ok(encode(text).ok()),
-            (None, None) => Ok(None),
+        Ok(tokenizer.encode(text)?)
+    }
+
+    fn given_tokens(&self, model: &Located) -> Result<Option<Vec<u32>>> {
+        match &self.prompt {
+            Some(text) => self.encode(model, text).map(Some),
+            None => Ok(Some(self.tokens.clone()).filter(|tokens| !tokens.is_empty())),
         }
+    }
+
+    /// What the trace's tokens should be. A model without a tokenizer is still checked from the ids.
+    fn expected_tokens(&self, model: &Located, trace: &Trace) -> Result<Option<Vec<u32>>> {
+        let from_its_text = || self.encode(model, trace.metadata.get("prompt")?).ok();
+        Ok(self.given_tokens(model)?.or_else(from_its_text))
     }
 }
 

@@ -13,18 +13,24 @@ use crate::console;
 pub struct Remote {
     repository: HFRepositorySync<RepoTypeModel>,
     names: Vec<String>,
+    /// The cached folder, if it is of the repository's latest commit.
+    snapshot: Option<PathBuf>,
 }
 
 impl Remote {
     pub fn connect(id: &Repository) -> Result<Self> {
         let client = HFClient::builder().retry_max_attempts(2).build_sync().map_err(explain)?;
         let repository = client.model(&id.owner, &id.name);
-        let files = repository.info().send().map_err(explain)?.siblings.unwrap_or_default();
+        let info = repository.info().send().map_err(explain)?;
+        let snapshot =
+            id.snapshot().filter(|folder| info.sha.is_some_and(|commit| folder.ends_with(commit)));
+        let files = info.siblings.unwrap_or_default();
         let inside = |name: &String| {
             Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
         };
         Ok(Self {
             repository,
+            snapshot,
             names: files.into_iter().map(|file| file.rfilename).filter(inside).collect(),
         })
     }
@@ -38,6 +44,11 @@ impl Remote {
             self.names.iter().any(|listed| listed == name),
             "the repository has no {name:?}; name one that has"
         );
+        if let Some(cached) =
+            self.snapshot.as_ref().map(|folder| folder.join(name)).filter(|path| path.exists())
+        {
+            return Ok(cached);
+        }
         let bar = console::byte_progress(name);
         let path = self.repository.download_file().filename(name).progress(Bar(bar.clone())).send();
         bar.finish_and_clear();

@@ -80,7 +80,7 @@ impl Repository {
         Remote::connect(self)
     }
 
-    fn snapshot(&self) -> Option<PathBuf> {
+    pub fn snapshot(&self) -> Option<PathBuf> {
         let folder = cache_root()?.join(format!("models--{}--{}", self.owner, self.name));
         let commit = std::fs::read_to_string(folder.join("refs/main")).ok()?;
         Some(folder.join("snapshots").join(commit.trim()))

@@ -5,3 +5,4 @@ mod plot;
 pub mod sweep;
 pub mod table;
 pub mod verdict;
+mod verdict_plots;

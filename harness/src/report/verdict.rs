@@ -1,22 +1,124 @@
-//! Writes the outcome of `diff` or `verify` to a folder.
+//! Writes the outcome of `diff` or `verify` as a page, Markdown, JUnit XML and JSON.
 
 use std::path::Path;
 
 use anyhow::Result;
+use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use tokscope_engine::AtomicFile;
 
 use super::page::{self, Part};
-use crate::verdict::Report;
+use super::table::{Table, markdown_text};
+use super::verdict_plots;
+use crate::console::printable;
+use crate::verdict::text::number;
+use crate::verdict::{Quantization, Report, Status};
+
+const FAILURES_SHOWN: usize = 12;
 
 pub fn write(report: &Report, folder: &Path) -> Result<()> {
     AtomicFile::write(&folder.join("report.json"), serde_json::to_string_pretty(report)? + "\n")?;
+    AtomicFile::write(&folder.join("report.md"), markdown(report))?;
+    AtomicFile::write(&folder.join("junit.xml"), junit(report)?)?;
+    Ok(AtomicFile::write(&folder.join("index.html"), html(report)?)?)
+}
+
+fn remarks(report: &Report) -> Vec<String> {
+    let failures = report.failures().iter().take(FAILURES_SHOWN).map(ToString::to_string);
+    failures.chain(report.notes.iter().map(|note| format!("Note: {note}."))).collect()
+}
+
+fn html(report: &Report) -> Result<String> {
     let mut parts =
         vec![Part::Text(report.setting()), Part::Banner(report.headline(), report.passed())];
-    parts.extend(report.failures().iter().map(|failure| Part::Text(failure.to_string())));
-    parts.extend([
-        Part::Heading("Each operation's worst layer".into()),
-        Part::Table(report.summary()),
-    ]);
-    parts.push(Part::Folded("All hooks".into(), report.table(&report.hooks)));
-    Ok(AtomicFile::write(&folder.join("index.html"), page::render(&report.title, &parts)?)?)
+    parts.extend(remarks(report).into_iter().map(Part::Text));
+    if !report.hooks.is_empty() {
+        parts.extend([
+            Part::Heading("Each hook's error against its limit".into()),
+            Part::Figure(verdict_plots::heat_map(report)?),
+        ]);
+        if let Some((failure, map)) =
+            report.failures().iter().find_map(|failure| Some((failure, failure.map.as_ref()?)))
+        {
+            let heading = format!(
+                "{} by token and {}",
+                failure.hook,
+                if map.has_heads { "head" } else { "channel" }
+            );
+            parts.extend([
+                Part::Heading(heading),
+                Part::Figure(verdict_plots::by_token_and_head(map)?),
+            ]);
+            parts.push(Part::Text(format!("Where: {}.", failure.detail)));
+        }
+        parts.extend([
+            Part::Heading("Error by depth".into()),
+            Part::Figure(verdict_plots::by_depth(report)?),
+        ]);
+        if report.kernels.is_some() {
+            parts.push(Part::Text(
+                "Error is each operation alone, on the trace's inputs; kernel error is the fast path against exact arithmetic on its \
+                 own rounded inputs. Those two decide the verdict. Drift is how far a free run from the tokens strays from the trace."
+                    .into(),
+            ));
+        }
+        parts.extend([
+            Part::Heading("Each operation's worst layer".into()),
+            Part::Table(report.summary()),
+        ]);
+        parts.push(Part::Folded("All hooks".into(), report.table(&report.hooks)));
+    }
+    if let Some(loss) = &report.quantization {
+        let [layers, tensors] = loss_tables(loss);
+        parts.extend([Part::Heading("Quantization loss".into()), Part::Text(loss.summary())]);
+        parts.extend([
+            Part::Folded("By layer".into(), layers),
+            Part::Folded("By tensor".into(), tensors),
+        ]);
+    }
+    page::render(&report.title, &parts)
+}
+
+fn loss_tables(loss: &Quantization) -> [Table; 2] {
+    let mut layers = Table::new(["hook", "worst row's distance from the base"]);
+    loss.layers.iter().for_each(|it| layers.push([it.hook.clone(), number(it.error)]));
+    let mut tensors = Table::new(["hook", "tensor", "type", "distance from the base"]);
+    loss.tensors.iter().for_each(|it| {
+        tensors.push([it.hook.clone(), it.tensor.clone(), it.dtype.clone(), number(it.error)])
+    });
+    [layers, tensors]
+}
+
+fn markdown(report: &Report) -> String {
+    let [title, setting, headline] =
+        [&report.title, &report.setting(), &report.headline()].map(|text| markdown_text(text));
+    let remarks =
+        remarks(report).into_iter().chain(report.quantization.as_ref().map(Quantization::summary));
+    let remarks: String = remarks.map(|remark| format!("- {}\n", markdown_text(&remark))).collect();
+    let table =
+        if report.hooks.is_empty() { String::new() } else { report.summary().to_markdown() };
+    format!("## {title}\n\n**{headline}** ({setting})\n\n{remarks}\n{table}")
+}
+
+fn junit(report: &Report) -> Result<String> {
+    let case = |name: &str, status| {
+        let mut case = TestCase::new(printable(name), status);
+        case.set_classname("tokscope");
+        case
+    };
+    let mut suite = TestSuite::new(printable(&report.title));
+    for failure in report.failures() {
+        let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
+        status
+            .set_message(printable(&failure.to_string()))
+            .set_description(printable(&failure.detail));
+        suite.add_test_case(case(&failure.hook, status));
+    }
+    for result in &report.hooks {
+        match result.status {
+            Status::Pass => suite.add_test_case(case(&result.hook, TestCaseStatus::success())),
+            Status::Unjudged => suite.add_test_case(case(&result.hook, TestCaseStatus::skipped())),
+            Status::Fail => continue,
+        };
+    }
+    Ok(quick_junit::Report::new("tokscope").add_test_suite(suite).to_string()?)
 }

@@ -1,5 +1,8 @@
 //! Traces: the activations of one sequence, hook by hook.
 
+pub(crate) mod foreign;
+pub(crate) mod names;
+mod npy;
 mod precision;
 mod reader;
 pub(crate) mod record;

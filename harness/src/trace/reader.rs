@@ -71,7 +71,7 @@ fn check_format(metadata: &Metadata) -> Result<(), String> {
             version.unwrap_or("missing")
         )),
         _ => Err(format!(
-            "found a safetensors file that is not marked as a trace; expected the metadata format = {FORMAT:?} and version = {VERSION:?}"
+            "found a safetensors file that is not marked as a trace; expected the metadata format = {FORMAT:?} and version = {VERSION:?}; for another engine's dump, give its names with --names"
         )),
     }
 }

@@ -43,6 +43,8 @@ pub(crate) struct Table {
     /// `None` is f64, which the engine has no name for.
     dtype: Option<DType>,
     pub width: usize,
+    /// The head size, if the file has the two halves of each head alternating.
+    pub interleaved_head: Option<usize>,
 }
 
 impl Table {
@@ -59,7 +61,7 @@ impl Table {
         };
         match shape[..] {
             [rows, width @ (1..)] | [1, rows, width @ (1..)] if rows == tokens => {
-                Ok(Self { data: data.clone(), dtype, width })
+                Ok(Self { data: data.clone(), dtype, width, interleaved_head: None })
             }
             _ => Err(format!(
                 "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"
@@ -86,6 +88,15 @@ impl Table {
                 .iter_mut()
                 .zip(bytes.as_chunks().0)
                 .for_each(|(out, wide)| *out = f64::from_le_bytes(*wide) as f32),
+        }
+        if let Some(size) = self.interleaved_head {
+            let mut stored = vec![0.0; size];
+            for head in out.chunks_exact_mut(size) {
+                stored.copy_from_slice(head);
+                for (pair, [first, second]) in stored.as_chunks().0.iter().enumerate() {
+                    (head[pair], head[pair + size / 2]) = (*first, *second);
+                }
+            }
         }
     }
 

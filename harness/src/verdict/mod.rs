@@ -1,7 +1,8 @@
 //! The outcome of `diff` and `verify`.
 
+pub(crate) mod error_map;
 pub(crate) mod score;
-mod text;
+pub(crate) mod text;
 
 use serde::Serialize;
 
@@ -37,6 +38,8 @@ pub struct Failure {
     pub check: Option<Check>,
     /// Where the error lies.
     pub detail: String,
+    #[serde(skip)]
+    pub(crate) map: Option<error_map::ErrorMap>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -144,6 +147,12 @@ impl Report {
 }
 
 impl Failure {
+    /// A difference in the inputs or the files, which needs no activations to be seen.
+    pub(crate) fn evident(hook: impl ToString, error: f64, limit: f64, cause: String) -> Self {
+        let (hook, cause, check) = (hook.to_string(), Some(cause), Some(Check::Reference));
+        Self { hook, token: 0, error, limit, cause, check, detail: String::new(), map: None }
+    }
+
     /// The first place where two lists of tokens, or of positions, differ.
     pub(crate) fn in_inputs(what: &str, sides: [(&str, &[u32]); 2]) -> Option<Self> {
         let [(left_name, left), (right_name, right)] = sides;
@@ -156,14 +165,6 @@ impl Failure {
             shown(right),
             right.len()
         );
-        Some(Self {
-            hook: what.into(),
-            token,
-            error: 1.0,
-            limit: 0.0,
-            cause: Some(cause),
-            check: None,
-            detail: String::new(),
-        })
+        Some(Self { token, check: None, ..Self::evident(what, 1.0, 0.0, cause) })
     }
 }

@@ -86,6 +86,10 @@ impl Score {
         self.0.iter().any(|row| row.fails())
     }
 
+    pub fn largest_error(&self) -> f64 {
+        self.0.iter().map(|row| row.error).fold(0.0, f64::max)
+    }
+
     /// A fault that touches every token is seen from this size on.
     pub fn smallest_limit(&self) -> f64 {
         self.0.iter().map(|row| row.limit).fold(f64::MAX, f64::min)
@@ -99,7 +103,16 @@ impl Score {
             Some(token) => format!("token {token} is the first with a value that is not finite"),
             None => format!("{} of {} tokens are over their limit", failing.len(), self.0.len()),
         };
-        Some(Failure { hook: hook.into(), token, error, limit, cause: None, check: None, detail })
+        Some(Failure {
+            hook: hook.into(),
+            token,
+            error,
+            limit,
+            cause: None,
+            check: None,
+            detail,
+            map: None,
+        })
     }
 }
 
@@ -110,10 +123,7 @@ impl serde::Serialize for Score {
         fields.serialize_field("token", &token)?;
         fields.serialize_field("error", &worst.error)?;
         fields.serialize_field("limit", &worst.limit)?;
-        fields.serialize_field(
-            "largest_error",
-            &self.0.iter().map(|row| row.error).fold(0.0, f64::max),
-        )?;
+        fields.serialize_field("largest_error", &self.largest_error())?;
         fields.serialize_field("smallest_limit", &self.smallest_limit())?;
         fields.end()
     }

@@ -11,7 +11,7 @@ use super::causes::layouts;
 use super::preflight::Blame;
 use crate::trace::Precision;
 use crate::verdict::score::{Gap, RowScore};
-use crate::verdict::{Check, Failure, TensorLoss};
+use crate::verdict::{Failure, TensorLoss};
 
 pub fn compare(model: &Model, base: &Model) -> Result<(Vec<TensorLoss>, Vec<Blame>)> {
     let fix = "name the model that this file was made from";
@@ -24,21 +24,7 @@ pub fn compare(model: &Model, base: &Model) -> Result<(Vec<TensorLoss>, Vec<Blam
     );
     let (mut losses, mut failures) = (Vec::new(), Vec::new());
     for hook in model.config().hooks() {
-        let blame = |error, limit, cause: String| {
-            let check = Some(Check::Reference);
-            (
-                hook,
-                Failure {
-                    hook: hook.to_string(),
-                    token: 0,
-                    error,
-                    limit,
-                    cause: Some(cause),
-                    check,
-                    detail: String::new(),
-                },
-            )
-        };
+        let blame = |error, limit, cause| (hook, Failure::evident(hook, error, limit, cause));
         for pair in [(model.weight(hook), base.weight(hook)), (model.bias(hook), base.bias(hook))] {
             let (ours, original) = match pair {
                 (Some(ours), Some(original)) => (ours, original),

@@ -123,8 +123,7 @@ pub fn compare_settings(
         let hook = match key.as_str() {
             "context_length" => return None,
             "norm_epsilon" => Point::AttnNorm.at(0),
-            "rope_base" => Point::QRope.at(0),
-            "heads" | "kv_heads" | "head_dim" => Point::QRope.at(0),
+            "rope_base" | "heads" | "kv_heads" | "head_dim" => Point::QRope.at(0),
             _ => Hook::FINAL_NORM,
         };
         let shown =
@@ -135,15 +134,7 @@ pub fn compare_settings(
             shown(theirs)
         );
         let error = f64::from((ours - theirs).abs() / ours.abs().max(theirs.abs()));
-        let failure = Failure {
-            hook: hook.to_string(),
-            token: 0,
-            error,
-            limit: 0.0,
-            cause: Some(cause),
-            check: Some(Check::Reference),
-            detail: String::new(),
-        };
+        let failure = Failure::evident(hook, error, 0.0, cause);
         (ours != theirs).then_some((hook, failure))
     };
     settings_of(config).into_iter().filter_map(compare).collect()

@@ -12,7 +12,7 @@ use tokscope_engine::{Engine, Hook, Model, Point};
 
 use super::graph::{self, Span};
 use super::oracle::tolerance::{F32_UNIT, Tolerance, summation};
-use crate::bench::results::median;
+use crate::statistics::median;
 use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
 use crate::trace::{Precision, Trace};
 use crate::verdict::score::Gap;

@@ -12,7 +12,7 @@ use bytemuck::{Zeroable, cast, pod_read_unaligned};
 use super::vector::{LANES, prefetch, store_first};
 use crate::blocks::{Block, GROUP, Scales};
 use crate::kernels::isa::{Int8Group, TILE_TOKENS};
-use crate::kernels::panel::{PANEL_ROWS, SCALES_BYTES, STEPS};
+use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
 use crate::kernels::tile::Tile;
 
 const PREFETCH_BYTES: usize = 2048;
@@ -195,20 +195,30 @@ unsafe fn pair_products<B: Block>(steps: &[__m256i], fours: &[[i8; 4]], sums: __
 unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m256i {
     // SAFETY: the caller's contract.
     unsafe {
-        let mut code = _mm256_setzero_si256();
-        for plane in B::SCHEME.planes().into_iter().flatten() {
-            let (offset, shift) = plane.place(step);
-            let packed: __m256i = pod_read_unaligned(&codes[offset..][..4 * LANES]);
-            let distance = _mm_cvtsi32_si128(shift.abs_diff(plane.low_bit) as i32);
-            let moved = if shift > plane.low_bit {
-                _mm256_srl_epi16(packed, distance)
-            } else {
-                _mm256_sll_epi16(packed, distance)
-            };
-            let mask = _mm256_set1_epi8((plane.mask() << plane.low_bit) as i8);
-            code = _mm256_or_si256(code, _mm256_and_si256(moved, mask));
+        match const { B::SCHEME.planes() } {
+            (only, None) => plane_bits(codes, only, step),
+            (low, Some(high)) => {
+                _mm256_or_si256(plane_bits(codes, low, step), plane_bits(codes, high, step))
+            }
         }
-        code
+    }
+}
+
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn plane_bits(codes: &[u8], plane: Plane, step: usize) -> __m256i {
+    let (offset, shift) = plane.place(step);
+    let packed: __m256i = pod_read_unaligned(&codes[offset..][..4 * LANES]);
+    // SAFETY: the caller's contract.
+    unsafe {
+        let distance = _mm_cvtsi32_si128(shift.abs_diff(plane.low_bit) as i32);
+        let moved = if shift > plane.low_bit {
+            _mm256_srl_epi16(packed, distance)
+        } else {
+            _mm256_sll_epi16(packed, distance)
+        };
+        _mm256_and_si256(moved, _mm256_set1_epi8((plane.mask() << plane.low_bit) as i8))
     }
 }
 

@@ -4,7 +4,10 @@ use ndarray::Axis;
 use tokscope_engine::Point;
 
 use super::Evidence;
+use crate::trace::table::Table;
+use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::{NOT_FINITE, Score};
+use crate::verify::oracle::Site;
 
 /// Such as "all 9 heads" or "tokens 3, 8 to 11 (5 of 20)".
 pub(super) fn listed(noun: &str, items: &[usize], total: usize) -> String {
@@ -26,9 +29,24 @@ pub(super) fn listed(noun: &str, items: &[usize], total: usize) -> String {
 }
 
 /// Channels in a head, for hooks that have heads.
-pub fn head_size(config: &tokscope_engine::Config, point: Point) -> Option<usize> {
+fn head_size(config: &tokscope_engine::Config, point: Point) -> Option<usize> {
     use Point::*;
     matches!(point, Q | K | V | QNorm | KNorm | QRope | KRope | Attn).then_some(config.head_dim)
+}
+
+pub(super) fn map(site: &Site<'_>, output: &Table, score: &Score) -> ErrorMap {
+    let mut map = ErrorMap::new(
+        score.0.len(),
+        output.width,
+        head_size(site.model.config(), site.hook.point()),
+    );
+    for tokens in site.token_blocks() {
+        for (&token, row) in tokens.iter().zip(site.evaluate(&tokens).rows()) {
+            let expected: Vec<f32> = row.iter().map(|&value| value as f32).collect();
+            map.add(token, &expected, &output.row(token), score.0[token].limit);
+        }
+    }
+    map
 }
 
 pub(super) fn describe(evidence: &Evidence<'_>, score: &Score) -> String {

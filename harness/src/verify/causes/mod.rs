@@ -149,6 +149,7 @@ pub fn explain(suspect: &Suspect<'_>, score: &Score, failure: &mut Failure) {
             observed: &observed,
         };
         if index == 0 {
+            failure.map = Some(location::map(site, suspect.output, score));
             failure.detail = format!(
                 "the error is in {}: {}",
                 suspect.name.trim_end_matches(','),

@@ -165,10 +165,14 @@ impl<'a> Site<'a> {
         tokens.iter().map(|&token| f64::from(self.values.sequence().positions[token])).collect()
     }
 
-    /// Scores every token, handing `score` as many at a time as keeps memory small.
+    /// All tokens, as many at a time as keeps memory small.
+    pub fn token_blocks(&self) -> impl Iterator<Item = Vec<usize>> + use<> {
+        let per_block = ((1 << 21) / self.model.config().width(self.hook.point())).clamp(8, 128);
+        let len = self.values.sequence().len();
+        (0..len).step_by(per_block).map(move |first| (first..len).take(per_block).collect())
+    }
+
     pub fn score(&self, score: impl Fn(&[usize]) -> Vec<RowScore>) -> Score {
-        let per_block = ((1 << 20) / self.model.config().width(self.hook.point())).clamp(8, 128);
-        let tokens: Vec<usize> = (0..self.values.sequence().len()).collect();
-        Score(tokens.chunks(per_block).flat_map(score).collect())
+        Score(self.token_blocks().flat_map(|tokens| score(&tokens)).collect())
     }
 }

@@ -1,0 +1,129 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokscope_engine::Bytes;
+
+use super::Outcome;
+use super::options::{Compute, ModelChoice, TokenizerChoice, within};
+use crate::console;
+use crate::eval::{self, Evaluation};
+use crate::models::ModelSpec;
+use crate::report::table::Table;
+
+static SAMPLE_TEXT: &str = include_str!("../../embedded/sample.txt");
+const SHORTEST_CONTEXT: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// The model to compare with [default: the one that MODEL:QUANT is made from]
+    #[arg(long, value_name = "MODEL")]
+    base: Option<String>,
+    /// UTF-8 text to predict [default: a built-in sample of about 1,100 tokens]
+    #[arg(short, long, value_name = "TEXT_FILE")]
+    file: Option<PathBuf>,
+    /// Tokens in a window; the second half of each is scored
+    #[arg(short, long, value_name = "N", default_value_t = 512, value_parser = within(SHORTEST_CONTEXT as u64..=1 << 20))]
+    context: usize,
+    /// Stop after this many windows [default: the whole text]
+    #[arg(long, value_name = "N", value_parser = within(1..=u64::MAX))]
+    chunks: Option<usize>,
+    #[command(flatten)]
+    tokenizer: TokenizerChoice,
+    /// Print one JSON object instead of the table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let name =
+        arguments.file.as_ref().map_or("the sample text".into(), |file| file.display().to_string());
+    let bytes = arguments.file.as_deref().map_or(Ok(SAMPLE_TEXT.as_bytes().into()), Bytes::map)?;
+    let text = text_of(&bytes).with_context(|| name.clone())?;
+    let model = arguments.model.locate()?;
+    let base = match &arguments.base {
+        Some(base) => ModelSpec::parse(Some(base))?.locate()?,
+        None => *model
+            .base
+            .clone()
+            .context("there is nothing to compare with; name the original model with --base")?,
+    };
+    let [ours, theirs] = [&model, &base].map(|located| located.model.config());
+    ensure!(
+        ours.vocab_size == theirs.vocab_size,
+        "the model has {} tokens but the base has {}; compare models with one vocabulary",
+        ours.vocab_size,
+        theirs.vocab_size
+    );
+
+    let chosen = arguments.tokenizer.tokenizer.as_deref();
+    let tokenizer =
+        model.tokenizer(chosen).or_else(|error| base.tokenizer(chosen).map_err(|_| error))?;
+    let limit = arguments.chunks.unwrap_or(usize::MAX).saturating_mul(arguments.context);
+    let (mut tokens, first) = eval::tokenize(&tokenizer, text, limit)?;
+    ensure!(
+        tokens.len() >= SHORTEST_CONTEXT,
+        "{name}: found {} tokens, expected at least {SHORTEST_CONTEXT}; give a longer text",
+        tokens.len()
+    );
+    let context =
+        arguments.context.min(tokens.len()).min(ours.context_length.max(SHORTEST_CONTEXT));
+    if context < arguments.context {
+        console::warn(format_args!(
+            "the text or the model's context is short, so a window is {context} tokens"
+        ));
+    }
+    tokens.truncate(arguments.chunks.unwrap_or(usize::MAX).saturating_mul(context));
+
+    let engines =
+        [&mut arguments.compute.engine(&model.model)?, &mut arguments.compute.engine(&base.model)?];
+    let evaluation = eval::evaluate(engines, &tokens, first, context)?;
+    if arguments.json {
+        console::print_json(&evaluation)?;
+    } else {
+        let heading = format!(
+            "{} against {}\n{} tokens scored, in windows of {context}",
+            model.title(),
+            base.title(),
+            evaluation.tokens
+        );
+        console::print_line(format_args!("{heading}\n\n{}", table(&evaluation).to_terminal()))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Without a byte-order mark, and without the last line's end, which llama.cpp drops too.
+fn text_of(bytes: &[u8]) -> Result<&str> {
+    let not_text = |at| anyhow!("byte {at} is not UTF-8 text; save the file as UTF-8");
+    let text = str::from_utf8(bytes).map_err(|cause| not_text(cause.valid_up_to()))?;
+    if let Some(at) = text.find('\0') {
+        return Err(not_text(at));
+    }
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
+}
+
+fn table(it: &Evaluation) -> Table {
+    let mut table = Table::new(["measure", "value", "standard error"]);
+    for (name, value, error) in [
+        ("perplexity", it.perplexity, Some(it.perplexity_error)),
+        ("perplexity of the base", it.base_perplexity, Some(it.base_perplexity_error)),
+        ("ratio of the two", it.perplexity_ratio, Some(it.perplexity_ratio_error)),
+        ("KL divergence, mean", it.kl_mean, Some(it.kl_mean_error)),
+        ("KL divergence, median", it.kl_median, None),
+        ("KL divergence, 90th percentile", it.kl_p90, None),
+        ("KL divergence, 99th percentile", it.kl_p99, None),
+        ("KL divergence, largest", it.kl_max, None),
+        ("same top token", it.top1_agreement, Some(it.top1_agreement_error)),
+    ] {
+        table.push([
+            name.into(),
+            format!("{value:.5}"),
+            error.map(|error| format!("{error:.5}")).unwrap_or_default(),
+        ]);
+    }
+    table
+}

@@ -1,0 +1,208 @@
+//! How much worse a model predicts a text than its base does.
+//!
+//! The method is llama-perplexity's: the tokens are cut into windows of one context each, and
+//! only the second half of a window is scored, so that every prediction has some past.
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use serde::Serialize;
+use tokscope_engine::{Engine, Feed, Logits, Tokenizer};
+
+use crate::console;
+use crate::statistics::{Estimate, percentile};
+use crate::trace::record::DEFAULT_CHUNK;
+
+/// Text is tokenized in pieces of about this many bytes, since that takes 100 times its size.
+const PIECE_BYTES: usize = 1 << 16;
+
+/// Each `_error` is the standard error of the figure before it.
+#[derive(Debug, Serialize)]
+pub struct Evaluation {
+    pub perplexity: f64,
+    pub perplexity_error: f64,
+    pub base_perplexity: f64,
+    pub base_perplexity_error: f64,
+    pub perplexity_ratio: f64,
+    pub perplexity_ratio_error: f64,
+    pub kl_mean: f64,
+    pub kl_mean_error: f64,
+    pub kl_median: f64,
+    pub kl_p90: f64,
+    pub kl_p99: f64,
+    pub kl_max: f64,
+    pub top1_agreement: f64,
+    pub top1_agreement_error: f64,
+    pub tokens: usize,
+    pub context: usize,
+    pub kernels: &'static str,
+}
+
+/// One prediction by both models.
+struct Prediction {
+    surprise: f64,
+    base_surprise: f64,
+    divergence: f64,
+    same_favourite: bool,
+}
+
+/// The first `limit` or more tokens of a text, and the beginning token if the tokenizer adds one.
+pub fn tokenize(
+    tokenizer: &Tokenizer,
+    text: &str,
+    limit: usize,
+) -> Result<(Vec<u32>, Option<u32>)> {
+    let plain = tokenizer.encode_plain("a")?;
+    let first =
+        tokenizer.encode("a")?.first().copied().filter(|first| Some(first) != plain.first());
+    let (mut tokens, mut rest) = (Vec::from_iter(first), text);
+    // A piece is read after a letter, as it stands in the text, and that letter's tokens are dropped.
+    let mut lead = ("", 0);
+    while !rest.is_empty() && tokens.len() < limit {
+        let between_words = |three: &[u8]| {
+            three[0].is_ascii_alphabetic() && three[1] == b' ' && three[2].is_ascii_alphabetic()
+        };
+        let cut = rest
+            .as_bytes()
+            .windows(3)
+            .skip(PIECE_BYTES)
+            .position(between_words)
+            .map_or(rest.len(), |at| PIECE_BYTES + at + 1);
+        let piece = format!("{}{}", lead.0, rest[..cut].replace("\r\n", "\n"));
+        tokens.extend(tokenizer.encode_plain(&piece)?.into_iter().skip(lead.1));
+        (rest, lead) = (&rest[cut..], ("a", plain.len()));
+    }
+    Ok((tokens, first))
+}
+
+/// Every window starts with `first`, if there is one. A last, shorter window is left out.
+pub fn evaluate(
+    engines: [&mut Engine; 2],
+    tokens: &[u32],
+    first: Option<u32>,
+    context: usize,
+) -> Result<Evaluation> {
+    let [model, base] = engines;
+    let vocab = model.model().config().vocab_size;
+    let bar = console::step_progress("evaluating", tokens.len() / context);
+    let mut predictions = Vec::new();
+    for window in tokens.chunks_exact(context) {
+        let mut window = window.to_vec();
+        window[0] = first.unwrap_or(window[0]);
+        let (mut ours, mut theirs) =
+            (model.new_cache().with_limit(context), base.new_cache().with_limit(context));
+        let (past, scored) = window.split_at(context / 2);
+        model.forward(&mut ours, past)?;
+        base.forward(&mut theirs, past)?;
+        for (inputs, targets) in
+            scored[..scored.len() - 1].chunks(DEFAULT_CHUNK).zip(scored[1..].chunks(DEFAULT_CHUNK))
+        {
+            ensure!(
+                targets.iter().all(|&token| (token as usize) < vocab),
+                "the text has a token outside the model's {vocab}; use the model's own tokenizer"
+            );
+            let logits = model.step(&mut [Feed::new(&mut ours, inputs).logits(Logits::All)])?;
+            let base_logits =
+                base.step(&mut [Feed::new(&mut theirs, inputs).logits(Logits::All)])?;
+            let rows = logits.par_chunks(vocab).zip(base_logits.par_chunks(vocab)).zip(targets);
+            predictions.par_extend(rows.map(|((logits, base_logits), &target)| {
+                compare(logits, base_logits, target as usize)
+            }));
+        }
+        bar.inc(1);
+    }
+    let finite =
+        predictions.iter().all(|it| (it.surprise + it.base_surprise + it.divergence).is_finite());
+    ensure!(finite, "a model's logits are not finite; `tokscope verify` finds where that starts");
+    Ok(summarize(&predictions, context, model.kernels().name()))
+}
+
+fn compare(logits: &[f32], base_logits: &[f32], target: usize) -> Prediction {
+    let survey = |logits: &[f32]| {
+        let favourite = (0..logits.len())
+            .fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
+        let peak = logits[favourite];
+        let total: f64 = logits.iter().map(|&logit| f64::from((logit - peak).exp())).sum();
+        (favourite, f64::from(peak) + total.ln())
+    };
+    let ((favourite, log_total), (base_favourite, base_log_total)) =
+        (survey(logits), survey(base_logits));
+    let terms = logits.iter().zip(base_logits).map(|(&logit, &base_logit)| {
+        let (log_chance, base_log_chance) =
+            (f64::from(logit) - log_total, f64::from(base_logit) - base_log_total);
+        base_log_chance.exp() * (base_log_chance - log_chance)
+    });
+    Prediction {
+        surprise: log_total - f64::from(logits[target]),
+        base_surprise: base_log_total - f64::from(base_logits[target]),
+        divergence: terms.sum(),
+        same_favourite: favourite == base_favourite,
+    }
+}
+
+fn summarize(predictions: &[Prediction], context: usize, kernels: &'static str) -> Evaluation {
+    let column = |read: fn(&Prediction) -> f64| predictions.iter().map(read).collect::<Vec<_>>();
+    let exponential = |read| {
+        let Estimate { mean, error } = Estimate::of(&column(read));
+        (mean.exp(), mean.exp() * error)
+    };
+    let (perplexity, perplexity_error) = exponential(|it| it.surprise);
+    let (base_perplexity, base_perplexity_error) = exponential(|it| it.base_surprise);
+    let (perplexity_ratio, perplexity_ratio_error) =
+        exponential(|it| it.surprise - it.base_surprise);
+    // Rounding can take a divergence of zero a hair below it.
+    let divergences = column(|it| it.divergence.max(0.0));
+    let (kl, agreement) =
+        (Estimate::of(&divergences), Estimate::of(&column(|it| it.same_favourite.into())));
+    let [kl_median, kl_p90, kl_p99, kl_max] =
+        [0.5, 0.9, 0.99, 1.0].map(|share| percentile(&divergences, share).unwrap_or(0.0));
+    Evaluation {
+        perplexity,
+        perplexity_error,
+        base_perplexity,
+        base_perplexity_error,
+        perplexity_ratio,
+        perplexity_ratio_error,
+        kl_mean: kl.mean,
+        kl_mean_error: kl.error,
+        kl_median,
+        kl_p90,
+        kl_p99,
+        kl_max,
+        top1_agreement: agreement.mean,
+        top1_agreement_error: agreement.error,
+        tokens: predictions.len(),
+        context,
+        kernels,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_gives_the_same_tokens_in_pieces() {
+        let tokenizer = crate::models::ModelSpec::parse(None)
+            .unwrap()
+            .locate()
+            .unwrap()
+            .tokenizer(None)
+            .unwrap();
+        let text = "Once upon a time,  the fox é found 12 keys.\n".repeat(5000);
+        let (tokens, first) =
+            tokenize(&tokenizer, &text.replace('\n', "\r\n"), usize::MAX).unwrap();
+        assert!(tokens == tokenizer.encode(&text).unwrap() && first.is_none());
+    }
+
+    #[test]
+    fn divergence_is_from_the_base_to_the_model() {
+        let prediction = compare(&[0.25f32.ln(), 0.75f32.ln()], &[3.0, 3.0], 0);
+        approx::assert_relative_eq!(
+            prediction.divergence,
+            0.5 * (4.0f64 / 3.0).ln(),
+            epsilon = 1e-6
+        );
+        approx::assert_relative_eq!(prediction.surprise, 4f64.ln(), epsilon = 1e-6);
+        assert!(!prediction.same_favourite);
+    }
+}
