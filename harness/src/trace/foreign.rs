@@ -51,7 +51,10 @@ impl Trace {
         }
         let count = tensors.get("tokens").map(|tokens| tokens.shape.iter().product::<usize>());
         let count = count.ok_or_else(|| {
-            in_file("found no token ids; save them as `tokens`, or give them with --tokens".into())
+            in_file(
+                "found no token ids; save them as `tokens`, or give them to verify with --tokens"
+                    .into(),
+            )
         })?;
 
         let mut head_dim = names.head_dim.or(known.head_dim);

@@ -20,6 +20,9 @@ use crate::verdict::score::{RowScore, Score};
 /// Tokens on which hypotheses are fitted and first tried.
 const SAMPLE: usize = 24;
 
+/// Healthy rows use about this share of their limit. A fit that does better has fitted rounding.
+const HEALTHY_LOAD: f64 = 0.15;
+
 /// The side whose output is wrong.
 pub struct Suspect<'a> {
     pub name: &'a str,
@@ -173,11 +176,12 @@ fn best_fitting(suspect: &Suspect<'_>, evidence: &Evidence<'_>) -> Vec<String> {
         if !rows.iter().any(|row| row.fails())
             && !hypothesis.site.score(|tokens| hypothesis.score(suspect, tokens)).fails()
         {
-            fitting.push((rows.iter().map(|row| row.error).sum::<f64>(), hypothesis));
+            let load = rows.iter().map(|row| row.load()).sum::<f64>() / rows.len() as f64;
+            fitting.push((load, hypothesis));
         }
     }
-    let least_error = fitting.iter().map(|(error, _)| *error).fold(f64::MAX, f64::min);
-    fitting.retain(|(error, _)| *error <= 2.0 * least_error + 1e-6);
+    let least_load = fitting.iter().map(|(load, _)| *load).fold(f64::MAX, f64::min);
+    fitting.retain(|(load, _)| *load <= f64::max(2.0 * least_load, HEALTHY_LOAD));
     let least_freedom = fitting.iter().map(|(_, hypothesis)| hypothesis.freedom).min();
     let mut texts: Vec<_> = fitting
         .into_iter()

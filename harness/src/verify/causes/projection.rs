@@ -121,6 +121,10 @@ fn misreadings(dtype: DType) -> Vec<(&'static str, Misreading)> {
             ("the Q4_K scales are unpacked without their top two bits", |block| {
                 block[4..12].iter_mut().for_each(|byte| *byte &= 63)
             }),
+            (
+                "the Q4_K scales, but not the minimums, are unpacked without their top two bits",
+                |block| block[4..8].iter_mut().for_each(|byte| *byte &= 63),
+            ),
             ("the Q4_K minimums are left out", |block| block[2..4].fill(0)),
         ],
         DType::Q6_K => vec![

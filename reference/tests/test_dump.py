@@ -1,0 +1,86 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import dump
+from loading import open_model
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run_dump(*arguments):
+        output = tmp_path / "new folder" / "trace.safetensors"
+        monkeypatch.setattr(sys, "argv", ["dump.py", *map(str, arguments), "-o", str(output)])
+        return dump.main(), output
+
+    return run_dump
+
+
+def test_gguf_weights_replace_the_checkpoints(run):
+    expected = load_file(FIXTURES / "traces/llama-mixed.safetensors")
+    tokens = ",".join(map(str, expected["tokens"].tolist()))
+    weights = FIXTURES / "llama-mixed.gguf"
+    status, output = run("-m", FIXTURES / "llama-biased", "--weights", weights, "--tokens", tokens)
+    assert status == 0
+    torch.testing.assert_close(load_file(output), expected, atol=1e-4, rtol=1e-4)
+    with safe_open(output, "pt") as file:
+        assert file.metadata()["format"] == "tokscope-trace"
+
+
+def test_gguf_rows_come_back_in_the_checkpoints_order():
+    original = open_model(str(FIXTURES / "llama-biased")).weights.state()
+    converted = open_model(str(FIXTURES / "llama-mixed.gguf")).weights.state()
+    for part in ["k_proj.weight", "k_proj.bias", "q_proj.bias"]:
+        name = f"model.layers.1.self_attn.{part}"
+        assert torch.equal(converted[name], original[name].float())
+
+
+def test_a_gguf_files_tokenizer_agrees_with_its_tokenizer_json():
+    source = open_model(str(FIXTURES / "builtin/model.gguf"))
+    for case in json.loads((FIXTURES / "builtin/expected.json").read_text())["encodings"]:
+        assert source.encode(case["text"], None) == case["tokens"]
+
+
+def test_a_windows_config_and_a_named_shard_are_read(run, tmp_path):
+    folder = Path(shutil.copytree(FIXTURES / "llama-odd", tmp_path / "model"))
+    config = folder / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    shard = folder / "model-00002-of-00002.safetensors"
+    status, output = run("-m", shard, "--tokens", "1,2,3", "--last-positions", "900")
+    assert status == 0
+    assert load_file(output)["positions"].tolist() == [0, 1, 900]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["-m", "missing.gguf", "--tokens", "1"], "no such file"),
+        (["-m", FIXTURES / "llama-odd", "--tokens", "97"], "0 to 96"),
+        (["-m", FIXTURES / "llama-odd", "-p", "text"], "tokenizer.json"),
+        (["-m", FIXTURES / "builtin/model.gguf", "-p", ""], "no tokens"),
+        (["-m", FIXTURES / "builtin/expected.json", "--tokens", "1"], "a GGUF file"),
+        (
+            [
+                "-m",
+                FIXTURES / "llama-odd",
+                "--weights",
+                FIXTURES / "llama-mixed.gguf",
+                "--tokens",
+                "1",
+            ],
+            "same model",
+        ),
+    ],
+)
+def test_bad_input_is_status_2_and_writes_nothing(run, capsys, arguments, reason):
+    status, output = run(*arguments)
+    assert (status, output.exists()) == (2, False)
+    assert reason in capsys.readouterr().err

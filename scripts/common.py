@@ -1,0 +1,62 @@
+"""What the measuring scripts share. Importing it also makes reference/ importable."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "fixtures"
+SAMPLE_TEXT = ROOT / "harness/embedded/sample.txt"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+sys.path.insert(0, str(ROOT / "reference"))
+os.environ.setdefault("TOKSCOPE_PYTHON", sys.executable)
+
+
+def build(root: Path = ROOT, *flags: str) -> Path:
+    """The release binary of the source tree at `root`."""
+    command = ["cargo", "build", "--release", "--quiet", "--message-format=json", *flags]
+    output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
+    programs = [json.loads(line).get("executable") for line in output.splitlines()]
+    return Path(next(program for program in programs if program))
+
+
+def run(*command: object, allowed: tuple[int, ...] = (0,), **variables: str) -> str:
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode not in allowed:
+        raise SystemExit(f"{' '.join(words)[:300]} gave {done.returncode}:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def run_json(*command: object, **variables: str) -> Any:
+    return json.loads(run(*command, "--json", allowed=(0, 1), **variables))
+
+
+def model_file(tokscope: Path, model: str) -> Path:
+    """The first weights file of anything that -m takes."""
+    return Path(run_json(tokscope, "inspect", "-m", model)["files"][0])
+
+
+def machine(tokscope: Path) -> str:
+    """This machine, in the words of a sweep's report."""
+    with tempfile.TemporaryDirectory() as folder:
+        run(tokscope, "bench", "-p", 1, "-n", 0, "-r", 1, "-o", folder)
+        return str(json.loads(Path(folder, "results.json").read_text())["machine"])
+
+
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def publish(path: Path | None, text: str) -> None:
+    print(text)
+    if path is not None:
+        partial = path.with_name(f".partial-{path.name}")
+        partial.write_text(text)
+        partial.replace(path)

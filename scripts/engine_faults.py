@@ -1,0 +1,79 @@
+"""Faults patched into a copy of the engine's source. $PLANTED_FAULT switches one on."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import ROOT, build
+from fault import Fault
+
+SWITCH = """
+fn planted(index: usize) -> bool {
+    static CHOSEN: std::sync::OnceLock<Option<usize>> = std::sync::OnceLock::new();
+    *CHOSEN.get_or_init(|| std::env::var("PLANTED_FAULT").ok()?.parse().ok()) == Some(index)
+}
+"""
+
+
+@dataclass
+class EngineFault(Fault):
+    file: str
+    # An expression of the source, and the one to put in its place.
+    right: str
+    wrong: str
+    kernels: str = "avx2"
+
+
+PRODUCTS = ["layers.0.q", "*[.qkv]", "*_out", "*ffn_gate", "*ffn_up"]
+
+# fmt: off
+ENGINE_FAULTS = [
+    EngineFault("The Q8_0 kernel 0.1% too large", "SmolLM2 Q8_0", [*PRODUCTS, "logits"],
+                "scale of 1.001$", "kernels/avx2/panels.rs", "_mm256_set1_ps(input.scale)",
+                "_mm256_set1_ps(input.scale * if B::SCHEME.bits == 8 { 1.001 } else { 1.0 })"),
+    EngineFault("Q4_K minimums left out of the kernel", "SmolLM2 Q4_K_M",
+                ["layers.3.ffn_out", "*.ffn_out"], "minimums are left out",
+                "kernels/avx2/panels.rs", "_mm256_set1_ps(input.sum)", "_mm256_setzero_ps()"),
+    EngineFault("Q4_K scales unpacked wrongly for the kernel", "built-in Q4_K_M", PRODUCTS,
+                "without their top two bits", "kernels/panel.rs", "from.run_scales[index] as u8",
+                "(from.run_scales[index] as u8) & if index < 4 { 63 } else { 15 }"),
+    EngineFault("Activations truncated, not rounded", "mixed", [*PRODUCTS, "logits"], None,
+                "kernels/scalar.rs", "(value * inverse).round_ties_even()",
+                "(value * inverse).trunc()", kernels="scalar"),
+    EngineFault("The float kernel's tail dropped", "odd", [*PRODUCTS, "logits"],
+                "last 2 input channels", "kernels/avx2/floats.rs", "whole..columns", "0..0"),
+    EngineFault("Decode forgets the cache's first page", "SmolLM2", ["layers.0.attn", "*.attn"],
+                None, "kernels/attention.rs", "0..common",
+                "(if self.slots.len() == 1 && segment == 0 && common > 64 { 64 } else { 0 })"
+                "..common"),
+    EngineFault("Segments of attention merged without rescaling", "built-in", ["*.attn"], None,
+                "kernels/attention.rs", "(-(*peak - new_peak).abs()).exp()", "1.0"),
+    EngineFault("The rotation turns the wrong way", "SmolLM2", ["*.q_rope", "*.k_rope"],
+                "engine matches when the rotation turns the wrong way", "model/rope.rs",
+                "angle.sin()", "-angle.sin()"),
+    EngineFault("The configured epsilon ignored", "biased", ["layers.0.attn_norm", "*_norm"],
+                "engine matches when the norm's epsilon is 1e-5", "model/pass.rs",
+                "self.network.config.norm_epsilon", "1e-5"),
+    EngineFault("GGUF's order of Q and K rows ignored", "mixed", ["layers.0.q", "*.[qk]"],
+                "layout", "files/names.rs", "RowOrder::InterleavedHalves(head_dim)",
+                "RowOrder::Natural"),
+]
+# fmt: on
+
+
+def build_faulty_engine() -> Path:
+    copy = ROOT / "target/planted"
+    for name in ["engine", "harness"]:
+        shutil.copytree(ROOT / name, copy / name, dirs_exist_ok=True)
+    for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
+        shutil.copy2(ROOT / name, copy / name)
+    source = copy / "engine/src"
+    for index, fault in enumerate(ENGINE_FAULTS):
+        text = (source / fault.file).read_text()
+        if text.count(fault.right) != 1:
+            raise SystemExit(f"{fault.file} no longer has `{fault.right}` once; update this fault")
+        switched = f"(if crate::planted({index}) {{ {fault.wrong} }} else {{ {fault.right} }})"
+        (source / fault.file).write_text(text.replace(fault.right, switched))
+    with (source / "lib.rs").open("a") as library:
+        library.write(SWITCH)
+    return build(copy, "--no-default-features", "--target-dir", str(copy / "target"))

@@ -1,0 +1,157 @@
+"""Runs `tokscope verify` on healthy traces of every kind, and counts the false alarms."""
+
+import argparse
+import copy
+import random
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from common import (
+    FIXTURES,
+    SAMPLE_TEXT,
+    SMOLLM,
+    build,
+    markdown_table,
+    model_file,
+    publish,
+    run,
+    run_json,
+)
+from loading import open_model
+from problems import InputError
+from recording import record
+from trace_file import describe, write_trace
+
+SMALL_MODELS = ["builtin/model.gguf", "llama-biased", "llama-odd"]
+QUANTS = ["F16", "BF16", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M", "Q4_0"]
+LENGTHS = [1, 2, 3, 7, 20, 47, 64, 65, 129, 300, 700, 2048]
+PRODUCERS = ["f32", "f32", "f32", "f64", "f16", "bf16", "tokscope"]
+SUBSETS = ["*", "*", "*", "*", "*.resid_post", "*_norm", "logits", "*.[qk]*"]
+
+
+@dataclass
+class Case:
+    model: str
+    length: int
+    producer: str
+    recorded: str
+    threads: int
+    kernels: str
+    seed: int
+
+
+def kernel_sets(tokscope: Path) -> list[str]:
+    """A wrong name makes tokscope list the right ones."""
+    refusal = subprocess.run([tokscope, "demo", "--kernels", "?"], capture_output=True, text=True)
+    return refusal.stderr.partition("choose from: ")[2].splitlines()[0].split(", ")
+
+
+def cases(small: int, real: int, kernels: list[str]) -> list[Case]:
+    chance, found = random.Random(0), []
+    for index in range(small + real):
+        is_real = index >= small
+        model = SMOLLM if is_real else str(FIXTURES / SMALL_MODELS[index % 3])
+        # On the real model a long run takes minutes, so there is one, and it is the last.
+        length = chance.choice(LENGTHS[:9] if is_real else LENGTHS)
+        case = Case(
+            model=f"{model}:{QUANTS[index % len(QUANTS)]}",
+            length=length,
+            producer=chance.choice(PRODUCERS),
+            recorded=chance.choice(SUBSETS),
+            threads=chance.choice([1, 2, 3, 5]),
+            kernels=chance.choice(kernels[:-1] or kernels if is_real and length > 20 else kernels),
+            seed=index,
+        )
+        found.append(case)
+    if real:
+        found[-1] = Case(f"{SMOLLM}:Q4_K_M", LENGTHS[-1], "f32", "*", 2, kernels[0], 0)
+    return sorted(found, key=lambda case: case.model)
+
+
+@lru_cache(maxsize=1)
+def load(path: Path) -> tuple[Any, list[int]]:
+    """A model, and the sample text's tokens if it has a tokenizer."""
+    source = open_model(str(path))
+    try:
+        return source.load(), source.encode(SAMPLE_TEXT.read_text() * 3, None)
+    except InputError:
+        return source.load(), []
+
+
+def verify(case: Case, tokscope: Path, trace: Path) -> Any:
+    path, chance = model_file(tokscope, case.model), random.Random(case.seed)
+    model, text = load(path)
+    if text and case.seed % 3 != 2:
+        tokens = text[chance.randrange(500) :][: case.length]
+    else:
+        tokens = chance.choices(range(model.config.vocab_size), k=case.length)
+    last = chance.choice([case.length - 1, model.config.max_position_embeddings - 1])
+    if case.producer == "tokscope":
+        options = ["--tokens", ",".join(map(str, tokens)), "--last-positions", last]
+        run(tokscope, "trace", "-m", path, *options, "--hooks", case.recorded, "-o", trace)
+    else:
+        positions = [*range(case.length - 1), last]
+        hooks = record(copy.deepcopy(model), tokens, positions, case.producer)
+        kept = {name: rows for name, rows in hooks.items() if fnmatch(name, case.recorded)}
+        write_trace(trace, tokens, positions, kept, describe(model, "", None, case.producer))
+    options = ["--reference", trace, "-t", case.threads, "--kernels", case.kernels]
+    return run_json(tokscope, "verify", "-m", path, *options)
+
+
+def summary_row(name: str, reports: list[Any]) -> list[str]:
+    hooks = [hook for report in reports for hook in report["hooks"]]
+    loads = [
+        max(score["error"] / score["limit"] for score in scores if score["limit"])
+        for scores in [hooks, [hook["kernel"] for hook in hooks]]
+    ]
+    lengths = [report["token_count"] for report in reports]
+    alarms = sum(report["verdict"] != "pass" for report in reports)
+    figures = [len(reports), f"{min(lengths)} to {max(lengths)}", alarms]
+    return [name, *map(str, figures), *(f"{load:.0%}" for load in loads)]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", type=int, default=300, help="runs on the fixtures")
+    parser.add_argument("--real", type=int, default=28, help="runs on SmolLM2-135M")
+    parser.add_argument("-o", "--output", type=Path, help="also write the table here")
+    arguments = parser.parse_args()
+    tokscope, groups = build(), defaultdict(list)
+    kernels = kernel_sets(tokscope)
+    with tempfile.TemporaryDirectory() as folder:
+        for case in cases(arguments.small, arguments.real, kernels):
+            report = verify(case, tokscope, Path(folder, "trace.safetensors"))
+            if report["verdict"] != "pass":
+                print(f"false alarm: {case}: {report['first_failure']}", file=sys.stderr)
+            side = (
+                "tokscope's fast path"
+                if case.producer == "tokscope"
+                else f"PyTorch, {case.producer}"
+            )
+            groups[f"{side}, {'every hook' if case.recorded == '*' else 'some hooks'}"].append(
+                report
+            )
+    reports = [report for group in groups.values() for report in group]
+    rows = [summary_row(name, groups[name]) for name in sorted(groups)] + [
+        summary_row("all", reports)
+    ]
+    method = (
+        f"`python scripts/healthy_runs.py` verified {arguments.small} healthy traces of the "
+        f"fixtures and {arguments.real} of SmolLM2-135M, over {', '.join(QUANTS)}, 1 to 5 threads, "
+        f"and the kernel sets {', '.join(kernels)}. The last two columns give how close any row of "
+        "any hook came to its limit."
+    )
+    header = ["trace", "runs", "tokens", "false alarms", "reference check", "kernel check"]
+    publish(arguments.output, f"# Healthy runs\n\n{method}\n\n{markdown_table(header, rows)}")
+    return int(any(report["verdict"] != "pass" for report in reports))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
