@@ -41,7 +41,7 @@ ENGINE_FAULTS = [
                 "kernels/scalar.rs", "(value * inverse).round_ties_even()",
                 "(value * inverse).trunc()", kernels="scalar"),
     EngineFault("The float kernel's tail dropped", "odd", [*PRODUCTS, "logits"],
-                "last 2 input channels", "kernels/avx2/floats.rs", "whole..columns", "0..0"),
+                "last 2 input channels", "kernels/lanes/floats.rs", "whole..columns", "0..0"),
     EngineFault("Decode forgets the cache's first page", "SmolLM2", ["layers.0.attn", "*.attn"],
                 None, "kernels/attention.rs", "0..common",
                 "(if self.slots.len() == 1 && segment == 0 && common > 64 { 64 } else { 0 })"

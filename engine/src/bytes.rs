@@ -42,6 +42,17 @@ impl Bytes {
         Ok(Self { range: 0..mapping.len(), owner: Arc::new(Owner::Mapped(mapping)) })
     }
 
+    /// Moves `bytes` to the start of a cache line, as they would lie in a mapped file.
+    pub(crate) fn aligned(mut bytes: Vec<u8>) -> Self {
+        const LINE: usize = 64;
+        let len = bytes.len();
+        bytes.reserve_exact(LINE);
+        bytes.resize(len + LINE, 0);
+        let start = bytes.as_ptr().addr().wrapping_neg() % LINE;
+        bytes.copy_within(..len, start);
+        Self { range: start..start + len, owner: Arc::new(Owner::Heap(bytes)) }
+    }
+
     /// A window on these bytes, or `None` if it reaches past their end.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let end = start.checked_add(len).filter(|&end| end <= self.range.len())?;

@@ -13,9 +13,6 @@ use crate::model::hook::{Hook, Point};
 use crate::model::pass::{Activations, Feed, Logits, Pass, Scratch};
 use crate::panel_store;
 
-/// Tokens in one step of a long prompt: enough to reuse each weight, few enough to stay in cache.
-const PREFILL_CHUNK: usize = 128;
-
 /// How an [`Engine`] computes. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -71,6 +68,10 @@ pub struct Engine {
 }
 
 impl Engine {
+    /// Tokens in one step of [`forward`](Self::forward): enough to reuse each weight, few enough to
+    /// stay in cache. The value may change.
+    pub const PREFILL_CHUNK: usize = 128;
+
     /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
         let team = Team::new(options.threads)?;
@@ -134,8 +135,9 @@ impl Engine {
     /// Appends any number of tokens to a sequence and returns the last one's logits.
     pub fn forward(&mut self, cache: &mut KvCache, tokens: &[u32]) -> Result<&[f32]> {
         self.validate(&Feed::new(cache, tokens))?;
-        let (earlier, last) = tokens.split_at((tokens.len() - 1) / PREFILL_CHUNK * PREFILL_CHUNK);
-        for chunk in earlier.chunks(PREFILL_CHUNK) {
+        let (earlier, last) =
+            tokens.split_at((tokens.len() - 1) / Self::PREFILL_CHUNK * Self::PREFILL_CHUNK);
+        for chunk in earlier.chunks(Self::PREFILL_CHUNK) {
             self.step(&mut [Feed::new(cache, chunk).logits(Logits::None)])?;
         }
         self.step(&mut [Feed::new(cache, last)])

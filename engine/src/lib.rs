@@ -57,6 +57,7 @@ mod error;
 mod files;
 mod generate;
 mod kernels;
+pub mod measure;
 mod model;
 mod panel_store;
 mod sampler;

@@ -70,7 +70,7 @@ impl Layout<'_> {
     fn on_heap(&self) -> io::Result<Bytes> {
         let mut panels = Vec::with_capacity(self.len());
         self.write(&mut panels)?;
-        Ok(panels.into())
+        Ok(Bytes::aligned(panels))
     }
 
     fn in_cache(&self, path: &Path) -> Result<Bytes> {

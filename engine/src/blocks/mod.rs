@@ -51,6 +51,11 @@ macro_rules! with_block {
 pub(crate) use with_block;
 
 impl DType {
+    pub(crate) const ALL: [Self; 9] = {
+        use DType::*;
+        [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, Q8_K]
+    };
+
     /// Weights in one block; 1 for the float types.
     pub fn block_len(self) -> usize {
         with_block!(self, B => B::SCHEME.len(), _ => if self == Self::Q8_K { Q8K::LEN } else { 1 })

@@ -173,11 +173,11 @@ impl Queries<'_> {
         let seen = self.seen(self.slots.len() - 1, segment);
         let mut scores = Tile::new(scores, SEGMENT).take_columns(seen.next_multiple_of(32));
         for page in (segment * SEGMENT / PAGE_TOKENS..).take(seen.div_ceil(PAGE_TOKENS)) {
-            let (keys, _) = pages.head(page, self.layer, self.head);
+            let (keys, upcoming) = pages.head(page, self.layer, self.head);
             let left = Strided { values: scaled, stride: self.heads.dim };
             let right = Strided { values: keys, stride: PAGE_TOKENS };
             let out = scores.take_columns(PAGE_TOKENS);
-            T::mix(isa, Mix { left, right, depth: self.heads.dim, out });
+            T::mix(isa, Mix { left, right, depth: self.heads.dim, upcoming, out });
         }
     }
 
@@ -197,11 +197,13 @@ impl Queries<'_> {
                 let (slot, in_page) = (segment * SEGMENT + slots.start, slots.start % PAGE_TOKENS);
                 let depth = slots.len().min(PAGE_TOKENS - in_page);
                 let (_, values) = pages.head(slot / PAGE_TOKENS, self.layer, self.head);
+                let later_page = (slot + SEGMENT).min(self.slots.end - 1) / PAGE_TOKENS;
+                let (upcoming, _) = pages.head(later_page, self.layer, self.head);
                 let weights = &weights[queries.start * SEGMENT + slots.start..];
                 let left = Strided { values: weights, stride: SEGMENT };
                 let right = Strided { values: &values[in_page * dim..], stride: dim };
                 let out = Tile::new(&mut sums[queries.start * dim..queries.end * dim], dim);
-                T::mix(isa, Mix { left, right, depth, out });
+                T::mix(isa, Mix { left, right, depth, upcoming, out });
                 slots.start += depth;
             }
         };

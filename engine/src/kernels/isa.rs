@@ -10,6 +10,7 @@ use crate::blocks::{DType, GROUP};
 pub(crate) const TILE_TOKENS: usize = 64;
 /// The most rows of float weights that one call takes: about half of a level-1 cache.
 pub(crate) const FLOAT_ROWS: usize = 16;
+pub(crate) const LINE_BYTES: usize = 64;
 
 /// Thirty-two activations rounded to int8.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,10 +22,11 @@ pub(crate) struct Int8Group {
     pub scale: f32,
     /// `scale` times the sum of the codes.
     pub sum: f32,
-    /// Sums of the first two and of the last two codes of every four.
-    pub pair_sums: [i16; 2],
+    /// Sums of the codes, with which the kernels take the weights' zero point off, in whatever
+    /// form suits their set.
+    pub correction: i32,
     /// The same over the first sixteen codes.
-    pub first_pair_sums: [i16; 2],
+    pub first_correction: i32,
 }
 
 impl Int8Group {
@@ -49,6 +51,8 @@ pub(crate) struct Mix<'a, T> {
     pub left: Strided<'a, f32>,
     pub right: Strided<'a, T>,
     pub depth: usize,
+    /// What a later call will have on the right, to be fetched meanwhile.
+    pub upcoming: &'a [T],
     pub out: Tile<'a>,
 }
 
@@ -66,8 +70,13 @@ pub(crate) trait Isa: Send + Sync {
     /// group, then every token's second, and so on.
     fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>);
 
-    /// The same for rows of F32, F16 or BF16 weights, and an input of one token after another.
-    fn multiply_floats(&self, dtype: DType, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+    /// The same for rows of float weights, and an input of one token after another. Rows beyond
+    /// the width of `out` are the next call's, to be fetched meanwhile.
+    fn multiply_f32(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+
+    fn multiply_f16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+
+    fn multiply_bf16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
 
     fn mix_f32(&self, mix: Mix<'_, f32>);
 
@@ -80,4 +89,13 @@ pub(crate) trait Isa: Send + Sync {
 
     /// `out = silu(gate) × up`.
     fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
+
+    /// Brings all of `bytes` from memory, and returns a number that depends on them.
+    fn read_through(&self, bytes: &[u8]) -> f32;
+
+    /// Keeps the set's f32 multipliers busy, and returns the number of multiply-adds done.
+    fn spin_f32(&self, rounds: usize) -> usize;
+
+    /// The same with its int8 multipliers.
+    fn spin_int8(&self, rounds: usize) -> usize;
 }

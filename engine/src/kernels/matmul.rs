@@ -119,9 +119,13 @@ impl Task<'_> {
             let out = out.take_columns(FLOAT_ROWS);
             let count = out.columns();
             if weights.dtype().is_float() {
-                let rows: [&[u8]; FLOAT_ROWS] =
-                    std::array::from_fn(|row| weights.row(first + row.min(count - 1)));
-                isa.multiply_floats(weights.dtype(), &rows[..count], input, out);
+                let rows: [&[u8]; 2 * FLOAT_ROWS] =
+                    std::array::from_fn(|row| weights.row((first + row).min(weights.rows() - 1)));
+                match weights.dtype() {
+                    DType::F16 => isa.multiply_f16(&rows, input, out),
+                    DType::BF16 => isa.multiply_bf16(&rows, input, out),
+                    _ => isa.multiply_f32(&rows, input, out),
+                }
                 continue;
             }
             DECODED_ROWS.with_borrow_mut(|decoded| {
@@ -131,7 +135,7 @@ impl Task<'_> {
                     weights.read_row(first + row, values);
                     rows[row] = bytemuck::cast_slice(values);
                 }
-                isa.multiply_floats(DType::F32, &rows[..count], input, out);
+                isa.multiply_f32(&rows[..count], input, out);
             });
         }
     }

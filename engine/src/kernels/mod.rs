@@ -3,9 +3,13 @@
 pub(crate) mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 pub(crate) mod buffer;
 pub(crate) mod isa;
 pub(crate) mod kv;
+#[cfg(target_arch = "x86_64")]
+mod lanes;
 pub(crate) mod matmul;
 pub(crate) mod panel;
 mod scalar;
@@ -35,6 +39,8 @@ impl Kernels {
     /// Every set that this CPU can run, fastest first.
     pub fn available() -> Vec<Self> {
         let sets: [Option<&'static dyn Isa>; _] = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect(),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect(),
             Some(&scalar::Scalar),

@@ -1,9 +1,11 @@
 //! The portable kernels: plain Rust that runs anywhere, and the twin of every tuned kernel.
 
+use std::hint::black_box;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::isa::{Int8Group, Isa, Mix, TILE_TOKENS};
+use super::isa::{Int8Group, Isa, LINE_BYTES, Mix, TILE_TOKENS};
 use super::panel::{PANEL_ROWS, read_lane};
 use super::tile::Tile;
 use crate::blocks::{Block, DType, GROUP, Unpacked, half_value, with_block};
@@ -23,10 +25,8 @@ impl Isa for Scalar {
             let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
             let (scale, inverse) = Int8Group::scale_and_inverse(f32::from_bits(peak));
             let codes = values.map(|value| (value * inverse).round_ties_even() as i8);
-            let pair_sums = pair_sums_of(&codes);
-            let sum = scale * f32::from(pair_sums[0] + pair_sums[1]);
-            let first_pair_sums = pair_sums_of(&codes[..GROUP / 2]);
-            *out = Int8Group { codes, scale, sum, pair_sums, first_pair_sums };
+            let sum = scale * f32::from(codes.into_iter().map(i16::from).sum::<i16>());
+            *out = Int8Group { codes, scale, sum, correction: 0, first_correction: 0 };
         }
     }
 
@@ -34,14 +34,16 @@ impl Isa for Scalar {
         with_block!(dtype, B => multiply_panels::<B>(panels, input, out), _ => unreachable!());
     }
 
-    fn multiply_floats(&self, dtype: DType, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
-        let mut weights = vec![0.0; input.len() / out.rows()];
-        for (index, row) in rows.iter().enumerate() {
-            dtype.decode(row, &mut weights);
-            for (token, input) in input.chunks_exact(weights.len()).enumerate() {
-                out.row(token)[index] = dot(&weights, input);
-            }
-        }
+    fn multiply_f32(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>) {
+        multiply_floats(DType::F32, rows, input, out);
+    }
+
+    fn multiply_f16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>) {
+        multiply_floats(DType::F16, rows, input, out);
+    }
+
+    fn multiply_bf16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>) {
+        multiply_floats(DType::BF16, rows, input, out);
     }
 
     fn mix_f32(&self, mix: Mix<'_, f32>) {
@@ -73,6 +75,25 @@ impl Isa for Scalar {
             *out = gate / (1.0 + (-gate).exp()) * up;
         }
     }
+
+    fn read_through(&self, bytes: &[u8]) -> f32 {
+        bytes.iter().step_by(LINE_BYTES).fold(0, |sum, byte| sum ^ byte).into()
+    }
+
+    fn spin_f32(&self, rounds: usize) -> usize {
+        let values = [1.0; 256];
+        (0..rounds / 8).for_each(|_| _ = black_box(dot(black_box(&values), &values)));
+        rounds / 8 * values.len()
+    }
+
+    fn spin_int8(&self, rounds: usize) -> usize {
+        let codes = [1i16; 256];
+        for _ in 0..rounds / 8 {
+            let terms = black_box(&codes).iter().zip(black_box(&codes));
+            black_box(terms.map(|(&w, &x)| i32::from(w) * i32::from(x)).sum::<i32>());
+        }
+        rounds / 8 * codes.len()
+    }
 }
 
 /// The squares are summed in f64 because one outlier channel would swallow the rest in f32.
@@ -80,12 +101,14 @@ pub(super) fn inverse_rms(squares: f64, len: usize, epsilon: f32) -> f32 {
     (squares / len as f64 + f64::from(epsilon)).sqrt().recip() as f32
 }
 
-fn pair_sums_of(codes: &[i8]) -> [i16; 2] {
-    let mut sums = [0; 2];
-    for (i, &code) in codes.iter().enumerate() {
-        sums[i / 2 % 2] += i16::from(code);
+fn multiply_floats(dtype: DType, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+    let mut weights = vec![0.0; input.len() / out.rows()];
+    for (index, row) in rows[..out.columns()].iter().enumerate() {
+        dtype.decode(row, &mut weights);
+        for (token, input) in input.chunks_exact(weights.len()).enumerate() {
+            out.row(token)[index] = dot(&weights, input);
+        }
     }
-    sums
 }
 
 fn multiply_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>) {
@@ -131,7 +154,7 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
 }
 
 fn mix_rows<T>(mix: Mix<'_, T>, widen: impl Fn(&[T], &mut [f32])) {
-    let Mix { left, right, depth, mut out } = mix;
+    let Mix { left, right, depth, mut out, .. } = mix;
     let mut widened = vec![0.0; out.columns()];
     for k in 0..depth {
         widen(&right.values[k * right.stride..][..widened.len()], &mut widened);

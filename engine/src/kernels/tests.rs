@@ -13,8 +13,6 @@ use super::tensor::Tensor;
 use super::{Compute, Kernels};
 use crate::blocks::DType::{self, *};
 
-const DTYPES: [DType; 9] = [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, Q8_K];
-
 fn random_values(len: usize, seed: u64) -> Vec<f32> {
     let mut random = Pcg64::seed_from_u64(seed);
     (0..len).map(|_| random.random_range(-1.5f32..1.5).powi(3)).collect()
@@ -93,12 +91,15 @@ fn assert_product(kernels: Kernels, exact: bool, matrix: &Tensor, input: &[f32])
 
 #[test]
 fn products_equal_exact_arithmetic_on_the_rounded_input() {
-    for dtype in DTYPES {
-        let columns = if dtype.is_float() { 77 } else { 3 * dtype.block_len() };
+    for dtype in DType::ALL {
+        // Long float rows are multiplied in several blocks.
+        let columns = if dtype.is_float() { 1421 } else { 3 * dtype.block_len() };
         let matrix = random_matrix(dtype, 37, columns);
         attach_panels(&matrix);
         for kernels in Kernels::available() {
-            for (tokens, exact) in [(1, false), (2, false), (7, false), (70, false), (5, true)] {
+            for (tokens, exact) in
+                [(1, false), (2, false), (7, false), (9, false), (70, false), (5, true)]
+            {
                 assert_product(kernels, exact, &matrix, &random_values(tokens * columns, 3));
             }
         }
@@ -107,7 +108,7 @@ fn products_equal_exact_arithmetic_on_the_rounded_input() {
 
 #[test]
 fn the_largest_codes_do_not_overflow_narrow_sums() {
-    for dtype in DTYPES.into_iter().filter(|dtype| dtype.scheme().is_some()) {
+    for dtype in DType::ALL.into_iter().filter(|dtype| dtype.scheme().is_some()) {
         for fill in [0x00, 0x7f, 0x80, 0xff] {
             let mut block = vec![fill; dtype.block_bytes()];
             let scales = match dtype {
@@ -132,7 +133,7 @@ fn the_largest_codes_do_not_overflow_narrow_sums() {
 
 #[test]
 fn a_product_does_not_depend_on_its_batch_its_threads_or_stored_panels() {
-    for dtype in DTYPES {
+    for dtype in DType::ALL {
         for kernels in Kernels::available() {
             let (matrix, input) = (random_matrix(dtype, 150, 256), random_values(67 * 256, 4));
             let together = product(kernels, 1, false, &matrix, &input);
@@ -164,7 +165,7 @@ fn rounding_passes_nan_and_infinity_on() {
 
 #[test]
 fn panels_hold_the_same_weights_as_the_file() {
-    for dtype in DTYPES {
+    for dtype in DType::ALL {
         let matrix = random_matrix(dtype, 19, 512);
         attach_panels(&matrix);
         let mut found = vec![0.0; 19 * 512];

@@ -53,3 +53,12 @@ impl<'a> Tile<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride), self.columns) }
     }
 }
+
+/// Stores as many of the values as `out` holds.
+#[inline(always)]
+pub(super) fn store_first<const N: usize>(values: [f32; N], out: &mut [f32]) {
+    match <&mut [f32; N]>::try_from(&mut *out) {
+        Ok(whole) => *whole = values,
+        Err(_) => out.copy_from_slice(&values[..out.len()]),
+    }
+}

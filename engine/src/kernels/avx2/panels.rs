@@ -6,83 +6,39 @@
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
+use std::hint::black_box;
 
-use bytemuck::{Zeroable, cast, pod_read_unaligned};
+use bytemuck::{cast, cast_mut, pod_read_unaligned};
 
-use super::vector::{LANES, prefetch, store_first};
-use crate::blocks::{Block, GROUP, Scales};
-use crate::kernels::isa::{Int8Group, TILE_TOKENS};
+use super::Ymm;
+use crate::blocks::{Block, Scales};
+use crate::kernels::isa::Int8Group;
+use crate::kernels::lanes::panels::{Dots, Group, Sums};
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
-use crate::kernels::tile::Tile;
 
-const PREFETCH_BYTES: usize = 2048;
+const LANES: usize = 8;
 
-/// One token's sums for a panel, which is two vectors wide.
-type Sums = [__m256; PANEL_ROWS / LANES];
-
-#[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn multiply<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>) {
-    let tokens = out.rows();
-    let panel_bytes = B::SCHEME.panel_bytes(input.len() / tokens * GROUP);
-    let panels =
-        panels[..out.columns().div_ceil(PANEL_ROWS) * panel_bytes].chunks_exact(panel_bytes);
-    if tokens == 1 {
-        for (panel, out) in panels.zip(out.row(0).chunks_mut(PANEL_ROWS)) {
-            let mut sum = [Sums::zeroed()];
-            accumulate::<B>(panel, input, &mut sum);
-            store_first::<PANEL_ROWS>(cast(sum), out);
-        }
-        return;
-    }
-    let sums = &mut [Sums::zeroed(); TILE_TOKENS][..tokens];
-    for panel in panels {
-        accumulate::<B>(panel, input, sums);
-        let mut out = out.take_columns(PANEL_ROWS);
-        for (token, sum) in sums.iter_mut().enumerate() {
-            store_first::<PANEL_ROWS>(cast(std::mem::replace(sum, Sums::zeroed())), out.row(token));
-        }
-    }
-}
-
-/// Adds one panel's products to each token's sum.
-///
-/// It must be inlined, so that a lone token's sum stays in a register, and a function cannot both
-/// insist on that and enable CPU features. Hence the `unsafe` here and below.
-#[inline(always)]
-fn accumulate<B: Block>(panel: &[u8], input: &[Int8Group], sums: &mut [Sums]) {
-    let scheme = B::SCHEME;
-    let blocks = panel.chunks_exact(scheme.panel_block_bytes());
-    for (block, input) in blocks.zip(input.chunks_exact(scheme.groups_per_block() * sums.len())) {
-        let (header, groups) = block.split_at(scheme.header_bytes());
-        let groups = groups.chunks_exact(scheme.group_bytes());
-        for (group, input) in groups.zip(input.chunks_exact(sums.len())) {
-            // SAFETY: only `multiply` calls this, and it has the features.
-            unsafe {
-                for line in 0..(scheme.panel_block_bytes() / scheme.groups_per_block()).div_ceil(64)
-                {
-                    prefetch(group.as_ptr(), PREFETCH_BYTES + 64 * line);
+// All of this must be inlined, so that a lone token's sums stay in registers, and a function
+// cannot both insist on that and enable CPU features. Hence the `unsafe` here and below.
+impl Dots for Ymm {
+    #[inline(always)]
+    fn add_products<B: Block, const PANELS: usize>(
+        self,
+        groups: [Group<'_>; PANELS],
+        input: &[Int8Group],
+        sums: &mut [[Sums; PANELS]],
+    ) {
+        for (panel, group) in groups.into_iter().enumerate() {
+            for half in 0..PANEL_ROWS / LANES {
+                // SAFETY: `self` proves the features.
+                unsafe {
+                    let weights = Weights::load::<B>(group, half * LANES);
+                    for (sums, input) in sums.iter_mut().zip(input) {
+                        let sum = &mut cast_mut::<_, [__m256; 2]>(&mut sums[panel])[half];
+                        *sum = weights.add_product::<B>(input, *sum);
+                    }
                 }
-                add_half::<B, 0>(header, group, input, sums);
-                add_half::<B, 1>(header, group, input, sums);
             }
-        }
-    }
-}
-
-/// # Safety
-/// The CPU has AVX2, FMA and F16C.
-#[inline(always)]
-unsafe fn add_half<B: Block, const HALF: usize>(
-    header: &[u8],
-    group: &[u8],
-    input: &[Int8Group],
-    sums: &mut [Sums],
-) {
-    // SAFETY: the caller's contract.
-    unsafe {
-        let weights = Weights::load::<B>(header, group, HALF * LANES);
-        for (sum, input) in sums.iter_mut().zip(input) {
-            sum[HALF] = weights.add_product::<B>(input, sum[HALF]);
         }
     }
 }
@@ -100,9 +56,10 @@ impl Weights {
     /// # Safety
     /// The CPU has AVX2 and F16C.
     #[inline(always)]
-    unsafe fn load<B: Block>(header: &[u8], group: &[u8], first_row: usize) -> Self {
-        let (header, runs) = (&header[2 * first_row..], &group[first_row..]);
-        let codes = &group[B::SCHEME.run_bytes() + 4 * first_row..];
+    unsafe fn load<B: Block>(group: Group<'_>, first_row: usize) -> Self {
+        let (header, runs) =
+            (&group.header[2 * first_row..], group.runs.get(first_row..).unwrap_or_default());
+        let codes = &group.codes[4 * first_row..];
         // SAFETY: the caller's contract.
         unsafe {
             let mut steps = [_mm256_setzero_si256(); STEPS];
@@ -149,9 +106,8 @@ impl Weights {
                 }
                 total
             } else if B::SCHEME.scales == Scales::Per16 {
-                let first_sums = _mm256_set1_epi32(cast(input.first_pair_sums));
-                let last_sums =
-                    _mm256_sub_epi16(_mm256_set1_epi32(cast(input.pair_sums)), first_sums);
+                let first_sums = _mm256_set1_epi32(input.first_correction);
+                let last_sums = _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first_sums);
                 let first = pair_products::<B>(&self.steps[..4], &fours[..4], first_sums);
                 let last = pair_products::<B>(&self.steps[4..], &fours[4..], last_sums);
                 _mm256_add_epi32(
@@ -159,7 +115,7 @@ impl Weights {
                     _mm256_madd_epi16(last, self.run_scales[1]),
                 )
             } else {
-                let pair_sums = _mm256_set1_epi32(cast(input.pair_sums));
+                let pair_sums = _mm256_set1_epi32(input.correction);
                 _mm256_madd_epi16(pair_products::<B>(&self.steps, fours, pair_sums), ones)
             };
             let scale = _mm256_mul_ps(self.scale, _mm256_set1_ps(input.scale));
@@ -239,4 +195,16 @@ fn widen_bytes(bytes: &[u8]) -> __m256i {
 fn doubled_bytes(bytes: &[u8]) -> __m256i {
     let eight = _mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i])));
     _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(eight, eight))
+}
+
+/// Nothing but the multiplication and the 16-bit sum. Returns the number of multiply-adds done.
+#[target_feature(enable = "avx2")]
+pub(super) fn spin(rounds: usize) -> usize {
+    let (codes, mut totals) = black_box((_mm256_set1_epi8(1), [_mm256_setzero_si256(); 14]));
+    for _ in 0..rounds {
+        for total in &mut totals {
+            *total = _mm256_add_epi16(*total, _mm256_maddubs_epi16(*total, codes));
+        }
+    }
+    rounds * size_of_val(&black_box(totals))
 }

@@ -1,98 +1,82 @@
-//! Loads, stores and reductions that the AVX2 kernels share.
+//! Vectors of eight floats.
 
 use std::arch::x86_64::*;
 
-use bytemuck::{Pod, cast};
+use bytemuck::cast;
 use half::{bf16, f16};
 
-pub(super) const LANES: usize = 8;
+use crate::kernels::lanes::{Lanes, intrinsics};
 
-/// A stored float type that widens to f32 without loss.
-pub(super) trait Widen: Pod {
-    /// # Safety
-    /// The CPU has AVX2 and F16C, and eight values are readable at `from`, aligned or not.
-    unsafe fn load(from: *const Self) -> __m256;
+/// Proves AVX2, FMA and F16C.
+#[derive(Clone, Copy)]
+pub struct Ymm(());
 
-    fn widen(self) -> f32;
-}
-
-impl Widen for f32 {
-    #[inline(always)]
-    unsafe fn load(from: *const Self) -> __m256 {
-        // SAFETY: the caller's contract.
-        unsafe { _mm256_loadu_ps(from) }
-    }
-
-    fn widen(self) -> f32 {
-        self
+impl Ymm {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
     }
 }
 
-impl Widen for f16 {
+impl Lanes for Ymm {
+    type Vector = __m256;
+    const REGISTERS: usize = 16;
+
     #[inline(always)]
-    unsafe fn load(from: *const Self) -> __m256 {
-        // SAFETY: the caller's contract.
+    unsafe fn load_f16(self, from: *const f16) -> __m256 {
+        // SAFETY: `self` and the caller's contract.
         unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
     }
 
-    fn widen(self) -> f32 {
-        self.to_f32_const()
-    }
-}
-
-impl Widen for bf16 {
     #[inline(always)]
-    unsafe fn load(from: *const Self) -> __m256 {
+    unsafe fn load_bf16(self, from: *const bf16) -> __m256 {
         // One shuffle moves each value to the top of its lane; widening and shifting takes two.
-        const TO_TOP: [[i8; 4]; LANES] = {
-            let mut order = [[-1; 4]; LANES];
+        const TO_TOP: [[i8; 4]; 8] = {
+            let mut order = [[-1; 4]; 8];
             let mut lane = 0;
-            while lane < LANES {
+            while lane < 8 {
                 order[lane] = [-1, -1, 2 * lane as i8, 2 * lane as i8 + 1];
                 lane += 1;
             }
             order
         };
-        // SAFETY: the caller's contract.
+        // SAFETY: `self` and the caller's contract.
         unsafe {
             let both_halves = _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()));
             _mm256_castsi256_ps(_mm256_shuffle_epi8(both_halves, cast(TO_TOP)))
         }
     }
 
-    fn widen(self) -> f32 {
-        self.to_f32_const()
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn low_bits_to_exponent(bits: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(bits))) }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn zero_below(value: __m256, test: __m256, limit: f32) -> __m256 {
+            _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(test, _mm256_set1_ps(limit)), value)
+        }
+
+        fn largest(vector: __m256) -> f32 {
+            let [low, high]: [__m128; 2] = cast(vector);
+            let four = _mm_max_ps(low, high);
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn sum_each(vectors: [__m256; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let all = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            cast(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
+        }
     }
-}
-
-/// Up to eight values, followed by `fill`.
-#[inline]
-pub(super) fn padded(values: &[f32], fill: f32) -> __m256 {
-    let mut lanes = [fill; LANES];
-    lanes[..values.len()].copy_from_slice(values);
-    cast(lanes)
-}
-
-/// Stores as many lanes as `out` holds.
-#[inline]
-pub(super) fn store_first<const N: usize>(lanes: [f32; N], out: &mut [f32]) {
-    match <&mut [f32; N]>::try_from(&mut *out) {
-        Ok(whole) => *whole = lanes,
-        Err(_) => out.copy_from_slice(&lanes[..out.len()]),
-    }
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-pub(super) fn sum_lanes(vector: __m256) -> f32 {
-    let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
-    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-}
-
-/// Asks for the cache line `distance` bytes past `from`, which need not exist.
-#[inline]
-#[target_feature(enable = "avx2")]
-pub(super) fn prefetch<T>(from: *const T, distance: usize) {
-    _mm_prefetch::<_MM_HINT_T0>(from.cast::<i8>().wrapping_add(distance));
 }

@@ -1,0 +1,182 @@
+//! F32, F16 and BF16 weights times f32 activations, read as the file stores them.
+//!
+//! Each output has one partial sum per lane along its row, folded in one fixed order, so the shape
+//! of the register tile does not change a bit of it.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::{Lanes, Widen};
+use crate::kernels::isa::{FLOAT_ROWS, LINE_BYTES};
+use crate::kernels::tile::{Tile, store_first};
+
+const ROWS: usize = 4;
+/// Activations that stay in the level-1 cache while all rows pass by.
+const RESIDENT_VALUES: usize = 3840;
+
+type Sums<L, const TOKENS: usize> = [[<L as Lanes>::Vector; ROWS]; TOKENS];
+
+#[inline(always)]
+pub fn multiply<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+    let (columns, most_tokens) = (input.len() / out.rows(), if L::REGISTERS < 32 { 3 } else { 6 });
+    assert!(rows.iter().all(|row| row.len() == columns * size_of::<W>()));
+    if out.rows() == 1 {
+        return stream::<L, W>(lanes, rows, input, out);
+    }
+    // The rows to come are fetched a little before each tile, so that none waits for memory.
+    let tiles = out.rows().div_ceil(most_tokens) * (FLOAT_ROWS / ROWS);
+    let share = (FLOAT_ROWS * columns * size_of::<W>()).div_ceil(tiles * LINE_BYTES);
+    let mut upcoming = Upcoming { rows: &rows[out.columns()..], offset: 0, share };
+    for input in input.chunks(most_tokens * columns) {
+        let (out, upcoming) = (out.take_rows(most_tokens), &mut upcoming);
+        match out.rows() {
+            1 => band::<L, W, 1>(lanes, rows, input, upcoming, out),
+            2 => band::<L, W, 2>(lanes, rows, input, upcoming, out),
+            4 if most_tokens > 3 => band::<L, W, 4>(lanes, rows, input, upcoming, out),
+            5 if most_tokens > 3 => band::<L, W, 5>(lanes, rows, input, upcoming, out),
+            6 if most_tokens > 3 => band::<L, W, 6>(lanes, rows, input, upcoming, out),
+            _ => band::<L, W, 3>(lanes, rows, input, upcoming, out),
+        }
+    }
+}
+
+struct Upcoming<'a> {
+    rows: &'a [&'a [u8]],
+    offset: usize,
+    /// Cache lines for each tile.
+    share: usize,
+}
+
+impl Upcoming<'_> {
+    #[inline(always)]
+    fn fetch(&mut self, lanes: impl Lanes, lines: usize) {
+        for _ in 0..lines {
+            let Some(row) = self.rows.first() else { return };
+            lanes.prefetch(row.as_ptr().wrapping_add(self.offset));
+            self.offset += LINE_BYTES;
+            if self.offset >= row.len() {
+                (self.rows, self.offset) = (&self.rows[1..], 0);
+            }
+        }
+    }
+}
+
+/// Four rows from `first` on. Past the end the last is repeated, and its results are dropped.
+#[inline(always)]
+fn four<'a>(rows: &[&'a [u8]], first: usize) -> [&'a [u8]; ROWS] {
+    std::array::from_fn(|row| rows[(first + row).min(rows.len() - 1)])
+}
+
+/// One token, which waits only for memory: each row is read through while a later one is fetched.
+#[inline(always)]
+fn stream<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+    let (steps, line_steps) = (input.len() / L::COUNT, LINE_BYTES / size_of::<W>() / L::COUNT);
+    for first in (0..out.columns()).step_by(ROWS) {
+        let (rows, later) = (four(rows, first), four(rows, first + ROWS));
+        let mut sums = [[lanes.zero(); ROWS]];
+        for line in 0..steps / line_steps {
+            for row in later {
+                lanes.prefetch(row.as_ptr().wrapping_add(line * LINE_BYTES));
+            }
+            let steps = line * line_steps..(line + 1) * line_steps;
+            // SAFETY: `multiply` checked the rows, and the steps lie within the input.
+            sums = unsafe { accumulate::<L, W, 1>(lanes, rows, input, steps, sums) };
+        }
+        let rest = steps - steps % line_steps..steps;
+        // SAFETY: as above.
+        sums = unsafe { accumulate::<L, W, 1>(lanes, rows, input, rest, sums) };
+        finish::<L, W, 1>(lanes, rows, input, sums, out.take_columns(ROWS));
+    }
+}
+
+/// A few tokens by all rows.
+#[inline(always)]
+fn band<L: Lanes, W: Widen, const TOKENS: usize>(
+    lanes: L,
+    rows: &[&[u8]],
+    input: &[f32],
+    upcoming: &mut Upcoming<'_>,
+    mut out: Tile<'_>,
+) {
+    let (steps, tiles) = (input.len() / TOKENS / L::COUNT, out.columns().div_ceil(ROWS));
+    let blocks = input.len().div_ceil(RESIDENT_VALUES);
+    let (block_steps, lines) = (steps.div_ceil(blocks), upcoming.share.div_ceil(blocks));
+    let mut carried = [const { MaybeUninit::<Sums<L, TOKENS>>::uninit() }; FLOAT_ROWS / ROWS];
+    for block in 0..blocks {
+        for (tile, carried) in carried[..tiles].iter_mut().enumerate() {
+            upcoming.fetch(lanes, lines);
+            let rows = four(rows, tile * ROWS);
+            let steps = block * block_steps..steps.min((block + 1) * block_steps);
+            // SAFETY: every block but the last leaves its sums for the next; `multiply` checked
+            // the rows, and the steps lie within the input.
+            let sums = unsafe {
+                let sums =
+                    if block == 0 { [[lanes.zero(); ROWS]; TOKENS] } else { carried.assume_init() };
+                accumulate::<L, W, TOKENS>(lanes, rows, input, steps, sums)
+            };
+            if block + 1 < blocks {
+                carried.write(sums);
+            } else {
+                finish::<L, W, TOKENS>(lanes, rows, input, sums, out.take_columns(ROWS));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Each of the rows, and each token of the input, holds `steps.end` vectors.
+#[inline(always)]
+unsafe fn accumulate<L: Lanes, W: Widen, const TOKENS: usize>(
+    lanes: L,
+    rows: [&[u8]; ROWS],
+    input: &[f32],
+    steps: Range<usize>,
+    mut sums: Sums<L, TOKENS>,
+) -> Sums<L, TOKENS> {
+    let columns = input.len() / TOKENS;
+    for step in steps {
+        let column = step * L::COUNT;
+        let mut values = [lanes.zero(); TOKENS];
+        for (token, value) in values.iter_mut().enumerate() {
+            // SAFETY: the caller's contract.
+            *value = unsafe { f32::load(lanes, input.as_ptr().add(token * columns + column)) };
+        }
+        for (row, bytes) in rows.iter().enumerate() {
+            // SAFETY: the caller's contract.
+            let weights = unsafe { W::load(lanes, bytes.as_ptr().cast::<W>().add(column)) };
+            for (sums, value) in sums.iter_mut().zip(values) {
+                sums[row] = lanes.mul_add(weights, value, sums[row]);
+            }
+        }
+    }
+    sums
+}
+
+/// Folds the lanes, and adds the columns that fill no vector.
+#[inline(always)]
+fn finish<L: Lanes, W: Widen, const TOKENS: usize>(
+    lanes: L,
+    rows: [&[u8]; ROWS],
+    input: &[f32],
+    sums: Sums<L, TOKENS>,
+    mut out: Tile<'_>,
+) {
+    let columns = input.len() / TOKENS;
+    let whole = columns - columns % L::COUNT;
+    let mut totals = [[0.0; ROWS]; TOKENS];
+    for (totals, sums) in totals.iter_mut().zip(sums) {
+        *totals = lanes.sum_each(sums);
+    }
+    for column in whole..columns {
+        for (row, bytes) in rows.iter().enumerate() {
+            let bytes = &bytes[column * size_of::<W>()..][..size_of::<W>()];
+            let weight = bytemuck::pod_read_unaligned::<W>(bytes).widen();
+            for (token, totals) in totals.iter_mut().enumerate() {
+                totals[row] = weight.mul_add(input[token * columns + column], totals[row]);
+            }
+        }
+    }
+    for (token, totals) in totals.iter().enumerate() {
+        store_first(*totals, out.row(token));
+    }
+}

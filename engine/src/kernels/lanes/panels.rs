@@ -1,0 +1,123 @@
+//! The order in which the integer kernels walk their panels, and what they fetch ahead.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Lanes;
+use crate::blocks::{Block, GROUP};
+use crate::kernels::isa::{Int8Group, LINE_BYTES, TILE_TOKENS};
+use crate::kernels::panel::PANEL_ROWS;
+use crate::kernels::tile::{Tile, store_first};
+
+/// Decoding reads this many places at once: a core draws more from memory that way than from one.
+const STREAMS: usize = 4;
+const AHEAD_BYTES: usize = 1024;
+
+/// One token's outputs for one panel.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Sums([f32; PANEL_ROWS]);
+
+/// Thirty-two columns of a panel.
+#[derive(Clone, Copy, Default)]
+pub struct Group<'a> {
+    /// Of the block that the group is in.
+    pub header: &'a [u8],
+    pub runs: &'a [u8],
+    pub codes: &'a [u8],
+}
+
+/// An instruction set's int8 products.
+pub trait Dots: Lanes {
+    /// Adds each group's product with each token's input to that token's sums.
+    fn add_products<B: Block, const PANELS: usize>(
+        self,
+        groups: [Group<'_>; PANELS],
+        input: &[Int8Group],
+        sums: &mut [[Sums; PANELS]],
+    );
+}
+
+/// Several tokens take `PANELS` panels at once.
+#[inline(always)]
+pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
+    dots: D,
+    panels: &[u8],
+    input: &[Int8Group],
+    mut out: Tile<'_>,
+) {
+    let tokens = out.rows();
+    let panel_bytes = B::SCHEME.panel_bytes(input.len() / tokens * GROUP);
+    let panels = &panels[..out.columns().div_ceil(PANEL_ROWS) * panel_bytes];
+    if tokens == 1 {
+        let done = stream::<D, B, STREAMS>(dots, panels, input, out.row(0));
+        out.take_columns(done * PANEL_ROWS);
+        stream::<D, B, 1>(dots, &panels[done * panel_bytes..], input, out.row(0));
+        return;
+    }
+    let sums = &mut [[Sums::zeroed(); PANELS]; TILE_TOKENS][..tokens];
+    for panels in panels.chunks(PANELS * panel_bytes) {
+        for (index, input) in input.chunks_exact(tokens).enumerate() {
+            let mut groups = [Group::default(); PANELS];
+            for (panel, group) in groups.iter_mut().enumerate() {
+                // Past the end the last panel runs again, and the copy's results are dropped.
+                let panel = &panels[(panel * panel_bytes).min(panels.len() - panel_bytes)..];
+                *group = fetching_group::<B>(dots, panel, index, PANELS * panel_bytes);
+            }
+            dots.add_products::<B, PANELS>(groups, input, sums);
+        }
+        let mut out = out.take_columns(PANELS * PANEL_ROWS);
+        for (token, sums) in sums.iter_mut().enumerate() {
+            for (sums, out) in sums.iter_mut().zip(out.row(token).chunks_mut(PANEL_ROWS)) {
+                store_first(std::mem::replace(sums, Sums::zeroed()).0, out);
+            }
+        }
+    }
+}
+
+/// One token by as many panels as make `COUNT` equal runs. Returns how many that was.
+#[inline(always)]
+fn stream<D: Dots, B: Block, const COUNT: usize>(
+    dots: D,
+    panels: &[u8],
+    input: &[Int8Group],
+    out: &mut [f32],
+) -> usize {
+    let panel_bytes = B::SCHEME.panel_bytes(input.len() * GROUP);
+    let run = out.len().div_ceil(PANEL_ROWS) / COUNT;
+    for step in 0..run {
+        let mut sums = [[[Sums::zeroed()]]; COUNT];
+        for (index, input) in input.chunks_exact(1).enumerate() {
+            for (stream, sums) in sums.iter_mut().enumerate() {
+                let panel = &panels[(stream * run + step) * panel_bytes..];
+                let group = fetching_group::<B>(dots, panel, index, AHEAD_BYTES);
+                dots.add_products::<B, 1>([group], input, sums);
+            }
+        }
+        for (stream, [[sums]]) in sums.into_iter().enumerate() {
+            let out = &mut out[(stream * run + step) * PANEL_ROWS..];
+            let len = out.len().min(PANEL_ROWS);
+            store_first(sums.0, &mut out[..len]);
+        }
+    }
+    run * COUNT
+}
+
+/// Finds a group of a panel, and asks for as many bytes, `ahead` of it.
+#[inline(always)]
+fn fetching_group<B: Block>(
+    lanes: impl Lanes,
+    panel: &[u8],
+    index: usize,
+    ahead: usize,
+) -> Group<'_> {
+    let scheme = B::SCHEME;
+    let (block_bytes, groups) = (scheme.panel_block_bytes(), scheme.groups_per_block());
+    let block = &panel[index / groups * block_bytes..][..block_bytes];
+    let (header, rest) = block.split_at(scheme.header_bytes());
+    let group = &rest[index % groups * scheme.group_bytes()..][..scheme.group_bytes()];
+    for line in 0..(block_bytes / groups).div_ceil(LINE_BYTES) {
+        lanes.prefetch(group.as_ptr().wrapping_add(ahead + line * LINE_BYTES));
+    }
+    let (runs, codes) = group.split_at(scheme.run_bytes());
+    Group { header, runs, codes }
+}

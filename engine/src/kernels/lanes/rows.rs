@@ -1,0 +1,97 @@
+//! Operations on one token's row: normalisation and the exponentials.
+
+use super::Lanes;
+use crate::kernels::scalar::inverse_rms;
+
+/// The compiler vectorises this one.
+#[inline(always)]
+pub fn rms_norm(_: impl Lanes, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    let (whole, rest) = input.as_chunks::<16>();
+    let mut sums = [0.0; 16];
+    for values in whole {
+        for (sum, &value) in sums.iter_mut().zip(values) {
+            *sum = f64::from(value).mul_add(f64::from(value), *sum);
+        }
+    }
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            sums[lane] += sums[half + lane];
+        }
+    }
+    let squares = sums[0] + rest.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
+    let factor = inverse_rms(squares, input.len(), epsilon);
+    for ((out, value), weight) in out.iter_mut().zip(input).zip(weight) {
+        *out = value * factor * weight;
+    }
+}
+
+#[inline(always)]
+pub fn swiglu<L: Lanes>(lanes: L, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    let whole = out.len() - out.len() % L::COUNT;
+    let inputs = gate.chunks_exact(L::COUNT).zip(up.chunks_exact(L::COUNT));
+    for (out, (gate, up)) in out.chunks_exact_mut(L::COUNT).zip(inputs) {
+        lanes.store(lanes.mul(silu(lanes, lanes.load(gate)), lanes.load(up)), out);
+    }
+    if whole < out.len() {
+        let gate = silu(lanes, lanes.load_padded(&gate[whole..], 0.0));
+        lanes.store(lanes.mul(gate, lanes.load_padded(&up[whole..], 0.0)), &mut out[whole..]);
+    }
+}
+
+#[inline(always)]
+fn silu<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
+    let decay = exp(lanes, lanes.min(lanes.splat(88.0), lanes.mul(x, lanes.splat(-1.0))));
+    lanes.div(x, lanes.add(lanes.splat(1.0), decay))
+}
+
+#[inline(always)]
+pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
+    let (whole, rest) = scores.split_at_mut(scores.len() - scores.len() % L::COUNT);
+    let last = match rest.is_empty() {
+        true => lanes.splat(f32::NEG_INFINITY),
+        false => lanes.load_padded(rest, f32::NEG_INFINITY),
+    };
+    let mut peaks = last;
+    for scores in whole.chunks_exact(L::COUNT) {
+        peaks = lanes.max(lanes.load(scores), peaks);
+    }
+    let peak = lanes.largest(peaks);
+    let (shift, mut sums) = (lanes.splat(-peak), lanes.zero());
+    for scores in whole.chunks_exact_mut(L::COUNT) {
+        let weights = exp(lanes, lanes.add(lanes.load(scores), shift));
+        sums = lanes.add(sums, weights);
+        lanes.store(weights, scores);
+    }
+    if !rest.is_empty() {
+        let weights = exp(lanes, lanes.add(last, shift));
+        sums = lanes.add(sums, weights);
+        lanes.store(weights, rest);
+    }
+    (peak, lanes.sum_each([sums; 4])[0])
+}
+
+/// `e^x` to about one unit in the last place, for `x` up to 88.
+///
+/// It is zero below −64: such weights change no f32 sum, and products of smaller ones would be
+/// subnormal, which some CPUs take a hundred times longer over.
+#[inline(always)]
+fn exp<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
+    const FLOOR: f32 = -64.0;
+    // Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // ln 2 in two parts, so that `x − n ln 2` loses nothing.
+    const LN_2_HIGH: f32 = std::f32::consts::LN_2;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let bounded = lanes.max(lanes.splat(FLOOR), x);
+    let biased =
+        lanes.mul_add(bounded, lanes.splat(std::f32::consts::LOG2_E), lanes.splat(ROUNDER));
+    let n = lanes.add(biased, lanes.splat(-ROUNDER));
+    let rest = lanes.mul_add(n, lanes.splat(-LN_2_HIGH), bounded);
+    let rest = lanes.mul_add(n, lanes.splat(-LN_2_LOW), rest);
+    let mut series = lanes.splat(1.0 / 5040.0);
+    for coefficient in TAYLOR {
+        series = lanes.mul_add(series, rest, lanes.splat(coefficient));
+    }
+    lanes.zero_below(lanes.mul(series, lanes.low_bits_to_exponent(biased)), x, FLOOR)
+}

@@ -1,0 +1,66 @@
+//! The limits that no kernel can pass.
+
+use std::hint::black_box;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::cold_bytes;
+use crate::error::Result;
+use crate::kernels::Kernels;
+use crate::kernels::team::Team;
+
+/// Each limit is the best of the trials that fit in this time.
+const TRIAL_TIME: Duration = Duration::from_millis(150);
+const ROUNDS: usize = 20_000;
+
+/// The most that some threads of this machine can do in a second.
+///
+/// ```
+/// use tokscope_engine::{Kernels, measure::Ceilings};
+///
+/// let ceilings = Ceilings::measure(Kernels::default(), 1)?;
+/// assert!(ceilings.read_bytes_per_s > 0.0);
+/// # Ok::<(), tokscope_engine::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Ceilings {
+    /// Bytes read from main memory.
+    pub read_bytes_per_s: f64,
+    /// Multiply-adds of f32 values in registers.
+    pub f32_macs_per_s: f64,
+    /// Multiply-adds of int8 values in registers.
+    pub int8_macs_per_s: f64,
+}
+
+impl Ceilings {
+    /// Measures with the instructions of a kernel set. It takes under a second, and eight times
+    /// the largest cache in memory (64 MiB to 1 GiB).
+    pub fn measure(Kernels(isa): Kernels, threads: usize) -> Result<Self> {
+        let team = Team::new(threads)?;
+        let memory = vec![1u8; cold_bytes()];
+        let pieces: Vec<_> = memory.chunks(memory.len() / (32 * threads)).collect();
+        Ok(Self {
+            read_bytes_per_s: best_rate(&team, pieces.len(), |piece| {
+                black_box(isa.read_through(pieces[piece]));
+                pieces[piece].len()
+            }),
+            f32_macs_per_s: best_rate(&team, 32 * threads, |_| isa.spin_f32(ROUNDS)),
+            int8_macs_per_s: best_rate(&team, 32 * threads, |_| isa.spin_int8(ROUNDS)),
+        })
+    }
+}
+
+/// `task` returns how much it did.
+fn best_rate(team: &Team, tasks: usize, task: impl Fn(usize) -> usize + Sync) -> f64 {
+    team.work(|crew| {
+        let (first_started, mut best) = (Instant::now(), 0.0f64);
+        while first_started.elapsed() < TRIAL_TIME || best == 0.0 {
+            let (started, done) = (Instant::now(), AtomicUsize::new(0));
+            crew.for_each(0..tasks, |index| _ = done.fetch_add(task(index), Relaxed));
+            best = best.max(done.into_inner() as f64 / started.elapsed().as_secs_f64());
+        }
+        best
+    })
+}
