@@ -22,10 +22,16 @@ from common import (
 QUANTS = ["F16", "BF16", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M", "Q4_0"]
 
 
-def perplexity(prefix: Path, model: Path, text: Path) -> float:
-    command = [prefix / "bin/llama-perplexity", "-m", model, "-f", text, "--no-escape"]
+def llama_perplexity(prefix: Path, model: Path, text: Path, *options: object) -> str:
+    command = [prefix / "bin/llama-perplexity", "-m", model, "-f", text, "--no-escape", *options]
     log = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
-    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log.stdout + log.stderr)[0])
+    return log.stdout + log.stderr
+
+
+def figure(log: str, name: str) -> tuple[float, float]:
+    """A value in llama-perplexity's log, and its uncertainty."""
+    value, error = re.findall(rf"{name}\s*[:=]\s*(-?[\d.]+)\s*(?:±|\+/-)\s*([\d.]+)", log)[-1]
+    return float(value), float(error)
 
 
 def build_adapter(prefix: Path, folder: Path) -> Path:
@@ -59,22 +65,31 @@ def main() -> int:
     arguments = parser.parse_args()
     tokscope, prefix, text = build(), arguments.prefix.resolve(), arguments.file
     base = model_file(tokscope, f"{arguments.model}:F16")
-    rows, passed = [], True
+    rows, divergences, passed = [], [], True
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         adapter, ours, theirs = build_adapter(prefix, folder), folder / "a.gguf", folder / "b.gguf"
+        logits = ["--kl-divergence-base", folder / "base.logits"]
+        llama_perplexity(prefix, base, text, *logits)
         for quant in arguments.quants.split(","):
             run(tokscope, "quantize", "-m", arguments.model, "-q", quant, "-o", ours)
             run(prefix / "bin/llama-quantize", base, theirs, quant)
             inspected = [run_json(tokscope, "inspect", "-m", file) for file in [ours, theirs]]
             same_types = inspected[0]["tensors"] == inspected[1]["tensors"]
-            of_ours, of_theirs = (perplexity(prefix, file, text) for file in [ours, theirs])
+            of_ours, _ = figure(llama_perplexity(prefix, ours, text), "PPL")
+            log = llama_perplexity(prefix, theirs, text, *logits, "--kl-divergence")
+            of_theirs, _ = figure(log, r"Mean PPL\(Q\)")
+            kl, kl_error = figure(log, r"Mean\s+KLD")
             evaluated = run_json(tokscope, "eval", "-m", theirs, "--base", base, "-f", text)
             figures = [of_ours, evaluated["perplexity"]]
             checks = verdicts(tokscope, adapter, theirs, folder)
             shown = [f"{value:.3f} ({value / of_theirs - 1:+.2%})" for value in figures]
             rows.append([quant, "yes" if same_types else "NO", f"{of_theirs:.3f}", *shown, *checks])
-            print(*rows[-1], file=sys.stderr)
+            ours_kl = f"{evaluated['kl_mean']:.5f} ± {evaluated['kl_mean_error']:.5f}"
+            divergences.append([quant, ours_kl, f"{kl:.5f} ± {kl_error:.5f}"])
+            print(*rows[-1], *divergences[-1], file=sys.stderr)
+            # Each side against its own F16 run; its log has six decimals.
+            passed &= evaluated["kl_mean"] <= kl + 2 * kl_error + 1e-6
             passed &= same_types and all(abs(value / of_theirs - 1) < 0.01 for value in figures)
             passed &= all(check.startswith("pass") for check in checks)
     header = [
@@ -90,7 +105,13 @@ def main() -> int:
         f"`scripts/check_llama_cpp.py` on {arguments.model}, with `{text.name}` as the text "
         f"({evaluated['tokens']} tokens scored). Percentages are against the third column."
     )
-    publish(arguments.output, f"# Against llama.cpp\n\n{method}\n\n{markdown_table(header, rows)}")
+    accuracy = (
+        "## KL divergence\n\nEach engine on llama-quantize's file, against its own run of the F16 "
+        "file: the mean in nats, and its standard error.\n\n"
+        + markdown_table(["type", "tokscope", "llama.cpp"], divergences)
+    )
+    table = markdown_table(header, rows)
+    publish(arguments.output, f"# Against llama.cpp\n\n{method}\n\n{table}\n{accuracy}")
     return 0 if passed else 1
 
 

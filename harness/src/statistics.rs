@@ -28,3 +28,38 @@ pub fn percentile(values: &[f64], share: f64) -> Option<f64> {
 pub fn median(values: &[f64]) -> Option<f64> {
     percentile(values, 0.5)
 }
+
+/// Two of the values that enclose their distribution's median with at least this confidence,
+/// whatever its shape. Too few values for that give their range.
+pub fn median_interval(values: &[f64], confidence: f64) -> Option<(f64, f64)> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let count = sorted.len();
+    // The number of values below the median is binomial. Logarithms keep large counts in range.
+    let mut log_chance = -(count as f64) * std::f64::consts::LN_2;
+    let (mut tail, mut dropped) = (log_chance.exp(), 0);
+    loop {
+        log_chance += ((count - dropped) as f64 / (dropped + 1) as f64).ln();
+        tail += log_chance.exp();
+        if 2.0 * tail > 1.0 - confidence {
+            return Some((*sorted.get(dropped)?, sorted[count - 1 - dropped]));
+        }
+        dropped += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn intervals_have_the_ranks_of_the_sign_test() {
+        // The lower rank is SciPy's `binom.ppf(0.025, count, 0.5)`, and at least 1.
+        for (count, rank) in [(1, 1), (5, 1), (8, 1), (9, 2), (20, 6), (100, 40), (2000, 956)] {
+            let values: Vec<f64> = (1..=count).rev().map(f64::from).collect();
+            let expected = (f64::from(rank), f64::from(count + 1 - rank));
+            assert_eq!(median_interval(&values, 0.95), Some(expected));
+        }
+        assert_eq!(median_interval(&[], 0.95), None);
+    }
+}

@@ -1,17 +1,19 @@
-//! One measurement. It has a process to itself, so its peak memory is its own and a crash is a row.
+//! One measurement: a model, a number of threads and a phase.
 
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
 use tokscope_engine::{Engine, EngineOptions};
 
 use super::machine;
+use super::profile::{self, Operation};
 use super::results::Phase;
 use crate::models::ModelSpec;
+
+const WARM_UP_TOKENS: usize = 512;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cell {
@@ -24,6 +26,8 @@ pub struct Cell {
     /// Tokens already in the cache.
     pub depth: usize,
     pub repetitions: usize,
+    /// Run once more, timing each operation.
+    pub profile: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -32,27 +36,26 @@ pub struct Measurement {
     pub samples: Vec<f64>,
     pub peak_rss_bytes: Option<usize>,
     pub warnings: Vec<String>,
+    pub profile: Vec<Operation>,
+    /// Which build of the peer this was.
+    pub build: Option<String>,
+}
+
+impl Measurement {
+    /// Adds a later measurement of the same cell.
+    pub fn absorb(&mut self, later: Self) {
+        self.samples.extend(later.samples);
+        self.peak_rss_bytes = self.peak_rss_bytes.max(later.peak_rss_bytes);
+        for warning in later.warnings {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
+        (self.profile, self.build) = (later.profile, later.build);
+    }
 }
 
 impl Cell {
-    pub fn run_in_own_process(&self) -> Result<Measurement> {
-        let mut command = Command::new(std::env::current_exe()?);
-        let output =
-            command.arg("cell").arg(serde_json::to_string(self)?).stdin(Stdio::null()).output()?;
-        if !output.status.success() {
-            let errors = String::from_utf8_lossy(&output.stderr);
-            match errors.lines().find_map(|line| line.strip_prefix("error: ")) {
-                Some(message) => bail!("{message}"),
-                None => bail!(
-                    "crashed ({}) {}",
-                    output.status,
-                    errors.trim().lines().next().unwrap_or_default()
-                ),
-            }
-        }
-        Ok(serde_json::from_slice(&output.stdout)?)
-    }
-
     /// As llama-bench does: random tokens, no sampling, and logits for the last token of each step.
     pub fn measure(&self) -> Result<Measurement> {
         let model = ModelSpec::parse(Some(&self.model.to_string_lossy()))?.locate()?.model;
@@ -93,8 +96,14 @@ impl Cell {
             );
             Ok(tokens.len() as f64 / started.elapsed().as_secs_f64())
         };
-        time(&timed[..timed.len().min(8 * step).min(128)])?;
+        time(&timed[..timed.len().min(8 * step).min(WARM_UP_TOKENS)])?;
         let samples = (0..self.repetitions).map(|_| time(timed)).collect::<Result<_>>()?;
-        Ok(Measurement { samples, peak_rss_bytes: machine::peak_rss_bytes(), warnings })
+        cache.truncate(self.depth);
+        let profile = match self.profile {
+            true => profile::measure(&mut engine, &mut cache, timed, step)?,
+            false => Vec::new(),
+        };
+        let peak_rss_bytes = machine::peak_rss_bytes(std::process::id());
+        Ok(Measurement { samples, peak_rss_bytes, warnings, profile, build: None })
     }
 }

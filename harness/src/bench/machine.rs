@@ -23,8 +23,7 @@ pub fn describe() -> String {
     )
 }
 
-pub fn peak_rss_bytes() -> Option<usize> {
-    Some(
-        proc_field("/proc/self/status", "VmHWM")?.strip_suffix(" kB")?.parse::<usize>().ok()? << 10,
-    )
+pub fn peak_rss_bytes(process: u32) -> Option<usize> {
+    let peak = proc_field(&format!("/proc/{process}/status"), "VmHWM")?;
+    Some(peak.strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
 }

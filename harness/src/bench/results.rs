@@ -1,12 +1,17 @@
 //! What a sweep stores: `results.json`.
 
 use serde::{Deserialize, Serialize};
+use tokscope_engine::measure::Ceilings;
 
 use super::cell::{Cell, Measurement};
+use super::limit::Resource;
 use super::machine;
-use crate::statistics::median;
+use super::profile::Operation;
+use crate::statistics::{median, median_interval};
 
 const OK: &str = "ok";
+pub const OURS: &str = "tokscope";
+pub const PEER: &str = "llama.cpp";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,7 +32,15 @@ pub struct Results {
     pub tokscope_version: String,
     pub command: String,
     pub machine: String,
+    pub ceilings: Vec<MachineCeilings>,
     pub rows: Vec<Row>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MachineCeilings {
+    pub threads: usize,
+    #[serde(flatten)]
+    pub ceilings: Ceilings,
 }
 
 impl Results {
@@ -40,6 +53,7 @@ impl Results {
             tokscope_version: env!("CARGO_PKG_VERSION").into(),
             command: ["tokscope".into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" "),
             machine: machine::describe(),
+            ceilings: Vec::new(),
             rows: Vec::new(),
         }
     }
@@ -62,6 +76,15 @@ pub struct Row {
     pub samples: Vec<f64>,
     pub peak_rss_bytes: Option<usize>,
     pub warnings: Vec<String>,
+    pub build: Option<String>,
+    /// What the machine's ceilings allow, and which of them sets it.
+    pub limit_tok_s: Option<f64>,
+    pub limited_by: Option<Resource>,
+    /// Our speed over the peer's, and its interval.
+    pub ratio: Option<f64>,
+    pub ratio_low: Option<f64>,
+    pub ratio_high: Option<f64>,
+    pub profile: Vec<Operation>,
 }
 
 impl Row {
@@ -72,9 +95,10 @@ impl Row {
         outcome: anyhow::Result<Measurement>,
     ) -> Self {
         let status = outcome.as_ref().map_or_else(|cause| format!("{cause:#}"), |_| OK.into());
-        let Measurement { samples, peak_rss_bytes, warnings } = outcome.unwrap_or_default();
+        let Measurement { samples, peak_rss_bytes, warnings, profile, build } =
+            outcome.unwrap_or_default();
         Self {
-            engine: "tokscope".into(),
+            engine: OURS.into(),
             board: "local".into(),
             model: model.into(),
             quant: quant.into(),
@@ -89,7 +113,22 @@ impl Row {
             samples,
             peak_rss_bytes,
             warnings,
+            build,
+            limit_tok_s: None,
+            limited_by: None,
+            ratio: None,
+            ratio_low: None,
+            ratio_high: None,
+            profile,
         }
+    }
+
+    /// The two rows' samples were taken in pairs.
+    pub fn compare_with(&mut self, peer: &Self) {
+        let pairs = self.samples.iter().zip(&peer.samples);
+        let ratios: Vec<f64> = pairs.map(|(ours, theirs)| ours / theirs).collect();
+        self.ratio = median(&ratios);
+        (self.ratio_low, self.ratio_high) = median_interval(&ratios, 0.95).unzip();
     }
 
     pub fn is_ok(&self) -> bool {

@@ -6,7 +6,7 @@ use tokscope_engine::EngineOptions;
 use super::Outcome;
 use super::options::{Arithmetic, within};
 use crate::bench::Sweep;
-use crate::bench::cell::Cell;
+use crate::bench::peer::Peer;
 use crate::bench::results::{Phase, Row};
 use crate::models::ModelSpec;
 use crate::{console, report, storage};
@@ -36,6 +36,12 @@ pub struct Arguments {
     /// Samples of each measurement
     #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = within(1..=100_000))]
     repetitions: usize,
+    /// Also measure llama.cpp, taking turns with it: llama-bench, or a program with its flags
+    #[arg(long, value_name = "LLAMA_BENCH")]
+    peer: Option<PathBuf>,
+    /// Also time each operation
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     arithmetic: Arithmetic,
     /// The folder for the results, the plots and index.html
@@ -89,6 +95,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         repetitions: arguments.repetitions,
         kernels: arguments.arithmetic.kernels.unwrap_or_default(),
         exact: arguments.arithmetic.exact,
+        profile: arguments.profile,
+        peer: arguments.peer.as_deref().map(Peer::new).transpose()?,
     };
     run_sweep(&sweep, &arguments.output)
 }
@@ -96,12 +104,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 pub fn run_sweep(sweep: &Sweep, folder: &Path) -> Result<Outcome> {
     storage::prepare_folder(folder)?;
     let results = sweep.run(folder)?;
-    console::print_line(report::sweep::table(&results.rows).to_terminal())?;
+    console::print_line(report::sweep::terminal(&results))?;
     console::note(format_args!("wrote {}", folder.join("index.html").display()));
     Ok(Outcome::passed_if(results.rows.iter().all(Row::is_ok)))
-}
-
-pub fn run_cell(json: &str) -> Result<Outcome> {
-    console::print_json(&serde_json::from_str::<Cell>(json)?.measure()?)?;
-    Ok(Outcome::Passed)
 }

@@ -76,6 +76,8 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
         repetitions: 5,
         kernels: options.kernels,
         exact: options.exact,
+        profile: false,
+        peer: None,
     };
     let swept = super::bench::run_sweep(&sweep, output)?;
     let pages = ["index.html", "verify/index.html", "planted-fault/index.html"]

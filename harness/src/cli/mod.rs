@@ -53,7 +53,7 @@ enum Command {
     Bench(bench::Arguments),
     /// One measurement of a sweep, which `bench` starts in a process of its own
     #[command(hide = true)]
-    Cell { json: String },
+    Worker { request: String },
 }
 
 /// The end of a job that could be done.
@@ -92,7 +92,9 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Verify(arguments) => verify::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
-        Command::Cell { json } => bench::run_cell(&json),
+        Command::Worker { request } => {
+            crate::bench::worker::answer(&request).map(|()| Outcome::Passed)
+        }
     }
 }
 

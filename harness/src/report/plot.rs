@@ -22,6 +22,9 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(120, 120, 120),
 ];
 
+/// The last of the colours.
+pub const GREY: usize = COLOURS.len() - 1;
+
 pub type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 pub fn colour(index: usize) -> RGBColor {

@@ -7,17 +7,21 @@ use tokscope_engine::AtomicFile;
 
 use super::page::{self, Part};
 use super::plot::{self, Bar};
-use super::table::{Table, markdown_text};
-use crate::bench::results::{Phase, Results, Row};
-use crate::console;
+use super::sweep_tables::{Section, sections};
+use super::table::markdown_text;
+use crate::bench::results::{OURS, Phase, Results, Row};
 
 pub fn write(results: &Results, folder: &Path) -> Result<()> {
     AtomicFile::write(&folder.join("results.json"), serde_json::to_string_pretty(results)? + "\n")?;
     AtomicFile::write(&folder.join("results.csv"), csv(&results.rows)?)?;
 
-    let (table, method) = (table(&results.rows), method(results));
-    let mut markdown = format!("# Speed\n\n{}\n\n{}", markdown_text(&method), table.to_markdown());
-    let mut parts = vec![Part::Text(method), Part::Table(table)];
+    let method = method(results);
+    let mut markdown = format!("# Speed\n\n{}\n", markdown_text(&method));
+    let mut parts = vec![Part::Text(method)];
+    for Section { title, note, table } in sections(results) {
+        markdown += &format!("\n## {title}\n\n{}\n\n{}", markdown_text(&note), table.to_markdown());
+        parts.extend([Part::Heading(title.into()), Part::Text(note), Part::Table(table)]);
+    }
     for phase in [Phase::Prefill, Phase::Decode] {
         let path = folder.join(format!("{phase}.svg"));
         let Some(svg) = chart(&results.rows, phase)? else {
@@ -34,43 +38,15 @@ pub fn write(results: &Results, folder: &Path) -> Result<()> {
 }
 
 fn method(results: &Results) -> String {
-    format!(
-        "tokscope {} on {}. Each figure is the median of its samples, after a warm-up, with their range beside it. Command: {}",
-        results.tokscope_version, results.machine, results.command
-    )
+    let Results { tokscope_version, machine, command, .. } = results;
+    format!("tokscope {tokscope_version} on {machine}. Command: {command}")
 }
 
-pub fn table(rows: &[Row]) -> Table {
-    let mut table = Table::new([
-        "model",
-        "quant",
-        "kernels",
-        "threads",
-        "phase",
-        "tokens",
-        "depth",
-        "tok/s",
-        "range",
-        "peak memory",
-        "remarks",
-    ]);
-    for row in rows {
-        let problem = Some(&row.status).filter(|_| !row.is_ok());
-        table.push([
-            row.model.clone(),
-            row.quant.clone(),
-            row.kernels.clone(),
-            row.threads.to_string(),
-            row.phase.to_string(),
-            row.tokens.to_string(),
-            row.depth.to_string(),
-            row.tok_s.map(|speed| format!("{speed:.1}")).unwrap_or_default(),
-            row.range().map(|(low, high)| format!("{low:.1} to {high:.1}")).unwrap_or_default(),
-            row.peak_rss_bytes.map(console::size).unwrap_or_default(),
-            problem.into_iter().chain(&row.warnings).cloned().collect::<Vec<_>>().join("; "),
-        ]);
-    }
-    table.without_empty_columns()
+pub fn terminal(results: &Results) -> String {
+    let sections = sections(results).into_iter();
+    let texts =
+        sections.map(|section| format!("{}\n{}", section.title, section.table.to_terminal()));
+    texts.collect::<Vec<_>>().join("\n\n")
 }
 
 fn csv(rows: &[Row]) -> Result<Vec<u8>> {
@@ -89,7 +65,8 @@ fn csv(rows: &[Row]) -> Result<Vec<u8>> {
     }
     let mut writer = csv::Writer::from_writer(Vec::new());
     for (index, row) in rows.iter().enumerate() {
-        let Value::Object(fields) = serde_json::to_value(row)? else { continue };
+        let Value::Object(mut fields) = serde_json::to_value(row)? else { continue };
+        fields.shift_remove("profile");
         if index == 0 {
             writer.write_record(fields.keys())?;
         }
@@ -105,7 +82,8 @@ fn chart(rows: &[Row], phase: Phase) -> Result<Option<String>> {
         let (Some(value), Some(range)) = (row.tok_s, row.range()) else { continue };
         let heading = format!("{}, {} tokens at depth {}", row.model, row.tokens, row.depth);
         let label = format!(
-            "{}, {} thread{}",
+            "{}{}, {} thread{}",
+            if row.engine == OURS { String::new() } else { format!("{} ", row.engine) },
             row.quant,
             row.threads,
             if row.threads == 1 { "" } else { "s" }
@@ -117,7 +95,10 @@ fn chart(rows: &[Row], phase: Phase) -> Result<Option<String>> {
             label,
             value,
             range,
-            colour: quants.iter().position(|quant| *quant == &row.quant).unwrap_or(0),
+            colour: match quants.iter().position(|quant| *quant == &row.quant) {
+                Some(index) if row.engine == OURS => index % plot::GREY,
+                _ => plot::GREY,
+            },
         };
         match groups.iter_mut().find(|(other, _)| *other == heading) {
             Some((_, bars)) => bars.push(bar),

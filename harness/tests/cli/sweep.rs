@@ -61,3 +61,95 @@ fn a_model_that_computes_nan_is_a_failed_row_and_the_sweep_goes_on() {
     );
     assert_eq!((rows.len(), &rows[1]["status"]), (2, &json!("ok")));
 }
+
+/// A stand-in for llama-bench that logs its arguments, and is twice as fast with `-fa 1`.
+#[cfg(unix)]
+fn write_peer(sandbox: &Sandbox, prologue: &str) {
+    use std::os::unix::fs::PermissionsExt;
+    let body = r#"
+        echo "$@" >> calls
+        depth=0
+        while [ $# -gt 1 ]; do
+            case $1 in -p) prompt=$2;; -n) new=$2;; -t) threads=$2;; -d) depth=$2;; -fa) flash=$2;; esac
+            shift 2
+        done
+        echo "[{\"build_commit\": \"abc123\", \"n_prompt\": $prompt, \"n_gen\": $new,
+            \"n_depth\": $depth, \"n_threads\": $threads, \"avg_ts\": $((50 + 50 * flash))}]"
+    "#;
+    sandbox.write("peer", format!("#!/bin/sh\n[ $1 = --help ] && exit\n{prologue}\n{body}"));
+    std::fs::set_permissions(sandbox.path("peer"), PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+#[test]
+#[cfg(unix)]
+fn the_peer_does_the_same_work_and_counts_at_its_better_setting() {
+    let sandbox = Sandbox::new();
+    write_peer(&sandbox, "");
+    let arguments = "bench -t 1 -p 9 -n 4 -d 3 -r 3 --peer peer -o out";
+    sandbox.run(&arguments.split(' ').collect::<Vec<_>>()).with_status(0);
+    let rows = rows(&sandbox);
+    assert_eq!(rows.len(), 4);
+    for [ours, theirs] in rows.as_chunks().0 {
+        assert_eq!(
+            json!([theirs["engine"], theirs["tok_s"], theirs["build"], theirs["phase"]]),
+            json!(["llama.cpp", 100.0, "abc123", ours["phase"]])
+        );
+        assert_eq!(ours["ratio"], ours["tok_s"].as_f64().unwrap() / 100.0);
+        assert!(ours["ratio_low"].as_f64() <= ours["ratio"].as_f64());
+        assert!(ours["ratio_high"].as_f64() >= ours["ratio"].as_f64());
+    }
+    let calls = sandbox.read("calls");
+    for work in ["-p 9 -n 0 -t 1 -r 1 -fa 0 -d 3", "-p 0 -n 4 -t 1 -r 1 -fa 1 -d 3"] {
+        assert_eq!(calls.matches(work).count(), 3, "{calls}");
+    }
+    assert!(sandbox.read("out/results.md").contains("abc123"));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_peer_that_fails_or_does_other_work_gives_no_ratio() {
+    let sandbox = Sandbox::new();
+    let bench = || {
+        sandbox.run(&[
+            "bench", "-t", "1", "-p", "0", "-n", "2", "-r", "1", "--peer", "peer", "-o", "out",
+        ])
+    };
+    bench().is_refused("install_peer.sh");
+    for (prologue, reason) in [
+        ("echo no such model >&2; exit 1", "no such model"),
+        ("echo '| a | table |'; exit", "not llama-bench's JSON"),
+        (r#"set -- "$@" -t 7"#, "other tests"),
+    ] {
+        write_peer(&sandbox, prologue);
+        bench().with_status(1);
+        let rows = rows(&sandbox);
+        assert_eq!(json!([rows[0]["status"], rows[0]["ratio"]]), json!(["ok", null]));
+        assert!(rows[1]["status"].as_str().unwrap().contains(reason), "{}", rows[1]);
+    }
+}
+
+#[test]
+fn the_profile_covers_the_pass_and_the_limit_follows_the_ceilings() {
+    let sandbox = Sandbox::new();
+    let model = crate::support::fixture("llama-biased");
+    sandbox
+        .run(&["bench", "-m", &model, "-t", "1", "-p", "0", "-n", "1", "--profile", "-o", "out"])
+        .with_status(0);
+    let results: Value = serde_json::from_str(&sandbox.read("out/results.json")).unwrap();
+    let row = &results["rows"][0];
+    let operations = row["profile"].as_array().unwrap().iter();
+    let names: Vec<_> = operations.map(|operation| operation["name"].as_str().unwrap()).collect();
+    let expected = "embed; norms; q, k, v; rope; attn; attn_out; residual sums; ffn_gate, ffn_up; \
+                    ffn_act; ffn_out; logits";
+    assert_eq!(names.join("; "), expected);
+
+    let bytes = std::fs::read(format!("{model}/model.safetensors")).unwrap();
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let read =
+        file.iter().filter(|(name, view)| view.shape().len() == 2 && !name.contains("embed"));
+    let bytes: f64 = read.map(|(_, view)| view.data().len() as f64).sum();
+    let ceiling = |name: &str| results["ceilings"][0][name].as_f64().unwrap();
+    let limit =
+        (ceiling("read_bytes_per_s") / bytes).min(ceiling("f32_macs_per_s") / (bytes / 2.0));
+    approx::assert_relative_eq!(row["limit_tok_s"].as_f64().unwrap(), limit, max_relative = 0.01);
+}
