@@ -85,19 +85,30 @@ pub(crate) fn attend(
     });
 }
 
-/// With few queries, each segment is a task of its own, so that every thread has work.
+/// With few queries, a task is a run of segments, so that every thread has work.
 fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>) {
     let isa = compute.isa;
     let mut partials: Vec<Vec<f32>> = tasks
         .iter()
         .map(|(queries, _)| vec![0.0; queries.segments() * queries.partial_len()])
         .collect();
-    let segments = tasks.iter().zip(&mut partials).flat_map(|((queries, _), partials)| {
-        let partials = partials.chunks_exact_mut(queries.partial_len()).enumerate();
-        partials.map(move |(segment, partial)| (queries, segment, partial))
-    });
-    compute.crew.for_each(segments, |(queries, segment, partial)| {
-        queries.attend_segment(isa, segment, partial);
+    let mut left: usize = tasks.iter().map(|(queries, _)| queries.segments()).sum();
+    let mut runs = Vec::new();
+    for ((queries, _), partials) in tasks.iter().zip(&mut partials) {
+        let (mut first, mut rest) = (0, &mut partials[..]);
+        while first < queries.segments() {
+            // Each segment fetches the next, so runs start long, and shorten to even out the finish.
+            let count = left.div_ceil(compute.crew.threads()).min(queries.segments() - first);
+            let run;
+            (run, rest) = rest.split_at_mut(count * queries.partial_len());
+            runs.push((queries, first, run));
+            (first, left) = (first + count, left - count);
+        }
+    }
+    compute.crew.for_each(runs.into_iter(), |(queries, first, run)| {
+        for (segment, partial) in (first..).zip(run.chunks_exact_mut(queries.partial_len())) {
+            queries.attend_segment(isa, segment, partial);
+        }
     });
     for ((queries, out), partials) in tasks.into_iter().zip(&mut partials) {
         let (merged, rest) = partials.split_at_mut(queries.partial_len());

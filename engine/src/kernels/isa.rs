@@ -3,14 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
+use super::tensor::Rows;
 use super::tile::Tile;
 use crate::blocks::{DType, GROUP};
 
 /// The most tokens that one call of a matrix kernel takes.
 pub(crate) const TILE_TOKENS: usize = 64;
-/// The most rows of float weights that one call takes: about half of a level-1 cache.
+/// Rows of float weights that are reused over the tokens: about half of a level-1 cache.
 pub(crate) const FLOAT_ROWS: usize = 16;
-pub(crate) const LINE_BYTES: usize = 64;
 
 /// Thirty-two activations rounded to int8.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -70,13 +70,12 @@ pub(crate) trait Isa: Send + Sync {
     /// group, then every token's second, and so on.
     fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>);
 
-    /// The same for rows of float weights, and an input of one token after another. Rows beyond
-    /// the width of `out` are the next call's, to be fetched meanwhile.
-    fn multiply_f32(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+    /// The same for rows of float weights, and an input of one token after another.
+    fn multiply_f32(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
 
-    fn multiply_f16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+    fn multiply_f16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
 
-    fn multiply_bf16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>);
+    fn multiply_bf16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
 
     fn mix_f32(&self, mix: Mix<'_, f32>);
 

@@ -8,7 +8,7 @@ use super::Compute;
 use super::buffer::Buffer;
 use super::isa::{FLOAT_ROWS, Int8Group, Isa, TILE_TOKENS};
 use super::panel::PANEL_ROWS;
-use super::tensor::Tensor;
+use super::tensor::{Rows, Tensor};
 use super::tile::Tile;
 use crate::blocks::{DType, GROUP};
 
@@ -57,7 +57,7 @@ pub(crate) fn multiply<const N: usize>(
             let mut band = out.take_rows(TILE_TOKENS);
             while band.columns() > 0 {
                 // Long tasks first keep memory streaming; short ones last even out the finish.
-                let share = work_left / (2 * compute.crew.threads() - 1);
+                let share = work_left / compute.crew.threads();
                 let rows = share.max(SMALLEST_TASK).div_ceil(input.len());
                 let first_row = weights.rows() - band.columns();
                 let out = band.take_columns(rows.next_multiple_of(PANEL_ROWS));
@@ -115,28 +115,21 @@ impl Task<'_> {
 
     fn run_floats(self, isa: &dyn Isa) {
         let Self { weights, first_row, input, mut out, .. } = self;
-        for first in (first_row..first_row + out.columns()).step_by(FLOAT_ROWS) {
-            let out = out.take_columns(FLOAT_ROWS);
-            let count = out.columns();
-            if weights.dtype().is_float() {
-                let rows: [&[u8]; 2 * FLOAT_ROWS] =
-                    std::array::from_fn(|row| weights.row((first + row).min(weights.rows() - 1)));
-                match weights.dtype() {
-                    DType::F16 => isa.multiply_f16(&rows, input, out),
-                    DType::BF16 => isa.multiply_bf16(&rows, input, out),
-                    _ => isa.multiply_f32(&rows, input, out),
-                }
-                continue;
-            }
-            DECODED_ROWS.with_borrow_mut(|decoded| {
-                let mut rows: [&[u8]; FLOAT_ROWS] = [&[]; FLOAT_ROWS];
-                let decoded = decoded.sized(count * weights.columns());
-                for (row, values) in decoded.chunks_exact_mut(weights.columns()).enumerate() {
-                    weights.read_row(first + row, values);
-                    rows[row] = bytemuck::cast_slice(values);
-                }
-                isa.multiply_f32(&rows[..count], input, out);
-            });
+        match weights.dtype() {
+            DType::F32 => return isa.multiply_f32(weights.rows_from(first_row), input, out),
+            DType::F16 => return isa.multiply_f16(weights.rows_from(first_row), input, out),
+            DType::BF16 => return isa.multiply_bf16(weights.rows_from(first_row), input, out),
+            _ => {}
         }
+        DECODED_ROWS.with_borrow_mut(|decoded| {
+            for first in (first_row..first_row + out.columns()).step_by(FLOAT_ROWS) {
+                let out = out.take_columns(FLOAT_ROWS);
+                let decoded = decoded.sized(out.columns() * weights.columns());
+                for (row, values) in (first..).zip(decoded.chunks_exact_mut(weights.columns())) {
+                    weights.read_row(row, values);
+                }
+                isa.multiply_f32(Rows::of_f32(decoded, weights.columns()), input, out);
+            }
+        });
     }
 }

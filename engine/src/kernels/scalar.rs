@@ -5,8 +5,10 @@ use std::hint::black_box;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::isa::{Int8Group, Isa, LINE_BYTES, Mix, TILE_TOKENS};
+use super::fetch::LINE_BYTES;
+use super::isa::{Int8Group, Isa, Mix, TILE_TOKENS};
 use super::panel::{PANEL_ROWS, read_lane};
+use super::tensor::Rows;
 use super::tile::Tile;
 use crate::blocks::{Block, DType, GROUP, Unpacked, half_value, with_block};
 
@@ -34,15 +36,15 @@ impl Isa for Scalar {
         with_block!(dtype, B => multiply_panels::<B>(panels, input, out), _ => unreachable!());
     }
 
-    fn multiply_f32(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>) {
+    fn multiply_f32(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
         multiply_floats(DType::F32, rows, input, out);
     }
 
-    fn multiply_f16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>) {
+    fn multiply_f16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
         multiply_floats(DType::F16, rows, input, out);
     }
 
-    fn multiply_bf16(&self, rows: &[&[u8]], input: &[f32], out: Tile<'_>) {
+    fn multiply_bf16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
         multiply_floats(DType::BF16, rows, input, out);
     }
 
@@ -101,10 +103,10 @@ pub(super) fn inverse_rms(squares: f64, len: usize, epsilon: f32) -> f32 {
     (squares / len as f64 + f64::from(epsilon)).sqrt().recip() as f32
 }
 
-fn multiply_floats(dtype: DType, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+fn multiply_floats(dtype: DType, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
     let mut weights = vec![0.0; input.len() / out.rows()];
-    for (index, row) in rows[..out.columns()].iter().enumerate() {
-        dtype.decode(row, &mut weights);
+    for index in 0..out.columns() {
+        dtype.decode(rows.get(index), &mut weights);
         for (token, input) in input.chunks_exact(weights.len()).enumerate() {
             out.row(token)[index] = dot(&weights, input);
         }

@@ -21,9 +21,39 @@ impl RowOrder {
             Self::Natural => row,
             Self::InterleavedHalves(head) => {
                 let channel = row % head;
-                row - channel + channel % (head / 2) * 2 + channel / (head / 2)
+                if channel < head / 2 { row + channel } else { row + channel + 1 - head }
             }
         }
+    }
+}
+
+/// A matrix's rows as stored, from some row on.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    bytes: &'a [u8],
+    row_bytes: usize,
+    order: RowOrder,
+    first: usize,
+    last: usize,
+}
+
+impl<'a> Rows<'a> {
+    pub fn of_f32(values: &'a [f32], columns: usize) -> Self {
+        let (bytes, last) = (bytemuck::cast_slice(values), values.len() / columns - 1);
+        Self {
+            bytes,
+            row_bytes: columns * size_of::<f32>(),
+            order: RowOrder::Natural,
+            first: 0,
+            last,
+        }
+    }
+
+    /// Past the matrix's end, its last row is repeated.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> &'a [u8] {
+        let stored = self.order.stored((self.first + index).min(self.last));
+        &self.bytes[stored * self.row_bytes..][..self.row_bytes]
     }
 }
 
@@ -110,6 +140,16 @@ impl Tensor {
     #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
         &self.data[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
+    }
+
+    pub(crate) fn rows_from(&self, first: usize) -> Rows<'_> {
+        Rows {
+            bytes: &self.data,
+            row_bytes: self.row_bytes,
+            order: self.order,
+            first,
+            last: self.rows - 1,
+        }
     }
 
     pub(crate) fn release(&self) {

@@ -57,8 +57,14 @@ impl<'a> Tile<'a> {
 /// Stores as many of the values as `out` holds.
 #[inline(always)]
 pub(super) fn store_first<const N: usize>(values: [f32; N], out: &mut [f32]) {
+    // Inlined, the two branches would be merged into one call of `memcpy`.
+    #[cold]
+    #[inline(never)]
+    fn store_part<const N: usize>(values: [f32; N], out: &mut [f32]) {
+        out.copy_from_slice(&values[..out.len()]);
+    }
     match <&mut [f32; N]>::try_from(&mut *out) {
         Ok(whole) => *whole = values,
-        Err(_) => out.copy_from_slice(&values[..out.len()]),
+        Err(_) => store_part(values, out),
     }
 }

@@ -58,7 +58,8 @@ impl Lanes for Ymm {
         fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
         fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
         fn low_bits_to_exponent(bits: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(bits))) }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn add_product(sum: __m256, a: __m256, b: __m256) -> __m256 { in_place(sum, a, b) }
 
         fn zero_below(value: __m256, test: __m256, limit: f32) -> __m256 {
             _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(test, _mm256_set1_ps(limit)), value)
@@ -79,4 +80,18 @@ impl Lanes for Ymm {
             cast(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
         }
     }
+}
+
+/// Given the intrinsic, the compiler picks forms that overwrite a factor, and then spills.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn in_place(mut sum: __m256, a: __m256, b: __m256) -> __m256 {
+    // SAFETY: the function has the feature, and the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vfmadd231ps {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }

@@ -13,6 +13,7 @@ use super::Zmm;
 use crate::blocks::{Block, GROUP, Scales};
 use crate::kernels::isa::Int8Group;
 use crate::kernels::lanes::panels::{Dots, Group, Sums};
+use crate::kernels::lanes::unrolled;
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEP_BYTES, STEPS};
 
 /// Eight independent sums: enough to hide the dot product's latency.
@@ -93,36 +94,54 @@ unsafe fn add_tile<B: Block, const PANELS: usize, const N: usize>(
     input: &[Int8Group; N],
     sums: &mut [[Sums; PANELS]; N],
 ) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        add_run::<B, PANELS, N>(weights, input, sums, 0);
+        if B::SCHEME.run_len() < GROUP {
+            add_run::<B, PANELS, N>(weights, input, sums, 1);
+        }
+    }
+}
+
+/// # Safety
+/// The CPU has AVX-512 F and VNNI.
+#[inline(always)]
+unsafe fn add_run<B: Block, const PANELS: usize, const N: usize>(
+    weights: &[Weights; PANELS],
+    input: &[Int8Group; N],
+    sums: &mut [[Sums; PANELS]; N],
+    run: usize,
+) {
     let (scheme, runs) = (B::SCHEME, GROUP / B::SCHEME.run_len());
     // SAFETY: the caller's contract.
     unsafe {
-        for run in 0..runs {
-            let mut totals = [[_mm512_setzero_si512(); PANELS]; N];
-            for (totals, input) in totals.iter_mut().zip(input) {
-                let correction = match (runs, run) {
-                    _ if scheme.zero == 0 && scheme.bits < 8 => 0,
-                    (1, _) => input.correction,
-                    (_, 0) => input.first_correction,
-                    _ => input.correction.wrapping_sub(input.first_correction),
-                };
-                *totals = [_mm512_set1_epi32(correction); PANELS];
-            }
-            for step in run * STEPS / runs..(run + 1) * STEPS / runs {
+        let mut totals = [[_mm512_setzero_si512(); PANELS]; N];
+        for (totals, input) in totals.iter_mut().zip(input) {
+            let correction = match (runs, run) {
+                _ if scheme.zero == 0 && scheme.bits < 8 => 0,
+                (1, _) => input.correction,
+                (_, 0) => input.first_correction,
+                _ => input.correction.wrapping_sub(input.first_correction),
+            };
+            *totals = [_mm512_set1_epi32(correction); PANELS];
+        }
+        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if step * runs / STEPS == run {
                 for (totals, input) in totals.iter_mut().zip(input) {
                     let four = _mm512_set1_epi32(cast(input.codes.as_chunks::<4>().0[step]));
                     for (total, weights) in totals.iter_mut().zip(weights) {
-                        *total = _mm512_dpbusd_epi32(*total, weights.steps[step], four);
+                        *total = dot_in_order(*total, weights.steps[step], four);
                     }
                 }
             }
-            for ((sums, totals), input) in sums.iter_mut().zip(totals).zip(input) {
-                for ((sum, total), weights) in sums.iter_mut().zip(totals).zip(weights) {
-                    let sum: &mut __m512 = cast_mut(sum);
-                    let scale = _mm512_mul_ps(weights.scales[run], _mm512_set1_ps(input.scale));
-                    *sum = _mm512_fmadd_ps(_mm512_cvtepi32_ps(total), scale, *sum);
-                    if scheme.scales == Scales::Per32WithMin {
-                        *sum = _mm512_fnmadd_ps(weights.min, _mm512_set1_ps(input.sum), *sum);
-                    }
+        });
+        for ((sums, totals), input) in sums.iter_mut().zip(totals).zip(input) {
+            for ((sum, total), weights) in sums.iter_mut().zip(totals).zip(weights) {
+                let sum: &mut __m512 = cast_mut(sum);
+                let scale = _mm512_mul_ps(weights.scales[run], _mm512_set1_ps(input.scale));
+                *sum = _mm512_fmadd_ps(_mm512_cvtepi32_ps(total), scale, *sum);
+                if scheme.scales == Scales::Per32WithMin {
+                    *sum = _mm512_fnmadd_ps(weights.min, _mm512_set1_ps(input.sum), *sum);
                 }
             }
         }
@@ -160,6 +179,20 @@ unsafe fn plane_bits(codes: &[u8], plane: Plane, step: usize) -> __m512i {
         let mask = _mm512_set1_epi8((plane.mask() << plane.low_bit) as i8);
         _mm512_and_si512(_mm512_rolv_epi32(packed, distance), mask)
     }
+}
+
+/// Given the intrinsic, the compiler reorders a tile's chains until they spill.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")]
+fn dot_in_order(mut total: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+    // SAFETY: the function has the feature, and the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpbusd {}, {}, {}", inout(zmm_reg) total, in(zmm_reg) unsigned, in(zmm_reg) signed,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    total
 }
 
 #[inline]

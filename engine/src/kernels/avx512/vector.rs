@@ -58,7 +58,6 @@ impl Lanes for Zmm {
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn low_bits_to_exponent(bits: __m512) -> __m512 { cast(_mm512_slli_epi32::<23>(cast(bits))) }
         fn largest(vector: __m512) -> f32 { _mm512_reduce_max_ps(vector) }
-        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn zero_below(value: __m512, test: __m512, limit: f32) -> __m512 {
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(test, _mm512_set1_ps(limit)), value)

@@ -3,21 +3,21 @@
 use std::hint::black_box;
 
 use super::Lanes;
-use crate::kernels::isa::LINE_BYTES;
+use crate::kernels::fetch::{LINE_BYTES, prefetch};
 
 /// Reads every cache line of `bytes`, as several interleaved streams: one alone leaves some CPUs'
 /// prefetchers idle.
 #[inline(always)]
-pub fn read_through<L: Lanes>(lanes: L, bytes: &[u8]) -> f32 {
+pub fn read_through(bytes: &[u8]) -> f32 {
     const STREAMS: usize = 4;
-    const AHEAD: usize = 2048;
+    const AHEAD: usize = 1024;
     let lines = bytes.as_chunks::<LINE_BYTES>().0;
     let stream_len = lines.len() / STREAMS;
     let mut sum = 0;
     for step in 0..stream_len {
         for stream in 0..STREAMS {
             let line = &lines[stream * stream_len + step];
-            lanes.prefetch(line.as_ptr().wrapping_add(AHEAD));
+            prefetch(line.as_ptr().wrapping_add(AHEAD));
             sum ^= line[0];
         }
     }

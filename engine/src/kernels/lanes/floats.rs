@@ -3,11 +3,14 @@
 //! Each output has one partial sum per lane along its row, folded in one fixed order, so the shape
 //! of the register tile does not change a bit of it.
 
+use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::{Lanes, Widen};
-use crate::kernels::isa::{FLOAT_ROWS, LINE_BYTES};
+use crate::kernels::fetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
+use crate::kernels::isa::FLOAT_ROWS;
+use crate::kernels::tensor::Rows;
 use crate::kernels::tile::{Tile, store_first};
 
 const ROWS: usize = 4;
@@ -17,12 +20,21 @@ const RESIDENT_VALUES: usize = 3840;
 type Sums<L, const TOKENS: usize> = [[<L as Lanes>::Vector; ROWS]; TOKENS];
 
 #[inline(always)]
-pub fn multiply<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
-    let (columns, most_tokens) = (input.len() / out.rows(), if L::REGISTERS < 32 { 3 } else { 6 });
-    assert!(rows.iter().all(|row| row.len() == columns * size_of::<W>()));
+pub fn multiply<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
+    assert_eq!(rows.get(0).len() * out.rows(), input.len() * size_of::<W>());
     if out.rows() == 1 {
         return stream::<L, W>(lanes, rows, input, out);
     }
+    for first in (0..out.columns()).step_by(FLOAT_ROWS) {
+        let rows: [_; 2 * FLOAT_ROWS] = from_fn(|row| rows.get(first + row));
+        reuse_rows::<L, W>(lanes, &rows, input, out.take_columns(FLOAT_ROWS));
+    }
+}
+
+/// All tokens by the first half of the rows.
+#[inline(always)]
+fn reuse_rows<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+    let (columns, most_tokens) = (input.len() / out.rows(), if L::REGISTERS < 32 { 3 } else { 6 });
     // The rows to come are fetched a little before each tile, so that none waits for memory.
     let tiles = out.rows().div_ceil(most_tokens) * (FLOAT_ROWS / ROWS);
     let share = (FLOAT_ROWS * columns * size_of::<W>()).div_ceil(tiles * LINE_BYTES);
@@ -49,10 +61,10 @@ struct Upcoming<'a> {
 
 impl Upcoming<'_> {
     #[inline(always)]
-    fn fetch(&mut self, lanes: impl Lanes, lines: usize) {
+    fn fetch(&mut self, lines: usize) {
         for _ in 0..lines {
             let Some(row) = self.rows.first() else { return };
-            lanes.prefetch(row.as_ptr().wrapping_add(self.offset));
+            prefetch(row.as_ptr().wrapping_add(self.offset));
             self.offset += LINE_BYTES;
             if self.offset >= row.len() {
                 (self.rows, self.offset) = (&self.rows[1..], 0);
@@ -61,31 +73,27 @@ impl Upcoming<'_> {
     }
 }
 
-/// Four rows from `first` on. Past the end the last is repeated, and its results are dropped.
+/// One token, which waits only for memory. That is fastest when read in order and without a pause,
+/// so the rows are taken one at a time.
 #[inline(always)]
-fn four<'a>(rows: &[&'a [u8]], first: usize) -> [&'a [u8]; ROWS] {
-    std::array::from_fn(|row| rows[(first + row).min(rows.len() - 1)])
-}
-
-/// One token, which waits only for memory: each row is read through while a later one is fetched.
-#[inline(always)]
-fn stream<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
+fn stream<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
     let (steps, line_steps) = (input.len() / L::COUNT, LINE_BYTES / size_of::<W>() / L::COUNT);
+    let lead = AHEAD_BYTES.div_ceil(rows.get(0).len());
     for first in (0..out.columns()).step_by(ROWS) {
-        let (rows, later) = (four(rows, first), four(rows, first + ROWS));
-        let mut sums = [[lanes.zero(); ROWS]];
-        for line in 0..steps / line_steps {
-            for row in later {
-                lanes.prefetch(row.as_ptr().wrapping_add(line * LINE_BYTES));
+        let (tile, mut sums) = (from_fn(|row| rows.get(first + row)), [[lanes.zero(); ROWS]]);
+        for (index, (&row, total)) in tile.iter().zip(&mut sums[0]).enumerate() {
+            let (later, mut sum) = (rows.get(first + index + lead), [[lanes.zero()]]);
+            for line in 0..steps / line_steps {
+                prefetch(later.as_ptr().wrapping_add(line * LINE_BYTES));
+                let steps = line * line_steps..(line + 1) * line_steps;
+                // SAFETY: `multiply` checked the rows' length, and the steps lie within the input.
+                sum = unsafe { accumulate::<L, W, 1, 1>(lanes, [row], input, steps, sum) };
             }
-            let steps = line * line_steps..(line + 1) * line_steps;
-            // SAFETY: `multiply` checked the rows, and the steps lie within the input.
-            sums = unsafe { accumulate::<L, W, 1>(lanes, rows, input, steps, sums) };
+            let rest = steps - steps % line_steps..steps;
+            // SAFETY: as above.
+            [[*total]] = unsafe { accumulate::<L, W, 1, 1>(lanes, [row], input, rest, sum) };
         }
-        let rest = steps - steps % line_steps..steps;
-        // SAFETY: as above.
-        sums = unsafe { accumulate::<L, W, 1>(lanes, rows, input, rest, sums) };
-        finish::<L, W, 1>(lanes, rows, input, sums, out.take_columns(ROWS));
+        finish::<L, W, 1>(lanes, tile, input, sums, out.take_columns(ROWS));
     }
 }
 
@@ -104,15 +112,15 @@ fn band<L: Lanes, W: Widen, const TOKENS: usize>(
     let mut carried = [const { MaybeUninit::<Sums<L, TOKENS>>::uninit() }; FLOAT_ROWS / ROWS];
     for block in 0..blocks {
         for (tile, carried) in carried[..tiles].iter_mut().enumerate() {
-            upcoming.fetch(lanes, lines);
-            let rows = four(rows, tile * ROWS);
+            upcoming.fetch(lines);
+            let rows = rows.as_chunks().0[tile];
             let steps = block * block_steps..steps.min((block + 1) * block_steps);
             // SAFETY: every block but the last leaves its sums for the next; `multiply` checked
             // the rows, and the steps lie within the input.
             let sums = unsafe {
                 let sums =
                     if block == 0 { [[lanes.zero(); ROWS]; TOKENS] } else { carried.assume_init() };
-                accumulate::<L, W, TOKENS>(lanes, rows, input, steps, sums)
+                accumulate::<L, W, ROWS, TOKENS>(lanes, rows, input, steps, sums)
             };
             if block + 1 < blocks {
                 carried.write(sums);
@@ -126,13 +134,13 @@ fn band<L: Lanes, W: Widen, const TOKENS: usize>(
 /// # Safety
 /// Each of the rows, and each token of the input, holds `steps.end` vectors.
 #[inline(always)]
-unsafe fn accumulate<L: Lanes, W: Widen, const TOKENS: usize>(
+unsafe fn accumulate<L: Lanes, W: Widen, const COUNT: usize, const TOKENS: usize>(
     lanes: L,
-    rows: [&[u8]; ROWS],
+    rows: [&[u8]; COUNT],
     input: &[f32],
     steps: Range<usize>,
-    mut sums: Sums<L, TOKENS>,
-) -> Sums<L, TOKENS> {
+    mut sums: [[L::Vector; COUNT]; TOKENS],
+) -> [[L::Vector; COUNT]; TOKENS] {
     let columns = input.len() / TOKENS;
     for step in steps {
         let column = step * L::COUNT;
@@ -145,7 +153,7 @@ unsafe fn accumulate<L: Lanes, W: Widen, const TOKENS: usize>(
             // SAFETY: the caller's contract.
             let weights = unsafe { W::load(lanes, bytes.as_ptr().cast::<W>().add(column)) };
             for (sums, value) in sums.iter_mut().zip(values) {
-                sums[row] = lanes.mul_add(weights, value, sums[row]);
+                sums[row] = lanes.add_product(sums[row], weights, value);
             }
         }
     }

@@ -1,7 +1,8 @@
 //! The products of attention. Each output is one chain of fused multiply-adds, in order.
 
 use super::{Lanes, Widen};
-use crate::kernels::isa::{LINE_BYTES, Mix, Strided};
+use crate::kernels::fetch::{LINE_BYTES, prefetch};
+use crate::kernels::isa::{Mix, Strided};
 
 const MOST_ROWS: usize = 6;
 
@@ -80,7 +81,7 @@ fn mix_tile<L: Lanes, T: Widen, const ROWS: usize, const VECTORS: usize>(
         let at = k * right.stride + column;
         for line in 0..(width * size_of::<T>()).div_ceil(LINE_BYTES) {
             let upcoming = band.upcoming.as_ptr().wrapping_add(at).cast::<u8>();
-            lanes.prefetch(upcoming.wrapping_add(line * LINE_BYTES));
+            prefetch(upcoming.wrapping_add(line * LINE_BYTES));
         }
         let mut values = [lanes.zero(); VECTORS];
         for (vector, value) in values.iter_mut().enumerate() {

@@ -38,6 +38,12 @@ pub(super) trait Lanes: Copy {
     /// `a × b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
+    /// `mul_add` for a sum that must stay in its register, in a loop that uses them all.
+    #[inline(always)]
+    fn add_product(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, sum)
+    }
+
     /// The larger; NaN where `b` is.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
@@ -54,9 +60,6 @@ pub(super) trait Lanes: Copy {
 
     /// Each vector's sum, which does not depend on its place among the four.
     fn sum_each(self, vectors: [Self::Vector; 4]) -> [f32; 4];
-
-    /// Asks for the cache line at `address`, which need not exist.
-    fn prefetch(self, address: *const u8);
 
     #[inline(always)]
     fn zero(self) -> Self::Vector {
@@ -152,15 +155,15 @@ pub(super) use with_features;
 macro_rules! vector_kernels {
     ($features:literal, $proof:ty) => {
         $crate::kernels::lanes::with_features! { $features, lanes: $proof;
-            fn multiply_f32(rows: &[&[u8]], input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
+            fn multiply_f32(rows: $crate::kernels::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
                 $crate::kernels::lanes::floats::multiply::<_, f32>(lanes, rows, input, out);
             }
 
-            fn multiply_f16(rows: &[&[u8]], input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
+            fn multiply_f16(rows: $crate::kernels::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
                 $crate::kernels::lanes::floats::multiply::<_, half::f16>(lanes, rows, input, out);
             }
 
-            fn multiply_bf16(rows: &[&[u8]], input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
+            fn multiply_bf16(rows: $crate::kernels::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
                 $crate::kernels::lanes::floats::multiply::<_, half::bf16>(lanes, rows, input, out);
             }
 
@@ -185,7 +188,7 @@ macro_rules! vector_kernels {
             }
 
             fn read_through(bytes: &[u8]) -> f32 {
-                $crate::kernels::lanes::ceilings::read_through(lanes, bytes)
+                $crate::kernels::lanes::ceilings::read_through(bytes)
             }
 
             fn spin_f32(rounds: usize) -> usize {
@@ -207,3 +210,13 @@ macro_rules! intrinsics {
     )*};
 }
 pub(super) use intrinsics;
+
+/// A loop that is unrolled whatever the compiler thinks of its size, so that arrays indexed by
+/// `$index` can live in registers.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal),*] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+pub(super) use unrolled;

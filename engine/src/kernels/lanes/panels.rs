@@ -4,13 +4,10 @@ use bytemuck::{Pod, Zeroable};
 
 use super::Lanes;
 use crate::blocks::{Block, GROUP};
-use crate::kernels::isa::{Int8Group, LINE_BYTES, TILE_TOKENS};
+use crate::kernels::fetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
+use crate::kernels::isa::{Int8Group, TILE_TOKENS};
 use crate::kernels::panel::PANEL_ROWS;
 use crate::kernels::tile::{Tile, store_first};
-
-/// Decoding reads this many places at once: a core draws more from memory that way than from one.
-const STREAMS: usize = 4;
-const AHEAD_BYTES: usize = 1024;
 
 /// One token's outputs for one panel.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -49,9 +46,14 @@ pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
     let panel_bytes = B::SCHEME.panel_bytes(input.len() / tokens * GROUP);
     let panels = &panels[..out.columns().div_ceil(PANEL_ROWS) * panel_bytes];
     if tokens == 1 {
-        let done = stream::<D, B, STREAMS>(dots, panels, input, out.row(0));
-        out.take_columns(done * PANEL_ROWS);
-        stream::<D, B, 1>(dots, &panels[done * panel_bytes..], input, out.row(0));
+        for (panel, out) in panels.chunks(panel_bytes).zip(out.row(0).chunks_mut(PANEL_ROWS)) {
+            let mut sums = [[Sums::zeroed()]];
+            for (index, input) in input.chunks_exact(1).enumerate() {
+                let group = fetching_group::<B>(panel, index, AHEAD_BYTES);
+                dots.add_products::<B, 1>([group], input, &mut sums);
+            }
+            store_first(sums[0][0].0, out);
+        }
         return;
     }
     let sums = &mut [[Sums::zeroed(); PANELS]; TILE_TOKENS][..tokens];
@@ -61,7 +63,7 @@ pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
             for (panel, group) in groups.iter_mut().enumerate() {
                 // Past the end the last panel runs again, and the copy's results are dropped.
                 let panel = &panels[(panel * panel_bytes).min(panels.len() - panel_bytes)..];
-                *group = fetching_group::<B>(dots, panel, index, PANELS * panel_bytes);
+                *group = fetching_group::<B>(panel, index, PANELS * panel_bytes);
             }
             dots.add_products::<B, PANELS>(groups, input, sums);
         }
@@ -74,49 +76,16 @@ pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
     }
 }
 
-/// One token by as many panels as make `COUNT` equal runs. Returns how many that was.
-#[inline(always)]
-fn stream<D: Dots, B: Block, const COUNT: usize>(
-    dots: D,
-    panels: &[u8],
-    input: &[Int8Group],
-    out: &mut [f32],
-) -> usize {
-    let panel_bytes = B::SCHEME.panel_bytes(input.len() * GROUP);
-    let run = out.len().div_ceil(PANEL_ROWS) / COUNT;
-    for step in 0..run {
-        let mut sums = [[[Sums::zeroed()]]; COUNT];
-        for (index, input) in input.chunks_exact(1).enumerate() {
-            for (stream, sums) in sums.iter_mut().enumerate() {
-                let panel = &panels[(stream * run + step) * panel_bytes..];
-                let group = fetching_group::<B>(dots, panel, index, AHEAD_BYTES);
-                dots.add_products::<B, 1>([group], input, sums);
-            }
-        }
-        for (stream, [[sums]]) in sums.into_iter().enumerate() {
-            let out = &mut out[(stream * run + step) * PANEL_ROWS..];
-            let len = out.len().min(PANEL_ROWS);
-            store_first(sums.0, &mut out[..len]);
-        }
-    }
-    run * COUNT
-}
-
 /// Finds a group of a panel, and asks for as many bytes, `ahead` of it.
 #[inline(always)]
-fn fetching_group<B: Block>(
-    lanes: impl Lanes,
-    panel: &[u8],
-    index: usize,
-    ahead: usize,
-) -> Group<'_> {
+fn fetching_group<B: Block>(panel: &[u8], index: usize, ahead: usize) -> Group<'_> {
     let scheme = B::SCHEME;
     let (block_bytes, groups) = (scheme.panel_block_bytes(), scheme.groups_per_block());
     let block = &panel[index / groups * block_bytes..][..block_bytes];
     let (header, rest) = block.split_at(scheme.header_bytes());
     let group = &rest[index % groups * scheme.group_bytes()..][..scheme.group_bytes()];
     for line in 0..(block_bytes / groups).div_ceil(LINE_BYTES) {
-        lanes.prefetch(group.as_ptr().wrapping_add(ahead + line * LINE_BYTES));
+        prefetch(group.as_ptr().wrapping_add(ahead + line * LINE_BYTES));
     }
     let (runs, codes) = group.split_at(scheme.run_bytes());
     Group { header, runs, codes }

@@ -1,0 +1,18 @@
+//! Brings memory into the caches before it is needed.
+#![allow(unsafe_code)]
+
+pub(crate) const LINE_BYTES: usize = 64;
+/// How far decoding fetches ahead: about what memory delivers while one request is under way.
+pub(crate) const AHEAD_BYTES: usize = 4096;
+
+/// Asks for the cache line at `address`, which need not exist.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, which never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
