@@ -68,7 +68,7 @@ fn mistakes_are_status_2_with_the_fix() {
         (&["bench", "-p", "0", "-n", "0", "-o", "b"], "nothing to measure"),
         (&["eval"], "--base"),
     ] {
-        sandbox.run(arguments).is_refused(reason);
+        sandbox.run(arguments).refused_for(reason);
     }
     assert!(!sandbox.path("t").exists());
 }
@@ -82,7 +82,7 @@ fn quantize_writes_a_file_that_inspect_describes_and_never_replaces_its_source()
     assert_eq!(found["memory"]["kv_bytes_per_token"], 2 * 2 * 64 * 2);
     sandbox
         .run(&["quantize", "-m", "new folder/m.gguf", "-q", "Q4_0", "-o", "new folder/./m.gguf"])
-        .is_refused("is an input");
+        .refused_for("is an input");
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn trace_writes_the_chosen_hooks_as_plain_safetensors() {
     let sandbox = Sandbox::new();
     sandbox
         .run(&["trace", "-p", "Once upon", "--hooks", "*.{q,k},", "-o", "t"])
-        .is_refused("matches no hook");
+        .refused_for("matches no hook");
     sandbox
         .run(&[
             "trace",

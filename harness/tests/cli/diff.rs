@@ -84,10 +84,10 @@ fn traces_that_cannot_be_compared_are_status_2() {
         let mut trace = Edited::of(TRACE);
         change(&mut trace);
         trace.save(&sandbox, "bad");
-        sandbox.run(&["diff", &fixture(TRACE), "bad"]).is_refused(reason);
+        sandbox.run(&["diff", &fixture(TRACE), "bad"]).refused_for(reason);
         sandbox
             .run(&["verify", "-m", &fixture("llama-biased"), "--reference", "bad"])
-            .is_refused("bad");
+            .refused_for("bad");
     };
     refused(&|trace| trace.hooks.clear(), "share no hook");
     refused(&|trace| trace.hooks.get_mut("logits").unwrap().truncate(11), "131 wide");
@@ -96,7 +96,7 @@ fn traces_that_cannot_be_compared_are_status_2() {
     refused(&|trace| drop(trace.metadata.insert("precision".into(), "fp4".into())), "--precision");
     refused(&|trace| trace.metadata.clear(), "not marked as a trace");
     sandbox.write("cut", &std::fs::read(fixture(TRACE)).unwrap()[..50_000]);
-    sandbox.run(&["diff", "cut", "cut"]).is_refused("cut short");
+    sandbox.run(&["diff", "cut", "cut"]).refused_for("cut short");
 }
 
 proptest! {

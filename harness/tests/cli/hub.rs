@@ -5,7 +5,7 @@ const REPOSITORY: &str = "hf/hub/models--owner--tiny";
 #[test]
 fn hub_ids_are_found_in_the_standard_cache() {
     let sandbox = Sandbox::new();
-    sandbox.run(&["inspect", "-m", "owner/tiny"]).is_refused("HF_HUB_OFFLINE");
+    sandbox.run(&["inspect", "-m", "owner/tiny"]).refused_for("HF_HUB_OFFLINE");
     sandbox.write(&format!("{REPOSITORY}/refs/main"), "abc");
     sandbox.copy_fixture("llama-odd", &format!("{REPOSITORY}/snapshots/abc"));
     assert_eq!(sandbox.json(&["inspect", "-m", "owner/tiny"], 0)["quant"], "F32");
@@ -72,7 +72,7 @@ mod download {
         };
         inspect("owner/tiny").with_status(0);
         inspect("owner/tiny").with_status(0);
-        inspect("owner/other").is_refused("owner/other: no such file or folder here");
+        inspect("owner/other").refused_for("owner/other: no such file or folder here");
         let downloads: Vec<_> =
             requests.try_iter().filter(|request| request.starts_with("GET /owner")).collect();
         assert_eq!(

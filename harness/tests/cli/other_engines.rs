@@ -24,15 +24,15 @@ fn a_folder_with_llama_cpps_names_and_channel_order_is_read() {
     }
     sandbox.write("dump/kq_mask.npy", "never opened");
     let verify = ["verify", "-m", &model, "--reference", "dump", "--names", "llama.cpp"];
-    sandbox.run(&verify).is_refused("no token ids");
-    sandbox.run(&verify[..5]).is_refused("--names");
+    sandbox.run(&verify).refused_for("no token ids");
+    sandbox.run(&verify[..5]).refused_for("--names");
 
     sandbox.write("dump/inp_tokens.npy", npy("<i8", "11,", bytemuck::cast_slice(&trace.tokens)));
     assert_eq!(sandbox.json(&verify, 0)["hooks"].as_array().unwrap().len(), 3);
     sandbox.json(&["diff", &fixture(TRACE), "dump", "--names", "llama.cpp", "--limit", "0"], 0);
 
     sandbox.write("dump/Kcur-0.npy", npy("<f4", "11, 48", &[0; 100]));
-    sandbox.run(&verify).is_refused("Kcur-0.npy: found 100 bytes");
+    sandbox.run(&verify).refused_for("Kcur-0.npy: found 100 bytes");
 }
 
 #[test]
@@ -59,6 +59,6 @@ fn a_safetensors_file_is_read_through_a_preset_or_a_name_map() {
         ("[]", "expected UTF-8 JSON"),
     ] {
         sandbox.write("map", map);
-        sandbox.run(&verify("map")).is_refused(reason);
+        sandbox.run(&verify("map")).refused_for(reason);
     }
 }

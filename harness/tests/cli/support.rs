@@ -78,7 +78,7 @@ impl Finished {
     }
 
     #[track_caller]
-    pub fn is_refused(self, reason: &str) {
+    pub fn refused_for(self, reason: &str) {
         assert!(
             self.status == 2 && self.out.is_empty() && self.errors.contains(reason),
             "{}: {}{}",

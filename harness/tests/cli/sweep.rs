@@ -114,7 +114,7 @@ fn a_peer_that_fails_or_does_other_work_gives_no_ratio() {
             "bench", "-t", "1", "-p", "0", "-n", "2", "-r", "1", "--peer", "peer", "-o", "out",
         ])
     };
-    bench().is_refused("install_peer.sh");
+    bench().refused_for("install_peer.sh");
     for (prologue, reason) in [
         ("echo no such model >&2; exit 1", "no such model"),
         ("echo '| a | table |'; exit", "not llama-bench's JSON"),

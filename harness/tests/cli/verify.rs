@@ -209,7 +209,7 @@ fn a_reference_from_other_weights_is_status_2_with_or_without_its_hash() {
     sandbox.run(&["quantize", "-q", "Q8_0", "-o", "q.gguf"]).with_status(0);
     for _ in 0..2 {
         trace.save(&sandbox, "t");
-        sandbox.run(&["verify", "-m", "q.gguf", "--reference", "t"]).is_refused("--weights");
+        sandbox.run(&["verify", "-m", "q.gguf", "--reference", "t"]).refused_for("--weights");
         trace.metadata.remove("weights_hash");
     }
 }
