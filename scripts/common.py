@@ -57,6 +57,7 @@ def markdown_table(header: list[str], rows: list[list[str]]) -> str:
 def publish(path: Path | None, text: str) -> None:
     print(text)
     if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".partial-{path.name}")
         partial.write_text(text)
         partial.replace(path)
