@@ -49,6 +49,11 @@
 #[cfg(target_endian = "big")]
 compile_error!("model files are read in place, which needs a little-endian CPU");
 
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!(
+    "tokscope maps whole models, which needs a 64-bit system; on a Raspberry Pi, install the 64-bit OS"
+);
+
 mod blocks;
 mod bytes;
 mod disk_cache;

@@ -12,6 +12,8 @@ use crate::console;
 use crate::statistics::{Estimate, percentile};
 use crate::trace::record::DEFAULT_CHUNK;
 
+pub static SAMPLE_TEXT: &str = include_str!("../embedded/sample.txt");
+pub const SHORTEST_CONTEXT: usize = 8;
 /// Text is tokenized in pieces of about this many bytes, since that takes 100 times its size.
 const PIECE_BYTES: usize = 1 << 16;
 

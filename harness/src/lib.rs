@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod board;
 #[doc(hidden)]
 pub mod cli;
 mod console;
@@ -13,14 +14,40 @@ mod eval;
 mod models;
 mod reference;
 mod report;
+mod sensors;
 mod statistics;
 mod storage;
 mod trace;
 mod verdict;
 mod verify;
+mod worker;
 
 pub use diff::diff;
 pub use tokscope_engine as engine;
 pub use trace::{Precision, Trace, TraceWriter};
 pub use verdict::{Check, Failure, Report};
 pub use verify::Verifier;
+
+/// The items in their order, each once.
+fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for item in items {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+    }
+    kept
+}
+
+/// The engine's defaults, but for what was asked.
+fn engine_options(
+    threads: Option<usize>,
+    kernels: Option<&str>,
+    exact: bool,
+) -> anyhow::Result<engine::EngineOptions> {
+    let mut options = engine::EngineOptions::default();
+    options.threads = threads.unwrap_or(options.threads);
+    options.kernels = kernels.map_or(Ok(options.kernels), str::parse)?;
+    options.exact = exact;
+    Ok(options)
+}

@@ -1,5 +1,7 @@
 //! Where the harness keeps derived files.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
@@ -64,4 +66,38 @@ pub fn refuse_overwriting<'a>(
         output.display()
     );
     Ok(())
+}
+
+pub fn hash_file(path: &Path) -> Result<String> {
+    let hash = || {
+        // Opening a pipe would block for ever.
+        anyhow::ensure!(
+            path.metadata()?.is_file(),
+            "found a folder, pipe or device, expected a file"
+        );
+        let (mut file, mut hasher) = (File::open(path)?, xxhash_rust::xxh3::Xxh3::new());
+        let mut piece = vec![0; 1 << 18];
+        while let count @ 1.. = file.read(&mut piece)? {
+            hasher.update(&piece[..count]);
+        }
+        Ok(format!("{:032x}", hasher.digest128()))
+    };
+    hash().with_context(|| path.display().to_string())
+}
+
+/// A text file of at most `limit` bytes, without its byte-order mark.
+pub fn read_text(path: &Path, limit: usize) -> Result<String> {
+    let (bytes, name) = (tokscope_engine::Bytes::map(path)?, path.display());
+    let [size, most] = [bytes.len(), limit].map(console::size);
+    anyhow::ensure!(
+        bytes.len() <= limit,
+        "{name}: found {size}, expected at most {most}; is it the right file?"
+    );
+    let text = str::from_utf8(&bytes).map_err(|cause| {
+        anyhow::anyhow!(
+            "{name}: byte {} is not UTF-8 text; save the file as UTF-8",
+            cause.valid_up_to()
+        )
+    })?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).to_owned())
 }

@@ -9,9 +9,11 @@ pub(crate) mod buffer;
 pub(crate) mod fetch;
 pub(crate) mod isa;
 pub(crate) mod kv;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod lanes;
 pub(crate) mod matmul;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub(crate) mod panel;
 mod scalar;
 pub(crate) mod team;
@@ -44,6 +46,12 @@ impl Kernels {
             avx512::Avx512::detect(),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect(),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::i8mm(),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::dotprod(),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::plain(),
             Some(&scalar::Scalar),
         ];
         sets.into_iter().flatten().map(Self).collect()

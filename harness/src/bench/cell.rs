@@ -1,40 +1,95 @@
 //! One measurement: a model, a number of threads and a phase.
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
-use tokscope_engine::{Engine, EngineOptions};
+use tokscope_engine::{Engine, EngineOptions, KvCache, Model};
 
-use super::machine;
 use super::profile::{self, Operation};
 use super::results::Phase;
-use crate::models::ModelSpec;
+use crate::models::{self, ModelSpec};
+use crate::sensors::Conditions;
+use crate::sensors::judge::Judge;
+use crate::sensors::linux::Linux;
+use crate::verify;
 
 const WARM_UP_TOKENS: usize = 512;
+const MOST_RETRIES: usize = 3;
+/// The program and its buffers, roughly.
+const OVERHEAD_BYTES: usize = 24 << 20;
+
+/// What all cells of a sweep share.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Method {
+    pub exact: bool,
+    pub repetitions: usize,
+    /// Run once more, timing each operation.
+    pub profile: bool,
+    pub time_limit_seconds: u64,
+    /// The most that a cell waits for the board to cool, on top of its time limit.
+    pub cooling_seconds: u64,
+}
+
+impl Default for Method {
+    fn default() -> Self {
+        Self {
+            exact: false,
+            repetitions: 5,
+            profile: false,
+            time_limit_seconds: 1800,
+            cooling_seconds: 120,
+        }
+    }
+}
+
+impl Method {
+    pub fn time_limit(&self) -> Duration {
+        Duration::from_secs(self.time_limit_seconds)
+    }
+
+    pub fn cooling(&self) -> Duration {
+        Duration::from_secs(self.cooling_seconds)
+    }
+
+    pub fn judge(&self) -> Judge {
+        Judge::new(self.cooling(), self.repetitions.min(MOST_RETRIES))
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cell {
     pub model: PathBuf,
     pub kernels: String,
-    pub exact: bool,
     pub threads: usize,
     pub phase: Phase,
     pub tokens: usize,
     /// Tokens already in the cache.
     pub depth: usize,
-    pub repetitions: usize,
-    /// Run once more, timing each operation.
-    pub profile: bool,
+    pub method: Method,
+    /// Off only for the later turns of a contest.
+    pub check: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Sample {
+    pub tok_s: f64,
+    /// Each call of the engine: the whole prompt, or one token.
+    pub step_seconds: Vec<f64>,
+    pub major_faults: Option<u64>,
+    pub conditions: Conditions,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Measurement {
-    /// Tokens a second.
-    pub samples: Vec<f64>,
+    pub samples: Vec<Sample>,
+    /// Doubtful samples that were taken again.
+    pub retried: usize,
+    pub load_seconds: Option<f64>,
     pub peak_rss_bytes: Option<usize>,
+    pub io_bound: bool,
     pub warnings: Vec<String>,
     pub profile: Vec<Operation>,
     /// Which build of the peer this was.
@@ -45,65 +100,134 @@ impl Measurement {
     /// Adds a later measurement of the same cell.
     pub fn absorb(&mut self, later: Self) {
         self.samples.extend(later.samples);
+        self.retried += later.retried;
         self.peak_rss_bytes = self.peak_rss_bytes.max(later.peak_rss_bytes);
+        self.io_bound |= later.io_bound;
         for warning in later.warnings {
             if !self.warnings.contains(&warning) {
                 self.warnings.push(warning);
             }
         }
-        (self.profile, self.build) = (later.profile, later.build);
+        (self.load_seconds, self.profile, self.build) =
+            (later.load_seconds, later.profile, later.build);
     }
+
+    pub fn speeds(&self) -> Vec<f64> {
+        self.samples.iter().map(|sample| sample.tok_s).collect()
+    }
+}
+
+/// To run without reading the weights from disk again and again.
+pub fn memory_needed(model: &Model, tokens: usize, exact: bool) -> usize {
+    let cache = models::kv_bytes_per_token(model.config()) * tokens * if exact { 2 } else { 1 };
+    models::weight_bytes(model) + cache + OVERHEAD_BYTES
 }
 
 impl Cell {
     /// As llama-bench does: random tokens, no sampling, and logits for the last token of each step.
     pub fn measure(&self) -> Result<Measurement> {
-        let model = ModelSpec::parse(Some(&self.model.to_string_lossy()))?.locate()?.model;
-        let mut options = EngineOptions::default();
-        (options.threads, options.kernels, options.exact) =
-            (self.threads, self.kernels.parse()?, self.exact);
-        let mut engine = Engine::new(&model, &options)?;
-        let mut warnings = engine.warnings().to_vec();
-        let (config, total) = (model.config(), self.depth + self.tokens);
-        if total > config.context_length {
-            warnings.push(format!(
-                "{total} tokens exceed the model's context of {}",
-                config.context_length
-            ));
-        }
-        if self.threads > EngineOptions::default().threads {
-            warnings.push("more threads than cores".into());
-        }
+        let (linux, started) = (Linux::default(), Instant::now());
+        let memory = linux.available_memory();
+        let mut engine = self.engine()?;
+        let (model, total) = (engine.model().clone(), self.depth + self.tokens);
+        let mut found = Measurement {
+            load_seconds: Some(started.elapsed().as_secs_f64()),
+            io_bound: memory
+                .is_some_and(|free| memory_needed(&model, total, self.method.exact) > free),
+            ..Measurement::default()
+        };
+        found.warnings = self.warnings(&engine, found.io_bound);
 
         let mut random = rand_pcg::Pcg64::seed_from_u64(0);
         let tokens: Vec<u32> =
-            (0..total).map(|_| random.random_range(0..config.vocab_size as u32)).collect();
+            (0..total).map(|_| random.random_range(0..model.config().vocab_size as u32)).collect();
         let (past, timed) = tokens.split_at(self.depth);
         let mut cache = engine.new_cache().with_limit(total);
         if !past.is_empty() {
             engine.forward(&mut cache, past)?;
         }
-        let step = if self.phase == Phase::Prefill { timed.len() } else { 1 };
-        let mut time = |tokens: &[u32]| {
-            cache.truncate(self.depth);
-            let (started, mut probe) = (Instant::now(), 0.0);
-            for tokens in tokens.chunks(step) {
-                probe += engine.forward(&mut cache, tokens)?[0];
+        let warm_up = timed.len().min(8 * self.step()).min(WARM_UP_TOKENS);
+        self.sample(&mut engine, &mut cache, &timed[..warm_up], found.io_bound)?;
+
+        // A slow board gives fewer samples rather than none, and keeps time for the check.
+        let has_time = || started.elapsed() < self.method.time_limit() / 2;
+        let mut judge = self.method.judge();
+        while found.samples.len() < self.method.repetitions {
+            if !found.samples.is_empty() && !has_time() {
+                found
+                    .warnings
+                    .push(format!("the time limit allowed only {} samples", found.samples.len()));
+                break;
             }
+            let take = || self.sample(&mut engine, &mut cache, timed, found.io_bound);
+            let (sample, conditions) = judge.sample(take, || has_time() && !found.io_bound)?;
+            found.samples.push(Sample { conditions, ..sample });
+        }
+        found.retried = judge.retried;
+        if self.method.profile {
+            cache.truncate(self.depth);
+            found.profile = profile::measure(&mut engine, &mut cache, timed, self.step())?;
+        }
+        // Before the check, which also maps the weights as the file has them.
+        found.peak_rss_bytes = linux.peak_rss_bytes(std::process::id());
+        drop(cache);
+        if self.check {
+            verify::spot_check(&mut engine)?;
+        }
+        Ok(found)
+    }
+
+    fn engine(&self) -> Result<Engine> {
+        let model = ModelSpec::parse(Some(&self.model.to_string_lossy()))?.locate()?.model;
+        let options =
+            crate::engine_options(Some(self.threads), Some(&self.kernels), self.method.exact)?;
+        Ok(Engine::new(&model, &options)?)
+    }
+
+    fn warnings(&self, engine: &Engine, io_bound: bool) -> Vec<String> {
+        let (total, context) = (self.depth + self.tokens, engine.model().config().context_length);
+        let own = [
+            (total > context)
+                .then(|| format!("{total} tokens exceed the model's context of {context}")),
+            (self.threads > EngineOptions::default().threads)
+                .then(|| "more threads than cores".into()),
+            io_bound.then(|| "bound by I/O: the model does not fit in memory".into()),
+        ];
+        engine.warnings().iter().cloned().chain(own.into_iter().flatten()).collect()
+    }
+
+    fn step(&self) -> usize {
+        if self.phase == Phase::Prefill { self.tokens } else { 1 }
+    }
+
+    /// From disk a token can take a minute, so such a sample may end early.
+    fn sample(
+        &self,
+        engine: &mut Engine,
+        cache: &mut KvCache,
+        tokens: &[u32],
+        io_bound: bool,
+    ) -> Result<Sample> {
+        cache.truncate(self.depth);
+        let (faults, mut step_seconds) = (Linux::default().major_faults(), Vec::new());
+        let (started, mut previous) = (Instant::now(), Duration::ZERO);
+        for tokens in tokens.chunks(self.step()) {
+            let logits = engine.forward(cache, tokens)?;
             ensure!(
-                probe.is_finite(),
+                logits[0].is_finite(),
                 "the logits are not finite; `tokscope verify` finds where that starts"
             );
-            Ok(tokens.len() as f64 / started.elapsed().as_secs_f64())
-        };
-        time(&timed[..timed.len().min(8 * step).min(WARM_UP_TOKENS)])?;
-        let samples = (0..self.repetitions).map(|_| time(timed)).collect::<Result<_>>()?;
-        cache.truncate(self.depth);
-        let profile = match self.profile {
-            true => profile::measure(&mut engine, &mut cache, timed, step)?,
-            false => Vec::new(),
-        };
-        let peak_rss_bytes = machine::peak_rss_bytes(std::process::id());
-        Ok(Measurement { samples, peak_rss_bytes, warnings, profile, build: None })
+            let now = started.elapsed();
+            step_seconds.push((now - std::mem::replace(&mut previous, now)).as_secs_f64());
+            if io_bound && now > self.method.time_limit() / 8 {
+                break;
+            }
+        }
+        Ok(Sample {
+            tok_s: (cache.len() - self.depth) as f64 / previous.as_secs_f64(),
+            step_seconds,
+            major_faults: Linux::default().major_faults().zip(faults).map(|(now, then)| now - then),
+            conditions: Conditions::default(),
+        })
     }
 }

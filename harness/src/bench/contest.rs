@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::cell::{Cell, Measurement};
-use super::peer::Peer;
-use super::worker;
+use super::cell::{Cell, Measurement, Method};
+use crate::board::Link;
 use crate::statistics::median;
+use crate::worker::Request;
 
 pub struct Contest {
     pub ours: Result<Measurement>,
@@ -16,25 +16,30 @@ pub struct Contest {
     pub flash_attention: bool,
 }
 
-pub fn run(cell: &Cell, peer: &Peer, model: &Path) -> Contest {
-    let one_sample = Cell { repetitions: 1, ..cell.clone() };
+pub fn run(link: &Link<'_>, cell: &Cell, peer: &Path, peer_model: &Path) -> Contest {
+    let method = Method { repetitions: 1, ..cell.method };
     let mut sides: [Result<Measurement>; 3] = std::array::from_fn(|_| Ok(Measurement::default()));
-    for round in 0..cell.repetitions {
+    for round in 0..cell.method.repetitions {
         // Ours runs between the peer's two settings, which swap ends every round.
         for side in if round % 2 == 0 { [1, 0, 2] } else { [2, 0, 1] } {
             let Ok(so_far) = &mut sides[side] else { continue };
-            let sample = match side {
-                0 => worker::measure(&one_sample),
-                _ => peer.sample(model, cell, side == 2),
+            let cell = Cell { method, check: round == 0, ..cell.clone() };
+            let request = match side {
+                0 => Request::Measure(cell),
+                _ => Request::Peer {
+                    program: peer.into(),
+                    cell: Cell { model: peer_model.into(), ..cell },
+                    flash_attention: side == 2,
+                },
             };
-            match sample {
+            match link.ask(&request) {
                 Ok(sample) => so_far.absorb(sample),
                 Err(cause) => sides[side] = Err(cause),
             }
         }
     }
     let [ours, plain, flash] = sides;
-    let speed = |side: &Result<Measurement>| median(&side.as_ref().ok()?.samples);
+    let speed = |side: &Result<Measurement>| median(&side.as_ref().ok()?.speeds());
     let flash_attention = speed(&flash) > speed(&plain);
     let (mut theirs, other) = if flash_attention { (flash, plain) } else { (plain, flash) };
     if let (Ok(theirs), Err(cause)) = (&mut theirs, other) {

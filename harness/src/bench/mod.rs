@@ -1,115 +1,155 @@
-//! Sweeps models, quantizations and thread counts.
+//! Sweeps models, quantizations and thread counts over boards.
 
 pub mod cell;
 mod contest;
 pub mod limit;
-pub mod machine;
+pub mod llama_bench;
+pub mod merge;
 pub mod peer;
-mod process;
+pub mod plan;
+pub mod preview;
 pub mod profile;
 pub mod results;
-pub mod worker;
+mod runner;
+pub mod store;
+mod subject;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use tokscope_engine::Kernels;
+use anyhow::{Result, ensure};
 
-use crate::models::{Located, ModelSpec};
-use crate::{console, report};
-use cell::Cell;
-use peer::Peer;
-use results::{MachineCeilings, PEER, Phase, Results, Row};
+use crate::board::Board;
+use crate::models::ModelSpec;
+use cell::Method;
+use results::{Phase, Results};
+use runner::Runner;
+use store::Store;
+use subject::Subject;
+
+const MOST_CELLS: usize = 100_000;
 
 pub struct Sweep {
-    pub models: Vec<ModelSpec>,
-    pub threads: Vec<usize>,
+    pub targets: Vec<Target>,
     /// Each phase with its number of tokens.
     pub workloads: Vec<(Phase, usize)>,
     pub depths: Vec<usize>,
-    pub repetitions: usize,
-    pub kernels: Kernels,
-    pub exact: bool,
-    pub profile: bool,
-    pub peer: Option<Peer>,
+    pub method: Method,
+    pub divergence: bool,
+    /// Which part to run, from 1, and of how many.
+    pub shard: (usize, usize),
+}
+
+/// A board, and what to run on it.
+pub struct Target {
+    pub board: Board,
+    pub models: Vec<ModelSpec>,
+    /// Empty for all its cores.
+    pub threads: Vec<usize>,
+    pub kernels: Option<String>,
+    pub peer: Option<PathBuf>,
+    pub emulated: bool,
+    /// As the plan states it, for a dry run without the board.
+    pub memory_bytes: Option<usize>,
+}
+
+/// A cell, before its board has been asked about its cores and kernels.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    /// Its place in the whole sweep.
+    index: usize,
+    target: &'a Target,
+    spec: &'a ModelSpec,
+    threads: Option<usize>,
+    phase: Phase,
+    tokens: usize,
+    depth: usize,
+}
+
+impl Task<'_> {
+    fn subject<'s>(&self, subjects: &'s [Subject]) -> &'s Subject {
+        subjects.iter().find(|subject| subject.spec == *self.spec).expect("each model was located")
+    }
+
+    fn id(&self, subject: &Subject, method: Method) -> String {
+        let Target { board, kernels, peer, emulated, .. } = self.target;
+        let place =
+            (&board.name, board.ssh.as_ref().map(|ssh| ssh.host()), &board.launcher, emulated);
+        let model = (&subject.located.name, &subject.quant, &subject.source_id);
+        let work = (self.threads, self.phase, self.tokens, self.depth, kernels, peer);
+        let text = format!(
+            "{place:?} {model:?} {work:?} {:?}",
+            (method.exact, method.repetitions, method.profile)
+        );
+        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+    }
 }
 
 impl Sweep {
-    /// Runs every cell, rewriting the report in `folder` after each.
-    pub fn run(&self, folder: &Path) -> Result<Results> {
+    /// Runs every cell that `folder` does not hold yet, or with `fresh`, every cell.
+    pub fn run(&self, folder: &Path, fresh: bool) -> Result<Results> {
+        let store = Store::open(folder)?;
+        let tasks = self.tasks()?;
         // A model that cannot be had should stop the sweep now, not hours into it.
-        let models = self.models.iter().map(ModelSpec::locate).collect::<Result<Vec<_>>>()?;
-        let cells: Vec<_> = models
+        let mut subjects = subjects(&tasks)?;
+        subjects.iter_mut().filter(|_| self.divergence).for_each(Subject::measure_divergence);
+        let ids = tasks
             .iter()
-            .zip(&self.models)
-            .flat_map(|(model, spec)| self.cells(model).map(move |cell| (model, spec, cell)))
-            .collect();
-        let mut results = Results::new();
-        for &threads in &self.threads {
-            match worker::ceilings(threads) {
-                Ok(ceilings) => results.ceilings.push(MachineCeilings { threads, ceilings }),
-                Err(cause) => console::warn(format!("the machine's limits are unknown: {cause:#}")),
-            }
-        }
-        for (index, (model, spec, cell)) in cells.iter().enumerate() {
-            let quant = spec.quant().map_or_else(|| model.model.quant_label(), str::to_owned);
-            let mut rows = self.measure(model, &quant, cell)?;
-            let machine = results.ceilings.iter().find(|found| found.threads == cell.threads);
-            let limit = machine.map(|machine| limit::of(&model.model, cell, &machine.ceilings));
-            for row in &mut rows {
-                (row.limit_tok_s, row.limited_by) = limit.unzip();
-                let speed = row.tok_s.map(|speed| format!("{speed:.1} tok/s"));
-                console::note(format_args!(
-                    "[{}/{}] {}, {}, -t {}, {}: {}",
-                    index + 1,
-                    cells.len(),
-                    row.engine,
-                    model.title(),
-                    cell.threads,
-                    cell.phase,
-                    console::printable(speed.as_ref().unwrap_or(&row.status))
-                ));
-            }
-            results.rows.extend(rows);
-            report::sweep::write(&results, folder)?;
-        }
-        Ok(results)
+            .map(|task| (task.id(task.subject(&subjects), self.method), &task.target.board));
+        store.resume(ids, fresh)?;
+        let runner =
+            Runner { store: &store, subjects: &subjects, method: self.method, total: tasks.len() };
+        std::thread::scope(|scope| {
+            let boards = tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target));
+            let jobs: Vec<_> =
+                boards.map(|tasks| scope.spawn(|| runner.run_board(tasks))).collect();
+            jobs.into_iter().try_for_each(|job| {
+                job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })?;
+        store.finish()
     }
 
-    /// Our row, and the peer's if there is one.
-    fn measure(&self, model: &Located, quant: &str, cell: &Cell) -> Result<Vec<Row>> {
-        let row = |outcome| Row::new(&model.name, quant, cell, outcome);
-        let Some(peer) = &self.peer else { return Ok(vec![row(worker::measure(cell))]) };
-        if model.model.folder().is_some() {
-            let mut ours = row(worker::measure(cell));
-            ours.warnings.push("the peer reads only GGUF; add -q F16 to compare".into());
-            return Ok(vec![ours]);
-        }
-        let contest = contest::run(cell, peer, &model.path_on_disk()?);
-        let kernels = format!("-fa {}", u8::from(contest.flash_attention));
-        let theirs = Row { engine: PEER.into(), kernels, exact: false, ..row(contest.theirs) };
-        let mut ours = row(contest.ours);
-        ours.compare_with(&theirs);
-        Ok(vec![ours, theirs])
-    }
-
-    fn cells(&self, model: &Located) -> impl Iterator<Item = Cell> + use<> {
-        let mut cells = Vec::new();
-        for &threads in &self.threads {
-            for &depth in &self.depths {
-                cells.extend(self.workloads.iter().map(|&(phase, tokens)| Cell {
-                    model: model.argument().to_owned(),
-                    kernels: self.kernels.name().into(),
-                    exact: self.exact,
-                    threads,
-                    phase,
-                    tokens,
-                    depth,
-                    repetitions: self.repetitions,
-                    profile: self.profile,
-                }));
+    /// Those of this shard, board by board.
+    fn tasks(&self) -> Result<Vec<Task<'_>>> {
+        let mut tasks = Vec::new();
+        for target in &self.targets {
+            let threads = target
+                .threads
+                .iter()
+                .copied()
+                .map(Some)
+                .chain(target.threads.is_empty().then_some(None));
+            for (spec, threads) in target
+                .models
+                .iter()
+                .flat_map(|spec| threads.clone().map(move |threads| (spec, threads)))
+            {
+                for &depth in &self.depths {
+                    for &(phase, tokens) in &self.workloads {
+                        tasks.push(Task {
+                            index: tasks.len(),
+                            target,
+                            spec,
+                            threads,
+                            phase,
+                            tokens,
+                            depth,
+                        });
+                    }
+                    ensure!(
+                        tasks.len() <= MOST_CELLS,
+                        "the sweep has over {MOST_CELLS} cells; shorten its lists"
+                    );
+                }
             }
         }
-        cells.into_iter()
+        // Equal runs of cells, so that a shard needs few boards and models.
+        let ((part, parts), count) = (self.shard, tasks.len());
+        tasks.retain(|task| task.index * parts / count == part - 1);
+        Ok(tasks)
     }
+}
+
+fn subjects(tasks: &[Task<'_>]) -> Result<Vec<Subject>> {
+    crate::distinct(tasks.iter().map(|task| task.spec)).into_iter().map(Subject::locate).collect()
 }

@@ -2,95 +2,71 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 
-use super::cell::{Cell, Measurement};
-use super::process;
+use super::cell::{Cell, Measurement, Sample};
+use super::llama_bench;
 use super::results::Phase;
+use crate::sensors::Conditions;
+use crate::worker::process;
 
-/// One test in llama-bench's JSON. Fields that older builds lack have defaults.
-#[derive(Deserialize)]
-struct Test {
-    #[serde(default)]
-    build_commit: String,
-    build_number: Option<u64>,
-    #[serde(default)]
-    cpu_info: String,
-    n_prompt: usize,
-    n_gen: usize,
-    #[serde(default)]
-    n_depth: usize,
-    n_threads: usize,
-    avg_ts: f64,
+/// Makes sure that a program on this machine starts, before any work depends on it.
+pub fn find(program: &Path) -> Result<PathBuf> {
+    // A bare name is looked up in PATH, unless it is a file here.
+    let path = if program.is_file() { std::path::absolute(program)? } else { program.into() };
+    process::start(Command::new(&path).arg("--help")).with_context(|| {
+        format!(
+            "{}: expected llama-bench, or a program that takes its flags; \
+             scripts/install_peer.sh builds one",
+            program.display()
+        )
+    })?;
+    Ok(path)
 }
 
-impl Test {
-    fn build(&self) -> String {
-        let number = self.build_number.map(|number| format!(" (build {number})"));
-        let cpu = self.cpu_info.trim_end_matches([' ', '|']).replace(" = 1 |", ",");
-        let cpu = cpu.trim_end_matches(" = 1").replace("CPU : ", "");
-        let cpu = if cpu.is_empty() { cpu } else { format!(", for {cpu}") };
-        format!("{}{}{cpu}", self.build_commit, number.unwrap_or_default())
+/// One sample, after the peer's own warm-up.
+pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
+    let (prompt, generated) =
+        if cell.phase == Phase::Prefill { (cell.tokens, 0) } else { (0, cell.tokens) };
+    let mut command = Command::new(program);
+    command.arg("-m").arg(&cell.model).args(["-o", "json"]);
+    let settings = [
+        ("-p", prompt),
+        ("-n", generated),
+        ("-t", cell.threads),
+        ("-r", 1),
+        ("-fa", flash_attention.into()),
+    ];
+    // Older builds do not know -d.
+    for (flag, value) in settings.into_iter().chain((cell.depth > 0).then_some(("-d", cell.depth)))
+    {
+        command.arg(flag).arg(value.to_string());
     }
-
-    fn is_of(&self, cell: &Cell) -> bool {
-        (self.n_prompt, self.n_gen) == lengths(cell)
-            && (self.n_depth, self.n_threads) == (cell.depth, cell.threads)
-    }
-}
-
-fn lengths(cell: &Cell) -> (usize, usize) {
-    if cell.phase == Phase::Prefill { (cell.tokens, 0) } else { (0, cell.tokens) }
-}
-
-pub struct Peer(PathBuf);
-
-impl Peer {
-    /// Makes sure that the program starts, before any work depends on it.
-    pub fn new(program: &Path) -> Result<Self> {
-        // A bare name is looked up in PATH, unless it is a file here.
-        let path = if program.is_file() { std::path::absolute(program)? } else { program.into() };
-        process::start(Command::new(&path).arg("--help")).with_context(|| {
-            format!(
-                "{}: expected llama-bench, or a program that takes its flags; \
-                 scripts/install_peer.sh builds one",
-                program.display()
-            )
-        })?;
-        Ok(Self(path))
-    }
-
-    /// One sample, after the peer's own warm-up.
-    pub fn sample(&self, model: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
-        let (prompt, generated) = lengths(cell);
-        let mut command = Command::new(&self.0);
-        command.arg("-m").arg(model).args(["-o", "json"]);
-        let settings = [
-            ("-p", prompt),
-            ("-n", generated),
-            ("-t", cell.threads),
-            ("-r", 1),
-            ("-fa", flash_attention.into()),
-        ];
-        // Older builds do not know -d.
-        for (flag, value) in
-            settings.into_iter().chain((cell.depth > 0).then_some(("-d", cell.depth)))
-        {
-            command.arg(flag).arg(value.to_string());
-        }
-        let finished = process::start(&mut command)?.finish()?;
-        let tests: Vec<Test> = serde_json::from_slice(&finished.output)
-            .context("the peer's output is not llama-bench's JSON")?;
-        let test = tests.iter().find(|test| test.is_of(cell));
-        let test = test.context("the peer ran other tests than the one asked for")?;
-        ensure!(test.avg_ts > 0.0, "the peer reported {} tokens a second", test.avg_ts);
-        Ok(Measurement {
-            samples: vec![test.avg_ts],
-            peak_rss_bytes: finished.peak_rss_bytes,
-            build: Some(test.build()),
-            ..Measurement::default()
-        })
-    }
+    let run = || {
+        let mut running = process::start(&mut command)
+            .with_context(|| format!("cannot run {}", program.display()))?;
+        running.input.take();
+        running.finish(Duration::MAX)
+    };
+    let mut judge = cell.method.judge();
+    let (finished, conditions) = judge.sample(run, || true)?;
+    ensure!(finished.status.success(), "{}", finished.failure());
+    let tests = llama_bench::parse(&finished.output)
+        .context("the peer's output is not llama-bench's JSON")?;
+    let asked = [prompt, generated, cell.depth, cell.threads];
+    let test = tests
+        .iter()
+        .find(|test| [test.n_prompt, test.n_gen, test.n_depth, test.n_threads] == asked);
+    let test = test.context("the peer ran other tests than the one asked for")?;
+    // Its energy would include loading and warming up.
+    let conditions = Conditions { joules: None, ..conditions };
+    Ok(Measurement {
+        samples: vec![Sample { tok_s: test.avg_ts, conditions, ..Sample::default() }],
+        retried: judge.retried,
+        peak_rss_bytes: finished.peak_rss_bytes,
+        build: Some(test.build()),
+        ..Measurement::default()
+    })
 }

@@ -3,15 +3,18 @@
 use serde::{Deserialize, Serialize};
 use tokscope_engine::measure::Ceilings;
 
-use super::cell::{Cell, Measurement};
+use super::cell::{Measurement, Sample};
 use super::limit::Resource;
-use super::machine;
 use super::profile::Operation;
-use crate::statistics::{median, median_interval};
+use crate::board::{LOCAL, machine};
+use crate::sensors::Conditions;
+use crate::statistics::{median, median_interval, percentile};
 
-const OK: &str = "ok";
+pub const VERSION: u64 = 1;
+pub const OK: &str = "ok";
 pub const OURS: &str = "tokscope";
 pub const PEER: &str = "llama.cpp";
+const CONFIDENCE: f64 = 0.95;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,21 +29,32 @@ impl std::fmt::Display for Phase {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Results {
-    pub version: u32,
+    pub version: u64,
+    #[serde(default)]
     pub tokscope_version: String,
+    #[serde(default)]
     pub command: String,
+    /// The one that ran the command.
+    #[serde(default)]
     pub machine: String,
-    pub ceilings: Vec<MachineCeilings>,
+    #[serde(default)]
+    pub ceilings: Vec<BoardCeilings>,
     pub rows: Vec<Row>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct MachineCeilings {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BoardCeilings {
+    #[serde(default = "local")]
+    pub board: String,
     pub threads: usize,
     #[serde(flatten)]
     pub ceilings: Ceilings,
+}
+
+fn local() -> String {
+    LOCAL.into()
 }
 
 impl Results {
@@ -49,7 +63,7 @@ impl Results {
             .skip(1)
             .map(|argument| crate::console::shell_word(&argument.to_string_lossy()));
         Self {
-            version: 1,
+            version: VERSION,
             tokscope_version: env!("CARGO_PKG_VERSION").into(),
             command: ["tokscope".into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" "),
             machine: machine::describe(),
@@ -65,18 +79,45 @@ pub struct Row {
     pub board: String,
     pub model: String,
     pub quant: String,
+    #[serde(default)]
     pub kernels: String,
+    #[serde(default)]
     pub exact: bool,
+    /// 0 if all cores were asked for, of a board that never answered.
     pub threads: usize,
     pub phase: Phase,
     pub tokens: usize,
     pub depth: usize,
     pub status: String,
+    #[serde(flatten)]
+    pub figures: Figures,
+    #[serde(flatten)]
+    pub origin: Origin,
+}
+
+/// What was measured.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Figures {
     pub tok_s: Option<f64>,
+    pub tok_s_low: Option<f64>,
+    pub tok_s_high: Option<f64>,
     pub samples: Vec<f64>,
     pub peak_rss_bytes: Option<usize>,
     pub warnings: Vec<String>,
-    pub build: Option<String>,
+    /// Some sample stayed doubtful.
+    pub doubtful: bool,
+    pub retried: usize,
+    pub io_bound: bool,
+    pub load_seconds: Option<f64>,
+    pub first_token_seconds: Option<f64>,
+    pub token_seconds_p50: Option<f64>,
+    pub token_seconds_p90: Option<f64>,
+    pub token_seconds_p99: Option<f64>,
+    pub major_faults: Option<u64>,
+    pub temperature_c: Option<f64>,
+    pub frequency_mhz: Option<f64>,
+    pub joules_per_token: Option<f64>,
     /// What the machine's ceilings allow, and which of them sets it.
     pub limit_tok_s: Option<f64>,
     pub limited_by: Option<Resource>,
@@ -84,60 +125,114 @@ pub struct Row {
     pub ratio: Option<f64>,
     pub ratio_low: Option<f64>,
     pub ratio_high: Option<f64>,
+    /// Which build of the peer this was.
+    pub build: Option<String>,
+    pub conditions: Vec<Conditions>,
     pub profile: Vec<Operation>,
 }
 
-impl Row {
-    pub fn new(
-        model: &str,
-        quant: &str,
-        cell: &Cell,
-        outcome: anyhow::Result<Measurement>,
-    ) -> Self {
-        let status = outcome.as_ref().map_or_else(|cause| format!("{cause:#}"), |_| OK.into());
-        let Measurement { samples, peak_rss_bytes, warnings, profile, build } =
-            outcome.unwrap_or_default();
+/// What it was measured on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    pub machine: Option<String>,
+    pub memory_bytes: Option<usize>,
+    pub emulated: bool,
+    pub commit: Option<String>,
+    pub binary_hash: Option<String>,
+    pub model_hash: Option<String>,
+    pub parameters: Option<usize>,
+    pub kl_mean: Option<f64>,
+    pub kl_mean_error: Option<f64>,
+    /// A hash of the board's name, the model's contents and every setting.
+    pub cell_id: Option<String>,
+}
+
+impl Figures {
+    pub fn of_speeds(samples: Vec<f64>) -> Self {
+        let (tok_s_low, tok_s_high) = median_interval(&samples, CONFIDENCE).unzip();
+        Self { tok_s: median(&samples), tok_s_low, tok_s_high, samples, ..Self::default() }
+    }
+
+    pub fn of(found: Measurement, phase: Phase) -> Self {
+        let samples = &found.samples;
+        let each =
+            |read: fn(&Sample) -> Option<f64>| samples.iter().filter_map(read).collect::<Vec<_>>();
+        let steps = samples
+            .iter()
+            .filter(|_| phase == Phase::Decode)
+            .flat_map(|sample| &sample.step_seconds);
+        let steps: Vec<f64> = steps.copied().collect();
+        let mut doubts: Vec<_> =
+            samples.iter().flat_map(|sample| &sample.conditions.doubts).collect();
+        doubts.sort();
+        let doubts = doubts
+            .chunk_by(|a, b| a == b)
+            .map(|same| format!("{} in {} of {} samples", same[0], same.len(), samples.len()));
+        let joules_per_token = each(|sample| {
+            let tokens = sample.tok_s * sample.step_seconds.iter().sum::<f64>();
+            Some(sample.conditions.joules? / tokens)
+        });
         Self {
-            engine: OURS.into(),
-            board: "local".into(),
-            model: model.into(),
-            quant: quant.into(),
-            kernels: cell.kernels.clone(),
-            exact: cell.exact,
-            threads: cell.threads,
-            phase: cell.phase,
-            tokens: cell.tokens,
-            depth: cell.depth,
-            status,
-            tok_s: median(&samples),
-            samples,
-            peak_rss_bytes,
-            warnings,
-            build,
-            limit_tok_s: None,
-            limited_by: None,
-            ratio: None,
-            ratio_low: None,
-            ratio_high: None,
-            profile,
+            peak_rss_bytes: found.peak_rss_bytes,
+            warnings: found.warnings.iter().cloned().chain(doubts).collect(),
+            doubtful: samples.iter().any(|sample| !sample.conditions.doubts.is_empty()),
+            retried: found.retried,
+            io_bound: found.io_bound,
+            load_seconds: found.load_seconds,
+            first_token_seconds: median(&each(|sample| sample.step_seconds.first().copied())),
+            token_seconds_p50: percentile(&steps, 0.5),
+            token_seconds_p90: percentile(&steps, 0.9),
+            token_seconds_p99: percentile(&steps, 0.99),
+            major_faults: samples
+                .iter()
+                .filter_map(|sample| sample.major_faults)
+                .reduce(|a, b| a + b),
+            temperature_c: percentile(&each(|sample| sample.conditions.temperature_c), 1.0),
+            frequency_mhz: percentile(&each(|sample| sample.conditions.frequency_mhz), 0.0),
+            joules_per_token: median(&joules_per_token),
+            build: found.build.clone(),
+            conditions: samples.iter().map(|sample| sample.conditions.clone()).collect(),
+            profile: found.profile.clone(),
+            ..Self::of_speeds(found.speeds())
         }
     }
 
-    /// The two rows' samples were taken in pairs.
+    /// The two engines' samples were taken in pairs.
     pub fn compare_with(&mut self, peer: &Self) {
         let pairs = self.samples.iter().zip(&peer.samples);
         let ratios: Vec<f64> = pairs.map(|(ours, theirs)| ours / theirs).collect();
         self.ratio = median(&ratios);
-        (self.ratio_low, self.ratio_high) = median_interval(&ratios, 0.95).unzip();
+        (self.ratio_low, self.ratio_high) = median_interval(&ratios, CONFIDENCE).unzip();
+    }
+}
+
+impl Row {
+    pub fn with_outcome(self, outcome: anyhow::Result<Measurement>) -> Self {
+        match outcome {
+            Ok(found) => {
+                Self { status: OK.into(), figures: Figures::of(found, self.phase), ..self }
+            }
+            Err(cause) => Self { status: format!("{cause:#}"), ..self },
+        }
     }
 
     pub fn is_ok(&self) -> bool {
         self.status == OK
     }
 
-    /// The slowest and the fastest sample.
-    pub fn range(&self) -> Option<(f64, f64)> {
-        let samples = self.samples.iter().copied();
-        samples.clone().reduce(f64::min).zip(samples.reduce(f64::max))
+    /// A speed that a real machine had.
+    pub fn speed(&self) -> Option<f64> {
+        self.figures
+            .tok_s
+            .filter(|speed| self.is_ok() && !self.origin.emulated && speed.is_finite())
+    }
+
+    pub fn interval(&self) -> Option<(f64, f64)> {
+        let stated = self.figures.tok_s_low.zip(self.figures.tok_s_high);
+        let speed = self.speed()?;
+        stated
+            .or_else(|| median_interval(&self.figures.samples, CONFIDENCE))
+            .or(Some((speed, speed)))
     }
 }

@@ -1,17 +1,13 @@
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use tokscope_engine::EngineOptions;
+use anyhow::Result;
 
 use super::Outcome;
-use super::options::{Arithmetic, within};
-use crate::bench::Sweep;
-use crate::bench::peer::Peer;
-use crate::bench::results::{Phase, Row};
-use crate::models::ModelSpec;
-use crate::{console, report, storage};
-
-const MOST_TOKENS: u64 = 1 << 20;
+use super::options::Arithmetic;
+use crate::bench::plan::{Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens};
+use crate::bench::preview;
+use crate::bench::results::{Results, Row};
+use crate::{console, distinct, report};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,21 +17,45 @@ pub struct Arguments {
     /// Quantizations to make of each [default: each model as it is]
     #[arg(short, long = "quant", value_name = "Q4_0,Q8_0", value_delimiter = ',')]
     quants: Vec<String>,
-    /// Thread counts [default: the cores that this process may use]
-    #[arg(short, long, value_name = "1,2", value_delimiter = ',', value_parser = within(1..=1024))]
-    threads: Vec<usize>,
-    /// Prompt lengths; 0 skips prefill
-    #[arg(short, long, value_name = "N", value_delimiter = ',', default_value = "512", value_parser = within(0..=MOST_TOKENS))]
-    prompt_tokens: Vec<usize>,
-    /// Tokens to generate; 0 skips decode
-    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128", value_parser = within(0..=MOST_TOKENS))]
-    generated_tokens: Vec<usize>,
-    /// Tokens already in the cache
-    #[arg(short, long = "depth", value_name = "N", value_delimiter = ',', default_value = "0", value_parser = within(0..=MOST_TOKENS))]
-    depths: Vec<usize>,
-    /// Samples of each measurement
-    #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = within(1..=100_000))]
-    repetitions: usize,
+    /// Thread counts [default: the cores that each board allows]
+    #[arg(short, long, value_name = "1,2", value_delimiter = ',')]
+    threads: Vec<Threads>,
+    /// Prompt lengths; 0 skips prefill [default: 512]
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    prompt_tokens: Vec<Tokens>,
+    /// Tokens to generate; 0 skips decode [default: 128]
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',')]
+    generated_tokens: Vec<Tokens>,
+    /// Tokens already in the cache [default: 0]
+    #[arg(short, long = "depth", value_name = "N", value_delimiter = ',')]
+    depths: Vec<Tokens>,
+    /// Samples of each measurement [default: 5]
+    #[arg(short, long, value_name = "N")]
+    repetitions: Option<Repetitions>,
+    /// Run there instead, through ssh; repeat it for more. Also `local`, or a name in the plan
+    #[arg(long = "board", value_name = "HOST")]
+    boards: Vec<String>,
+    /// tokscope built for a board's CPU, as `cargo build-pi` makes it
+    #[arg(long = "board-binary", value_name = "FILE")]
+    binaries: Vec<PathBuf>,
+    /// Boards and settings from a TOML file. Flags override it
+    #[arg(long, value_name = "FILE.toml")]
+    plan: Option<PathBuf>,
+    /// Run only part I of N; `report` merges the parts
+    #[arg(long, value_name = "I/N", default_value = "1/1", value_parser = shard, hide_default_value = true)]
+    shard: (usize, usize),
+    /// List the cells, and those that will not fit in memory
+    #[arg(long)]
+    dry_run: bool,
+    /// Measure again what the folder already holds
+    #[arg(long)]
+    fresh: bool,
+    /// The most seconds for one cell [default: 1800]
+    #[arg(long, value_name = "SECONDS")]
+    time_limit: Option<TimeLimit>,
+    /// Do not measure each quantization's KL divergence
+    #[arg(long)]
+    no_kl: bool,
     /// Also measure llama.cpp, taking turns with it: llama-bench, or a program with its flags
     #[arg(long, value_name = "LLAMA_BENCH")]
     peer: Option<PathBuf>,
@@ -45,22 +65,29 @@ pub struct Arguments {
     #[command(flatten)]
     arithmetic: Arithmetic,
     /// The folder for the results, the plots and index.html
-    #[arg(short, long, value_name = "DIR")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "DIR", required_unless_present = "dry_run")]
+    output: Option<PathBuf>,
 }
 
-fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for item in items {
-        if !kept.contains(&item) {
-            kept.push(item);
-        }
+fn shard(text: &str) -> Result<(usize, usize), &'static str> {
+    let numbers = text
+        .split_once('/')
+        .and_then(|(part, parts)| part.parse::<u32>().ok().zip(parts.parse().ok()));
+    let valid = numbers.filter(|&(part, parts)| (1..=parts).contains(&part));
+    valid
+        .map(|(part, parts)| (part as usize, parts as usize))
+        .ok_or("expected I/N with I from 1 to N, such as 2/4")
+}
+
+/// Replaces a plan's list, or one of its boards', if the flag was given.
+fn overrule<T: Clone>(planned: &mut Vec<T>, given: &[T]) {
+    if !given.is_empty() {
+        *planned = given.into();
     }
-    kept
 }
 
 impl Arguments {
-    fn model_specs(&self) -> Result<Vec<ModelSpec>> {
+    fn model_names(&self) -> Vec<String> {
         // A path may have a comma of its own.
         let is_path = |list: &str| {
             Path::new(list).exists()
@@ -69,42 +96,51 @@ impl Arguments {
         let names = self.models.iter().flat_map(|list| {
             if is_path(list) { vec![list.as_str()] } else { list.split(',').collect() }
         });
-        let names = names.map(Some).chain(self.models.is_empty().then_some(None));
-        let mut specs = Vec::new();
-        for spec in names.map(ModelSpec::parse) {
-            match spec? {
-                spec if spec.quant().is_some() || self.quants.is_empty() => specs.push(spec),
-                spec => specs.extend(self.quants.iter().map(|quant| spec.with_quant(quant))),
-            }
+        names.map(str::to_owned).collect()
+    }
+
+    fn plan(&self) -> Result<Plan> {
+        let mut plan = self.plan.as_deref().map(Plan::read).transpose()?.unwrap_or_default();
+        let named = distinct(&self.boards).into_iter().map(|name| {
+            let planned = plan.boards.iter().find(|board| board.name() == name).cloned();
+            planned.unwrap_or(PlannedBoard { host: Some(name.clone()), ..PlannedBoard::default() })
+        });
+        let named: Vec<_> = named.collect();
+        overrule(&mut plan.boards, &named);
+        if plan.boards.is_empty() {
+            plan.boards.push(PlannedBoard::default());
         }
-        Ok(distinct(specs))
+        for board in &mut plan.boards {
+            overrule(&mut board.models, &self.model_names());
+            overrule(&mut board.quants, &self.quants);
+            overrule(&mut board.threads, &self.threads);
+            board.kernels = self.arithmetic.kernels.clone().or(board.kernels.take());
+            board.peer = self.peer.clone().or(board.peer.take());
+        }
+        overrule(&mut plan.prompt_tokens, &self.prompt_tokens);
+        overrule(&mut plan.generated_tokens, &self.generated_tokens);
+        overrule(&mut plan.depths, &self.depths);
+        plan.repetitions = self.repetitions.or(plan.repetitions);
+        plan.time_limit_seconds = self.time_limit.or(plan.time_limit_seconds);
+        plan.kl = self.no_kl.then_some(false).or(plan.kl);
+        plan.exact |= self.arithmetic.exact;
+        plan.profile |= self.profile;
+        Ok(plan)
     }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let prefills = arguments.prompt_tokens.iter().map(|&tokens| (Phase::Prefill, tokens));
-    let decodes = arguments.generated_tokens.iter().map(|&tokens| (Phase::Decode, tokens));
-    let workloads = distinct(prefills.chain(decodes).filter(|(_, tokens)| *tokens > 0));
-    ensure!(!workloads.is_empty(), "-p 0 and -n 0 leave nothing to measure; raise one of them");
-    let all_cores = arguments.threads.is_empty().then(|| EngineOptions::default().threads);
-    let sweep = Sweep {
-        models: arguments.model_specs()?,
-        threads: distinct(arguments.threads.iter().copied().chain(all_cores)),
-        workloads,
-        depths: distinct(arguments.depths.iter().copied()),
-        repetitions: arguments.repetitions,
-        kernels: arguments.arithmetic.kernels.unwrap_or_default(),
-        exact: arguments.arithmetic.exact,
-        profile: arguments.profile,
-        peer: arguments.peer.as_deref().map(Peer::new).transpose()?,
-    };
-    run_sweep(&sweep, &arguments.output)
+    let sweep = arguments.plan()?.sweep(&arguments.binaries, arguments.shard)?;
+    match &arguments.output {
+        Some(folder) if !arguments.dry_run => {
+            conclude(&sweep.run(folder, arguments.fresh)?, folder)
+        }
+        _ => console::print_line(preview::describe(&sweep)?).map(|()| Outcome::Passed),
+    }
 }
 
-pub fn run_sweep(sweep: &Sweep, folder: &Path) -> Result<Outcome> {
-    storage::prepare_folder(folder)?;
-    let results = sweep.run(folder)?;
-    console::print_line(report::sweep::terminal(&results))?;
+pub fn conclude(results: &Results, folder: &Path) -> Result<Outcome> {
+    console::print_line(report::sweep::terminal(results))?;
     console::note(format_args!("wrote {}", folder.join("index.html").display()));
     Ok(Outcome::passed_if(results.rows.iter().all(Row::is_ok)))
 }

@@ -6,14 +6,14 @@ use tokscope_engine::{Engine, GenerateOptions, Hook, Point};
 
 use super::Outcome;
 use super::options::Compute;
-use crate::bench::Sweep;
-use crate::bench::results::Phase;
+use crate::bench::plan::{Plan, PlannedBoard};
 use crate::console::print_line;
 use crate::models::{Located, ModelSpec};
+use crate::report::verdict::Rendered;
+use crate::storage;
 use crate::trace::record::{replay, steps};
 use crate::trace::{Precision, Sequence, Trace, TraceWriter};
 use crate::verify::Verifier;
-use crate::{report, storage};
 
 const PROMPT: &str = "Once upon a time";
 const FAULTY_LAYER: usize = 1;
@@ -28,10 +28,9 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
+    let (options, builtin) = (compute.options()?, ModelSpec::parse(None)?.locate()?);
+    let model = &builtin.model;
     storage::prepare_folder(output)?;
-    let spec = ModelSpec::parse(None)?;
-    let builtin = spec.locate()?;
-    let (model, options) = (&builtin.model, compute.options());
 
     print_line("1. The built-in model, a Llama of a million parameters, tells a story.\n")?;
     let story = compute.engine(model)?.generate(
@@ -46,7 +45,7 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     let reference = builtin.builtin_trace()?.context("the built-in model has a trace")?;
     let verifier = Verifier::new(model).options(options.clone());
     let healthy = verifier.check(&reference)?;
-    report::verdict::write(&healthy, &output.join("verify"))?;
+    Rendered::of(&healthy, true)?.write(&output.join("verify"))?;
     print_line(&healthy)?;
 
     let planted = Point::QRope.at(FAULTY_LAYER);
@@ -54,7 +53,7 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
         "\n3. A fault is planted in one layer's rotary embedding. The check sees only the trace.\n",
     )?;
     let faulty = verifier.check(&faulty_trace(&builtin, compute, &reference.sequence, planted)?)?;
-    report::verdict::write(&faulty, &output.join("planted-fault"))?;
+    Rendered::of(&faulty, true)?.write(&output.join("planted-fault"))?;
     let located = matches!(faulty.failures(), [only] if only.hook == planted.to_string());
     for failure in faulty.failures() {
         print_line(failure)?;
@@ -66,20 +65,14 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     })?;
 
     print_line("\n4. Speed is swept over quantizations and threads.\n")?;
-    let mut threads = vec![1, options.threads.min(4)];
-    threads.dedup();
-    let sweep = Sweep {
-        models: ["F16", "Q8_0", "Q4_K_M"].map(|quant| spec.with_quant(quant)).into(),
-        threads,
-        workloads: vec![(Phase::Prefill, 256), (Phase::Decode, 128)],
-        depths: vec![0],
-        repetitions: 5,
-        kernels: options.kernels,
-        exact: options.exact,
-        profile: false,
-        peer: None,
-    };
-    let swept = super::bench::run_sweep(&sweep, output)?;
+    let settings = format!(
+        "quants = ['F16', 'Q8_0', 'Q4_K_M']\nthreads = [1, {}]\nprompt_tokens = [256]",
+        options.threads.min(4)
+    );
+    let board =
+        PlannedBoard { kernels: Some(options.kernels.name().into()), ..PlannedBoard::default() };
+    let plan = Plan { boards: vec![board], exact: options.exact, ..toml::from_str(&settings)? };
+    let swept = super::bench::conclude(&plan.sweep(&[], (1, 1))?.run(output, false)?, output)?;
     let pages = ["index.html", "verify/index.html", "planted-fault/index.html"]
         .map(|page| format!("  {}\n", output.join(page).display()));
     print_line(format_args!(
@@ -96,7 +89,7 @@ fn faulty_trace(
     sequence: &Sequence,
     planted: Hook,
 ) -> Result<Trace> {
-    let (config, mut options) = (builtin.model.config(), compute.options());
+    let (config, mut options) = (builtin.model.config(), compute.options()?);
     options.exact = true;
     let mut writer = TraceWriter::scratch(sequence, Precision::F32)?;
     let mut queries = Vec::new();

@@ -6,12 +6,9 @@ use tokscope_engine::Bytes;
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
 use crate::console;
-use crate::eval::{self, Evaluation};
+use crate::eval::{self, Evaluation, SAMPLE_TEXT, SHORTEST_CONTEXT};
 use crate::models::ModelSpec;
 use crate::report::table::Table;
-
-static SAMPLE_TEXT: &str = include_str!("../../embedded/sample.txt");
-const SHORTEST_CONTEXT: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -39,6 +36,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    arguments.compute.check()?;
     let name =
         arguments.file.as_ref().map_or("the sample text".into(), |file| file.display().to_string());
     let bytes = arguments.file.as_deref().map_or(Ok(SAMPLE_TEXT.as_bytes().into()), Bytes::map)?;

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::json;
-use tokscope_engine::{Model, Point, Tensor};
+use tokscope_engine::{Model, Tensor};
 
 use super::Outcome;
 use super::options::ModelChoice;
@@ -51,7 +51,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         )
     };
     let types: BTreeMap<_, _> = model.tensors().map(of_type).collect();
-    let per_token = 2 * config.layers * config.width(Point::K) * size_of::<half::f16>();
+    let per_token = crate::models::kv_bytes_per_token(config);
     let full = total.bytes.saturating_add(per_token.saturating_mul(config.context_length));
     if arguments.json {
         let describe = |tensor: &Tensor| json!({"name": tensor.name(), "type": tensor.dtype().to_string(), "shape": shape(tensor), "bytes": tensor.size_bytes()});

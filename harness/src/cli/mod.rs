@@ -7,6 +7,7 @@ mod eval;
 mod inspect;
 mod options;
 mod quantize;
+mod report;
 mod run;
 mod trace;
 mod verify;
@@ -49,11 +50,13 @@ enum Command {
     Verify(verify::Arguments),
     /// Perplexity, KL divergence and top-token agreement against a base model
     Eval(eval::Arguments),
-    /// Measure speed over models, quantizations and thread counts
+    /// Measure speed over models, quantizations and thread counts, here or on boards
     Bench(bench::Arguments),
-    /// One measurement of a sweep, which `bench` starts in a process of its own
+    /// Merge results, ours or llama-bench's, into tables and plots
+    Report(report::Arguments),
+    /// One job that `bench` or `verify` starts in a process of its own
     #[command(hide = true)]
-    Worker { request: String },
+    Worker,
 }
 
 /// The end of a job that could be done.
@@ -92,9 +95,8 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Verify(arguments) => verify::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
-        Command::Worker { request } => {
-            crate::bench::worker::answer(&request).map(|()| Outcome::Passed)
-        }
+        Command::Report(arguments) => report::run(&arguments),
+        Command::Worker => crate::worker::serve().map(|()| Outcome::Passed),
     }
 }
 

@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use tokscope_engine::{Engine, EngineOptions, Kernels, Model};
+use tokscope_engine::{Engine, EngineOptions, Model};
 
 use super::Outcome;
 use crate::models::{Located, ModelSpec};
+use crate::report::verdict::Rendered;
 use crate::trace::foreign::Known;
 use crate::trace::names::NameMap;
 use crate::trace::{Precision, Trace};
 use crate::verdict::Report;
-use crate::{console, report, storage};
+use crate::{console, engine_options, storage};
 
 pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
@@ -35,9 +36,9 @@ impl ModelChoice {
 
 #[derive(Args)]
 pub struct Arithmetic {
-    /// The kernel set, such as scalar or avx2 [default: the fastest for this CPU]
+    /// The kernel set, such as scalar, avx2 or neon [default: the fastest for this CPU]
     #[arg(long, value_name = "NAME")]
-    pub kernels: Option<Kernels>,
+    pub kernels: Option<String>,
     /// Round neither activations nor the KV cache
     #[arg(long)]
     pub exact: bool,
@@ -47,22 +48,23 @@ pub struct Arithmetic {
 pub struct Compute {
     /// Threads [default: the cores that this process may use]
     #[arg(short, long, value_parser = within(1..=1024))]
-    threads: Option<usize>,
+    pub threads: Option<usize>,
     #[command(flatten)]
-    arithmetic: Arithmetic,
+    pub arithmetic: Arithmetic,
 }
 
 impl Compute {
-    pub fn options(&self) -> EngineOptions {
-        let mut options = EngineOptions::default();
-        options.threads = self.threads.unwrap_or(options.threads);
-        options.kernels = self.arithmetic.kernels.unwrap_or(options.kernels);
-        options.exact = self.arithmetic.exact;
-        options
+    pub fn options(&self) -> Result<EngineOptions> {
+        engine_options(self.threads, self.arithmetic.kernels.as_deref(), self.arithmetic.exact)
+    }
+
+    /// A mistake here should not wait for a download.
+    pub fn check(&self) -> Result<()> {
+        self.options().map(drop)
     }
 
     pub fn engine(&self, model: &Model) -> Result<Engine> {
-        let engine = Engine::new(model, &self.options())?;
+        let engine = Engine::new(model, &self.options()?)?;
         engine.warnings().iter().for_each(console::warn);
         Ok(engine)
     }
@@ -117,11 +119,19 @@ impl VerdictOutput {
     }
 
     pub fn deliver(&self, report: &Report) -> Result<Outcome> {
+        self.deliver_rendered(&Rendered::of(report, self.wants_pages())?)
+    }
+
+    pub fn wants_pages(&self) -> bool {
+        self.output.is_some()
+    }
+
+    pub fn deliver_rendered(&self, report: &Rendered) -> Result<Outcome> {
         if let Some(folder) = &self.output {
-            report::verdict::write(report, folder)?;
+            report.write(folder)?;
             console::note(format_args!("wrote {}", folder.join("index.html").display()));
         }
-        if self.json { console::print_json(report) } else { console::print_line(report) }?;
-        Ok(Outcome::passed_if(report.passed()))
+        console::print_line(if self.json { &report.json } else { &report.text })?;
+        Ok(Outcome::passed_if(report.passed))
     }
 }

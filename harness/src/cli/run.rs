@@ -58,6 +58,7 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    arguments.compute.check()?;
     let options = arguments.generate_options()?;
     let located = arguments.model.locate()?;
     let tokenizer = located.tokenizer(arguments.tokenizer.tokenizer.as_deref())?;

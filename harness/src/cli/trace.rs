@@ -41,6 +41,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    arguments.compute.check()?;
     let located = arguments.model.locate()?;
     let (model, config) = (&located.model, located.model.config());
     storage::refuse_overwriting(&arguments.output, model.files())?;

@@ -1,15 +1,21 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, OtherEngine, TokenizerChoice, VerdictOutput};
-use crate::console::shell_word;
+use crate::board::binary::Binary;
+use crate::board::files::Parcel;
+use crate::board::machine::Machine;
+use crate::board::verification::Verification;
+use crate::board::{Board, LOCAL, Link};
+use crate::console::{self, shell_word};
 use crate::models::{self, Located, ModelSpec};
 use crate::reference::{Input, Request};
 use crate::trace::Trace;
 use crate::trace::foreign::Known;
 use crate::verify::{OtherWeights, Verifier, probes};
+use crate::worker;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,6 +37,12 @@ pub struct Arguments {
     tokens: Vec<u32>,
     #[command(flatten)]
     tokenizer: TokenizerChoice,
+    /// Run the checks there, through ssh. The reference is still made here
+    #[arg(long, value_name = "HOST", conflicts_with = "names")]
+    board: Option<String>,
+    /// tokscope built for the board's CPU, as `cargo build-pi` makes it
+    #[arg(long, value_name = "FILE", requires = "board")]
+    board_binary: Option<PathBuf>,
     #[command(flatten)]
     output: VerdictOutput,
     #[command(flatten)]
@@ -44,6 +56,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         "--names and --precision describe a trace; give it with --reference"
     );
     arguments.output.prepare()?;
+    let board = arguments.board.as_deref().filter(|host| *host != LOCAL);
+    let board = board
+        .map(|host| Board::at(host, Binary::candidates(arguments.board_binary.as_slice())?))
+        .transpose()?;
+    let connection = board.as_ref().map(Board::connect).transpose()?;
+    if board.is_none() {
+        arguments.compute.check()?;
+    }
     let located = arguments.model.locate()?;
     let given = arguments.given_trace(&located)?;
     let named_base =
@@ -51,12 +71,23 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let base = named_base.as_ref().or(located.base.as_deref());
 
     let is_default = arguments.prompt.is_none() && arguments.tokens.is_empty();
+    if let Some((link, machine)) = connection {
+        let reference =
+            match (&arguments.reference, located.builtin_trace_on_disk()?.filter(|_| is_default)) {
+                (Some(path), _) => path.clone(),
+                (None, Some(path)) => path,
+                (None, None) => arguments.request(&located, base)?.path()?,
+            };
+        return arguments.run_on(&link, &machine, &located, named_base.as_ref(), &reference);
+    }
     let (trace, source) = match (given, located.builtin_trace()?.filter(|_| is_default)) {
         (Some(trace), _) => (trace.clone(), trace.name),
         (None, Some(trace)) => (trace, "PyTorch".into()),
-        (None, None) => (arguments.request(&located, base)?.trace()?, "PyTorch".into()),
+        (None, None) => {
+            (Trace::open(arguments.request(&located, base)?.path()?)?, "PyTorch".into())
+        }
     };
-    let mut verifier = Verifier::new(&located.model).options(arguments.compute.options());
+    let mut verifier = Verifier::new(&located.model).options(arguments.compute.options()?);
     if let Some(base) = base {
         verifier = verifier.base(&base.model);
     }
@@ -75,6 +106,43 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 }
 
 impl Arguments {
+    /// Only a base that the user named is copied there: it is several times the model's size.
+    fn run_on(
+        &self,
+        link: &Link<'_>,
+        machine: &Machine,
+        model: &Located,
+        base: Option<&Located>,
+        reference: &Path,
+    ) -> Result<Outcome> {
+        ensure!(
+            !reference.is_dir(),
+            "{}: --board takes a trace file, not a folder of .npy files",
+            reference.display()
+        );
+        let trace = self.other.open(reference, || unreachable!("it is in our own format"))?;
+        let deliver =
+            |parcel: Parcel, title: &str| link.deliver(&parcel, title).map(|()| parcel.entry);
+        let deliver_model =
+            |located: &Located| deliver(Parcel::of_model(located)?, &located.title());
+        let source = if self.reference.is_some() { &trace.name } else { "PyTorch" };
+        let place =
+            format!("{}{}", machine.description, if machine.emulated { ", emulated" } else { "" });
+        let verification = Verification {
+            title: format!("{} against {source}, on {}", model.title(), console::printable(&place)),
+            precision: trace.precision()?.to_string(),
+            expected_tokens: self.expected_tokens(model, &trace)?,
+            model: deliver_model(model)?,
+            base: base.map(deliver_model).transpose()?,
+            reference: deliver(Parcel::of_trace(reference)?, "the reference")?,
+            threads: self.compute.threads,
+            kernels: self.compute.arithmetic.kernels.clone(),
+            exact: self.compute.arithmetic.exact,
+            pages: self.output.wants_pages(),
+        };
+        self.output.deliver_rendered(&link.ask(&worker::Request::Verify(verification))?)
+    }
+
     fn given_trace(&self, model: &Located) -> Result<Option<Trace>> {
         let known = || {
             Ok(Known {

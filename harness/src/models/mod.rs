@@ -8,7 +8,7 @@ mod selection;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use tokscope_engine::{Model, Quant, Tokenizer};
+use tokscope_engine::{Config, Model, Point, Quant, Tokenizer};
 
 use crate::trace::Trace;
 use crate::{console, storage};
@@ -173,6 +173,19 @@ impl Located {
             .transpose()
     }
 
+    /// The same as a file.
+    pub fn builtin_trace_on_disk(&self) -> Result<Option<PathBuf>> {
+        let write = || {
+            let id = xxhash_rust::xxh3::xxh3_128(BUILTIN_TRACE);
+            let path = storage::cached_path(&format!("references/{id:032x}.safetensors"))?;
+            if !path.exists() {
+                tokscope_engine::AtomicFile::write(&path, BUILTIN_TRACE)?;
+            }
+            Ok(path)
+        };
+        self.path.is_none().then(write).transpose()
+    }
+
     /// The tokenizer that `--tokenizer` names, or else the model's own.
     pub fn tokenizer(&self, chosen: Option<&str>) -> Result<Tokenizer> {
         match (chosen, &self.base) {
@@ -195,6 +208,19 @@ pub fn tokenizer_file(name: &str) -> Result<PathBuf> {
         )
     };
     Repository::parse(name).with_context(missing)?.file(selection::TOKENIZER)
+}
+
+pub fn parameters(model: &Model) -> usize {
+    model.tensors().map(|tensor| tensor.rows() * tensor.columns()).sum()
+}
+
+pub fn weight_bytes(model: &Model) -> usize {
+    model.tensors().map(|tensor| tensor.size_bytes()).sum()
+}
+
+/// Of the f16 cache.
+pub fn kv_bytes_per_token(config: &Config) -> usize {
+    2 * config.layers * config.width(Point::K) * size_of::<half::f16>()
 }
 
 pub fn write_gguf(model: &Model, quant: Quant, path: &Path) -> Result<()> {

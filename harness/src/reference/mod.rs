@@ -44,13 +44,13 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    pub fn trace(&self) -> Result<Trace> {
+    /// The trace's file.
+    pub fn path(&self) -> Result<PathBuf> {
         let path = storage::cached_path(&format!("references/{}.safetensors", self.key()?))?;
-        if let Ok(trace) = Trace::open(&path) {
-            return Ok(trace);
+        if Trace::open(&path).is_err() {
+            self.dump(&path)?;
         }
-        self.dump(&path)?;
-        Trace::open(&path)
+        Ok(path)
     }
 
     fn key(&self) -> Result<String> {

@@ -1,8 +1,11 @@
 //! Tables, plots and pages.
 
+mod charts;
+mod configurations;
 mod page;
 mod plot;
 pub mod sweep;
+mod sweep_plots;
 mod sweep_tables;
 pub mod table;
 pub mod verdict;

@@ -1,4 +1,4 @@
-//! Charts as SVG.
+//! What all plots share: canvases, colours and text.
 
 use std::sync::Once;
 
@@ -31,22 +31,45 @@ pub fn colour(index: usize) -> RGBColor {
     COLOURS[index % COLOURS.len()]
 }
 
+pub trait Backend: DrawingBackend<ErrorType: 'static> {}
+
+impl<B: DrawingBackend<ErrorType: 'static>> Backend for B {}
+
 /// Gives `draw` a white canvas, and returns the SVG.
 pub fn svg(height: u32, draw: impl FnOnce(&Canvas<'_>) -> Result<()>) -> Result<String> {
+    let mut text = String::new();
+    paint(SVGBackend::with_string(&mut text, (WIDTH, height)), draw)?;
+    Ok(text)
+}
+
+pub fn png(
+    height: u32,
+    draw: impl FnOnce(&DrawingArea<BitMapBackend<'_>, Shift>) -> Result<()>,
+) -> Result<Vec<u8>> {
+    let (mut pixels, mut file) = (vec![0; 3 * (WIDTH * height) as usize], Vec::new());
+    paint(BitMapBackend::with_buffer(&mut pixels, (WIDTH, height)), draw)?;
+    let mut encoder = png::Encoder::new(&mut file, WIDTH, height);
+    encoder.set_color(png::ColorType::Rgb);
+    let mut writer = encoder.write_header()?;
+    writer.write_image_data(&pixels)?;
+    writer.finish()?;
+    Ok(file)
+}
+
+fn paint<B: Backend>(
+    backend: B,
+    draw: impl FnOnce(&DrawingArea<B, Shift>) -> Result<()>,
+) -> Result<()> {
     static FONT_READY: Once = Once::new();
     FONT_READY.call_once(|| {
         let registered =
             plotters::style::register_font(FONT, FontStyle::Normal, dejavu::sans::regular());
         assert!(registered.is_ok(), "the font ships with the program");
     });
-    let mut text = String::new();
-    {
-        let canvas = SVGBackend::with_string(&mut text, (WIDTH, height)).into_drawing_area();
-        canvas.fill(&WHITE)?;
-        draw(&canvas)?;
-        canvas.present()?;
-    }
-    Ok(text)
+    let canvas = backend.into_drawing_area();
+    canvas.fill(&WHITE)?;
+    draw(&canvas)?;
+    Ok(canvas.present()?)
 }
 
 pub fn font(size: u32) -> TextStyle<'static> {
@@ -55,7 +78,7 @@ pub fn font(size: u32) -> TextStyle<'static> {
 
 /// Writes `text` with its middle at height `at.1`.
 pub fn label(
-    canvas: &Canvas<'_>,
+    canvas: &DrawingArea<impl Backend, Shift>,
     text: &str,
     at: (i32, i32),
     size: u32,
@@ -85,59 +108,4 @@ pub fn legend(
         at.0 += 40 + canvas.estimate_text_size(&name, &font(16))?.0 as i32;
     }
     Ok(())
-}
-
-pub struct Bar {
-    pub label: String,
-    pub value: f64,
-    pub range: (f64, f64),
-    pub colour: usize,
-}
-
-/// Horizontal bars from zero, in titled groups, each with a whisker and its value.
-pub fn bars(title: &str, unit: &str, groups: &[(String, Vec<Bar>)]) -> Result<String> {
-    const ROW: i32 = 24;
-    const LEFT: i32 = 250;
-    let rows: usize = groups.iter().map(|(_, bars)| bars.len() + 1).sum();
-    let largest =
-        groups.iter().flat_map(|(_, bars)| bars).map(|bar| bar.range.1).fold(1e-9, f64::max);
-    svg(100 + ROW as u32 * rows as u32, |canvas| {
-        label(canvas, title, (12, 20), 20, HPos::Left)?;
-        let mut chart = ChartBuilder::on(canvas)
-            .margin_top(42)
-            .margin_left(LEFT)
-            .margin_right(20)
-            .x_label_area_size(50)
-            .build_cartesian_2d(0.0..largest * 1.12, 0.0..1.0)?;
-        let mut mesh = chart.configure_mesh();
-        mesh.disable_y_mesh().max_light_lines(0).bold_line_style(RGBColor(228, 228, 228));
-        mesh.x_label_formatter(&|value| format!("{value}"))
-            .label_style(font(15))
-            .x_desc(unit)
-            .draw()?;
-        let x = |value: f64| chart.backend_coord(&(value, 0.0)).0;
-        let mut middles = (0..).map(|row| 54 + ROW * row);
-        for (heading, bars) in groups {
-            label(
-                canvas,
-                &shortened(heading, 100),
-                (12, middles.next().unwrap_or(0)),
-                16,
-                HPos::Left,
-            )?;
-            for (bar, y) in bars.iter().zip(&mut middles) {
-                let (low, high) = (x(bar.range.0), x(bar.range.1));
-                label(canvas, &shortened(&bar.label, 32), (LEFT - 8, y), 15, HPos::Right)?;
-                canvas.draw(&Rectangle::new(
-                    [(x(0.0), y - 9), (x(bar.value), y + 9)],
-                    colour(bar.colour).filled(),
-                ))?;
-                let whisker =
-                    [(low, y - 4), (low, y + 4), (low, y), (high, y), (high, y - 4), (high, y + 4)];
-                canvas.draw(&PathElement::new(whisker, BLACK))?;
-                label(canvas, &format!("{:.1}", bar.value), (high + 6, y), 15, HPos::Left)?;
-            }
-        }
-        Ok(())
-    })
 }

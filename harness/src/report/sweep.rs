@@ -3,110 +3,88 @@
 use std::path::Path;
 
 use anyhow::Result;
+use serde_json::Value;
 use tokscope_engine::AtomicFile;
 
+use super::configurations::configurations;
 use super::page::{self, Part};
-use super::plot::{self, Bar};
-use super::sweep_tables::{Section, sections};
-use super::table::markdown_text;
-use crate::bench::results::{OURS, Phase, Results, Row};
+use super::sweep_plots::charts;
+use super::sweep_tables::{Section, devices, sections};
+use super::table::{csv_text, markdown_text};
+use crate::bench::results::{Results, Row};
+use crate::bench::store;
+
+pub fn write_data(results: &Results, folder: &Path) -> Result<()> {
+    AtomicFile::write(&folder.join(store::FILE), serde_json::to_string_pretty(results)? + "\n")?;
+    Ok(AtomicFile::write(&folder.join("results.csv"), csv(&results.rows)?)?)
+}
 
 pub fn write(results: &Results, folder: &Path) -> Result<()> {
-    AtomicFile::write(&folder.join("results.json"), serde_json::to_string_pretty(results)? + "\n")?;
-    AtomicFile::write(&folder.join("results.csv"), csv(&results.rows)?)?;
+    write_data(results, folder)?;
+    AtomicFile::write(
+        &folder.join("devices.csv"),
+        devices(&configurations(&results.rows)).table.to_csv()?,
+    )?;
 
-    let method = method(results);
+    let method = format!(
+        "tokscope {} on {}. Command: {}",
+        results.tokscope_version, results.machine, results.command
+    );
     let mut markdown = format!("# Speed\n\n{}\n", markdown_text(&method));
-    let mut parts = vec![Part::Text(method)];
-    for Section { title, note, table } in sections(results) {
+    let (mut parts, mut details) = (vec![Part::Text(method)], Vec::new());
+    for Section { title, note, table, leads, .. } in sections(results) {
         markdown += &format!("\n## {title}\n\n{}\n\n{}", markdown_text(&note), table.to_markdown());
-        parts.extend([Part::Heading(title.into()), Part::Text(note), Part::Table(table)]);
+        let place = if leads { &mut parts } else { &mut details };
+        place.extend([Part::Heading(title.into()), Part::Text(note), Part::Table(table)]);
     }
-    for phase in [Phase::Prefill, Phase::Decode] {
-        let path = folder.join(format!("{phase}.svg"));
-        let Some(svg) = chart(&results.rows, phase)? else {
-            // It would be an earlier sweep's.
-            let _ = std::fs::remove_file(path);
-            continue;
-        };
-        AtomicFile::write(&path, &svg)?;
-        markdown += &format!("\n![Speed of {phase}]({phase}.svg)\n");
-        parts.push(Part::Figure(svg));
+    for (name, chart) in charts(&results.rows) {
+        let svg = chart.as_ref().map(|chart| chart.svg()).transpose()?;
+        let png = chart.as_ref().map(|chart| chart.png()).transpose()?.flatten();
+        for (ending, picture) in
+            [("svg", svg.as_ref().map(String::as_bytes)), ("png", png.as_deref())]
+        {
+            let path = folder.join(format!("{name}.{ending}"));
+            match picture {
+                Some(bytes) => AtomicFile::write(&path, bytes)?,
+                // It would be an earlier sweep's.
+                None => drop(std::fs::remove_file(path)),
+            }
+        }
+        markdown.extend(chart.map(|chart| format!("\n![{}]({name}.svg)\n", chart.title())));
+        parts.extend(svg.map(Part::Figure));
     }
+    parts.append(&mut details);
     AtomicFile::write(&folder.join("results.md"), markdown)?;
     Ok(AtomicFile::write(&folder.join("index.html"), page::render("Speed", &parts)?)?)
 }
 
-fn method(results: &Results) -> String {
-    let Results { tokscope_version, machine, command, .. } = results;
-    format!("tokscope {tokscope_version} on {machine}. Command: {command}")
-}
-
 pub fn terminal(results: &Results) -> String {
-    let sections = sections(results).into_iter();
-    let texts =
-        sections.map(|section| format!("{}\n{}", section.title, section.table.to_terminal()));
-    texts.collect::<Vec<_>>().join("\n\n")
+    let shown = sections(results).into_iter().filter(|section| section.in_terminal);
+    let mut texts: Vec<_> = shown
+        .map(|section| format!("{}\n{}", section.title, section.table.to_terminal()))
+        .collect();
+    // The conclusion should be what stays on the screen.
+    texts.reverse();
+    texts.join("\n\n")
 }
 
 fn csv(rows: &[Row]) -> Result<Vec<u8>> {
-    use serde_json::Value;
     fn cell(value: &Value) -> String {
         match value {
             Value::Null => String::new(),
             Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(";"),
-            // A spreadsheet would run these as formulas.
-            Value::String(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => {
-                format!("'{text}")
-            }
-            Value::String(text) => text.clone(),
+            Value::String(text) => csv_text(text),
             other => other.to_string(),
         }
     }
     let mut writer = csv::Writer::from_writer(Vec::new());
     for (index, row) in rows.iter().enumerate() {
         let Value::Object(mut fields) = serde_json::to_value(row)? else { continue };
-        fields.shift_remove("profile");
+        fields.retain(|name, _| name != "profile" && name != "conditions");
         if index == 0 {
             writer.write_record(fields.keys())?;
         }
         writer.write_record(fields.values().map(cell))?;
     }
     Ok(writer.into_inner()?)
-}
-
-fn chart(rows: &[Row], phase: Phase) -> Result<Option<String>> {
-    let mut groups: Vec<(String, Vec<Bar>)> = Vec::new();
-    let mut quants = Vec::new();
-    for row in rows.iter().filter(|row| row.phase == phase) {
-        let (Some(value), Some(range)) = (row.tok_s, row.range()) else { continue };
-        let heading = format!("{}, {} tokens at depth {}", row.model, row.tokens, row.depth);
-        let label = format!(
-            "{}{}, {} thread{}",
-            if row.engine == OURS { String::new() } else { format!("{} ", row.engine) },
-            row.quant,
-            row.threads,
-            if row.threads == 1 { "" } else { "s" }
-        );
-        if !quants.contains(&&row.quant) {
-            quants.push(&row.quant);
-        }
-        let bar = Bar {
-            label,
-            value,
-            range,
-            colour: match quants.iter().position(|quant| *quant == &row.quant) {
-                Some(index) if row.engine == OURS => index % plot::GREY,
-                _ => plot::GREY,
-            },
-        };
-        match groups.iter_mut().find(|(other, _)| *other == heading) {
-            Some((_, bars)) => bars.push(bar),
-            None => groups.push((heading, vec![bar])),
-        }
-    }
-    let title = format!("Speed of {phase}");
-    (!groups.is_empty())
-        .then(|| plot::bars(&title, "tokens a second (median and range)", &groups))
-        .transpose()
 }

@@ -1,4 +1,4 @@
-//! A table of text, for the terminal, Markdown or HTML.
+//! A table of text, for the terminal, Markdown, CSV or HTML.
 
 use comfy_table::{CellAlignment, presets};
 
@@ -51,6 +51,14 @@ impl Table {
         table.trim_fmt()
     }
 
+    pub fn to_csv(&self) -> anyhow::Result<Vec<u8>> {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        for row in [&self.header].into_iter().chain(&self.rows).filter(|row| !row.is_empty()) {
+            writer.write_record(row.iter().map(|cell| csv_text(cell)))?;
+        }
+        Ok(writer.into_inner()?)
+    }
+
     pub fn to_markdown(&self) -> String {
         let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
         let escaped =
@@ -61,6 +69,15 @@ impl Table {
             .into_iter()
             .chain(self.rows.iter().map(escaped))
             .collect()
+    }
+}
+
+/// Text that a spreadsheet does not run as a formula.
+pub fn csv_text(text: &str) -> String {
+    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        format!("'{text}")
+    } else {
+        text.into()
     }
 }
 

@@ -15,11 +15,32 @@ use crate::verdict::{Quantization, Report, Status};
 
 const FAILURES_SHOWN: usize = 12;
 
-pub fn write(report: &Report, folder: &Path) -> Result<()> {
-    AtomicFile::write(&folder.join("report.json"), serde_json::to_string_pretty(report)? + "\n")?;
-    AtomicFile::write(&folder.join("report.md"), markdown(report))?;
-    AtomicFile::write(&folder.join("junit.xml"), junit(report)?)?;
-    Ok(AtomicFile::write(&folder.join("index.html"), html(report)?)?)
+/// A report as text, which is how it comes back from a board.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Rendered {
+    pub passed: bool,
+    pub text: String,
+    pub json: String,
+    pages: Option<[String; 3]>,
+}
+
+impl Rendered {
+    pub fn of(report: &Report, with_pages: bool) -> Result<Self> {
+        let pages =
+            with_pages.then(|| anyhow::Ok([markdown(report), junit(report)?, html(report)?]));
+        let (text, json) = (report.to_string(), serde_json::to_string_pretty(report)?);
+        Ok(Self { passed: report.passed(), text, json, pages: pages.transpose()? })
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        AtomicFile::write(&folder.join("report.json"), format!("{}\n", self.json))?;
+        for (name, page) in
+            ["report.md", "junit.xml", "index.html"].iter().zip(self.pages.iter().flatten())
+        {
+            AtomicFile::write(&folder.join(name), page)?;
+        }
+        Ok(())
+    }
 }
 
 fn remarks(report: &Report) -> Vec<String> {

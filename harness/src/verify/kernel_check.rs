@@ -1,6 +1,6 @@
 //! The fast path against exact arithmetic on its own rounded inputs. The reference plays no part.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tokscope_engine::{Engine, Hook};
 
 use super::causes::{self, Suspect};
@@ -9,7 +9,7 @@ use super::oracle::attention::Attention;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
 use super::oracle::{Operation, Site, Values, row_scores, rows_of};
-use crate::trace::record::{precision_of, replay, steps};
+use crate::trace::record::{DEFAULT_CHUNK, precision_of, replay, steps};
 use crate::trace::{Sequence, Trace, TraceWriter};
 use crate::verdict::{Check, Failure};
 
@@ -22,9 +22,33 @@ pub fn record(engine: &mut Engine, sequence: &Sequence, chunk: usize) -> Result<
     writer.into_trace("the fast path")
 }
 
-/// Judges `prefill`, which [`record`] made in chunks, and then the same tokens in decode.
-pub fn judge(engine: &mut Engine, prefill: &Trace, progress: impl FnMut()) -> Result<Findings> {
-    let mut findings = judge_run(engine, prefill, "the kernel", progress);
+/// A few tokens, at one hook for each operation and type of weights. A failure is an error.
+pub fn spot_check(engine: &mut Engine) -> Result<()> {
+    // Enough for a whole tile of every kernel, and a rest.
+    const TOKENS: u32 = 7;
+    let model = engine.model().clone();
+    let tokens = (1..=TOKENS).map(|index| 97 * index % model.config().vocab_size as u32);
+    let prefill = record(engine, &Sequence::new(tokens.collect()), DEFAULT_CHUNK)?;
+    if let Some(hook) = non_finite_hooks(&prefill).first() {
+        bail!("failed the numerical check: {hook} is not finite");
+    }
+    let kind = |hook: &Hook| (hook.point(), model.weight(*hook).map(|weights| weights.dtype()));
+    let chosen =
+        |hook: Hook| prefill.hooks().find(|first| kind(first) == kind(&hook)) == Some(hook);
+    match judge(engine, &prefill, chosen)?.failures.into_values().next() {
+        Some(failure) => bail!("failed the numerical check: {failure}"),
+        None => Ok(()),
+    }
+}
+
+/// Judges `prefill`, which [`record`] made in chunks, at the hooks that are `chosen`, and then the
+/// same tokens in decode.
+pub fn judge(
+    engine: &mut Engine,
+    prefill: &Trace,
+    chosen: impl FnMut(Hook) -> bool,
+) -> Result<Findings> {
+    let mut findings = judge_run(engine, prefill, "the kernel", chosen);
     // Decode is meant to give the same bits, and then there is nothing more to judge.
     let mut same_bits = true;
     replay(engine, &prefill.sequence, &steps(prefill.sequence.len(), 1, 0), |hook, token, row| {
@@ -34,7 +58,7 @@ pub fn judge(engine: &mut Engine, prefill: &Trace, progress: impl FnMut()) -> Re
     })?;
     if !same_bits {
         let decode = record(engine, &prefill.sequence, 1)?;
-        let mut in_decode = judge_run(engine, &decode, "the kernel, in decode,", || {});
+        let mut in_decode = judge_run(engine, &decode, "the kernel, in decode,", |_| true);
         in_decode.failures.retain(|hook, _| !findings.failures.contains_key(hook));
         in_decode.scores.retain(|hook, _| in_decode.failures.contains_key(hook));
         for failure in in_decode.failures.values_mut() {
@@ -46,11 +70,15 @@ pub fn judge(engine: &mut Engine, prefill: &Trace, progress: impl FnMut()) -> Re
     Ok(findings)
 }
 
-fn judge_run(engine: &Engine, run: &Trace, name: &str, mut progress: impl FnMut()) -> Findings {
+fn judge_run(
+    engine: &Engine,
+    run: &Trace,
+    name: &str,
+    mut chosen: impl FnMut(Hook) -> bool,
+) -> Findings {
     let (mut findings, broken, tolerance) =
         (Findings::default(), non_finite_hooks(run), Tolerance::f32());
-    for (&hook, output) in &run.hooks {
-        progress();
+    for (&hook, output) in run.hooks.iter().filter(|(hook, _)| chosen(**hook)) {
         let site = declared_site(engine, hook, run);
         if site.inputs.iter().any(|input| broken.contains(input)) {
             continue;

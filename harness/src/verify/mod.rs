@@ -22,6 +22,7 @@ use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
 use crate::trace::{Precision, Trace, TraceWriter};
 use crate::verdict::{Failure, HookResult, LayerLoss, Quantization, Report, Status};
 use finding::Findings;
+pub(crate) use kernel_check::spot_check;
 pub(crate) use preflight::OtherWeights;
 use reference_check::ReferenceCheck;
 
@@ -140,7 +141,10 @@ impl<'a> Verifier<'a> {
 
         let mut fast = Engine::new(model, &self.options)?;
         let prefill = kernel_check::record(&mut fast, &trace.sequence, DEFAULT_CHUNK)?;
-        let kernel = kernel_check::judge(&mut fast, &prefill, || bar.inc(1))?;
+        let kernel = kernel_check::judge(&mut fast, &prefill, |_| {
+            bar.inc(1);
+            true
+        })?;
         let fast_drift =
             if self.options.exact { BTreeMap::new() } else { drift::of_run(&prefill, trace) };
 

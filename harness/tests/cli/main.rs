@@ -1,9 +1,15 @@
 //! The `tokscope` command, run as a user runs it, on the fixtures and with no network.
 
+#[cfg(target_os = "linux")]
+mod boards;
 mod commands;
 mod diff;
 mod hub;
 mod other_engines;
+mod plans;
+mod reports;
+#[cfg(target_os = "linux")]
+mod sshd;
 mod support;
 mod sweep;
 mod verify;

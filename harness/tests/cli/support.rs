@@ -36,6 +36,29 @@ impl Sandbox {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    #[cfg(unix)]
+    pub fn write_script(&self, name: &str, body: &str) {
+        // A file that this process had open could be inherited by another test's child, and be busy.
+        self.write("script-text", format!("#!/bin/sh\n{body}\n"));
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        let mut install = Command::new("install");
+        finish(install.args(["-m", "755"]).arg(self.path("script-text")).arg(self.path(name)))
+            .with_status(0);
+    }
+
+    /// Of the sweep in `folder`; none before its first cell ends.
+    pub fn rows(&self, folder: &str) -> Vec<Value> {
+        let Ok(bytes) = std::fs::read(self.path(folder).join("results.json")) else {
+            return Vec::new();
+        };
+        serde_json::from_slice::<Value>(&bytes).unwrap()["rows"].as_array().unwrap().clone()
+    }
+
+    /// For arguments without spaces.
+    pub fn run_line(&self, line: &str) -> Finished {
+        self.run(&line.split(' ').collect::<Vec<_>>())
+    }
+
     pub fn copy_fixture(&self, name: &str, to: &str) {
         for entry in std::fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
             self.write(
@@ -49,6 +72,7 @@ impl Sandbox {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tokscope"));
         command.args(arguments).current_dir(self.0.path()).env_clear();
         command.env("TOKSCOPE_CACHE", self.path("cache")).env("HF_HOME", self.path("hf"));
+        command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
         command.env("HF_HUB_OFFLINE", "1").env("TOKSCOPE_PYTHON", self.path("no-python"));
         command
     }

@@ -2,13 +2,6 @@ use serde_json::{Value, json};
 
 use crate::support::Sandbox;
 
-fn rows(sandbox: &Sandbox) -> Vec<Value> {
-    serde_json::from_str::<Value>(&sandbox.read("out/results.json")).unwrap()["rows"]
-        .as_array()
-        .unwrap()
-        .clone()
-}
-
 #[test]
 fn every_combination_gets_a_row_in_every_format() {
     let (sandbox, name) = (Sandbox::new(), "=<i>a|b, c");
@@ -19,7 +12,7 @@ fn every_combination_gets_a_row_in_every_format() {
             "-r", "3", "-o", "out",
         ])
         .with_status(0);
-    let rows = rows(&sandbox);
+    let rows = sandbox.rows("out");
     let keys: std::collections::HashSet<_> = rows
         .iter()
         .map(|row| json!([row["quant"], row["threads"], row["phase"]]).to_string())
@@ -55,7 +48,7 @@ fn a_model_that_computes_nan_is_a_failed_row_and_the_sweep_goes_on() {
     sandbox
         .run(&["bench", "-m", "broken,built-in", "-p", "0", "-n", "2", "-r", "1", "-o", "out"])
         .with_status(1);
-    let rows = rows(&sandbox);
+    let rows = sandbox.rows("out");
     assert!(
         rows[0]["status"].as_str().unwrap().contains("not finite") && rows[0]["tok_s"].is_null()
     );
@@ -65,7 +58,6 @@ fn a_model_that_computes_nan_is_a_failed_row_and_the_sweep_goes_on() {
 /// A stand-in for llama-bench that logs its arguments, and is twice as fast with `-fa 1`.
 #[cfg(unix)]
 fn write_peer(sandbox: &Sandbox, prologue: &str) {
-    use std::os::unix::fs::PermissionsExt;
     let body = r#"
         echo "$@" >> calls
         depth=0
@@ -76,8 +68,7 @@ fn write_peer(sandbox: &Sandbox, prologue: &str) {
         echo "[{\"build_commit\": \"abc123\", \"n_prompt\": $prompt, \"n_gen\": $new,
             \"n_depth\": $depth, \"n_threads\": $threads, \"avg_ts\": $((50 + 50 * flash))}]"
     "#;
-    sandbox.write("peer", format!("#!/bin/sh\n[ $1 = --help ] && exit\n{prologue}\n{body}"));
-    std::fs::set_permissions(sandbox.path("peer"), PermissionsExt::from_mode(0o755)).unwrap();
+    sandbox.write_script("peer", &format!("[ $1 = --help ] && exit\n{prologue}\n{body}"));
 }
 
 #[test]
@@ -87,7 +78,7 @@ fn the_peer_does_the_same_work_and_counts_at_its_better_setting() {
     write_peer(&sandbox, "");
     let arguments = "bench -t 1 -p 9 -n 4 -d 3 -r 3 --peer peer -o out";
     sandbox.run(&arguments.split(' ').collect::<Vec<_>>()).with_status(0);
-    let rows = rows(&sandbox);
+    let rows = sandbox.rows("out");
     assert_eq!(rows.len(), 4);
     for [ours, theirs] in rows.as_chunks().0 {
         assert_eq!(
@@ -100,7 +91,8 @@ fn the_peer_does_the_same_work_and_counts_at_its_better_setting() {
     }
     let calls = sandbox.read("calls");
     for work in ["-p 9 -n 0 -t 1 -r 1 -fa 0 -d 3", "-p 0 -n 4 -t 1 -r 1 -fa 1 -d 3"] {
-        assert_eq!(calls.matches(work).count(), 3, "{calls}");
+        // A doubtful sample is taken twice.
+        assert!((3..=6).contains(&calls.matches(work).count()), "{calls}");
     }
     assert!(sandbox.read("out/results.md").contains("abc123"));
 }
@@ -122,7 +114,7 @@ fn a_peer_that_fails_or_does_other_work_gives_no_ratio() {
     ] {
         write_peer(&sandbox, prologue);
         bench().with_status(1);
-        let rows = rows(&sandbox);
+        let rows = sandbox.rows("out");
         assert_eq!(json!([rows[0]["status"], rows[0]["ratio"]]), json!(["ok", null]));
         assert!(rows[1]["status"].as_str().unwrap().contains(reason), "{}", rows[1]);
     }

@@ -37,14 +37,7 @@ impl Lanes for Zmm {
     unsafe fn load_bf16(self, from: *const bf16) -> __m512 {
         // SAFETY: `self` and the caller's contract.
         unsafe {
-            let order = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-            let values = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
-            // One shuffle moves each value to the top of its lane; widening and shifting takes two.
-            cast(_mm512_maskz_permutexvar_epi16(
-                0xaaaa_aaaa,
-                _mm512_slli_epi32::<16>(order),
-                values,
-            ))
+            cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
         }
     }
 

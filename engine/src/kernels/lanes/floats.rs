@@ -14,6 +14,8 @@ use crate::kernels::tensor::Rows;
 use crate::kernels::tile::{Tile, store_first};
 
 const ROWS: usize = 4;
+/// One fetch a row this far ahead has a page's address translated before the page is needed.
+const PAGE_WALK_BYTES: usize = 32 << 10;
 /// Activations that stay in the level-1 cache while all rows pass by.
 const RESIDENT_VALUES: usize = 3840;
 
@@ -83,6 +85,7 @@ fn stream<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: 
         let (tile, mut sums) = (from_fn(|row| rows.get(first + row)), [[lanes.zero(); ROWS]]);
         for (index, (&row, total)) in tile.iter().zip(&mut sums[0]).enumerate() {
             let (later, mut sum) = (rows.get(first + index + lead), [[lanes.zero()]]);
+            prefetch(row.as_ptr().wrapping_add(PAGE_WALK_BYTES));
             for line in 0..steps / line_steps {
                 prefetch(later.as_ptr().wrapping_add(line * LINE_BYTES));
                 let steps = line * line_steps..(line + 1) * line_steps;

@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Lanes;
 use crate::blocks::{Block, GROUP};
 use crate::kernels::fetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
 use crate::kernels::isa::{Int8Group, TILE_TOKENS};
@@ -24,7 +23,7 @@ pub struct Group<'a> {
 }
 
 /// An instruction set's int8 products.
-pub trait Dots: Lanes {
+pub trait Dots: Copy {
     /// Adds each group's product with each token's input to that token's sums.
     fn add_products<B: Block, const PANELS: usize>(
         self,

@@ -1,0 +1,104 @@
+//! Kernels for 64-bit ARM. The three sets differ only in how they multiply int8 values, and give
+//! the same bits.
+//!
+//! They are tested under emulation. No physical board has run them.
+#![allow(unsafe_code)]
+
+mod panels;
+mod products;
+mod rounding;
+mod vector;
+mod weights;
+
+use std::arch::is_aarch64_feature_detected;
+
+use super::isa::{Int8Group, Isa};
+use super::lanes::panels::multiply;
+use super::lanes::vector_kernels;
+use super::tile::Tile;
+use crate::blocks::{Block, DType, with_block};
+use products::{Dotprod, I8mm, Plain};
+use vector::Quad;
+
+/// The second field's instructions were detected.
+pub(super) struct Neon(Quad, Level);
+
+#[derive(Clone, Copy)]
+enum Level {
+    Plain,
+    Dotprod,
+    I8mm,
+}
+
+impl Neon {
+    pub fn plain() -> Option<&'static dyn Isa> {
+        Some(&Self(Quad, Level::Plain))
+    }
+
+    pub fn dotprod() -> Option<&'static dyn Isa> {
+        is_aarch64_feature_detected!("dotprod").then_some(&Self(Quad, Level::Dotprod))
+    }
+
+    pub fn i8mm() -> Option<&'static dyn Isa> {
+        Self::dotprod()?;
+        is_aarch64_feature_detected!("i8mm").then_some(&Self(Quad, Level::I8mm))
+    }
+}
+
+impl Isa for Neon {
+    fn name(&self) -> &'static str {
+        match self.1 {
+            Level::Plain => "neon",
+            Level::Dotprod => "dotprod",
+            Level::I8mm => "i8mm",
+        }
+    }
+
+    vector_kernels!("neon", Quad);
+
+    fn round_to_int8(&self, values: &[f32], out: &mut [Int8Group], stride: usize) {
+        // SAFETY: every 64-bit ARM CPU has NEON.
+        unsafe { rounding::round_to_int8(values, out, stride) }
+    }
+
+    fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+        // SAFETY: the level was detected.
+        unsafe {
+            with_block!(dtype, B => match self.1 {
+                Level::Plain => multiply_plain::<B>(panels, input, out),
+                Level::Dotprod => multiply_dotprod::<B>(panels, input, out),
+                Level::I8mm => multiply_i8mm::<B>(panels, input, out),
+            }, _ => unreachable!());
+        }
+    }
+
+    fn spin_int8(&self, rounds: usize) -> usize {
+        // SAFETY: the level was detected.
+        unsafe {
+            match self.1 {
+                Level::Plain => products::spin_plain(rounds),
+                Level::Dotprod => products::spin_dotprod(rounds),
+                Level::I8mm => products::spin_i8mm(rounds),
+            }
+        }
+    }
+}
+
+// scripts/model_cycles.py finds these three by name.
+
+#[inline(never)]
+fn multiply_plain<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    multiply::<_, B, 1>(Plain, panels, input, out);
+}
+
+#[inline(never)]
+#[target_feature(enable = "neon,dotprod")]
+fn multiply_dotprod<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    multiply::<_, B, 1>(Dotprod::new(), panels, input, out);
+}
+
+#[inline(never)]
+#[target_feature(enable = "neon,dotprod,i8mm")]
+fn multiply_i8mm<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    multiply::<_, B, 1>(I8mm::new(), panels, input, out);
+}

@@ -1,0 +1,34 @@
+//! Tells the program which commit it is built from, where that is known.
+
+use std::path::Path;
+use std::process::Command;
+
+fn git(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("git").arg("--no-optional-locks").args(arguments).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+fn from_checkout() -> Option<String> {
+    // An unpacked package may lie inside someone else's repository.
+    git(&["ls-files", "--error-unmatch", "build.rs", "../engine/Cargo.toml"])?;
+    let history = git(&["rev-parse", "--git-path", "logs/HEAD"])?;
+    for path in
+        ["src", "../engine/src", &history].into_iter().filter(|path| Path::new(path).exists())
+    {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    let is_clean = git(&["status", "--porcelain", "src", "../engine/src"])?.is_empty();
+    Some(git(&["rev-parse", "--short=12", "HEAD"])? + if is_clean { "" } else { "-modified" })
+}
+
+fn from_package() -> Option<String> {
+    let text = std::fs::read_to_string(".cargo_vcs_info.json").ok()?;
+    Some(text.split_once("\"sha1\": \"")?.1.get(..12)?.to_owned())
+}
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if let Some(commit) = from_package().or_else(from_checkout) {
+        println!("cargo::rustc-env=TOKSCOPE_COMMIT={commit}");
+    }
+}

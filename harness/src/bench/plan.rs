@@ -1,0 +1,260 @@
+//! A sweep as the user describes it: in a TOML file, by flags, or both.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Deserializer};
+use tokscope_engine::Kernels;
+
+use super::cell::Method;
+use super::results::Phase;
+use super::{Sweep, Target, peer};
+use crate::board::binary::Binary;
+use crate::board::ssh::Ssh;
+use crate::board::{Board, LOCAL};
+use crate::models::ModelSpec;
+use crate::{distinct, storage};
+
+const LARGEST_FILE: usize = 1 << 20;
+const WEEK: usize = 7 * 24 * 3600;
+
+pub type Threads = Within<1, 1024>;
+pub type Tokens = Within<0, { 1 << 20 }>;
+pub type Repetitions = Within<1, 100_000>;
+pub type TimeLimit = Within<1, WEEK>;
+
+/// A number from `LOW` to `HIGH`.
+#[derive(Clone, Copy, Debug)]
+pub struct Within<const LOW: usize, const HIGH: usize>(usize);
+
+impl<const LOW: usize, const HIGH: usize> std::str::FromStr for Within<LOW, HIGH> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.trim().parse().ok().filter(|number| (LOW..=HIGH).contains(number));
+        number
+            .map(Self)
+            .ok_or_else(|| format!("found {text}, expected a whole number from {LOW} to {HIGH}"))
+    }
+}
+
+impl<'de, const LOW: usize, const HIGH: usize> Deserialize<'de> for Within<LOW, HIGH> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_i64(Self(LOW))
+    }
+}
+
+/// Only an error raised in here is given the number's own line.
+impl<const LOW: usize, const HIGH: usize> serde::de::Visitor<'_> for Within<LOW, HIGH> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a whole number from {LOW} to {HIGH}")
+    }
+
+    fn visit_i64<E: serde::de::Error>(self, number: i64) -> Result<Self, E> {
+        number.to_string().parse().map_err(E::custom)
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Plan {
+    pub version: Option<Within<1, 1>>,
+    pub boards: Vec<PlannedBoard>,
+    pub models: Vec<String>,
+    pub quants: Vec<String>,
+    pub threads: Vec<Threads>,
+    pub prompt_tokens: Vec<Tokens>,
+    pub generated_tokens: Vec<Tokens>,
+    pub depths: Vec<Tokens>,
+    pub repetitions: Option<Repetitions>,
+    pub time_limit_seconds: Option<TimeLimit>,
+    pub cooling_seconds: Option<Within<0, WEEK>>,
+    pub reconnect_seconds: Option<Within<0, WEEK>>,
+    pub kl: Option<bool>,
+    pub exact: bool,
+    pub profile: bool,
+}
+
+/// An empty list stands for the plan's.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a [[boards]] table, with a `host`")]
+pub struct PlannedBoard {
+    pub name: Option<String>,
+    pub host: Option<String>,
+    pub ssh_options: Vec<String>,
+    pub folder: Option<String>,
+    pub binary: Option<PathBuf>,
+    pub launcher: Vec<String>,
+    pub emulated: bool,
+    pub memory_mib: Option<Within<1, { 1 << 30 }>>,
+    pub kernels: Option<String>,
+    pub peer: Option<PathBuf>,
+    pub models: Vec<String>,
+    pub quants: Vec<String>,
+    pub threads: Vec<Threads>,
+}
+
+impl Plan {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = storage::read_text(path, LARGEST_FILE)?;
+        let mut plan: Self = toml::from_str(&text).map_err(|error| {
+            let before =
+                error.span().and_then(|span| text.as_bytes().get(..span.start)).unwrap_or_default();
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+            anyhow!("{}, line {line}: {}", path.display(), explain(error.message()))
+        })?;
+        let folder = path.parent().unwrap_or(path);
+        let beside_plan = |model: &mut String| {
+            let place = model.rsplit_once(':').map_or(model.as_str(), |(place, _)| place);
+            if !place.is_empty()
+                && [model.as_str(), place].iter().any(|name| folder.join(name).exists())
+            {
+                *model = folder.join(&model).to_string_lossy().into();
+            }
+        };
+        plan.models.iter_mut().for_each(beside_plan);
+        for board in &mut plan.boards {
+            board.models.iter_mut().for_each(beside_plan);
+            board.binary = board.binary.take().map(|binary| folder.join(binary));
+            // Else a forgotten `host` would put this machine's speed under a board's name.
+            let is_placed = board.host.is_some() || board.name() == LOCAL;
+            ensure!(
+                is_placed,
+                "{}: the board {:?} has no `host`; give \"user@host\", or \"{LOCAL}\" for this machine",
+                path.display(),
+                board.name()
+            );
+        }
+        Ok(plan)
+    }
+
+    /// `binaries` are the files given with --board-binary.
+    pub fn sweep(&self, binaries: &[PathBuf], shard: (usize, usize)) -> Result<Sweep> {
+        let numbers = |list: &[Tokens], usual| {
+            distinct(list.iter().map(|n| n.0).chain(list.is_empty().then_some(usual)))
+        };
+        let prefills =
+            numbers(&self.prompt_tokens, 512).into_iter().map(|tokens| (Phase::Prefill, tokens));
+        let decodes =
+            numbers(&self.generated_tokens, 128).into_iter().map(|tokens| (Phase::Decode, tokens));
+        let workloads: Vec<_> = prefills.chain(decodes).filter(|(_, tokens)| *tokens > 0).collect();
+        ensure!(!workloads.is_empty(), "-p 0 and -n 0 leave nothing to measure; raise one of them");
+
+        let candidates = Binary::candidates(binaries)?;
+        let this_machine = [PlannedBoard::default()];
+        let boards = if self.boards.is_empty() { &this_machine } else { &self.boards[..] };
+        for (index, board) in boards.iter().enumerate() {
+            let is_new = boards[..index].iter().all(|other| other.name() != board.name());
+            ensure!(is_new, "two boards are called {:?}; give each its own `name`", board.name());
+        }
+        let usual = Method::default();
+        Ok(Sweep {
+            targets: boards
+                .iter()
+                .map(|board| self.target(board, &candidates))
+                .collect::<Result<_>>()?,
+            workloads,
+            depths: numbers(&self.depths, 0),
+            method: Method {
+                exact: self.exact,
+                profile: self.profile,
+                repetitions: self.repetitions.map_or(usual.repetitions, |n| n.0),
+                time_limit_seconds: self
+                    .time_limit_seconds
+                    .map_or(usual.time_limit_seconds, |n| n.0 as u64),
+                cooling_seconds: self.cooling_seconds.map_or(usual.cooling_seconds, |n| n.0 as u64),
+            },
+            divergence: self.kl.unwrap_or(true),
+            shard,
+        })
+    }
+
+    fn target(&self, planned: &PlannedBoard, candidates: &[Binary]) -> Result<Target> {
+        let host = planned.host.as_deref().unwrap_or(LOCAL);
+        let ssh = (host != LOCAL)
+            .then(|| Ssh::new(host, &planned.ssh_options, planned.folder.as_deref()))
+            .transpose()?;
+        let binaries = match (&planned.binary, &ssh) {
+            (Some(path), _) => vec![Binary::open(path)?],
+            (None, None) if planned.launcher.is_empty() => vec![Binary::this()?],
+            (None, _) => candidates.to_vec(),
+        };
+        if let (Some(name), None, None, []) =
+            (&planned.kernels, &ssh, &planned.binary, &planned.launcher[..])
+        {
+            name.parse::<Kernels>()?;
+        }
+        let peer = match (&planned.peer, &ssh) {
+            (Some(program), None) => Some(peer::find(program)?),
+            (other, _) => other.clone(),
+        };
+        let patience = Duration::from_secs(
+            self.reconnect_seconds.map_or(Board::PATIENCE_SECONDS, |n| n.0 as u64),
+        );
+        Ok(Target {
+            board: Board {
+                name: planned.name().into(),
+                ssh,
+                binaries,
+                launcher: planned.launcher.clone(),
+                patience,
+            },
+            models: specs(
+                own_or(&planned.models, &self.models),
+                own_or(&planned.quants, &self.quants),
+            )
+            .with_context(|| format!("the models of {:?}", planned.name()))?,
+            threads: distinct(own_or(&planned.threads, &self.threads).iter().map(|n| n.0)),
+            kernels: planned.kernels.clone(),
+            peer,
+            emulated: planned.emulated,
+            memory_bytes: planned.memory_mib.map(|mib| mib.0 << 20),
+        })
+    }
+}
+
+impl PlannedBoard {
+    pub fn name(&self) -> &str {
+        self.name.as_deref().or(self.host.as_deref()).unwrap_or(LOCAL)
+    }
+}
+
+fn own_or<'a, T>(own: &'a [T], shared: &'a [T]) -> &'a [T] {
+    if own.is_empty() { shared } else { own }
+}
+
+fn specs(models: &[String], quants: &[String]) -> Result<Vec<ModelSpec>> {
+    let names =
+        models.iter().map(|name| Some(name.as_str())).chain(models.is_empty().then_some(None));
+    let mut specs = Vec::new();
+    for spec in names.map(ModelSpec::parse) {
+        match spec? {
+            spec if spec.quant().is_some() || quants.is_empty() => specs.push(spec),
+            spec => specs.extend(quants.iter().map(|quant| spec.with_quant(quant))),
+        }
+    }
+    Ok(distinct(specs))
+}
+
+/// Adds the fix to the parser's message.
+fn explain(message: &str) -> String {
+    let Some((key, known)) =
+        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
+    else {
+        let wants_list = message.ends_with("expected a sequence");
+        return message
+            .replace("a sequence", if wants_list { "a list; put it in [ ]" } else { "a list" });
+    };
+    let known: Vec<_> = known.split('`').skip(1).step_by(2).collect();
+    let belongs_above = toml::from_str::<Plan>(&format!("{key} = {{}}"))
+        .is_err_and(|error| error.message().contains("expected a"));
+    if known.contains(&"host") && belongs_above {
+        return format!("`{key}` is not a board's key; move it above the first [[boards]]");
+    }
+    let likeness = |other: &&&str| (1e6 * strsim::jaro_winkler(&key.to_lowercase(), other)) as u64;
+    let nearest = known.iter().max_by_key(likeness).unwrap_or(&"");
+    format!("unknown key `{key}`; did you mean `{nearest}`? The keys here are {}", known.join(", "))
+}

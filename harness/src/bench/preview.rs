@@ -1,0 +1,72 @@
+//! A dry run: the cells, and which will not fit. It copies nothing to a board.
+
+use anyhow::Result;
+
+use super::cell::memory_needed;
+use super::{Sweep, Target, subjects};
+use crate::board::binary;
+use crate::console;
+use crate::report::table::Table;
+use crate::sensors::linux::Linux;
+
+/// The system keeps about this much of a small board's memory.
+const RESERVED_BYTES: usize = 96 << 20;
+
+pub fn describe(sweep: &Sweep) -> Result<String> {
+    let tasks = sweep.tasks()?;
+    let subjects = subjects(&tasks)?;
+    let header =
+        ["board", "model", "quant", "threads", "phase", "tokens", "depth", "needs", "fits"];
+    let (mut table, mut too_large) = (Table::new(header), 0);
+    for tasks in tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
+        let target = tasks[0].target;
+        let memory = memory_of(target).unwrap_or_else(|cause| {
+            console::warn(console::printable(&format!("{}: {cause:#}", target.board.name)));
+            None
+        });
+        for task in tasks {
+            let subject = task.subject(&subjects);
+            let needed =
+                memory_needed(&subject.located.model, task.depth + task.tokens, sweep.method.exact);
+            let fits = match memory {
+                None => "unknown".into(),
+                Some(memory) if needed + RESERVED_BYTES <= memory => "yes".into(),
+                Some(memory) => {
+                    too_large += 1;
+                    format!("no, not in {}: bound by I/O", console::size(memory))
+                }
+            };
+            table.push([
+                target.board.name.clone(),
+                subject.located.name.clone(),
+                subject.quant.clone(),
+                task.threads.map_or("all".into(), |threads| threads.to_string()),
+                task.phase.to_string(),
+                task.tokens.to_string(),
+                task.depth.to_string(),
+                console::size(needed),
+                fits,
+            ]);
+        }
+    }
+    Ok(format!(
+        "{}\n\n{} cells, of which {too_large} will not fit in memory.",
+        table.to_terminal(),
+        tasks.len()
+    ))
+}
+
+/// A board whose memory the plan states is not contacted.
+fn memory_of(target: &Target) -> Result<Option<usize>> {
+    let (None, Some(ssh)) = (target.memory_bytes, &target.board.ssh) else {
+        return Ok(target.memory_bytes.or_else(|| Linux::default().total_memory()));
+    };
+    let system = ssh.system()?;
+    binary::refuse_32_bit(&system)?;
+    if let (Err(cause), []) =
+        (binary::choose(&target.board.binaries, &system), &target.board.launcher[..])
+    {
+        console::warn(console::printable(&format!("{}: {cause}", target.board.name)));
+    }
+    ssh.memory_bytes()
+}

@@ -1,0 +1,175 @@
+//! A sweep's folder: saves after every cell, and takes up where an earlier run stopped.
+
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, bail};
+use tokscope_engine::AtomicFile;
+use tokscope_engine::measure::Ceilings;
+
+use super::merge;
+use super::results::{BoardCeilings, Results, Row};
+use crate::board::Board;
+use crate::board::machine::Machine;
+use crate::{console, report, storage};
+
+pub const FILE: &str = "results.json";
+
+pub struct Store {
+    folder: PathBuf,
+    state: Mutex<State>,
+    _lock: Option<File>,
+}
+
+struct State {
+    results: Results,
+    /// Each cell's place in the sweep.
+    order: HashMap<String, usize>,
+}
+
+fn id_of(row: &Row) -> &str {
+    row.origin.cell_id.as_deref().unwrap_or_default()
+}
+
+impl Store {
+    pub fn open(folder: &Path) -> Result<Self> {
+        storage::prepare_folder(folder)?;
+        let lock = File::open(folder).ok();
+        if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
+            bail!(
+                "{}: another sweep is writing here; wait for it, or name another folder with -o",
+                folder.display()
+            );
+        }
+        let state = Mutex::new(State { results: Results::new(), order: HashMap::new() });
+        Ok(Self { folder: folder.into(), state, _lock: lock })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps the cells among `wanted` that an earlier run finished with a binary that is still on offer.
+    pub fn resume<'a>(
+        &self,
+        wanted: impl Iterator<Item = (String, &'a Board)>,
+        fresh: bool,
+    ) -> Result<()> {
+        let (mut state, mut boards) = (self.state(), HashMap::new());
+        for (index, (id, board)) in wanted.enumerate() {
+            state.order.insert(id.clone(), index);
+            boards.insert(id, board);
+        }
+        let path = self.folder.join(FILE);
+        if !path.exists() {
+            return Ok(());
+        }
+        let Ok(earlier) = merge::read_results(&path) else { return self.set_aside() };
+        let is_current = |row: &Row| {
+            let mut binaries = boards.get(id_of(row)).into_iter().flat_map(|board| &board.binaries);
+            !fresh && binaries.any(|binary| row.origin.binary_hash.as_ref() == Some(&binary.hash))
+        };
+        if earlier.rows.iter().any(|row| row.is_ok() && !is_current(row)) {
+            self.set_aside()?;
+        }
+        let cells = earlier.rows.chunk_by(|a, b| id_of(a) == id_of(b));
+        let kept: Vec<_> =
+            cells.filter(|rows| rows.iter().all(|row| row.is_ok() && is_current(row))).collect();
+        if !kept.is_empty() {
+            let (count, total) = (kept.len(), boards.len());
+            console::note(format_args!(
+                "resuming: {count} of {total} cells are done; --fresh measures them again"
+            ));
+        }
+        state.results.rows = kept.concat();
+        state.results.ceilings = earlier.ceilings;
+        state.drop_unused_ceilings();
+        Ok(())
+    }
+
+    /// Drops a board's earlier rows if its name now stands for another machine or binary.
+    pub fn keep_only_from(&self, board: &str, machine: &Machine) -> Result<()> {
+        let is_foreign = |row: &Row| {
+            let (binary, description) =
+                (row.origin.binary_hash.as_ref(), row.origin.machine.as_ref());
+            row.board == board
+                && (binary, description) != (Some(&machine.binary_hash), Some(&machine.description))
+        };
+        let mut state = self.state();
+        if state.results.rows.iter().any(is_foreign) {
+            self.set_aside()?;
+            state.results.rows.retain(|row| !is_foreign(row));
+            state.drop_unused_ceilings();
+        }
+        Ok(())
+    }
+
+    /// Copies the saved results to a name that nothing will overwrite.
+    pub fn set_aside(&self) -> Result<()> {
+        let path = self.folder.join(FILE);
+        let bytes = std::fs::read(&path).with_context(|| path.display().to_string())?;
+        let names = (1..).map(|number| self.folder.join(format!("earlier-{number}.json")));
+        for name in names {
+            if !name.exists() || std::fs::read(&name).is_ok_and(|same| same == bytes) {
+                AtomicFile::write(&name, &bytes)?;
+                console::note(format_args!(
+                    "earlier results are kept apart, in {}",
+                    name.display()
+                ));
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.state().results.rows.iter().any(|row| id_of(row) == id)
+    }
+
+    /// Returns how many cells are done.
+    pub fn put(&self, id: &str, rows: &[Row]) -> Result<usize> {
+        let State { results, order } = &mut *self.state();
+        let place = results.rows.partition_point(|row| order[id_of(row)] < order[id]);
+        results.rows.splice(place..place, rows.iter().cloned());
+        report::sweep::write_data(results, &self.folder)?;
+        Ok(results.rows.chunk_by(|a, b| id_of(a) == id_of(b)).count())
+    }
+
+    pub fn ceilings(
+        &self,
+        board: &str,
+        threads: usize,
+        measure: impl FnOnce() -> Option<Ceilings>,
+    ) -> Option<Ceilings> {
+        let is_wanted = |known: &&BoardCeilings| known.board == board && known.threads == threads;
+        let known =
+            self.state().results.ceilings.iter().find(is_wanted).map(|known| known.ceilings);
+        known.or_else(|| {
+            let ceilings = measure()?;
+            self.state().results.ceilings.push(BoardCeilings {
+                board: board.into(),
+                threads,
+                ceilings,
+            });
+            Some(ceilings)
+        })
+    }
+
+    /// The plots wait until now, because drawing them would disturb a cell on this machine.
+    pub fn finish(self) -> Result<Results> {
+        let results = self.state().results.clone();
+        report::sweep::write(&results, &self.folder)?;
+        Ok(results)
+    }
+}
+
+impl State {
+    fn drop_unused_ceilings(&mut self) {
+        let Results { ceilings, rows, .. } = &mut self.results;
+        ceilings.retain(|known| {
+            rows.iter().any(|row| row.board == known.board && row.threads == known.threads)
+        });
+    }
+}

@@ -1,0 +1,106 @@
+//! Files on a board: what a model consists of, and the receiving end of a copy.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::models::{self, Located};
+use crate::storage::hash_file;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Item {
+    /// Inside the board's folder.
+    pub path: PathBuf,
+    pub bytes: u64,
+    hash: String,
+}
+
+/// Files that go to a board together.
+pub struct Parcel {
+    /// Each with its place on this machine.
+    pub items: Vec<(PathBuf, Item)>,
+    /// What to open there.
+    pub entry: PathBuf,
+    /// Disk space that using them takes besides.
+    pub working_bytes: u64,
+}
+
+fn item(source: &Path, path: PathBuf) -> Result<(PathBuf, Item)> {
+    Ok((source.into(), Item { path, hash: hash_file(source)?, bytes: source.metadata()?.len() }))
+}
+
+impl Parcel {
+    pub fn of_trace(source: &Path) -> Result<Self> {
+        let entry = PathBuf::from(format!("references/{}.safetensors", hash_file(source)?));
+        Ok(Self { items: vec![item(source, entry.clone())?], entry, working_bytes: 0 })
+    }
+
+    pub fn of_model(located: &Located) -> Result<Self> {
+        let (model, main) = (&located.model, located.path_on_disk()?);
+        let here = if main.is_dir() { &main } else { main.parent().unwrap_or(&main) };
+        let there = PathBuf::from(format!("models/{}", models::source_id(model)));
+        let settings = ["config.json", "generation_config.json", "model.safetensors.index.json"];
+        let settings =
+            model.folder().into_iter().flat_map(|folder| settings.map(|name| folder.join(name)));
+        let sources: Vec<_> = model
+            .files()
+            .map(Path::to_owned)
+            .chain(settings.filter(|path| path.exists()))
+            .collect();
+        if sources.len() == 1 {
+            // By one name, whatever it is called here, so that it is copied once.
+            let entry = there.join("model.gguf");
+            return Ok(Self {
+                items: vec![item(&main, entry.clone())?],
+                entry,
+                working_bytes: panel_bytes(located),
+            });
+        }
+        let place = |source: &Path| {
+            anyhow::Ok(there.join(std::path::absolute(source)?.strip_prefix(here)?))
+        };
+        let items =
+            sources.iter().map(|source| item(source, place(source)?)).collect::<Result<_>>()?;
+        Ok(Self { items, entry: place(&main)?, working_bytes: panel_bytes(located) })
+    }
+}
+
+/// The engine keeps quantized weights a second time, in its kernels' layout.
+fn panel_bytes(located: &Located) -> u64 {
+    let quantized = located.model.tensors().filter(|tensor| tensor.dtype().block_len() > 1);
+    quantized.map(|tensor| tensor.size_bytes() as u64).sum()
+}
+
+fn partial_path(item: &Item) -> PathBuf {
+    item.path.with_added_extension("partial")
+}
+
+/// The bytes of a broken copy, or `None` if the file is here and sound.
+pub fn held(item: &Item) -> Option<u64> {
+    let is_sound = hash_file(&item.path).is_ok_and(|hash| hash == item.hash);
+    (!is_sound).then(|| partial_path(item).metadata().map_or(0, |file| file.len()).min(item.bytes))
+}
+
+/// Returns whether the file is now sound. If not, ask again how much is held.
+pub fn receive(item: &Item, offset: u64, mut source: impl Read) -> Result<bool> {
+    let (partial, name) = (partial_path(item), || item.path.display().to_string());
+    std::fs::create_dir_all(partial.parent().unwrap_or(&partial)).with_context(name)?;
+    // Another sweep may be copying the same file. Some file systems have no locks.
+    let lock = File::create("copy-lock")?;
+    let _ = lock.lock();
+    if held(item) != Some(offset) {
+        return Ok(false);
+    }
+    let mut file = File::options().create(true).append(true).open(&partial).with_context(name)?;
+    file.set_len(offset)?;
+    let copied = std::io::copy(&mut source.by_ref().take(item.bytes - offset), &mut file)
+        .with_context(name)?;
+    ensure!(offset + copied == item.bytes, "the copy of {} was cut short", name());
+    file.sync_all()?;
+    let is_sound = hash_file(&partial)? == item.hash;
+    if is_sound { std::fs::rename(&partial, &item.path) } else { std::fs::remove_file(&partial) }?;
+    Ok(is_sound)
+}

@@ -1,0 +1,46 @@
+//! `verify` on a board, against a reference that was made here.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tokscope_engine::Model;
+
+use crate::report::verdict::Rendered;
+use crate::trace::Trace;
+use crate::verify::Verifier;
+
+/// The paths are the board's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Verification {
+    pub title: String,
+    pub model: PathBuf,
+    pub base: Option<PathBuf>,
+    pub reference: PathBuf,
+    pub precision: String,
+    pub expected_tokens: Option<Vec<u32>>,
+    pub threads: Option<usize>,
+    pub kernels: Option<String>,
+    pub exact: bool,
+    pub pages: bool,
+}
+
+impl Verification {
+    pub fn run(self) -> Result<Rendered> {
+        let (model, base) = (Model::open(&self.model)?, self.base.map(Model::open).transpose()?);
+        let precision = self.precision.parse().map_err(anyhow::Error::msg)?;
+        let mut trace = Trace::open(&self.reference)?.with_precision(precision);
+        trace.name = "the reference".into();
+        let options = crate::engine_options(self.threads, self.kernels.as_deref(), self.exact)?;
+        let mut verifier = Verifier::new(&model).options(options);
+        if let Some(base) = &base {
+            verifier = verifier.base(base);
+        }
+        if let Some(tokens) = self.expected_tokens {
+            verifier = verifier.expected_tokens(tokens);
+        }
+        let mut report = verifier.check(&trace)?;
+        report.title = self.title;
+        Rendered::of(&report, self.pages)
+    }
+}

@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Outcome;
+use crate::bench::merge;
+use crate::bench::store::{self, Store};
+use crate::report;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Folders that `bench` wrote, or files of llama-bench's JSON or CSV
+    #[arg(value_name = "DIR", required = true)]
+    inputs: Vec<PathBuf>,
+    /// The board that llama-bench ran on [default: the CPU's name in its output]
+    #[arg(long, value_name = "NAME")]
+    board: Option<String>,
+    /// The folder for the merged results, the plots and index.html
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+}
+
+pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
+    let files =
+        inputs.iter().map(|input| merge::files_in(input)).collect::<Result<Vec<_>>>()?.concat();
+    let parts =
+        files.iter().map(|file| merge::read(file, board.as_deref())).collect::<Result<_>>()?;
+    let (results, store) = (merge::join(parts), Store::open(output)?);
+    let replaced = output.join(store::FILE);
+    if replaced.exists() {
+        let text = |rows| serde_json::to_string(rows).unwrap_or_default();
+        let kept: std::collections::HashSet<_> = results.rows.iter().map(text).collect();
+        let earlier = merge::read_results(&replaced);
+        if !earlier
+            .as_ref()
+            .is_ok_and(|earlier| earlier.rows.iter().all(|row| kept.contains(&text(row))))
+        {
+            store.set_aside()?;
+        }
+    }
+    crate::storage::refuse_overwriting(
+        &output.join("results.csv"),
+        files.iter().map(PathBuf::as_path),
+    )?;
+    report::sweep::write(&results, output)?;
+    // A failed cell was the finding of its sweep; the job here is only to show it.
+    super::bench::conclude(&results, output).map(|_| Outcome::Passed)
+}

@@ -1,0 +1,204 @@
+//! Bar and line charts with error bars, as SVG or PNG.
+
+use anyhow::Result;
+use plotters::coord::Shift;
+use plotters::prelude::*;
+use plotters::style::text_anchor::HPos;
+
+use super::plot::{self, Backend, WIDTH, colour, font, label, shortened};
+use super::sweep_tables::figure;
+
+const BAR_HEIGHT: i32 = 24;
+const PANEL_HEIGHT: u32 = 320;
+const TITLE_HEIGHT: u32 = 42;
+const GRID: RGBColor = RGBColor(228, 228, 228);
+/// A taller picture would take more memory than it is worth; the SVG has no limit.
+const TALLEST_PNG: u32 = 30_000;
+
+pub enum Chart {
+    /// Horizontal bars from zero, in titled groups.
+    Bars { title: String, unit: &'static str, groups: Vec<(String, Vec<Bar>)> },
+    /// One above the other, each with its own axes.
+    Panels { title: String, x_unit: &'static str, y_unit: &'static str, panels: Vec<Panel> },
+}
+
+pub struct Bar {
+    pub label: String,
+    pub value: f64,
+    pub range: (f64, f64),
+    pub colour: usize,
+}
+
+pub struct Panel {
+    pub heading: String,
+    pub series: Vec<Series>,
+}
+
+pub struct Series {
+    pub name: String,
+    pub colour: usize,
+    /// Drawn thin and hollow.
+    pub is_peer: bool,
+    pub points: Vec<Point>,
+}
+
+pub struct Point {
+    pub x: f64,
+    pub x_error: f64,
+    pub y: f64,
+    pub y_range: (f64, f64),
+}
+
+impl Chart {
+    pub fn title(&self) -> &str {
+        let (Self::Bars { title, .. } | Self::Panels { title, .. }) = self;
+        title
+    }
+
+    pub fn svg(&self) -> Result<String> {
+        plot::svg(self.height(), |canvas| self.draw(canvas))
+    }
+
+    pub fn png(&self) -> Result<Option<Vec<u8>>> {
+        (self.height() <= TALLEST_PNG)
+            .then(|| plot::png(self.height(), |canvas| self.draw(canvas)))
+            .transpose()
+    }
+
+    fn height(&self) -> u32 {
+        TITLE_HEIGHT
+            + match self {
+                Self::Bars { groups, .. } => {
+                    58 + BAR_HEIGHT as u32
+                        * groups.iter().map(|(_, bars)| bars.len() as u32 + 1).sum::<u32>()
+                }
+                Self::Panels { panels, .. } => PANEL_HEIGHT * panels.len() as u32,
+            }
+    }
+
+    fn draw(&self, canvas: &DrawingArea<impl Backend, Shift>) -> Result<()> {
+        label(canvas, self.title(), (12, 20), 20, HPos::Left)?;
+        match self {
+            Self::Bars { unit, groups, .. } => draw_bars(canvas, unit, groups),
+            Self::Panels { x_unit, y_unit, panels, .. } => {
+                (0..).zip(panels).try_for_each(|(index, panel)| {
+                    panel.draw(canvas, TITLE_HEIGHT + index * PANEL_HEIGHT, [x_unit, y_unit])
+                })
+            }
+        }
+    }
+}
+
+/// Without the noise that sums of decimal steps have.
+fn tick(value: &f64) -> String {
+    ((value * 1e9).round() / 1e9 + 0.0).to_string()
+}
+
+fn whisker(from: (i32, i32), to: (i32, i32)) -> [(i32, i32); 6] {
+    let across = |(x, y): (i32, i32), side: i32| {
+        if from.1 == to.1 && from.0 != to.0 { (x, y + side) } else { (x + side, y) }
+    };
+    [across(from, -4), across(from, 4), from, to, across(to, -4), across(to, 4)]
+}
+
+fn draw_bars(
+    canvas: &DrawingArea<impl Backend, Shift>,
+    unit: &str,
+    groups: &[(String, Vec<Bar>)],
+) -> Result<()> {
+    const LEFT: i32 = 250;
+    let largest = groups
+        .iter()
+        .flat_map(|(_, bars)| bars)
+        .map(|bar| bar.range.1.max(bar.value))
+        .fold(1e-9, f64::max);
+    let mut chart = ChartBuilder::on(canvas)
+        .margin_top(TITLE_HEIGHT)
+        .margin_left(LEFT)
+        .margin_right(20)
+        .x_label_area_size(50)
+        .build_cartesian_2d(0.0..largest.min(1e12) * 1.12, 0.0..1.0)?;
+    let mut mesh = chart.configure_mesh();
+    mesh.disable_y_mesh().max_light_lines(0).bold_line_style(GRID);
+    mesh.x_label_formatter(&tick).label_style(font(15)).x_desc(unit).draw()?;
+    let x = |value: f64| chart.backend_coord(&(value.clamp(0.0, largest.min(1e12)), 0.0)).0;
+    let mut middles = (0..).map(|row| 54 + BAR_HEIGHT * row);
+    for (heading, bars) in groups {
+        label(canvas, &shortened(heading, 100), (12, middles.next().unwrap_or(0)), 16, HPos::Left)?;
+        for (bar, y) in bars.iter().zip(&mut middles) {
+            let (low, high) = (x(bar.range.0), x(bar.range.1));
+            label(canvas, &shortened(&bar.label, 32), (LEFT - 8, y), 15, HPos::Right)?;
+            canvas.draw(&Rectangle::new(
+                [(x(0.0), y - 9), (x(bar.value), y + 9)],
+                colour(bar.colour).filled(),
+            ))?;
+            canvas.draw(&PathElement::new(whisker((low, y), (high.max(low + 1), y)), BLACK))?;
+            label(canvas, &figure(bar.value), (high + 6, y), 15, HPos::Left)?;
+        }
+    }
+    Ok(())
+}
+
+impl Panel {
+    pub fn points(&self) -> impl Iterator<Item = &Point> {
+        self.series.iter().flat_map(|series| &series.points)
+    }
+
+    fn draw(
+        &self,
+        canvas: &DrawingArea<impl Backend, Shift>,
+        top: u32,
+        [x_unit, y_unit]: [&str; 2],
+    ) -> Result<()> {
+        const LEGEND: u32 = 190;
+        label(canvas, &shortened(&self.heading, 100), (12, top as i32 + 12), 16, HPos::Left)?;
+        let largest =
+            |read: fn(&Point) -> f64| self.points().map(read).fold(1e-9, f64::max).min(1e12);
+        let (right, highest) = (
+            largest(|point| point.x + point.x_error),
+            largest(|point| point.y_range.1.max(point.y)),
+        );
+        let area = canvas.clone().shrink((0, top + 30), (WIDTH - LEGEND, PANEL_HEIGHT - 36));
+        let mut chart = ChartBuilder::on(&area)
+            .x_label_area_size(46)
+            .y_label_area_size(80)
+            .build_cartesian_2d(-0.03 * right..1.06 * right, 0.0..1.1 * highest)?;
+        let is_whole = self.points().all(|point| point.x.fract() == 0.0);
+        let x_tick = |value: &f64| {
+            Some(tick(value)).filter(|text| !(is_whole && text.contains('.'))).unwrap_or_default()
+        };
+        let mut mesh = chart.configure_mesh();
+        mesh.max_light_lines(0).bold_line_style(GRID).label_style(font(15)).y_labels(6);
+        mesh.x_label_formatter(&x_tick)
+            .y_label_formatter(&tick)
+            .x_desc(x_unit)
+            .y_desc(y_unit)
+            .draw()?;
+        let at =
+            |x: f64, y: f64| chart.backend_coord(&(x.clamp(0.0, right), y.clamp(0.0, highest)));
+        let spacing = 22.min((PANEL_HEIGHT as usize - 60) / self.series.len().max(1)) as i32;
+        for (index, series) in (0..).zip(&self.series) {
+            let (line, ink) =
+                (series.points.iter().map(|point| at(point.x, point.y)), colour(series.colour));
+            let mark = if series.is_peer { ink.stroke_width(1) } else { ink.filled() };
+            canvas.draw(&PathElement::new(
+                line.collect::<Vec<_>>(),
+                ink.stroke_width(if series.is_peer { 1 } else { 2 }),
+            ))?;
+            for &Point { x, x_error, y, y_range: (low, high) } in &series.points {
+                canvas.draw(&PathElement::new(whisker(at(x, low), at(x, high)), ink))?;
+                if x_error > 0.0 {
+                    canvas.draw(&PathElement::new(
+                        whisker(at(x - x_error, y), at(x + x_error, y)),
+                        ink,
+                    ))?;
+                }
+                canvas.draw(&Circle::new(at(x, y), 4, mark))?;
+            }
+            let (x, y) = ((WIDTH - LEGEND) as i32 + 20, top as i32 + 44 + index * spacing);
+            canvas.draw(&Circle::new((x, y), 5, mark))?;
+            label(canvas, &shortened(&series.name, 20), (x + 12, y), 15, HPos::Left)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! Boils a sweep down: each model's best thread count on each board, and what to choose.
+
+use crate::bench::results::{OURS, Phase, Row};
+use crate::distinct;
+
+/// More threads must gain more than this to be worth their cores.
+const WORTHWHILE: f64 = 1.03;
+pub const ACCEPTABLE_KL: f64 = 0.1;
+/// About as fast as people read.
+pub const USABLE_TOK_S: f64 = 5.0;
+
+/// The measured rows of one model and quantization, by one engine on one board.
+#[derive(Clone)]
+pub struct Configuration<'a>(pub Vec<&'a Row>);
+
+/// Items with equal keys, in the order of their first.
+pub fn grouped<T: Clone, K: PartialEq>(items: &[T], key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let groups = distinct(items.iter().map(&key)).into_iter();
+    groups
+        .map(|wanted| items.iter().filter(|item| key(item) == wanted).cloned().collect())
+        .collect()
+}
+
+/// Emulated and failed rows are in none.
+pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
+    let measured: Vec<_> = rows.iter().filter(|row| row.speed().is_some()).collect();
+    let groups = grouped(&measured, |&row| {
+        let kernels = (row.engine == OURS).then_some((&row.kernels, row.exact));
+        (&row.board, &row.model, &row.quant, &row.engine, kernels)
+    });
+    groups.into_iter().map(Configuration).collect()
+}
+
+pub fn fastest<'a>(rows: &[&'a Row]) -> Option<&'a Row> {
+    let top = rows.iter().filter_map(|row| row.speed()).reduce(f64::max)?;
+    let close = rows.iter().filter(|row| row.speed() >= Some(top / WORTHWHILE));
+    close.min_by_key(|row| (row.figures.doubtful, row.threads)).copied()
+}
+
+impl<'a> Configuration<'a> {
+    pub fn any(&self) -> &'a Row {
+        self.0[0]
+    }
+
+    /// The rows of a phase at its greatest length.
+    pub fn of_phase(&self, phase: Phase) -> Vec<&'a Row> {
+        let rows = self.0.iter().copied().filter(|row| row.phase == phase);
+        let tokens = rows.clone().map(|row| row.tokens).max();
+        rows.filter(|row| Some(row.tokens) == tokens).collect()
+    }
+
+    /// Of those, the ones at the least depth.
+    pub fn shallowest(&self, phase: Phase) -> Vec<&'a Row> {
+        let mut rows = self.of_phase(phase);
+        let depth = rows.iter().map(|row| row.depth).min();
+        rows.retain(|row| Some(row.depth) == depth);
+        rows
+    }
+
+    pub fn best(&self, phase: Phase) -> Option<&'a Row> {
+        fastest(&self.shallowest(phase))
+    }
+}
+
+/// For each board, the best row of each model, with the recommended model first.
+pub fn recommendations<'a>(all: &[Configuration<'a>]) -> Vec<Vec<&'a Row>> {
+    let ours: Vec<_> = all.iter().filter(|it| it.any().engine == OURS).collect();
+    let for_board = |board: Vec<&Configuration<'a>>| {
+        let at = |phase| board.iter().filter_map(|it| it.best(phase)).collect::<Vec<_>>();
+        let rows = Some(at(Phase::Decode))
+            .filter(|rows| !rows.is_empty())
+            .unwrap_or_else(|| at(Phase::Prefill));
+        let mut models: Vec<_> =
+            grouped(&rows, |&row| &row.model).iter().filter_map(|rows| best_quant(rows)).collect();
+        let merit = |row: &Row| {
+            let is_usable = row.speed() >= Some(USABLE_TOK_S) && !row.figures.io_bound;
+            (row.origin.parameters.filter(|_| is_usable), row.speed().map(f64::to_bits))
+        };
+        models.sort_by_key(|row| std::cmp::Reverse(merit(row)));
+        models
+    };
+    grouped(&ours, |it| &it.any().board).into_iter().map(for_board).collect()
+}
+
+fn best_quant<'a>(rows: &[&'a Row]) -> Option<&'a Row> {
+    let merit = |row: &&&Row| {
+        let excess = row.origin.kl_mean.map_or(0.0, |kl| (kl - ACCEPTABLE_KL).max(0.0));
+        (!row.figures.io_bound, std::cmp::Reverse(excess.to_bits()), row.speed().map(f64::to_bits))
+    };
+    rows.iter().max_by_key(merit).copied()
+}

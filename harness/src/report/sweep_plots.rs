@@ -1,0 +1,159 @@
+//! Which plots a sweep gets, and what each shows.
+
+use super::charts::{Bar, Chart, Panel, Point, Series};
+use super::configurations::{Configuration, configurations, fastest, grouped};
+use super::plot::GREY;
+use crate::bench::results::{OURS, Phase, Row};
+use crate::distinct;
+
+const UNIT: &str = "tokens a second (median and interval)";
+
+/// Every plot's file name without its ending, and the plot unless it has nothing to compare.
+pub fn charts(rows: &[Row]) -> Vec<(String, Option<Chart>)> {
+    let plots =
+        Plots { all: configurations(rows), quants: distinct(rows.iter().map(|row| &row.quant)) };
+    let mut charts = Vec::new();
+    for phase in [Phase::Decode, Phase::Prefill] {
+        charts.extend([
+            (format!("{phase}"), plots.by_quant(phase)),
+            (format!("{phase}-by-board"), plots.by_board(phase)),
+            (format!("{phase}-by-threads"), plots.by_threads(phase)),
+            (format!("{phase}-by-depth"), plots.by_depth(phase)),
+            (format!("{phase}-by-kl"), plots.by_divergence(phase)),
+        ]);
+    }
+    charts
+}
+
+struct Plots<'a> {
+    all: Vec<Configuration<'a>>,
+    quants: Vec<&'a String>,
+}
+
+fn name(row: &Row) -> String {
+    if row.engine == OURS { row.quant.clone() } else { format!("{} {}", row.engine, row.quant) }
+}
+
+fn threads(row: &Row) -> String {
+    format!("{} thread{}", row.threads, if row.threads == 1 { "" } else { "s" })
+}
+
+fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
+    Some(Point { x, x_error, y: row.speed()?, y_range: row.interval()? })
+}
+
+impl<'a> Plots<'a> {
+    fn colour(&self, row: &Row) -> usize {
+        self.quants.iter().position(|quant| **quant == row.quant).unwrap_or(0) % GREY
+    }
+
+    fn bars(
+        &self,
+        title: String,
+        phase: Phase,
+        heading: fn(&Row) -> String,
+        label: fn(&Row) -> String,
+    ) -> Option<Chart> {
+        let best: Vec<_> = self.all.iter().filter_map(|it| it.best(phase)).collect();
+        let bar = |row: &&Row| {
+            let colour = if row.engine == OURS { self.colour(row) } else { GREY };
+            Some(Bar {
+                label: format!("{}, {}", label(row), threads(row)),
+                value: row.speed()?,
+                range: row.interval()?,
+                colour,
+            })
+        };
+        let groups = grouped(&best, |row| heading(row)).into_iter();
+        let groups: Vec<_> =
+            groups.map(|rows| (heading(rows[0]), rows.iter().filter_map(bar).collect())).collect();
+        (!groups.is_empty()).then_some(Chart::Bars { title, unit: UNIT, groups })
+    }
+
+    fn by_quant(&self, phase: Phase) -> Option<Chart> {
+        let heading = |row: &Row| {
+            format!("{}: {}, {} tokens at depth {}", row.board, row.model, row.tokens, row.depth)
+        };
+        self.bars(format!("Speed of {phase} by quantization"), phase, heading, name)
+    }
+
+    fn by_board(&self, phase: Phase) -> Option<Chart> {
+        let heading = |row: &Row| {
+            format!("{}, {}, {} tokens at depth {}", row.model, name(row), row.tokens, row.depth)
+        };
+        let chart = self
+            .bars(format!("Speed of {phase} by board"), phase, heading, |row| row.board.clone());
+        chart.filter(|_| distinct(self.all.iter().map(|it| &it.any().board)).len() > 1)
+    }
+
+    /// A panel for each board and model, and in it a series for each quantization.
+    fn panels(
+        &self,
+        title: String,
+        x_unit: &'static str,
+        points: impl Fn(&Configuration<'a>) -> Vec<Point>,
+    ) -> Option<Chart> {
+        let series = |it: &Configuration<'a>| {
+            let (mut points, any) = (points(it), it.any());
+            points.sort_by(|a, b| a.x.total_cmp(&b.x));
+            (!points.is_empty()).then(|| Series {
+                name: name(any),
+                colour: self.colour(any),
+                is_peer: any.engine != OURS,
+                points,
+            })
+        };
+        let groups = grouped(&self.all, |it| (&it.any().board, &it.any().model)).into_iter();
+        let panels = groups.map(|group| Panel {
+            heading: format!("{}: {}", group[0].any().board, group[0].any().model),
+            series: group.iter().filter_map(series).collect(),
+        });
+        let panels: Vec<_> = panels
+            .filter(|panel| distinct(panel.points().map(|point| point.x)).len() > 1)
+            .collect();
+        (!panels.is_empty()).then_some(Chart::Panels {
+            title,
+            x_unit,
+            y_unit: "tokens a second",
+            panels,
+        })
+    }
+
+    fn by_threads(&self, phase: Phase) -> Option<Chart> {
+        self.panels(format!("Speed of {phase} by threads"), "threads", |it| {
+            let groups = grouped(&it.shallowest(phase), |row| row.threads);
+            groups
+                .iter()
+                .filter_map(|rows| point(fastest(rows)?, rows[0].threads as f64, 0.0))
+                .collect()
+        })
+    }
+
+    fn by_depth(&self, phase: Phase) -> Option<Chart> {
+        self.panels(
+            format!("Speed of {phase} by depth, at the best thread count"),
+            "tokens in the cache",
+            |it| {
+                let groups = grouped(&it.of_phase(phase), |row| row.depth);
+                groups
+                    .iter()
+                    .filter_map(|rows| point(fastest(rows)?, rows[0].depth as f64, 0.0))
+                    .collect()
+            },
+        )
+    }
+
+    fn by_divergence(&self, phase: Phase) -> Option<Chart> {
+        let title = format!("Speed of {phase} against accuracy: up and left is better");
+        self.panels(
+            title,
+            "KL divergence from the unquantized model (mean and standard error)",
+            |it| {
+                let row = it.best(phase).filter(|row| row.engine == OURS);
+                Vec::from_iter(
+                    row.and_then(|row| point(row, row.origin.kl_mean?, row.origin.kl_mean_error?)),
+                )
+            },
+        )
+    }
+}
