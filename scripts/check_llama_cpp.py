@@ -22,8 +22,8 @@ from common import (
 QUANTS = ["F16", "BF16", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M", "Q4_0"]
 
 
-def llama_perplexity(prefix: Path, model: Path, text: Path, *options: object) -> str:
-    command = [prefix / "bin/llama-perplexity", "-m", model, "-f", text, "--no-escape", *options]
+def llama_perplexity(program: Path, model: Path, text: Path, *options: object) -> str:
+    command = [program, "-m", model, "-f", text, "--no-escape", *options]
     log = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
     return log.stdout + log.stderr
 
@@ -58,26 +58,33 @@ def verdicts(tokscope: Path, adapter: Path, model: Path, folder: Path) -> list[s
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="where llama.cpp is: bin/, lib/ and include/")
+    parser.add_argument(
+        "--perplexity",
+        type=Path,
+        help="another llama-perplexity. One with a BLAS library scores in f32, not on the int8 "
+        "kernels that llama.cpp generates with, and so shows a lower KL divergence",
+    )
     parser.add_argument("-m", "--model", default=SMOLLM)
     parser.add_argument("-q", "--quants", default=",".join(QUANTS))
     parser.add_argument("-f", "--file", type=Path, default=SAMPLE_TEXT, help="the text to predict")
     parser.add_argument("-o", "--output", type=Path, help="also write the table here")
     arguments = parser.parse_args()
     tokscope, prefix, text = build(), arguments.prefix.resolve(), arguments.file
+    scorer = arguments.perplexity or prefix / "bin/llama-perplexity"
     base = model_file(tokscope, f"{arguments.model}:F16")
     rows, divergences, passed = [], [], True
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         adapter, ours, theirs = build_adapter(prefix, folder), folder / "a.gguf", folder / "b.gguf"
         logits = ["--kl-divergence-base", folder / "base.logits"]
-        llama_perplexity(prefix, base, text, *logits)
+        llama_perplexity(scorer, base, text, *logits)
         for quant in arguments.quants.split(","):
             run(tokscope, "quantize", "-m", arguments.model, "-q", quant, "-o", ours)
             run(prefix / "bin/llama-quantize", base, theirs, quant)
             inspected = [run_json(tokscope, "inspect", "-m", file) for file in [ours, theirs]]
             same_types = inspected[0]["tensors"] == inspected[1]["tensors"]
-            of_ours, _ = figure(llama_perplexity(prefix, ours, text), "PPL")
-            log = llama_perplexity(prefix, theirs, text, *logits, "--kl-divergence")
+            of_ours, _ = figure(llama_perplexity(scorer, ours, text), "PPL")
+            log = llama_perplexity(scorer, theirs, text, *logits, "--kl-divergence")
             of_theirs, _ = figure(log, r"Mean PPL\(Q\)")
             kl, kl_error = figure(log, r"Mean\s+KLD")
             evaluated = run_json(tokscope, "eval", "-m", theirs, "--base", base, "-f", text)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds llama.cpp's llama-bench for this CPU, and prints its path, for `tokscope bench --peer`.
-# Needs Python with venv and a C++ compiler.
+# llama-perplexity is built beside it. Needs Python with venv and a C++ compiler.
 #
 #   scripts/install_peer.sh [FOLDER [CMAKE_FLAG...]]
 set -euo pipefail
@@ -24,6 +24,6 @@ source=$folder/llama_cpp_python-$version
     cmake -S "$source/vendor/llama.cpp" -B "$folder/build" -G Ninja -DCMAKE_BUILD_TYPE=Release \
         -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
         -DLLAMA_BUILD_SERVER=OFF "${@:2}"
-    cmake --build "$folder/build" --target llama-bench --parallel "$(getconf _NPROCESSORS_ONLN)"
+    cmake --build "$folder/build" --target llama-bench llama-perplexity --parallel "$(getconf _NPROCESSORS_ONLN)"
 } >&2
 echo "$folder/build/bin/llama-bench"

@@ -123,12 +123,25 @@ fn a_broken_copy_is_resumed_and_a_damaged_one_replaced() {
     };
     bench(&fixture("llama-mixed.gguf"));
     let original = std::fs::read(fixture("builtin/model.gguf")).unwrap();
-    sshd.network.cut_after_bytes.store(original.len() * 3 / 4, SeqCst);
-    let (log, sent) = bench("built-in");
+    let folders = || {
+        let models = sandbox.path("home/.cache/tokscope/board/models").read_dir().unwrap();
+        models.map(|folder| folder.unwrap().path())
+    };
+    sshd.network.stall_after_bytes.store(original.len() * 2 / 3, SeqCst);
+    let (log, sent) = std::thread::scope(|scope| {
+        let sweep = scope.spawn(|| bench("built-in"));
+        let held = |folder: PathBuf| {
+            folder.join("model.gguf.partial").metadata().map_or(0, |file| file.len())
+        };
+        wait_until("half arrives", || {
+            folders().any(|folder| held(folder) > original.len() as u64 / 2)
+        });
+        sshd.network.cut();
+        sweep.join().unwrap()
+    });
     assert!(log.contains("resuming the copy") && sent < original.len() * 5 / 4, "{sent}: {log}");
 
-    let models = sandbox.path("home/.cache/tokscope/board/models").read_dir().unwrap();
-    let mut copies = models.map(|folder| folder.unwrap().path().join("model.gguf"));
+    let mut copies = folders().map(|folder| folder.join("model.gguf"));
     let copy = copies.find(|path| std::fs::read(path).unwrap() == original).unwrap();
     std::fs::write(&copy, [&original[..original.len() - 1], b"x"].concat()).unwrap();
     bench("built-in");

@@ -13,8 +13,8 @@ use crate::support::{Sandbox, finish};
 #[derive(Default)]
 pub struct Network {
     pub is_down: AtomicBool,
-    /// Once, cut the first connection that has sent this many bytes. 0 is never.
-    pub cut_after_bytes: AtomicUsize,
+    /// Once, stall the first connection that has sent this many bytes. 0 is never.
+    pub stall_after_bytes: AtomicUsize,
     pub sent_bytes: AtomicUsize,
     open: Mutex<Vec<TcpStream>>,
 }
@@ -42,13 +42,13 @@ impl Network {
                 sent += count;
                 network.sent_bytes.fetch_add(count, SeqCst);
                 let spend = |limit| (1..sent).contains(&limit).then_some(0);
-                if network.cut_after_bytes.fetch_update(SeqCst, SeqCst, spend).is_ok()
-                    || server.write_all(&piece[..count]).is_err()
-                {
+                if network.stall_after_bytes.fetch_update(SeqCst, SeqCst, spend).is_ok() {
+                    return;
+                }
+                if server.write_all(&piece[..count]).is_err() {
                     break;
                 }
             }
-            // What was sent so far still arrives.
             let _ = server.shutdown(Shutdown::Write);
         });
         Ok(())

@@ -40,13 +40,12 @@ impl Products for Plain {
                 if in_run::<B>(step, run) {
                     let four: int8x16_t = cast([input.codes.as_chunks::<4>().0[step]; 4]);
                     unrolled!(vector in [0, 1] {
-                        let ([low, high], codes) = (&mut narrow[vector], rows[vector].steps[step]);
-                        *low = vmlal_s8(*low, vget_low_s8(codes), vget_low_s8(four));
-                        *high = vmlal_high_s8(*high, codes, four);
-                        if B::SCHEME.bits == 8 && step % 2 == 1 {
-                            let [wide_low, wide_high] = wide[vector];
-                            wide[vector] = [vpadalq_s16(wide_low, *low), vpadalq_s16(wide_high, *high)];
-                            narrow[vector] = Zeroable::zeroed();
+                        let is_first = step % if B::SCHEME.bits == 8 { 2 } else { B::SCHEME.run_len() / 4 } == 0;
+                        let so_far = (!is_first).then_some(narrow[vector]);
+                        narrow[vector] = widening_products(so_far, rows[vector].steps[step], four);
+                        if B::SCHEME.bits == 8 && !is_first {
+                            let ([low, high], [wide_low, wide_high]) = (narrow[vector], wide[vector]);
+                            wide[vector] = [vpadalq_s16(wide_low, low), vpadalq_s16(wide_high, high)];
                         }
                     });
                 }
@@ -61,6 +60,30 @@ impl Products for Plain {
             products
         }
     }
+}
+
+/// Adds the products of both halves to the sums so far. Given the intrinsics, the compiler moves
+/// each upper half into a register of its own, and runs out of them. Not being `pure` keeps the
+/// calls in their order, with four chains apart.
+#[inline(always)]
+fn widening_products(so_far: Option<[int16x8_t; 2]>, a: int8x16_t, b: int8x16_t) -> [int16x8_t; 2] {
+    let (low, high);
+    // SAFETY: the instructions touch only these registers.
+    unsafe {
+        match so_far {
+            None => asm!(
+                "smull {0:v}.8h, {2:v}.8b, {3:v}.8b", "smull2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
+                out(vreg) low, lateout(vreg) high, in(vreg) a, in(vreg) b,
+                options(nomem, nostack, preserves_flags),
+            ),
+            Some([first, last]) => asm!(
+                "smlal {0:v}.8h, {2:v}.8b, {3:v}.8b", "smlal2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
+                inout(vreg) first => low, inout(vreg) last => high, in(vreg) a, in(vreg) b,
+                options(nomem, nostack, preserves_flags),
+            ),
+        }
+    }
+    [low, high]
 }
 
 /// The four-way dot product, for Cortex-A55, A76 and later.

@@ -92,16 +92,31 @@ fn unpack_step<B: Block>(codes: &[u8], step: usize) -> int8x16_t {
         // With its top bit flipped and sign-extended, a code has lost its zero point.
         let (high_bytes, high_shift) = plane_bytes(codes, high, step);
         let top = if high.width == 1 {
-            vtstq_u8(vmvnq_u8(high_bytes), vdupq_n_u8(1 << high_shift))
+            spread_bit(vmvnq_u8(high_bytes), vdupq_n_u8(1 << high_shift))
         } else {
             let flipped = cast(veorq_u8(high_bytes, vdupq_n_u8(0b1010_1010)));
             cast(vshrq_n_s8::<2>(vshlq_s8(flipped, vdupq_n_s8(6 - high_shift))))
         };
         cast(match shift {
+            0 if high.width == 1 => vsliq_n_u8::<4>(packed, top),
             0 => vbslq_u8(vdupq_n_u8(0x0f), packed, top),
             _ => vsriq_n_u8::<4>(top, packed),
         })
     }
+}
+
+/// All ones in each byte that has the bit. The compiler makes two instructions of the intrinsic.
+#[inline(always)]
+fn spread_bit(bytes: uint8x16_t, bit: uint8x16_t) -> uint8x16_t {
+    let spread;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "cmtst {:v}.16b, {:v}.16b, {:v}.16b", lateout(vreg) spread, in(vreg) bytes, in(vreg) bit,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    spread
 }
 
 #[inline(always)]
