@@ -93,7 +93,7 @@ def main() -> int:
             shown = [f"{value:.3f} ({value / of_theirs - 1:+.2%})" for value in figures]
             rows.append([quant, "yes" if same_types else "NO", f"{of_theirs:.3f}", *shown, *checks])
             ours_kl = f"{evaluated['kl_mean']:.5f} ± {evaluated['kl_mean_error']:.5f}"
-            divergences.append([quant, ours_kl, f"{kl:.5f} ± {kl_error:.5f}"])
+            divergences.append([quant, ours_kl, f"{abs(kl):.5f} ± {kl_error:.5f}"])
             print(*rows[-1], *divergences[-1], file=sys.stderr)
             # Each side against its own F16 run; its log has six decimals.
             passed &= evaluated["kl_mean"] <= kl + 2 * kl_error + 1e-6

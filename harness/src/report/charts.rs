@@ -160,6 +160,7 @@ impl Panel {
         );
         let area = canvas.clone().shrink((0, top + 30), (WIDTH - LEGEND, PANEL_HEIGHT - 36));
         let mut chart = ChartBuilder::on(&area)
+            .margin_left(14)
             .x_label_area_size(46)
             .y_label_area_size(80)
             .build_cartesian_2d(-0.03 * right..1.06 * right, 0.0..1.1 * highest)?;

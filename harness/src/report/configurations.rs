@@ -31,6 +31,20 @@ pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
     groups.into_iter().map(Configuration).collect()
 }
 
+pub fn kernels(row: &Row) -> String {
+    row.kernels.clone() + if row.exact { ", exact" } else { "" }
+}
+
+/// One of our rows' kernels, if its board also ran others.
+pub fn kernels_if_several(all: &[Configuration<'_>], row: &Row) -> Option<String> {
+    let mut same_board = all
+        .iter()
+        .map(Configuration::any)
+        .filter(|other| other.board == row.board && other.engine == OURS);
+    (row.engine == OURS && same_board.any(|other| kernels(other) != kernels(row)))
+        .then(|| kernels(row))
+}
+
 pub fn fastest<'a>(rows: &[&'a Row]) -> Option<&'a Row> {
     let top = rows.iter().filter_map(|row| row.speed()).reduce(f64::max)?;
     let close = rows.iter().filter(|row| row.speed() >= Some(top / WORTHWHILE));

@@ -1,7 +1,7 @@
 //! Which plots a sweep gets, and what each shows.
 
 use super::charts::{Bar, Chart, Panel, Point, Series};
-use super::configurations::{Configuration, configurations, fastest, grouped};
+use super::configurations::{Configuration, configurations, fastest, grouped, kernels_if_several};
 use super::plot::GREY;
 use crate::bench::results::{OURS, Phase, Row};
 use crate::distinct;
@@ -30,10 +30,6 @@ struct Plots<'a> {
     quants: Vec<&'a String>,
 }
 
-fn name(row: &Row) -> String {
-    if row.engine == OURS { row.quant.clone() } else { format!("{} {}", row.engine, row.quant) }
-}
-
 fn threads(row: &Row) -> String {
     format!("{} thread{}", row.threads, if row.threads == 1 { "" } else { "s" })
 }
@@ -43,6 +39,16 @@ fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
 }
 
 impl<'a> Plots<'a> {
+    fn name(&self, row: &Row) -> String {
+        if row.engine != OURS {
+            return format!("{} {}", row.engine, row.quant);
+        }
+        match kernels_if_several(&self.all, row) {
+            Some(kernels) => format!("{} {kernels}", row.quant),
+            None => row.quant.clone(),
+        }
+    }
+
     fn colour(&self, row: &Row) -> usize {
         self.quants.iter().position(|quant| **quant == row.quant).unwrap_or(0) % GREY
     }
@@ -51,8 +57,8 @@ impl<'a> Plots<'a> {
         &self,
         title: String,
         phase: Phase,
-        heading: fn(&Row) -> String,
-        label: fn(&Row) -> String,
+        heading: impl Fn(&Row) -> String,
+        label: impl Fn(&Row) -> String,
     ) -> Option<Chart> {
         let best: Vec<_> = self.all.iter().filter_map(|it| it.best(phase)).collect();
         let bar = |row: &&Row| {
@@ -74,12 +80,18 @@ impl<'a> Plots<'a> {
         let heading = |row: &Row| {
             format!("{}: {}, {} tokens at depth {}", row.board, row.model, row.tokens, row.depth)
         };
-        self.bars(format!("Speed of {phase} by quantization"), phase, heading, name)
+        self.bars(format!("Speed of {phase} by quantization"), phase, heading, |row| self.name(row))
     }
 
     fn by_board(&self, phase: Phase) -> Option<Chart> {
         let heading = |row: &Row| {
-            format!("{}, {}, {} tokens at depth {}", row.model, name(row), row.tokens, row.depth)
+            format!(
+                "{}, {}, {} tokens at depth {}",
+                row.model,
+                self.name(row),
+                row.tokens,
+                row.depth
+            )
         };
         let chart = self
             .bars(format!("Speed of {phase} by board"), phase, heading, |row| row.board.clone());
@@ -97,7 +109,7 @@ impl<'a> Plots<'a> {
             let (mut points, any) = (points(it), it.any());
             points.sort_by(|a, b| a.x.total_cmp(&b.x));
             (!points.is_empty()).then(|| Series {
-                name: name(any),
+                name: self.name(any),
                 colour: self.colour(any),
                 is_peer: any.engine != OURS,
                 points,

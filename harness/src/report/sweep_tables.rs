@@ -1,7 +1,8 @@
 //! The tables of a sweep's report.
 
 use super::configurations::{
-    ACCEPTABLE_KL, Configuration, USABLE_TOK_S, configurations, recommendations,
+    ACCEPTABLE_KL, Configuration, USABLE_TOK_S, configurations, kernels, kernels_if_several,
+    recommendations,
 };
 use super::table::Table;
 use crate::bench::limit::Resource;
@@ -91,10 +92,6 @@ fn engine<'a>(row: &Row, mut all: impl Iterator<Item = &'a Row>) -> String {
     if all.any(|other| other.engine != OURS) { row.engine.clone() } else { String::new() }
 }
 
-fn kernels(row: &Row) -> String {
-    row.kernels.clone() + if row.exact { ", exact" } else { "" }
-}
-
 fn recommended(all: &[Configuration<'_>]) -> Section {
     let mut table = Table::new(["board", "choice", "run with", "phase", "tok/s", "KL", "remarks"]);
     for (index, row) in recommendations(all).iter().flat_map(|rows| rows.iter().enumerate()) {
@@ -142,12 +139,7 @@ pub fn devices(all: &[Configuration<'_>]) -> Section {
         let speeds = best
             .map(|row| row.map(|row| [speed(row), row.threads.to_string()]).unwrap_or_default());
         let rows = best.into_iter().flatten();
-        let sets = all
-            .iter()
-            .map(Configuration::any)
-            .filter(|row| (&row.board, &row.engine) == (&any.board, &any.engine));
-        let set =
-            (any.engine == OURS && distinct(sets.map(kernels)).len() > 1).then(|| kernels(any));
+        let set = kernels_if_several(all, any);
         let remarks =
             distinct(set.iter().chain(rows.clone().flat_map(|row| &row.figures.warnings)).cloned());
         let names = [

@@ -63,8 +63,7 @@ impl Products for Plain {
 }
 
 /// Adds the products of both halves to the sums so far. Given the intrinsics, the compiler moves
-/// each upper half into a register of its own, and runs out of them. Not being `pure` keeps the
-/// calls in their order, with four chains apart.
+/// each upper half into a register of its own, and runs out of them.
 #[inline(always)]
 fn widening_products(so_far: Option<[int16x8_t; 2]>, a: int8x16_t, b: int8x16_t) -> [int16x8_t; 2] {
     let (low, high);
@@ -74,12 +73,12 @@ fn widening_products(so_far: Option<[int16x8_t; 2]>, a: int8x16_t, b: int8x16_t)
             None => asm!(
                 "smull {0:v}.8h, {2:v}.8b, {3:v}.8b", "smull2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
                 out(vreg) low, lateout(vreg) high, in(vreg) a, in(vreg) b,
-                options(nomem, nostack, preserves_flags),
+                options(pure, nomem, nostack, preserves_flags),
             ),
             Some([first, last]) => asm!(
                 "smlal {0:v}.8h, {2:v}.8b, {3:v}.8b", "smlal2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
                 inout(vreg) first => low, inout(vreg) last => high, in(vreg) a, in(vreg) b,
-                options(nomem, nostack, preserves_flags),
+                options(pure, nomem, nostack, preserves_flags),
             ),
         }
     }
