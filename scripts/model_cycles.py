@@ -94,7 +94,7 @@ def main() -> None:
         f"**Modelled, not measured.** `python scripts/model_cycles.py`, with llvm-mca {version}: "
         "cycles of one core for 32 weights and one token, loop overhead included. The model takes "
         "every load to hit the level-1 cache and every branch to be predicted, so a real board is "
-        "slower, above all in decode. The Neoverse N1 stands in for the Pi 5's Cortex-A76, its twin."
+        "slower, above all in decode. The Neoverse N1 stands in for the Pi 5's Cortex-A76."
     )
     table = markdown_table(["phase", "type", *(f"`{name}`, {core}" for name, core in CORES)], rows)
     publish(arguments.output, f"# Modelled cycles on ARM\n\n{method}\n\n{table}")
