@@ -126,6 +126,13 @@ def in_engine(fault: EngineFault, tokscope: Path, faulty: Path, folder: Path) ->
     options = ["-m", path, "--kernels", fault.kernels]
     switch = str(ENGINE_FAULTS.index(fault))
     report = run_json(faulty, "verify", *options, "--reference", trace, PLANTED_FAULT=switch)
+    # A sweep's check is of seven tokens, too few for faults in a long past.
+    if fault.file.startswith("kernels/") and "attention" not in fault.file:
+        sweep = ["bench", *options, "-p", 0, "-n", 1, "-r", 1, "-o", folder / "sweep", "--fresh"]
+        if "failed the numerical check" not in run(
+            faulty, *sweep, allowed=(1,), PLANTED_FAULT=switch
+        ):
+            raise SystemExit(f"a sweep did not notice: {fault.name}")
     lists = [",".join(map(str, numbers)) for numbers in [probe.tokens, FAR_POSITIONS]]
     options += ["--tokens", lists[0], "--last-positions", lists[1], "--hooks", "logits"]
     run(faulty, "trace", *options, "--chunk", 1, "-o", trace, PLANTED_FAULT=switch)

@@ -106,6 +106,13 @@ impl Plan {
             let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
             anyhow!("{}, line {line}: {}", path.display(), explain(error.message()))
         })?;
+        let is_blank =
+            text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#'));
+        ensure!(
+            !is_blank,
+            "{}: the plan is empty; give it `models`, or a [[boards]] table",
+            path.display()
+        );
         let folder = path.parent().unwrap_or(path);
         let beside_plan = |model: &mut String| {
             let place = model.rsplit_once(':').map_or(model.as_str(), |(place, _)| place);
@@ -218,7 +225,11 @@ impl Plan {
 
 impl PlannedBoard {
     pub fn name(&self) -> &str {
-        self.name.as_deref().or(self.host.as_deref()).unwrap_or(LOCAL)
+        self.name
+            .as_deref()
+            .filter(|name| !name.trim().is_empty())
+            .or(self.host.as_deref())
+            .unwrap_or(LOCAL)
     }
 }
 

@@ -72,7 +72,7 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     let board =
         PlannedBoard { kernels: Some(options.kernels.name().into()), ..PlannedBoard::default() };
     let plan = Plan { boards: vec![board], exact: options.exact, ..toml::from_str(&settings)? };
-    let swept = super::bench::conclude(&plan.sweep(&[], (1, 1))?.run(output, false)?, output)?;
+    let swept = super::bench::conclude(&plan.sweep(&[], (1, 1))?.run(output, true)?, output)?;
     let pages = ["index.html", "verify/index.html", "planted-fault/index.html"]
         .map(|page| format!("  {}\n", output.join(page).display()));
     print_line(format_args!(

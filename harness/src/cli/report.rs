@@ -25,7 +25,13 @@ pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
         inputs.iter().map(|input| merge::files_in(input)).collect::<Result<Vec<_>>>()?.concat();
     let parts =
         files.iter().map(|file| merge::read(file, board.as_deref())).collect::<Result<_>>()?;
-    let (results, store) = (merge::join(parts), Store::open(output)?);
+    let results = merge::join(parts);
+    anyhow::ensure!(
+        !results.rows.is_empty(),
+        "{}: found no measurements; run the benchmark again",
+        inputs[0].display()
+    );
+    let store = Store::open(output)?;
     let replaced = output.join(store::FILE);
     if replaced.exists() {
         let text = |rows| serde_json::to_string(rows).unwrap_or_default();

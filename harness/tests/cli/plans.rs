@@ -14,6 +14,7 @@ fn a_mistake_in_a_plan_names_its_line_and_the_fix() {
         ("[[board]]\nhost = 'a'", "line 1: unknown key `board`; did you mean `boards`?"),
         ("[[boards]]\nhost = 'a'\ndepths = [1]", "line 3: `depths` is not a board's key; move it"),
         ("threads = [1,\n 0]", "line 2: found 0, expected a whole number from 1"),
+        ("# nothing", "the plan is empty"),
         ("threads = 4", "line 1: invalid type: integer `4`, expected a list; put it in [ ]"),
         ("kl = true\nmodels = ['a'", "line 2"),
         ("[[boards]]\nname = 'pi'", "has no `host`"),
