@@ -10,8 +10,9 @@ use crate::error::Result;
 use crate::kernels::Kernels;
 use crate::kernels::team::Team;
 
-/// Each limit is the best of the trials that fit in this time.
-const TRIAL_TIME: Duration = Duration::from_millis(150);
+/// Each limit is its best trial. They take turns, so that a busy moment spoils none of them.
+const TURNS: usize = 5;
+const TURN_TIME: Duration = Duration::from_millis(60);
 const ROUNDS: usize = 20_000;
 
 /// The most that some threads of this machine can do in a second.
@@ -35,20 +36,27 @@ pub struct Ceilings {
 }
 
 impl Ceilings {
-    /// Measures with the instructions of a kernel set. It takes under a second, and eight times
+    /// Measures with the instructions of a kernel set. It takes about a second, and eight times
     /// the largest cache in memory (64 MiB to 1 GiB).
     pub fn measure(Kernels(isa): Kernels, threads: usize) -> Result<Self> {
         let team = Team::new(threads)?;
         let memory = vec![1u8; cold_bytes()];
         let pieces: Vec<_> = memory.chunks(memory.len() / (32 * threads)).collect();
-        Ok(Self {
-            read_bytes_per_s: best_rate(&team, pieces.len(), |piece| {
-                black_box(isa.read_through(pieces[piece]));
-                pieces[piece].len()
-            }),
-            f32_macs_per_s: best_rate(&team, 32 * threads, |_| isa.spin_f32(ROUNDS)),
-            int8_macs_per_s: best_rate(&team, 32 * threads, |_| isa.spin_int8(ROUNDS)),
-        })
+        let read = |piece: usize| {
+            black_box(isa.read_through(pieces[piece]));
+            pieces[piece].len()
+        };
+        let mut best = [0.0f64; 3];
+        for _ in 0..TURNS {
+            let rates = [
+                best_rate(&team, pieces.len(), read),
+                best_rate(&team, 32 * threads, |_| isa.spin_f32(ROUNDS)),
+                best_rate(&team, 32 * threads, |_| isa.spin_int8(ROUNDS)),
+            ];
+            best = std::array::from_fn(|limit| best[limit].max(rates[limit]));
+        }
+        let [read_bytes_per_s, f32_macs_per_s, int8_macs_per_s] = best;
+        Ok(Self { read_bytes_per_s, f32_macs_per_s, int8_macs_per_s })
     }
 }
 
@@ -56,7 +64,7 @@ impl Ceilings {
 fn best_rate(team: &Team, tasks: usize, task: impl Fn(usize) -> usize + Sync) -> f64 {
     team.work(|crew| {
         let (first_started, mut best) = (Instant::now(), 0.0f64);
-        while first_started.elapsed() < TRIAL_TIME || best == 0.0 {
+        while first_started.elapsed() < TURN_TIME || best == 0.0 {
             let (started, done) = (Instant::now(), AtomicUsize::new(0));
             crew.for_each(0..tasks, |index| _ = done.fetch_add(task(index), Relaxed));
             best = best.max(done.into_inner() as f64 / started.elapsed().as_secs_f64());
