@@ -34,13 +34,14 @@ impl Products for Plain {
         run: usize,
     ) -> [int32x4_t; 2] {
         let (mut narrow, mut wide) = ([[int16x8_t::zeroed(); 2]; 2], [[int32x4_t::zeroed(); 2]; 2]);
+        let narrow_steps = if B::SCHEME.bits == 8 { 2 } else { B::SCHEME.run_len() / 4 };
         // SAFETY: every 64-bit ARM CPU has NEON.
         unsafe {
             unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
                 if in_run::<B>(step, run) {
                     let four: int8x16_t = cast([input.codes.as_chunks::<4>().0[step]; 4]);
                     unrolled!(vector in [0, 1] {
-                        let is_first = step % if B::SCHEME.bits == 8 { 2 } else { B::SCHEME.run_len() / 4 } == 0;
+                        let is_first = step.is_multiple_of(narrow_steps);
                         let so_far = (!is_first).then_some(narrow[vector]);
                         narrow[vector] = widening_products(so_far, rows[vector].steps[step], four);
                         if B::SCHEME.bits == 8 && !is_first {
