@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,24 @@ def build(root: Path = ROOT, *flags: str) -> Path:
     output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
     programs = [json.loads(line).get("executable") for line in output.splitlines()]
     return Path(next(program for program in programs if program))
+
+
+def build_patched(edits: list[tuple[str, str, str]]) -> Path:
+    """Builds a copy of the source. An edit is a file of the engine, a text and its replacement."""
+    copy = ROOT / "target/planted"
+    for name in ["engine", "harness"]:
+        shutil.copytree(ROOT / name, copy / name, dirs_exist_ok=True)
+    for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
+        shutil.copy2(ROOT / name, copy / name)
+    source = copy / "engine/src"
+    # A file that the last build patched has its old date again, so cargo would miss the change.
+    (source / "lib.rs").touch()
+    for file, old, new in edits:
+        text = (source / file).read_text()
+        if text.count(old) != 1:
+            raise SystemExit(f"{file} no longer has `{old}` once; update the script")
+        (source / file).write_text(text.replace(old, new))
+    return build(copy, "--no-default-features", "--target-dir", str(copy / "target"))
 
 
 def run(*command: object, allowed: tuple[int, ...] = (0,), **variables: str) -> str:

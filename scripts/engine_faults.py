@@ -1,10 +1,9 @@
 """Faults patched into a copy of the engine's source. $PLANTED_FAULT switches one on."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import ROOT, build
+from common import build_patched
 from fault import Fault
 
 SWITCH = """
@@ -62,18 +61,8 @@ ENGINE_FAULTS = [
 
 
 def build_faulty_engine() -> Path:
-    copy = ROOT / "target/planted"
-    for name in ["engine", "harness"]:
-        shutil.copytree(ROOT / name, copy / name, dirs_exist_ok=True)
-    for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
-        shutil.copy2(ROOT / name, copy / name)
-    source = copy / "engine/src"
+    edits = [("lib.rs", "mod blocks;", SWITCH + "mod blocks;")]
     for index, fault in enumerate(ENGINE_FAULTS):
-        text = (source / fault.file).read_text()
-        if text.count(fault.right) != 1:
-            raise SystemExit(f"{fault.file} no longer has `{fault.right}` once; update this fault")
         switched = f"(if crate::planted({index}) {{ {fault.wrong} }} else {{ {fault.right} }})"
-        (source / fault.file).write_text(text.replace(fault.right, switched))
-    with (source / "lib.rs").open("a") as library:
-        library.write(SWITCH)
-    return build(copy, "--no-default-features", "--target-dir", str(copy / "target"))
+        edits.append((fault.file, fault.right, switched))
+    return build_patched(edits)

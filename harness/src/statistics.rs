@@ -1,5 +1,7 @@
 //! Summaries of samples.
 
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
 /// A mean and its standard error.
 pub struct Estimate {
     pub mean: f64,
@@ -48,9 +50,36 @@ pub fn median_interval(values: &[f64], confidence: f64) -> Option<(f64, f64)> {
     }
 }
 
+/// The mean of all but the lowest and the highest fifth of the values, and how far from it the true
+/// one may lie, except with the chance `risk` (Tukey and McLaughlin's interval).
+pub fn trimmed_mean_interval(values: &[f64], risk: f64) -> (f64, f64) {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let kept = &sorted[sorted.len() / 5..sorted.len() - sorted.len() / 5];
+    let centre = Estimate::of(kept).mean;
+    let (Ok(student), [low, .., high]) = (StudentsT::new(0.0, 1.0, kept.len() as f64 - 1.0), kept)
+    else {
+        return (centre, f64::INFINITY);
+    };
+    let pulled_in: Vec<_> = sorted.iter().map(|value| value.clamp(*low, *high)).collect();
+    let error = Estimate::of(&pulled_in).error * sorted.len() as f64 / kept.len() as f64;
+    (centre, error * student.inverse_cdf(1.0 - risk / 2.0))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn trimmed_intervals_are_scipys() {
+        // From `mstats.trimmed_mean_ci(values, (0.2, 0.2), alpha=risk)`.
+        let values = [3.0, 1.0, 4.0, 1.5, 5.0, 9.0, 2.0, 6.0, 50.0, -7.0];
+        for (risk, expected) in [(0.05, 6.2750291), (3e-05, 18.5712580)] {
+            let (centre, reach) = trimmed_mean_interval(&values, risk);
+            approx::assert_relative_eq!(centre + reach, expected, max_relative = 1e-6);
+        }
+        assert_eq!(trimmed_mean_interval(&[2.0], 0.05), (2.0, f64::INFINITY));
+    }
 
     #[test]
     fn intervals_have_the_ranks_of_the_sign_test() {

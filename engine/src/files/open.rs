@@ -66,6 +66,11 @@ impl Model {
         Self::from_gguf(reader::read(SourceFile::in_memory(name.as_ref(), bytes.into()))?)
     }
 
+    pub(crate) fn in_memory(name: &str, network: Network) -> Self {
+        let file = SourceFile::in_memory(name.as_ref(), Vec::new().into());
+        Self::new(network, Origin::Gguf(Metadata::default()), vec![file], Vec::new())
+    }
+
     fn from_gguf(Gguf { metadata, tensors, files }: Gguf) -> Result<Self> {
         let path = &files[0].path;
         let embedding = tensors.get(&Naming::Gguf.name(weight_of(Hook::EMBED)));

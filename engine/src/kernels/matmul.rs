@@ -44,6 +44,17 @@ pub(crate) fn multiply<const N: usize>(
     if products.iter().any(|(weights, _)| rounds_input(weights, compute.exact)) {
         rounded.fill(compute, input, columns);
     }
+    multiply_rounded(compute, input, rounded, products);
+}
+
+/// [`multiply`], once `rounded` has been filled from `input`.
+pub(crate) fn multiply_rounded<const N: usize>(
+    compute: Compute<'_>,
+    input: &[f32],
+    rounded: &RoundedInput,
+    products: [(&Tensor, &mut [f32]); N],
+) {
+    let columns = products[0].0.columns();
     let mut outputs = products.map(|(weights, out)| (weights, Tile::new(out, weights.rows())));
     let mut work_left =
         outputs.iter().map(|(weights, _)| weights.rows()).sum::<usize>() * input.len();
@@ -71,7 +82,7 @@ pub(crate) fn multiply<const N: usize>(
 }
 
 impl RoundedInput {
-    fn fill(&mut self, compute: Compute<'_>, input: &[f32], columns: usize) {
+    pub fn fill(&mut self, compute: Compute<'_>, input: &[f32], columns: usize) {
         if self.0.len() < input.len() / GROUP {
             self.0.resize(input.len() / GROUP, Int8Group::zeroed());
         }

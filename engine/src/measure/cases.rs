@@ -1,89 +1,141 @@
 //! One small workload for every kernel.
 
-use std::sync::LazyLock;
-
 use bytemuck::Zeroable;
-use rand::{RngExt, SeedableRng};
-use rand_pcg::Pcg64;
 
-use super::cold_bytes;
+use super::cold::ColdPool;
+use super::inputs::{random_matrix, random_values, with_panels};
+use super::whole_model;
 use crate::blocks::{DType, GROUP};
-use crate::bytes::Bytes;
+use crate::engine::EngineOptions;
+use crate::error::Result;
+use crate::files::Model;
+use crate::kernels::Compute;
 use crate::kernels::attention::{Heads, Sequence, attend};
 use crate::kernels::buffer::Buffer;
-use crate::kernels::fetch::LINE_BYTES;
-use crate::kernels::isa::{Int8Group, Isa, TILE_TOKENS};
+use crate::kernels::isa::{Int8Group, Isa};
 use crate::kernels::kv::{KvShape, KvStore, Pages, with_pages};
-use crate::kernels::matmul::{RoundedInput, multiply};
+use crate::kernels::matmul::{RoundedInput, multiply_rounded};
 use crate::kernels::team::Team;
-use crate::kernels::tensor::Tensor;
-use crate::kernels::{Compute, Kernels};
 
 const ROWS: usize = 128;
 const COLUMNS: usize = 768;
-/// The cold pool repeats after this many bytes, so all its matrices give the same product.
-const PERIOD: usize = 61 * LINE_BYTES;
+const PREFILL_TOKENS: usize = 64;
 const HEADS: Heads = Heads { query: 6, key_value: 2, dim: 64, scale: 0.125 };
+const ATTENTION_TOKENS: usize = 16;
 const DEPTH: usize = 512;
+/// The portable kernels get this share of the work, which keeps their runs as short as the others'.
+const SCALAR_DIVISOR: usize = 8;
 
 type Operation = Box<dyn FnMut(Compute<'_>, &mut Buffer)>;
+/// Takes the number to divide the work by.
+type Preparation = Box<dyn Fn(&EngineOptions, usize) -> Result<PreparedCase>>;
+type Runs = Box<dyn FnMut(u64, &mut Buffer)>;
 
 /// A kernel with inputs of a typical size. The same name means the same work in every version.
 ///
 /// ```
-/// use tokscope_engine::{Kernels, measure::KernelCase};
+/// use tokscope_engine::EngineOptions;
+/// use tokscope_engine::measure::{ColdPool, KernelCase};
 ///
-/// let case = KernelCase::all().into_iter().find(|case| case.name() == "Q4_0/decode/hot").unwrap();
-/// let mut prepared = case.prepare(Kernels::default());
-/// assert_eq!(prepared.run(3).len(), 128);
+/// let cases = KernelCase::all(&ColdPool::default());
+/// let case = cases.iter().find(|case| case.name() == "rms_norm").unwrap();
+/// let mut prepared = case.prepare(&EngineOptions::default())?;
+/// assert_eq!(prepared.run(3).len(), 768);
+/// # Ok::<(), tokscope_engine::Error>(())
 /// ```
 pub struct KernelCase {
     name: String,
-    threads: usize,
-    build: Box<dyn Fn() -> Operation>,
+    is_threaded: bool,
+    tolerance: f64,
+    prepare: Preparation,
 }
 
 /// A [`KernelCase`] whose inputs are made.
 pub struct PreparedCase {
-    kernels: Kernels,
-    team: Team,
-    operation: Operation,
+    runs: Runs,
     out: Buffer,
 }
 
 impl KernelCase {
     /// Every case. A *hot* one reuses a matrix that fits the level-2 cache; a *cold* one takes
-    /// each matrix from main memory.
-    pub fn all() -> Vec<Self> {
+    /// each matrix from main memory. `model/prefill` and `model/decode` run a small random model.
+    pub fn all(pool: &ColdPool) -> Vec<Self> {
         let mut cases = Vec::new();
-        for (phase, tokens) in [("decode", 1), ("prefill", TILE_TOKENS)] {
+        for (phase, tokens) in [("decode", 1), ("prefill", PREFILL_TOKENS)] {
             for dtype in DType::ALL {
-                let name = format!("{dtype}/{phase}");
-                cases.push(Self::new(name.clone() + "/hot", move || product(hot(dtype), tokens)));
-                cases.push(Self::new(name + "/cold", move || product(cold(dtype), tokens)));
+                for (weights, pool) in [("hot", None), ("cold", Some(pool.clone()))] {
+                    let name = format!("{dtype}/{phase}/{weights}");
+                    cases.push(Self::alone(name, move |divisor| {
+                        product(dtype, pool.as_ref(), tokens.div_ceil(divisor))
+                    }));
+                }
             }
             for (cache, store) in [("f16", f16_store as fn() -> _), ("f32", f32_store)] {
                 let name = format!("attention/{phase}/{cache}");
-                cases.push(Self::new(name, move || attention(store(), tokens)));
+                cases.push(Self::alone(name, move |divisor| {
+                    attention(store(), tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
+                }));
             }
         }
         cases.extend([
-            Self::new("round_to_int8", round_to_int8),
-            Self::new("rms_norm", || rows(|isa, a, b, out| isa.rms_norm(a, b, 1e-5, out))),
-            Self::new("swiglu", || rows(|isa, a, b, out| isa.swiglu(a, b, out))),
-            Self::new("softmax", || {
+            Self::alone("round_to_int8", |_| round_to_int8()),
+            Self::alone("rms_norm", |_| rows(|isa, a, b, out| isa.rms_norm(a, b, 1e-5, out))),
+            Self::alone("swiglu", |_| rows(|isa, a, b, out| isa.swiglu(a, b, out))),
+            Self::alone("softmax", |_| {
                 rows(|isa, scores, _, out| {
                     out.copy_from_slice(scores);
                     isa.exponentiate(out);
                 })
             }),
-            Self { threads: 2, ..Self::new("team", short_jobs) },
+            Self::of_kernel("team".into(), true, |_| short_jobs()),
         ]);
+        cases.extend(Self::of_whole("model", whole_model::small_model));
         cases
     }
 
-    fn new(name: impl Into<String>, build: impl Fn() -> Operation + 'static) -> Self {
-        Self { name: name.into(), threads: 1, build: Box::new(build) }
+    /// `NAME/prefill`, of 64 tokens, and `NAME/decode`, of one token after 64.
+    pub fn of_model(name: &str, model: &Model) -> Vec<Self> {
+        let model = model.clone();
+        Self::of_whole(name, move || Ok(model.clone()))
+    }
+
+    fn of_whole(name: &str, model: impl Fn() -> Result<Model> + Clone + 'static) -> Vec<Self> {
+        let phases =
+            [("prefill", whole_model::prefill as fn(&_, &_) -> _), ("decode", whole_model::decode)];
+        let case = |(phase, prepare): (_, fn(&Model, &EngineOptions) -> _)| {
+            let model = model.clone();
+            Self {
+                name: format!("{name}/{phase}"),
+                is_threaded: true,
+                // Another order of sums tips some int8 roundings, and the layers magnify that.
+                tolerance: 0.2,
+                prepare: Box::new(move |options, _| prepare(&model()?, options)),
+            }
+        };
+        phases.into_iter().map(case).collect()
+    }
+
+    fn alone(name: impl Into<String>, build: impl Fn(usize) -> Operation + 'static) -> Self {
+        Self::of_kernel(name.into(), false, build)
+    }
+
+    fn of_kernel(
+        name: String,
+        is_threaded: bool,
+        build: impl Fn(usize) -> Operation + 'static,
+    ) -> Self {
+        let prepare = move |&EngineOptions { threads, kernels, exact, .. }: &EngineOptions,
+                            divisor| {
+            let (team, mut operation) =
+                (Team::new(if is_threaded { threads } else { 1 })?, build(divisor));
+            Ok(PreparedCase::new(move |times, out| {
+                team.work(|crew| {
+                    (0..times)
+                        .for_each(|_| operation(Compute { isa: kernels.0, crew, exact }, out));
+                });
+            }))
+        };
+        Self { name, is_threaded, tolerance: 1e-5, prepare: Box::new(prepare) }
     }
 
     /// Such as `Q4_0/decode/cold` or `rms_norm`.
@@ -91,79 +143,49 @@ impl KernelCase {
         &self.name
     }
 
+    /// Whether it uses the threads that it is given. Most cases run on one.
+    pub fn is_threaded(&self) -> bool {
+        self.is_threaded
+    }
+
+    /// How far the first run's outputs from two right implementations may lie apart, as the length
+    /// of their difference over the length of one.
+    pub fn tolerance(&self) -> f64 {
+        self.tolerance
+    }
+
     /// Makes the inputs, which are the same every time.
-    pub fn prepare(&self, kernels: Kernels) -> PreparedCase {
-        let team = Team::new(self.threads).expect("the system starts one thread");
-        PreparedCase { kernels, team, operation: (self.build)(), out: Buffer::default() }
+    pub fn prepare(&self, options: &EngineOptions) -> Result<PreparedCase> {
+        (self.prepare)(options, if options.kernels.name() == "scalar" { SCALAR_DIVISOR } else { 1 })
     }
 }
 
 impl PreparedCase {
+    pub(super) fn new(runs: impl FnMut(u64, &mut Buffer) + 'static) -> Self {
+        Self { runs: Box::new(runs), out: Buffer::default() }
+    }
+
     /// Runs the kernel `times` times, and returns its output.
     pub fn run(&mut self, times: u64) -> &[f32] {
-        self.team.work(|crew| {
-            let compute = Compute { isa: self.kernels.0, crew, exact: false };
-            (0..times).for_each(|_| (self.operation)(compute, &mut self.out));
-        });
+        (self.runs)(times, &mut self.out);
         &self.out
     }
 }
 
-fn random_values(len: usize, seed: u64) -> Buffer {
-    let (mut random, mut values) = (Pcg64::seed_from_u64(seed), Buffer::default());
-    values.sized(len).fill_with(|| random.random_range(-1.0..1.0));
-    values
-}
-
-/// Ordinary numbers in every float format, so they serve as weights of any type.
-fn ordinary_bytes(len: usize) -> Vec<u8> {
-    let mut random = Pcg64::seed_from_u64(2);
-    (0..len).map(|_| random.random_range(0x28..0x3c)).collect()
-}
-
-fn hot(dtype: DType) -> Vec<Tensor> {
-    let mut data = Vec::new();
-    match dtype {
-        DType::Q8_K => data = ordinary_bytes(ROWS * dtype.bytes_for(COLUMNS)),
-        _ => dtype.encode(&random_values(ROWS * COLUMNS, 1), &mut data),
-    }
-    let matrix = Tensor::new("hot", dtype, ROWS, COLUMNS, Bytes::aligned(data));
-    if matrix.panel_bytes() > 0 {
-        let mut panels = vec![0; matrix.panel_count() * matrix.panel_bytes()];
-        matrix.pack_panels(0, &mut panels);
-        matrix.attach_panels(Bytes::aligned(panels));
-    }
-    vec![matrix]
-}
-
-fn cold(dtype: DType) -> Vec<Tensor> {
-    static POOL: LazyLock<Bytes> = LazyLock::new(|| {
-        let pattern = ordinary_bytes(PERIOD);
-        let mut pool = Vec::with_capacity(cold_bytes() + LINE_BYTES);
-        (0..cold_bytes() / PERIOD).for_each(|_| pool.extend_from_slice(&pattern));
-        Bytes::aligned(pool)
-    });
-    let size = ROWS * dtype.bytes_for(COLUMNS);
-    let (mut matrices, mut start) = (Vec::new(), 0);
-    while let Some(window) = POOL.slice(start, 2 * size) {
-        let part = |len| window.slice(0, len).expect("panels are under twice the file's size");
-        let matrix = Tensor::new("cold", dtype, ROWS, COLUMNS, part(size));
-        let panels = matrix.panel_count() * matrix.panel_bytes();
-        if panels > 0 {
-            matrix.attach_panels(part(panels));
-        }
-        matrices.push(matrix);
-        start += size.max(panels).next_multiple_of(PERIOD);
-    }
-    matrices
-}
-
-fn product(matrices: Vec<Tensor>, tokens: usize) -> Operation {
+/// A cold case starts with the hot matrix, so that its first output means something. Rounding the
+/// input has a case of its own, and here would only water a slowdown down.
+fn product(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Operation {
+    let hot = with_panels(random_matrix(dtype, ROWS, COLUMNS, 1));
+    let (cold, mut is_first) = (pool.map(|pool| pool.matrices_like(&hot)), true);
     let (input, mut rounded) = (random_values(tokens * COLUMNS, 3), RoundedInput::default());
-    let mut turns = (0..matrices.len()).cycle();
     Box::new(move |compute, out| {
-        let matrix = &matrices[turns.next().unwrap_or(0)];
-        multiply(compute, &input, &mut rounded, [(matrix, out.sized(tokens * ROWS))]);
+        let matrix = if std::mem::take(&mut is_first) {
+            rounded.fill(compute, &input, COLUMNS);
+            &hot
+        } else {
+            cold.as_ref().and_then(|cold| cold.next()).unwrap_or(&hot)
+        };
+        multiply_rounded(compute, &input, &rounded, [(matrix, out.sized(tokens * ROWS))]);
     })
 }
 
@@ -211,4 +233,44 @@ fn short_jobs() -> Operation {
         let (isa, tasks) = (compute.isa, out.sized(8 * COLUMNS).chunks_mut(COLUMNS));
         compute.crew.for_each(tasks, |out| isa.swiglu(&first, &second, out));
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::Kernels;
+
+    fn length(values: impl Iterator<Item = f32>) -> f64 {
+        values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    }
+
+    #[test]
+    fn every_case_gives_the_portable_kernels_output_on_every_set() {
+        let cases = KernelCase::all(&ColdPool::default());
+        assert_eq!(cases.iter().map(KernelCase::name).collect::<HashSet<_>>().len(), cases.len());
+        for case in cases {
+            let prepare = |kernels| {
+                (case.prepare)(&EngineOptions { kernels, ..EngineOptions::default() }, 1).unwrap()
+            };
+            let expected = prepare("scalar".parse().unwrap()).run(1).to_vec();
+            let size = length(expected.iter().copied());
+            assert!(size.is_normal(), "{}", case.name());
+            for kernels in Kernels::available() {
+                let mut prepared = prepare(kernels);
+                let found = prepared.run(1).to_vec();
+                assert_eq!(found.len(), expected.len());
+                let distance = length(found.iter().zip(&expected).map(|(a, b)| a - b)) / size;
+                assert!(
+                    distance <= case.tolerance() / 2.0,
+                    "{kernels:?} {}: {distance}",
+                    case.name()
+                );
+                let later = prepared.run(3);
+                assert!(later.iter().all(|value| value.is_finite()));
+                assert_eq!(later != found, case.name().ends_with("/cold"), "{}", case.name());
+            }
+        }
+    }
 }

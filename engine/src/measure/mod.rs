@@ -2,9 +2,13 @@
 
 mod cases;
 mod ceilings;
+mod cold;
+mod inputs;
+mod whole_model;
 
 pub use cases::{KernelCase, PreparedCase};
 pub use ceilings::Ceilings;
+pub use cold::ColdPool;
 
 /// So many bytes that reading them in turn finds none in a cache.
 fn cold_bytes() -> usize {

@@ -4,7 +4,6 @@ mod bad_files;
 mod determinism;
 mod files;
 mod hooks;
-mod measure;
 mod text;
 
 use std::path::{Path, PathBuf};

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Deserializer};
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use tokscope_engine::Kernels;
 
 use super::cell::Method;
@@ -13,50 +13,16 @@ use super::{Sweep, Target, peer};
 use crate::board::binary::Binary;
 use crate::board::ssh::Ssh;
 use crate::board::{Board, LOCAL};
+use crate::distinct;
 use crate::models::ModelSpec;
-use crate::{distinct, storage};
+use crate::settings::{self, Within};
 
-const LARGEST_FILE: usize = 1 << 20;
 const WEEK: usize = 7 * 24 * 3600;
 
 pub type Threads = Within<1, 1024>;
 pub type Tokens = Within<0, { 1 << 20 }>;
 pub type Repetitions = Within<1, 100_000>;
 pub type TimeLimit = Within<1, WEEK>;
-
-/// A number from `LOW` to `HIGH`.
-#[derive(Clone, Copy, Debug)]
-pub struct Within<const LOW: usize, const HIGH: usize>(usize);
-
-impl<const LOW: usize, const HIGH: usize> std::str::FromStr for Within<LOW, HIGH> {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let number = text.trim().parse().ok().filter(|number| (LOW..=HIGH).contains(number));
-        number
-            .map(Self)
-            .ok_or_else(|| format!("found {text}, expected a whole number from {LOW} to {HIGH}"))
-    }
-}
-
-impl<'de, const LOW: usize, const HIGH: usize> Deserialize<'de> for Within<LOW, HIGH> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_i64(Self(LOW))
-    }
-}
-
-/// Only an error raised in here is given the number's own line.
-impl<const LOW: usize, const HIGH: usize> serde::de::Visitor<'_> for Within<LOW, HIGH> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a whole number from {LOW} to {HIGH}")
-    }
-
-    fn visit_i64<E: serde::de::Error>(self, number: i64) -> Result<Self, E> {
-        number.to_string().parse().map_err(E::custom)
-    }
-}
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -99,17 +65,9 @@ pub struct PlannedBoard {
 
 impl Plan {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = storage::read_text(path, LARGEST_FILE)?;
-        let mut plan: Self = toml::from_str(&text).map_err(|error| {
-            let before =
-                error.span().and_then(|span| text.as_bytes().get(..span.start)).unwrap_or_default();
-            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            anyhow!("{}, line {line}: {}", path.display(), explain(error.message()))
-        })?;
-        let is_blank =
-            text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#'));
+        let mut plan: Self = settings::read(path)?;
         ensure!(
-            !is_blank,
+            !settings::read::<toml::Table>(path)?.is_empty(),
             "{}: the plan is empty; give it `models`, or a [[boards]] table",
             path.display()
         );
@@ -248,24 +206,4 @@ fn specs(models: &[String], quants: &[String]) -> Result<Vec<ModelSpec>> {
         }
     }
     Ok(distinct(specs))
-}
-
-/// Adds the fix to the parser's message.
-fn explain(message: &str) -> String {
-    let Some((key, known)) =
-        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
-    else {
-        let wants_list = message.ends_with("expected a sequence");
-        return message
-            .replace("a sequence", if wants_list { "a list; put it in [ ]" } else { "a list" });
-    };
-    let known: Vec<_> = known.split('`').skip(1).step_by(2).collect();
-    let belongs_above = toml::from_str::<Plan>(&format!("{key} = {{}}"))
-        .is_err_and(|error| error.message().contains("expected a"));
-    if known.contains(&"host") && belongs_above {
-        return format!("`{key}` is not a board's key; move it above the first [[boards]]");
-    }
-    let likeness = |other: &&&str| (1e6 * strsim::jaro_winkler(&key.to_lowercase(), other)) as u64;
-    let nearest = known.iter().max_by_key(likeness).unwrap_or(&"");
-    format!("unknown key `{key}`; did you mean `{nearest}`? The keys here are {}", known.join(", "))
 }

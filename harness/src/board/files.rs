@@ -34,7 +34,12 @@ fn item(source: &Path, path: PathBuf) -> Result<(PathBuf, Item)> {
 
 impl Parcel {
     pub fn of_trace(source: &Path) -> Result<Self> {
-        let entry = PathBuf::from(format!("references/{}.safetensors", hash_file(source)?));
+        Self::of_file(source, "references", ".safetensors")
+    }
+
+    /// Named after its contents.
+    pub fn of_file(source: &Path, folder: &str, suffix: &str) -> Result<Self> {
+        let entry = PathBuf::from(format!("{folder}/{}{suffix}", hash_file(source)?));
         Ok(Self { items: vec![item(source, entry.clone())?], entry, working_bytes: 0 })
     }
 

@@ -1,6 +1,7 @@
 //! A machine that runs workers: this one, or one reached through SSH.
 
 pub mod binary;
+pub mod comparison;
 pub mod files;
 pub mod machine;
 pub mod ssh;
@@ -54,14 +55,8 @@ impl Board {
     /// Makes sure that the board has the right binary, and that it runs.
     pub fn connect(&self) -> Result<(Link<'_>, Machine)> {
         let binary = match &self.ssh {
-            Some(ssh) => {
-                let system = ssh.system().map_err(|cause| {
-                    anyhow!(
-                        "{cause:#}; make sure that `ssh {} true` works without a prompt",
-                        ssh.host()
-                    )
-                })?;
-                binary::refuse_32_bit(&system)?;
+            Some(_) => {
+                let system = self.system()?;
                 if self.launcher.is_empty() {
                     binary::choose(&self.binaries, &system)?
                 } else {
@@ -96,6 +91,16 @@ impl Board {
         link.kills.set(machine.out_of_memory_kills);
         machine.emulated |= self.launcher.iter().any(|word| word.contains("qemu"));
         Ok((link, machine))
+    }
+
+    /// Of a remote board: see [`Ssh::system`].
+    fn system(&self) -> Result<[String; 3]> {
+        let ssh = self.ssh.as_ref().context("the board is this machine")?;
+        let system = ssh.system().map_err(|cause| {
+            anyhow!("{cause:#}; make sure that `ssh {} true` works without a prompt", ssh.host())
+        })?;
+        binary::refuse_32_bit(&system)?;
+        Ok(system)
     }
 
     pub fn title(&self) -> String {

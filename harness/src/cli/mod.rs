@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod diff;
 mod eval;
+mod gate;
 mod inspect;
 mod options;
 mod quantize;
@@ -25,7 +26,7 @@ use crate::{console, storage};
     name = "tokscope",
     version,
     about,
-    after_help = "Exit status: 0 passed; 1 a divergence or a failed sweep cell was found; 2 the job could not be done."
+    after_help = "Exit status: 0 passed; 1 a divergence, a slowdown or a failed sweep cell was found; 2 the job could not be done; 3 the measurement was too noisy to decide."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -54,9 +55,14 @@ enum Command {
     Bench(bench::Arguments),
     /// Merge results, ours or llama-bench's, into tables and plots
     Report(report::Arguments),
+    /// Fail when a kernel became slower than in another revision or binary
+    Gate(gate::Arguments),
     /// One job that `bench` or `verify` starts in a process of its own
     #[command(hide = true)]
     Worker,
+    /// The samples that `gate` asks of a build
+    #[command(hide = true, name = crate::gate::protocol::COMMAND)]
+    Sampler,
 }
 
 /// The end of a job that could be done.
@@ -64,6 +70,7 @@ enum Command {
 enum Outcome {
     Passed = 0,
     Failed = 1,
+    Inconclusive = 3,
 }
 
 impl Outcome {
@@ -96,6 +103,8 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Eval(arguments) => eval::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Gate(arguments) => gate::run(&arguments),
+        Command::Sampler => crate::gate::sampler::serve().map(|()| Outcome::Passed),
         Command::Worker => crate::worker::serve().map(|()| Outcome::Passed),
     }
 }

@@ -2,6 +2,7 @@
 
 mod charts;
 mod configurations;
+pub mod gate;
 mod page;
 mod plot;
 pub mod sweep;

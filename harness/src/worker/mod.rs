@@ -13,19 +13,21 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokscope_engine::Kernels;
-use tokscope_engine::measure::{Ceilings, KernelCase};
+use tokscope_engine::measure::{Ceilings, ColdPool, KernelCase};
 
 use crate::bench::cell::Cell;
 use crate::bench::peer;
+use crate::board::comparison;
 use crate::board::files::{self, Item};
 use crate::board::machine::Machine;
 use crate::board::verification::Verification;
-use crate::console;
+use crate::gate::Comparison;
+use crate::{console, engine_options};
 
 /// Sets the answer apart from what a login shell prints.
 pub const REPLY: &str = "tokscope-reply ";
 /// Change it with any request or answer.
-pub const PROTOCOL: u64 = 1;
+pub const PROTOCOL: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {
@@ -55,6 +57,7 @@ pub enum Request {
         case: String,
     },
     Verify(Verification),
+    Gate(Box<Comparison>),
     /// How much of each file is here.
     Held(Vec<Item>),
     /// The file's bytes from `offset` on follow the request.
@@ -108,10 +111,14 @@ pub fn serve() -> Result<()> {
             reply(peer::sample(&program, &cell, flash_attention)?)
         }
         Request::Kernel { set, case } => {
-            let case = KernelCase::all().into_iter().find(|found| found.name() == case);
-            reply(case.context("no such kernel case")?.prepare(set.parse()?).run(1).len())
+            let case = KernelCase::all(&ColdPool::default())
+                .into_iter()
+                .find(|found| found.name() == case);
+            let options = engine_options(Some(1), Some(&set), false)?;
+            reply(case.context("no such kernel case")?.prepare(&options)?.run(1).len())
         }
         Request::Verify(verification) => reply(verification.run()?),
+        Request::Gate(job) => reply(comparison::run_here(*job)?),
         Request::Held(items) => reply(items.iter().map(files::held).collect::<Vec<_>>()),
         Request::Receive { item, offset } => {
             reply(files::receive(&item, offset, std::io::stdin())?)

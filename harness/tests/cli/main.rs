@@ -4,6 +4,8 @@
 mod boards;
 mod commands;
 mod diff;
+#[cfg(unix)]
+mod gate;
 mod hub;
 mod other_engines;
 mod plans;

@@ -12,7 +12,10 @@ fn a_mistake_in_a_plan_names_its_line_and_the_fix() {
         ("models = []\ntreads = [1]", "line 2: unknown key `treads`; did you mean `threads`?"),
         ("\n[[boards]]\nhots = 'a'", "line 3: unknown key `hots`; did you mean `host`?"),
         ("[[board]]\nhost = 'a'", "line 1: unknown key `board`; did you mean `boards`?"),
-        ("[[boards]]\nhost = 'a'\ndepths = [1]", "line 3: `depths` is not a board's key; move it"),
+        (
+            "[[boards]]\nhost = 'a'\ndepths = [1]",
+            "line 3: `depths` is not a key of [[boards]]; move it",
+        ),
         ("threads = [1,\n 0]", "line 2: found 0, expected a whole number from 1"),
         ("# nothing", "the plan is empty"),
         ("threads = 4", "line 1: invalid type: integer `4`, expected a list; put it in [ ]"),

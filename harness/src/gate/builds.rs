@@ -1,0 +1,224 @@
+//! Turns a revision, or the working tree, into a binary.
+//!
+//! Revisions are checked out into one folder of the cache through an index of its own, so the
+//! user's files, index and list of worktrees stay as they are, and cargo rebuilds only what differs.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::protocol::COMMAND;
+use super::side::Build;
+use crate::{console, storage};
+
+/// The binaries that a folder of builds keeps.
+const KEPT: usize = 12;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    ThisMachine,
+    /// What `cargo build-pi` makes.
+    Arm,
+}
+
+pub struct Source {
+    title: String,
+    origin: Origin,
+}
+
+enum Origin {
+    Binary(PathBuf),
+    Revision { root: PathBuf, commit: String },
+    WorkingTree(PathBuf),
+}
+
+/// The top of the checkout that we are in.
+pub fn repository() -> Option<PathBuf> {
+    output(Command::new("git").args(["rev-parse", "--show-toplevel"])).ok().map(PathBuf::from)
+}
+
+impl Source {
+    /// `role` is `base` or `head`. Nothing is built yet, so that a mistake is reported at once.
+    pub fn find(role: &str, name: Option<&str>) -> Result<Self> {
+        let title = format!("the {role} ({})", name.unwrap_or("working tree"));
+        if let Some(file) = name.map(Path::new).filter(|path| path.is_file()) {
+            return Ok(Self { title, origin: Origin::Binary(std::path::absolute(file)?) });
+        }
+        let Some(root) = repository() else {
+            match name {
+                Some(name) => bail!(
+                    "--{role} {name}: there is no such file, and this folder is not in a git \
+                     repository; name a tokscope binary, or run this in tokscope's source"
+                ),
+                None => bail!("this folder is not in a git repository; name a binary with --head"),
+            }
+        };
+        let Some(name) = name else {
+            let is_ours = root.join("engine/Cargo.toml").exists();
+            ensure!(
+                is_ours,
+                "{} is not tokscope's source; name a binary with --head",
+                root.display()
+            );
+            return Ok(Self { title, origin: Origin::WorkingTree(root) });
+        };
+        let verify = ["rev-parse", "--verify", "--quiet", "--end-of-options"];
+        let commit = output(git(&root).args(verify).arg(format!("{name}^{{commit}}"))).ok();
+        let commit = commit.with_context(|| {
+            format!(
+                "--{role} {name}: expected a tokscope binary or a revision, but there is neither; \
+                 in a shallow clone, fetch the revision first"
+            )
+        })?;
+        let search = ["grep", "--quiet", "--fixed-strings", COMMAND, &commit, "--", "*.rs"];
+        ensure!(
+            output(git(&root).args(search)).is_ok(),
+            "{title} has no sampling protocol; compare revisions that have `tokscope gate`"
+        );
+        Ok(Self { title, origin: Origin::Revision { root, commit } })
+    }
+
+    pub fn build(&self, target: Target) -> Result<Build> {
+        let program = match &self.origin {
+            Origin::Binary(path) => Ok(path.clone()),
+            Origin::Revision { root, commit } => self.of_revision(root, commit, target),
+            Origin::WorkingTree(root) => {
+                console::note(format_args!("building {}", console::printable(&self.title)));
+                // A copy, since the user may build again while the gate runs.
+                compile(&mut cargo(root, target)).and_then(|built| {
+                    keep(&built, builds_folder()?.join(storage::hash_file(&built)?))
+                })
+            }
+        };
+        let program = program.with_context(|| format!("cannot build {}", self.title))?;
+        Ok(Build { title: self.title.clone(), program })
+    }
+
+    fn of_revision(&self, root: &Path, commit: &str, target: Target) -> Result<PathBuf> {
+        let folder = storage::cache_dir()?.join("gate");
+        let (tree, kept) =
+            (folder.join("tree"), builds_folder()?.join(build_id(root, commit, target)));
+        std::fs::create_dir_all(&tree).with_context(|| tree.display().to_string())?;
+        let lock = File::create(folder.join("lock"))?;
+        // Some file systems have no locks, which is no reason to stop.
+        let _ = lock.lock();
+        if File::open(&kept).and_then(|file| file.set_modified(SystemTime::now())).is_ok() {
+            return Ok(kept);
+        }
+        console::note(format_args!("building {}, once", console::printable(&self.title)));
+        // An interrupted checkout leaves this, and we hold the real lock.
+        let _ = std::fs::remove_file(folder.join("index.lock"));
+        let git_folder = output(git(root).args(["rev-parse", "--absolute-git-dir"]))?;
+        let in_tree = || {
+            let mut command = git(&tree);
+            command.env("GIT_DIR", &git_folder).env("GIT_WORK_TREE", &tree);
+            for setting in ["sparseCheckout", "splitIndex", "fsmonitor", "untrackedCache"] {
+                command.args(["-c", &format!("core.{setting}=false")]);
+            }
+            command
+                .env("GIT_INDEX_FILE", folder.join("index"))
+                .args(["-c", "core.hooksPath=/dev/null"]);
+            command
+        };
+        output(in_tree().args(["read-tree", "--reset", "-u", "--no-recurse-submodules", commit]))?;
+        output(in_tree().args(["clean", "-fdxq"]))?;
+        let mut command = cargo(&tree, target);
+        command
+            .arg("--target-dir")
+            .arg(folder.join("target"))
+            .env("TOKSCOPE_COMMIT", &commit[..12]);
+        keep(&compile(&mut command)?, kept)
+    }
+}
+
+fn builds_folder() -> Result<PathBuf> {
+    Ok(storage::cache_dir()?.join("gate/builds"))
+}
+
+/// Changes with whatever else shapes the code, so that a new compiler is not taken for a slowdown.
+fn build_id(root: &Path, commit: &str, target: Target) -> String {
+    let compiler = output(Command::new("rustc").arg("-vV").current_dir(root)).unwrap_or_default();
+    let shapes_code = |name: &str| {
+        name.contains("RUSTFLAGS")
+            || ["CARGO_PROFILE_", "CARGO_BUILD_"].iter().any(|it| name.starts_with(it))
+    };
+    let mut variables: Vec<_> =
+        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(shapes_code)).collect();
+    variables.sort();
+    let home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
+    let home = home.or_else(|| Some(std::env::home_dir()?.join(".cargo"))).unwrap_or_default();
+    let settings = std::fs::read(home.join("config.toml")).unwrap_or_default();
+    let all = format!("{target:?} {compiler} {variables:?} {settings:?}");
+    format!("{commit}-{:016x}", xxhash_rust::xxh3::xxh3_64(all.as_bytes()))
+}
+
+fn git(folder: &Path) -> Command {
+    let mut command = Command::new("git");
+    command.current_dir(folder);
+    command
+}
+
+fn cargo(folder: &Path, target: Target) -> Command {
+    let mut command = Command::new("cargo");
+    command.current_dir(folder).args(match target {
+        Target::ThisMachine => &["build", "--release"][..],
+        Target::Arm => &["build-pi"],
+    });
+    // What `cargo run` set for this program would make some dependencies build again.
+    for (name, _) in std::env::vars_os() {
+        let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR", "TOKSCOPE_COMMIT"];
+        if name.to_str().is_some_and(|name| prefixes.iter().any(|it| name.starts_with(it))) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Returns the binary.
+fn compile(cargo: &mut Command) -> Result<PathBuf> {
+    let messages =
+        output(cargo.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()))?;
+    let executable = |line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"]
+            .as_str()
+            .filter(|_| message["target"]["name"] == "tokscope")
+            .map(PathBuf::from)
+    };
+    messages.lines().find_map(executable).context("cargo made no `tokscope` binary")
+}
+
+fn keep(built: &Path, kept: PathBuf) -> Result<PathBuf> {
+    let folder = builds_folder()?;
+    std::fs::create_dir_all(&folder)?;
+    let partial =
+        tempfile::Builder::new().prefix(".partial-").tempfile_in(&folder)?.into_temp_path();
+    std::fs::copy(built, &partial).with_context(|| partial.display().to_string())?;
+    partial.persist(&kept)?;
+    prune(&folder);
+    Ok(kept)
+}
+
+/// Deletes all but the newest builds.
+pub fn prune(folder: &Path) {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let mut builds: Vec<_> =
+        entries.filter_map(|it| Some((it.metadata().ok()?.modified().ok()?, it.path()))).collect();
+    builds.sort();
+    builds.iter().rev().skip(KEPT).for_each(|(_, path)| drop(std::fs::remove_file(path)));
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let done = command.output().with_context(|| format!("cannot run {program}; install it"))?;
+    let errors = String::from_utf8_lossy(&done.stderr);
+    ensure!(
+        done.status.success(),
+        "{}",
+        format!("{program} failed ({}) {errors}", done.status).trim()
+    );
+    Ok(String::from_utf8_lossy(&done.stdout).trim_end_matches(['\r', '\n']).into())
+}

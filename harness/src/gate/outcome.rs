@@ -1,0 +1,127 @@
+//! What the gate found.
+
+use serde::{Deserialize, Serialize};
+
+use super::cases::Case;
+use super::policy::Policy;
+
+/// Ordered from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Pass,
+    Inconclusive,
+    Fail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Measure {
+    Nanoseconds,
+    Instructions,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Interval {
+    pub ratio: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Interval {
+    pub fn exactly(ratio: f64) -> Self {
+        Self { ratio, low: ratio, high: ratio }
+    }
+}
+
+/// One kernel's speed.
+pub struct Measured {
+    pub change: Interval,
+    pub control: Interval,
+    pub verdict: Verdict,
+    /// The cost of one run.
+    pub base: f64,
+    pub rounds: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Kernel {
+    pub name: String,
+    /// The head over the base.
+    #[serde(flatten)]
+    pub change: Interval,
+    pub verdict: Verdict,
+    pub note: Option<String>,
+    /// The ratio above which it fails.
+    pub limit: f64,
+    /// The least change, as a share, that the interval could have told from none.
+    pub smallest_change: f64,
+    /// The base over itself.
+    pub control: Interval,
+    pub base: f64,
+    pub head: f64,
+    pub rounds: usize,
+    pub same_output: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Findings {
+    pub verdict: Verdict,
+    pub base: String,
+    pub head: String,
+    pub machine: String,
+    pub measure: Measure,
+    pub seconds: f64,
+    /// The largest of the kernels'.
+    pub smallest_change: f64,
+    pub kernels: Vec<Kernel>,
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+impl Kernel {
+    /// `distance` is between the two builds' outputs.
+    pub fn of(case: &Case, measured: &Measured, distance: f64, policy: &Policy) -> Self {
+        let &Measured { change, control, base, rounds, .. } = measured;
+        let (name, same_output) = (case.name.clone(), distance <= case.info.tolerance);
+        let (threshold, (limit, raised)) = (policy.threshold(&name), policy.limit(&name));
+        let excuse = policy.accepted_output(&name);
+        let verdict =
+            if same_output || excuse.is_some() { measured.verdict } else { Verdict::Fail };
+        let allowed = format!("{:.1}%", 100.0 * (limit - 1.0)).replace(".0%", "%");
+        let speed = match (measured.verdict, raised) {
+            (Verdict::Fail, _) => Some(format!("slower by more than {allowed}")),
+            (Verdict::Inconclusive, _) if control.low > 1.0 || control.high < 1.0 => {
+                Some("the base differs from itself".into())
+            }
+            (Verdict::Inconclusive, _) if change.low > limit => Some("suspect, unconfirmed".into()),
+            (Verdict::Inconclusive, _) => Some("too noisy".into()),
+            _ if change.high > limit => Some(format!("at its limit of {allowed}")),
+            (_, Some(entry)) if change.ratio > threshold => {
+                Some(format!("accepted: {}", entry.reason))
+            }
+            _ => (change.high < threshold.recip()).then(|| "faster".into()),
+        };
+        let output = (!same_output).then(|| match excuse {
+            Some(entry) => format!("changed output accepted: {}", entry.reason),
+            None if distance.is_finite() => format!("the output differs by {distance:.1e}"),
+            None => "the output has another length, or is not finite".into(),
+        });
+        let note = output.into_iter().chain(speed).reduce(|first, second| first + "; " + &second);
+        let (head, smallest_change) = (base * change.ratio, change.high / change.ratio - 1.0);
+        Self {
+            name,
+            change,
+            verdict,
+            note,
+            limit,
+            smallest_change,
+            control,
+            base,
+            head,
+            rounds,
+            same_output,
+        }
+    }
+}
