@@ -7,7 +7,7 @@ from pathlib import Path
 # Running this file through runpy or with -I would otherwise hide its neighbours.
 sys.path.insert(0, str(Path(__file__).parent))
 
-from problems import InputError
+from problems import InputError, exit_status
 
 
 def numbers(text: str) -> list[int]:
@@ -83,15 +83,7 @@ def positions_of(count: int, last: list[int]) -> list[int] | None:
 
 def main() -> int:
     arguments = parse_arguments()
-    try:
-        dump(arguments)
-    except ModuleNotFoundError as missing:
-        print(f"error: {missing}; run `pip install torch transformers gguf`", file=sys.stderr)
-        return 2
-    except (InputError, OSError) as problem:
-        print(f"error: {problem}", file=sys.stderr)
-        return 2
-    return 0
+    return exit_status(lambda: dump(arguments))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Errors that are the input's fault, and are shown without a traceback."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -19,3 +20,15 @@ def reading(name: object, expected: str) -> Iterator[None]:
         raise InputError(
             f"{name}: cannot read {expected} ({cause}); check the name, or download it again"
         ) from cause
+
+
+def exit_status(job: Callable[[], None]) -> int:
+    try:
+        job()
+    except ModuleNotFoundError as missing:
+        print(f"error: {missing}; run `pip install torch transformers gguf`", file=sys.stderr)
+        return 2
+    except (InputError, OSError) as problem:
+        print(f"error: {problem}", file=sys.stderr)
+        return 2
+    return 0

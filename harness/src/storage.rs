@@ -41,6 +41,27 @@ pub fn clean_up() {
     }
 }
 
+/// In the order of their names. A folder that cannot be read has none.
+pub fn children(folder: &Path) -> Vec<PathBuf> {
+    let entries = folder.read_dir().into_iter().flatten();
+    let mut paths: Vec<_> = entries.filter_map(|entry| Some(entry.ok()?.path())).collect();
+    paths.sort();
+    paths
+}
+
+/// Of a file or a whole folder. Links are not followed.
+pub fn size_on_disk(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => children(path).iter().map(|it| size_on_disk(it)).sum(),
+        Ok(found) if found.is_file() => found.len(),
+        _ => 0,
+    }
+}
+
+pub fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// Makes an output folder before the work that would fill it.
 pub fn prepare_folder(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder)

@@ -1,19 +1,40 @@
 //! Reads a model's configuration from `config.json`. Defaults are those of transformers.
 
-use super::json::Fields;
+use std::path::Path;
+
+use super::json::{self, Fields};
+use crate::error::{self, Error, InFile};
 use crate::model::config::Config;
 use crate::model::hook::Point;
 use crate::model::network::Slot;
 
 pub(super) struct HfConfig {
     pub config: Config,
+    pub stop_tokens: Vec<u32>,
     tied: bool,
     attention_bias: bool,
     mlp_bias: bool,
 }
 
+impl Config {
+    /// Reads and checks the `config.json` in a folder, whether or not the weights are there yet.
+    pub fn of_folder(folder: &Path) -> error::Result<Self> {
+        Ok(HfConfig::open(folder)?.config)
+    }
+}
+
 impl HfConfig {
-    pub fn read(fields: &Fields) -> Result<Self, String> {
+    pub fn open(folder: &Path) -> error::Result<Self> {
+        let path = folder.join("config.json");
+        if !path.exists() {
+            let problem = "this file is missing, and a checkpoint's weights cannot be run without \
+                           it; download it too, or name a .gguf file";
+            return Err(Error::file(&path, problem));
+        }
+        Self::read(&json::read(&path)?).in_file(&path)
+    }
+
+    fn read(fields: &Fields) -> Result<Self, String> {
         match fields.text("model_type")? {
             Some("llama") => {}
             Some(other) => {
@@ -44,6 +65,7 @@ impl HfConfig {
         let flag = |key| Ok::<_, String>(fields.flag(key)?.unwrap_or(false));
         Ok(Self {
             config,
+            stop_tokens: fields.token_ids("eos_token_id")?,
             tied: flag("tie_word_embeddings")?,
             attention_bias: flag("attention_bias")?,
             mlp_bias: flag("mlp_bias")?,

@@ -14,3 +14,4 @@ mod sniff;
 mod stored;
 
 pub use open::Model;
+pub use sniff::describe as describe_unexpected;

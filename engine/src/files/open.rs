@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::gguf::reader::{self, Gguf};
 use super::gguf::value::Metadata;
 use super::hf_config::HfConfig;
-use super::json::{self, Fields};
+use super::json::Fields;
 use super::names::Naming;
 use super::sniff::describe;
 use super::{checkpoint, gguf_config};
@@ -82,16 +82,9 @@ impl Model {
     }
 
     fn from_folder(folder: &Path, chosen: Option<&Path>) -> Result<Self> {
-        let (config_path, generation_path) =
-            (folder.join("config.json"), folder.join("generation_config.json"));
-        if !config_path.exists() {
-            let problem = "this file is missing, and safetensors weights cannot be run without it; \
-                           download it too, or name a .gguf file";
-            return Err(Error::file(&config_path, problem));
-        }
-        let fields: Fields = json::read(&config_path)?;
-        let hf = HfConfig::read(&fields).in_file(&config_path)?;
-        let mut stop_tokens = fields.token_ids("eos_token_id").in_file(&config_path)?;
+        let (hf, generation_path) =
+            (HfConfig::open(folder)?, folder.join("generation_config.json"));
+        let mut stop_tokens = hf.stop_tokens.clone();
         let generation = Fields::read_optional(&generation_path)?;
         stop_tokens.extend(generation.token_ids("eos_token_id").in_file(&generation_path)?);
         let (tensors, files) = checkpoint::read(folder, chosen)?;

@@ -1,7 +1,7 @@
 //! Says what a file is when it is not what was expected.
 
 /// The message for `bytes` that are not `expected`, with the likely fix.
-pub(crate) fn describe(bytes: &[u8], expected: &str) -> String {
+pub fn describe(bytes: &[u8], expected: &str) -> String {
     let start = bytes[..bytes.len().min(256)].trim_ascii_start().to_ascii_lowercase();
     let (found, fix) = if bytes.is_empty() {
         ("an empty file".into(), "download it again")

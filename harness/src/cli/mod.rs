@@ -6,7 +6,9 @@ mod diff;
 mod eval;
 mod gate;
 mod inspect;
+mod models;
 mod options;
+mod pull;
 mod quantize;
 mod report;
 mod run;
@@ -31,6 +33,9 @@ use crate::{console, storage};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// Download nothing: use cached models only, as HF_HUB_OFFLINE=1 does
+    #[arg(long, global = true, display_order = 900)]
+    offline: bool,
 }
 
 #[derive(Subcommand)]
@@ -57,6 +62,10 @@ enum Command {
     Report(report::Arguments),
     /// Fail when a kernel became slower than in another revision or binary
     Gate(gate::Arguments),
+    /// Download a model ahead of time, or update it
+    Pull(pull::Arguments),
+    /// List downloaded models and the files made from them, or remove those files
+    Models(models::Arguments),
     /// One job that `bench` or `verify` starts in a process of its own
     #[command(hide = true)]
     Worker,
@@ -80,7 +89,11 @@ impl Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let outcome = execute(Arguments::parse_from(with_long_tok(std::env::args_os())).command);
+    let Arguments { command, offline } = Arguments::parse_from(with_long_tok(std::env::args_os()));
+    if offline {
+        crate::models::hub::go_offline();
+    }
+    let outcome = execute(command);
     storage::clean_up();
     match outcome {
         Ok(outcome) => ExitCode::from(outcome as u8),
@@ -104,6 +117,8 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Gate(arguments) => gate::run(&arguments),
+        Command::Pull(arguments) => pull::run(&arguments),
+        Command::Models(arguments) => models::run(&arguments),
         Command::Sampler => crate::gate::sampler::serve().map(|()| Outcome::Passed),
         Command::Worker => crate::worker::serve().map(|()| Outcome::Passed),
     }

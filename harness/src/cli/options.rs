@@ -26,11 +26,19 @@ pub struct ModelChoice {
     /// :QUANT to quantize it [default: the built-in model]
     #[arg(short, long)]
     model: Option<String>,
+    /// A branch, tag or commit of a hub id; the same as owner/name@REVISION
+    #[arg(long, requires = "model")]
+    revision: Option<String>,
 }
 
 impl ModelChoice {
+    pub fn spec(&self) -> Result<ModelSpec> {
+        let spec = ModelSpec::parse(self.model.as_deref())?;
+        self.revision.iter().try_fold(spec, |spec, revision| spec.at_revision(revision))
+    }
+
     pub fn locate(&self) -> Result<Located> {
-        ModelSpec::parse(self.model.as_deref())?.locate()
+        self.spec()?.locate()
     }
 }
 

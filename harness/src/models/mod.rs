@@ -1,13 +1,13 @@
 //! Turns what the user wrote after `-m` into a model.
 
-#[cfg(feature = "hub")]
-mod download;
-mod hub;
-mod selection;
+pub mod derived;
+pub mod hub;
+mod pickle;
+pub mod selection;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokscope_engine::{Config, Model, Point, Quant, Tokenizer};
 
 use crate::trace::Trace;
@@ -77,6 +77,26 @@ impl ModelSpec {
         Self { place: self.place.clone(), quant: Some(quant.to_ascii_uppercase()) }
     }
 
+    pub fn at_revision(self, revision: &str) -> Result<Self> {
+        let name = self.name();
+        ensure!(
+            matches!(self.place, Place::Hub(_)) && !name.contains('@'),
+            "--revision needs a hub id without a revision of its own, not {name}"
+        );
+        let repository = Repository::parse(&format!("{name}@{revision}")).with_context(|| {
+            format!("found the revision {revision:?}, expected a branch, a tag or a commit")
+        })?;
+        Ok(Self { place: Place::Hub(repository), ..self })
+    }
+
+    /// Asks the hub for the latest files, which `locate` does only if some are missing.
+    pub fn update(&self) -> Result<()> {
+        match &self.place {
+            Place::Hub(repository) => repository.update(self.quant()),
+            _ => Ok(()),
+        }
+    }
+
     pub fn quant(&self) -> Option<&str> {
         self.quant.as_deref()
     }
@@ -101,6 +121,7 @@ impl ModelSpec {
                 Some(repository.model(self.quant(), |folder| self.is_derived_from(folder))?)
             }
         };
+        let path = path.as_deref().map(pickle::readable).transpose()?;
         let found = Located::open(self.name(), path)?;
         match self.quant() {
             Some(label) if !found.is_gguf_of(label) => found.quantized(label.parse()?),
@@ -139,6 +160,7 @@ impl Located {
         if Model::open(&path).is_err() {
             console::note(format_args!("quantizing {} to {quant}, once", self.name));
             write_gguf(&self.model, quant, &path)?;
+            derived::note_source(&path, &format!("{}:{quant}", self.name));
         }
         Ok(Self { base: Some(Box::new(self.clone())), ..Self::open(self.name, Some(path))? })
     }
@@ -207,7 +229,7 @@ pub fn tokenizer_file(name: &str) -> Result<PathBuf> {
             "{name}: no such file; expected a tokenizer.json, its folder, or a hub id of the form owner/name"
         )
     };
-    Repository::parse(name).with_context(missing)?.file(selection::TOKENIZER)
+    Ok(Repository::parse(name).with_context(missing)?.tokenizer()?.join(selection::TOKENIZER))
 }
 
 pub fn parameters(model: &Model) -> usize {

@@ -1,21 +1,78 @@
 //! Chooses a model's files among those of a folder or a repository.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::storage;
+
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
-pub const INDEX: &str = "model.safetensors.index.json";
-/// The small files that go with safetensors weights.
-pub const SETTINGS: [&str; 5] =
-    [CONFIG, "generation_config.json", "tokenizer_config.json", "chat_template.jinja", TOKENIZER];
+/// The small files that go with a checkpoint's weights.
+pub const SETTINGS: [&str; 7] = [
+    CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    TOKENIZER,
+];
+const LONGEST_INDEX: usize = 16 << 20;
+
+/// How a checkpoint stores its weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Safetensors,
+    /// PyTorch's own, which only PyTorch can read.
+    Pickle,
+}
+
+impl Format {
+    fn holds_weights(self, name: &str) -> bool {
+        let suits = match self {
+            Self::Safetensors => name.ends_with(".safetensors"),
+            Self::Pickle => name.starts_with("pytorch_model") && name.ends_with(".bin"),
+        };
+        suits && !name.contains('/')
+    }
+
+    /// Those of `names` that the model needs. `find` gives the path of an index.
+    pub fn weight_files(
+        self,
+        names: &[String],
+        find: impl FnOnce(&str) -> Result<PathBuf>,
+    ) -> Result<BTreeSet<String>> {
+        #[derive(serde::Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let single = if self == Self::Pickle { "pytorch_model.bin" } else { "model.safetensors" };
+        let index = format!("{single}.index.json");
+        if names.iter().any(|name| name == single) {
+            return Ok([single.into()].into());
+        }
+        if !names.contains(&index) {
+            return Ok(names.iter().filter(|name| self.holds_weights(name)).cloned().collect());
+        }
+        let path = find(&index)?;
+        let index: Index = serde_json::from_str(&storage::read_text(&path, LONGEST_INDEX)?)
+            .with_context(|| format!("{} is damaged; download it again", path.display()))?;
+        match index.weight_map.values().find(|shard| !names.contains(shard)) {
+            Some(shard) => {
+                bail!("{} lists {shard:?}, which is missing; download it", path.display())
+            }
+            None => Ok(index.weight_map.into_values().collect()),
+        }
+    }
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Choice {
     /// The parts of one GGUF model, in order.
     Gguf(Vec<String>),
-    Checkpoint,
+    Checkpoint(Format),
 }
 
 /// `names` are relative paths with `/` between folders.
@@ -33,12 +90,14 @@ pub fn choose(names: &[String], quant: Option<&str>) -> Result<Choice> {
     {
         return Ok(Choice::Gguf(parts(found)));
     }
-    let has_weights =
-        names.iter().any(|name| name.ends_with(".safetensors") && !name.contains('/'));
+    let has = |format: Format| names.iter().any(|name| format.holds_weights(name));
     match (&models[..], quant) {
-        _ if has_weights => Ok(Choice::Checkpoint),
+        _ if has(Format::Safetensors) => Ok(Choice::Checkpoint(Format::Safetensors)),
         ([only], _) => Ok(Choice::Gguf(parts(only))),
-        ([], _) => bail!("found no .safetensors or .gguf weights; name a model that has them"),
+        ([], _) | (_, Some(_)) if has(Format::Pickle) => Ok(Choice::Checkpoint(Format::Pickle)),
+        ([], _) => bail!(
+            "found no .safetensors, .gguf or pytorch_model.bin weights; name a model that has them"
+        ),
         (_, Some(quant)) => {
             bail!("found no {quant} file among {models:?}; choose one of their types")
         }
@@ -83,8 +142,31 @@ pub fn in_folder(folder: &Path, quant: Option<&str>) -> Result<PathBuf> {
     let choice = file_names(folder).map_err(Into::into).and_then(|names| choose(&names, quant));
     Ok(match choice.with_context(|| folder.display().to_string())? {
         Choice::Gguf(parts) => folder.join(&parts[0]),
-        Choice::Checkpoint => folder.to_owned(),
+        Choice::Checkpoint(_) => folder.to_owned(),
     })
+}
+
+/// The PyTorch files of the model at `path`; none if it has another format.
+pub fn pickles(path: &Path) -> Result<Vec<PathBuf>> {
+    let is_named = path.is_file() && path.extension().is_some_and(|it| it == "bin");
+    let folder = if is_named { folder_of(path) } else { path };
+    // Some GGUF files are called .bin.
+    if !folder.is_dir() || (is_named && tokscope_engine::Bytes::map(path)?.starts_with(b"GGUF")) {
+        return Ok(Vec::new());
+    }
+    let names = file_names(folder)?;
+    if !is_named && names.iter().any(|name| Format::Safetensors.holds_weights(name)) {
+        return Ok(Vec::new());
+    }
+    let shards = Format::Pickle.weight_files(&names, |index| Ok(folder.join(index)))?;
+    Ok(match is_named && !shards.iter().any(|shard| path.ends_with(shard)) {
+        true => vec![path.to_owned()],
+        false => shards.iter().map(|shard| folder.join(shard)).collect(),
+    })
+}
+
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
 }
 
 #[cfg(test)]
@@ -110,6 +192,9 @@ mod tests {
         assert_eq!(choose(&names, Some("Q8_0")).unwrap(), chosen(&[6, 5]));
         assert!(choose(&names, Some("Q6_K")).is_err() && choose(&names, None).is_err());
         let with_checkpoint = [&names[..], &["model.safetensors".into()]].concat();
-        assert_eq!(choose(&with_checkpoint, Some("Q6_K")).unwrap(), Choice::Checkpoint);
+        assert_eq!(
+            choose(&with_checkpoint, Some("Q6_K")).unwrap(),
+            Choice::Checkpoint(Format::Safetensors)
+        );
     }
 }

@@ -25,12 +25,12 @@ pub fn identity() -> String {
     let on_path = std::env::split_paths(&search_path).map(|folder| folder.join(&python));
     let program =
         on_path.chain([PathBuf::from(&python)]).find(|path| path.is_file()).unwrap_or_default();
-    let children = |folder: PathBuf| {
-        folder.read_dir().into_iter().flatten().filter_map(|entry| Some(entry.ok()?.path()))
-    };
-    let libraries =
-        program.ancestors().nth(2).into_iter().flat_map(|prefix| children(prefix.join("lib")));
-    let packages = libraries.flat_map(|library| children(library.join("site-packages")));
+    let libraries = program
+        .ancestors()
+        .nth(2)
+        .into_iter()
+        .flat_map(|prefix| storage::children(&prefix.join("lib")));
+    let packages = libraries.flat_map(|library| storage::children(&library.join("site-packages")));
     let names = packages.filter_map(|package| Some(package.file_name()?.to_str()?.to_owned()));
     let mut versions: Vec<_> = names
         .filter(|name| {

@@ -2,7 +2,7 @@
 
 mod environment;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -24,8 +24,29 @@ static SCRIPTS: &[(&str, &str)] = &embedded![
     "loading.py",
     "problems.py",
     "recording.py",
-    "trace_file.py"
+    "trace_file.py",
+    "unpickle.py"
 ];
+
+/// Runs one of the scripts in the reference environment.
+pub fn run_script(name: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
+    let python = environment::python()?;
+    let folder = tempfile::tempdir_in(storage::cache_dir()?)?;
+    for (name, text) in SCRIPTS {
+        std::fs::write(folder.path().join(name), text)?;
+    }
+    let mut command = Command::new(&python);
+    command.arg(folder.path().join(name)).args(arguments);
+    let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
+    let advice = "set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
+    let status = status.with_context(|| format!("cannot run {}; {advice}", python.display()))?;
+    ensure!(
+        status.success(),
+        "PyTorch's {name} with {} failed ({status}); its own message is above",
+        python.display()
+    );
+    Ok(())
+}
 
 /// What to run the reference on.
 pub enum Input {
@@ -48,7 +69,8 @@ impl Request<'_> {
     pub fn path(&self) -> Result<PathBuf> {
         let path = storage::cached_path(&format!("references/{}.safetensors", self.key()?))?;
         if Trace::open(&path).is_err() {
-            self.dump(&path)?;
+            console::note(format_args!("running {} in PyTorch", self.model.title()));
+            run_script("dump.py", self.arguments(&path)?)?;
         }
         Ok(path)
     }
@@ -71,27 +93,6 @@ impl Request<'_> {
         SCRIPTS.iter().for_each(|(_, text)| hasher.update(text.as_bytes()));
         hasher.update(environment::identity().as_bytes());
         Ok(format!("{:032x}", hasher.digest128()))
-    }
-
-    fn dump(&self, output: &Path) -> Result<()> {
-        let python = environment::python()?;
-        let folder = tempfile::tempdir_in(storage::cache_dir()?)?;
-        for (name, text) in SCRIPTS {
-            std::fs::write(folder.path().join(name), text)?;
-        }
-        console::note(format_args!("running {} in PyTorch", self.model.title()));
-        let mut command = Command::new(&python);
-        command.arg(folder.path().join("dump.py")).args(self.arguments(output)?);
-        let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
-        let advice = "set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
-        let status =
-            status.with_context(|| format!("cannot run {}; {advice}", python.display()))?;
-        ensure!(
-            status.success(),
-            "the PyTorch dump with {} failed ({status}); its own message is above",
-            python.display()
-        );
-        Ok(())
     }
 
     fn arguments(&self, output: &Path) -> Result<Vec<OsString>> {

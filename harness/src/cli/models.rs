@@ -1,0 +1,94 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::Outcome;
+use crate::models::derived::{self, Derived};
+use crate::models::hub::{Repository, cache};
+use crate::report::table::Table;
+use crate::{console, distinct, storage};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Delete files that tokscope made: one by its name or source, a kind such as panels, or all
+    #[arg(long, value_name = "NAME")]
+    remove: Vec<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(serde::Serialize)]
+struct Downloaded {
+    model: String,
+    /// Of weights, in any revision.
+    files: Vec<String>,
+    bytes: u64,
+}
+
+fn downloaded((repository, folder): (Repository, PathBuf)) -> Downloaded {
+    let mut paths = storage::children(&folder.join("snapshots"));
+    for _ in 0..2 {
+        let inside: Vec<_> = paths.iter().flat_map(|path| storage::children(path)).collect();
+        paths = paths.into_iter().filter(|path| path.is_file()).chain(inside).collect();
+    }
+    let names = paths.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
+    let is_weights =
+        |name: &String| [".gguf", ".safetensors", ".bin"].iter().any(|it| name.ends_with(it));
+    let (files, bytes) = (distinct(names.filter(is_weights)), storage::size_on_disk(&folder));
+    Downloaded { model: repository.to_string(), files, bytes }
+}
+
+fn remove(names: &[String]) -> Result<()> {
+    let made = derived::list();
+    for name in names.iter().filter(|name| *name != "all") {
+        ensure!(
+            made.iter().any(|it| it.is_called(name)),
+            "tokscope made nothing called {name:?}; `tokscope models` lists the names. Downloads \
+             are shared with other programs, and `hf cache rm` removes those"
+        );
+    }
+    for chosen in made.iter().filter(|it| names.iter().any(|name| it.is_called(name))) {
+        chosen.remove()?;
+        let (name, size) = (console::printable(&chosen.name), console::size(chosen.bytes as usize));
+        console::note(format_args!("removed {name} ({size})"));
+    }
+    Ok(())
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    remove(&arguments.remove)?;
+    let (hub, ours) = (cache::root()?, tokscope_engine::default_cache_dir());
+    let models: Vec<_> = cache::repositories()?.into_iter().map(downloaded).collect();
+    let made = derived::list();
+    if arguments.json {
+        let [hub, ours] = [&hub, &ours].map(|path| path.to_string_lossy());
+        console::print_json(
+            &json!({"hub_cache": hub, "models": models, "cache": ours, "derived": made}),
+        )?;
+        return Ok(Outcome::Passed);
+    }
+    let mut from_hub = Table::new(["model", "weights", "size"]);
+    for Downloaded { model, files, bytes } in &models {
+        let weights = match &files[..] {
+            [first, rest @ ..] if rest.len() > 2 => format!("{first} and {} more", rest.len()),
+            few => few.join(", "),
+        };
+        from_hub.push([model.clone(), weights, console::size(*bytes as usize)]);
+    }
+    let mut made_here = Table::new(["name", "holds", "size"]);
+    for Derived { name, holds, bytes, .. } in &made {
+        made_here.push([name.clone(), holds.clone(), console::size(*bytes as usize)]);
+    }
+    let shown =
+        |table: Table, is_empty| if is_empty { "nothing".into() } else { table.to_terminal() };
+    console::print_line(format_args!(
+        "Downloaded into {}:\n{}\n\nMade in {} (`tokscope models --remove NAME`, or `all`, deletes them):\n{}",
+        hub.display(),
+        shown(from_hub, models.is_empty()),
+        ours.display(),
+        shown(made_here, made.is_empty())
+    ))?;
+    Ok(Outcome::Passed)
+}

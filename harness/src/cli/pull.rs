@@ -1,0 +1,33 @@
+use anyhow::Result;
+use serde_json::json;
+
+use super::Outcome;
+use super::options::ModelChoice;
+use crate::{console, models};
+
+#[derive(clap::Args)]
+#[command(mut_arg("model", |model| model.required(true).help("A hub id (owner/name), perhaps with @REVISION and :QUANT")))]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let spec = arguments.model.spec()?;
+    spec.update()?;
+    let located = spec.locate()?;
+    let (path, bytes) = (located.path_on_disk()?, models::weight_bytes(&located.model));
+    if arguments.json {
+        let (quant, path) = (located.model.quant_label(), path.to_string_lossy());
+        console::print_json(
+            &json!({"model": located.name, "quant": quant, "path": path, "bytes": bytes}),
+        )?;
+    } else {
+        console::note(format_args!("{} is ready, {}", located.title(), console::size(bytes)));
+        console::print_line(path.display())?;
+    }
+    Ok(Outcome::Passed)
+}

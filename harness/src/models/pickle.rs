@@ -1,0 +1,59 @@
+//! Turns a PyTorch checkpoint into a safetensors one, once.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tokscope_engine::{Bytes, Config, describe_unexpected};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{derived, selection};
+use crate::{console, reference, storage};
+
+/// The converted folder, or `path` itself if it needs no conversion.
+pub fn readable(path: &Path) -> Result<PathBuf> {
+    let pickles = selection::pickles(path)?;
+    let Some(first) = pickles.first() else { return Ok(path.to_owned()) };
+    let source = selection::folder_of(first);
+    pickles.iter().try_for_each(|file| check_container(file))?;
+    Config::of_folder(source)?;
+    let settings = selection::SETTINGS.iter().filter(|name| source.join(name).exists());
+    let mut hasher = Xxh3::new();
+    for file in pickles.iter().cloned().chain(settings.clone().map(|name| source.join(name))) {
+        hasher.update(storage::hash_file(&file)?.as_bytes());
+    }
+    let folder = storage::cached_path(&format!("models/{:032x}-converted", hasher.digest128()))?;
+    if folder.exists() {
+        return Ok(folder);
+    }
+    console::note(format_args!("converting {} to safetensors, once", path.display()));
+    let parent = selection::folder_of(&folder);
+    std::fs::create_dir_all(parent)?;
+    let partial = tempfile::Builder::new().prefix(".partial-").tempdir_in(parent)?;
+    for name in settings {
+        std::fs::copy(source.join(name), partial.path().join(name))?;
+    }
+    let arguments = [partial.path()].into_iter().chain(pickles.iter().map(PathBuf::as_path));
+    reference::run_script(
+        "unpickle.py",
+        arguments.map(std::path::absolute).collect::<Result<Vec<_>, _>>()?,
+    )?;
+    // Another process may have got there first.
+    let renamed = std::fs::rename(partial.path(), &folder);
+    renamed.or_else(|cause| folder.exists().then_some(()).ok_or(cause))?;
+    derived::note_source(&folder, &path.display().to_string());
+    Ok(folder)
+}
+
+/// A failed download should not wait for PyTorch to start.
+fn check_container(path: &Path) -> Result<()> {
+    let bytes = Bytes::map(path)?;
+    let tail = &bytes[bytes.len().saturating_sub(1 << 17)..];
+    let problem = match &bytes[..] {
+        // A zip archive ends with its table of contents.
+        [b'P', b'K', ..] if tail.windows(4).any(|four| four == b"PK\x05\x06") => return Ok(()),
+        [b'P', b'K', ..] => "the archive is cut short; download it again".into(),
+        [0x80, ..] => return Ok(()),
+        other => describe_unexpected(other, "a PyTorch checkpoint"),
+    };
+    Err(anyhow::Error::msg(problem)).with_context(|| path.display().to_string())
+}
