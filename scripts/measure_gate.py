@@ -109,15 +109,17 @@ def row(trial: Trial, runs: list[dict[str, Any]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, help="also write the report here")
-    parser.add_argument("--runs", type=int, default=20, help="of each trial; half when busy")
+    parser.add_argument("--runs", type=int, default=20, help="of the two main trials")
     arguments = parser.parse_args()
     base, runs = kept("base", build()), arguments.runs
     moved = kept("moved", build_patched([("engine.rs", TEAM, UNRELATED + TEAM)]))
     unchanged = [moved, kept("elsewhere", build_patched([])), base]
+    half = (runs + 1) // 2
     trials = [
+        Trial("10% more work", [slower_by(10)], runs, slowed=True),
+        *(Trial(f"{it}% more work", [slower_by(it)], half, slowed=True) for it in [6, 3]),
         Trial("Unchanged", unchanged, runs),
-        Trial("Unchanged, busy neighbour", unchanged, (runs + 1) // 2, busy=True),
-        *(Trial(f"{it}% more work", [slower_by(it)], runs, slowed=True) for it in [10, 6, 3]),
+        Trial("Unchanged, busy neighbour", unchanged, half, busy=True),
     ]
     rows = []
     for trial in trials:

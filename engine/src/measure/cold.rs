@@ -16,7 +16,12 @@ use crate::kernels::tensor::Tensor;
 
 const PAGE_BYTES: usize = 4096;
 
-/// The memory that cold cases read in turn: eight times the largest cache. The default is made on
+/// Each process of each round maps all of it, which is much of a comparison's time.
+fn pool_bytes() -> usize {
+    cold_bytes() / 2
+}
+
+/// The memory that cold cases read in turn: four times the largest cache. The default is made on
 /// first use. Clones share it.
 ///
 /// Two allocations can differ in speed by a tenth. So processes that are to be compared map one
@@ -37,7 +42,7 @@ impl ColdPool {
         // Such bytes are ordinary numbers in every float format, so they serve as any type.
         let mut random = Pcg64::seed_from_u64(2);
         let pattern: Vec<u8> = (0..1 << 16).map(|_| random.random_range(0x28..0x3c)).collect();
-        (0..cold_bytes() / pattern.len()).try_for_each(|_| out.write_all(&pattern))
+        (0..pool_bytes() / pattern.len()).try_for_each(|_| out.write_all(&pattern))
     }
 
     /// Uses what [`write`](Self::write) wrote.
@@ -63,7 +68,7 @@ impl ColdPool {
                 bytes.clone()
             }
             None => {
-                let mut bytes = Vec::with_capacity(cold_bytes());
+                let mut bytes = Vec::with_capacity(pool_bytes());
                 Self::write(&mut bytes).expect("memory takes every byte");
                 bytes.into()
             }

@@ -60,8 +60,13 @@ pub fn measure<'a>(
         let setup = Setup { cpu: current_cpu(), ..comparison.setup.clone() };
         let mut builds = [(0, base), (1, head), (2, base)];
         builds.shuffle(&mut random);
-        let sides = builds.iter().map(|&(role, build)| Ok((role, build.start_afresh(&setup)?)));
-        let mut sides = sides.collect::<Result<Vec<_>>>()?;
+        let sides = std::thread::scope(|scope| {
+            let setup = &setup;
+            let starting = builds
+                .map(|(role, build)| scope.spawn(move || Ok((role, build.start_afresh(setup)?))));
+            starting.map(|thread| thread.join().expect("it does not panic"))
+        });
+        let mut sides = sides.into_iter().collect::<Result<Vec<_>>>()?;
         let _pin = Pin::to(setup.cpu);
         open.shuffle(&mut random);
         for track in open.into_iter().take_while(|_| round == 0 || started.elapsed() < limit) {
