@@ -7,9 +7,9 @@ import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
-from gguf_tokenizer import build_tokenizer
+from gguf_settings import settings_of
+from gguf_tokenizer import encoder
 from problems import InputError, reading
 
 MODULES = {
@@ -25,6 +25,15 @@ MODULES = {
     "ffn_down": "mlp.down_proj",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "post_attention_norm": "post_attention_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+MODULES_BY_FAMILY = {
+    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    "gemma2": {"ffn_norm": "pre_feedforward_layernorm"},
+    "gemma3": {"ffn_norm": "pre_feedforward_layernorm"},
 }
 
 
@@ -49,6 +58,7 @@ class GgufModel:
         with reading(path, "a GGUF file"):
             self.reader = gguf.GGUFReader(path)
         self.tensors = list(self.reader.tensors)
+        self.family: str = self.get("general.architecture")
         self.parts = [path]
         parts = self.get("split.count", 1)
         for part in range(2, parts + 1):
@@ -67,60 +77,40 @@ class GgufModel:
         return default if field is None else field.contents()
 
     def setting(self, key: str, default: Any = None) -> Any:
-        value = self.get(f"{self.get('general.architecture')}.{key}", default)
+        value = self.get(f"{self.family}.{key}", default)
         if value is None:
             raise InputError(f"{self.path}: the metadata has no {key}; convert the model again")
         return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
+    def vector(self, name: str) -> list[float] | None:
+        found = (dequantize(it.data, it.tensor_type) for it in self.tensors if it.name == name)
+        return next((list(map(float, values)) for values in found), None)
+
     def settings(self) -> dict[str, Any]:
-        """What config.json would hold."""
-        shapes = {tensor.name: tensor.shape for tensor in self.tensors}
-        if "token_embd.weight" not in shapes:
-            raise InputError(f"{self.path}: token_embd.weight is missing; this is not a model")
-        hidden, heads = self.setting("embedding_length"), self.setting("attention.head_count")
-        head_dim = self.setting("attention.key_length", hidden // heads)
-        for key, neutral in [
-            ("rope.dimension_count", [head_dim]),
-            ("rope.scaling.type", ["none", "linear"]),
-            ("rope.scaling.factor", [0, 1]),
-            ("rope.scale_linear", [0, 1]),
-            ("attention.sliding_window", [0]),
-        ]:
-            if (found := self.setting(key, neutral[0])) not in neutral:
-                raise InputError(f"{self.path}: {key} is {found}, which is not implemented")
-        return {
-            "model_type": self.get("general.architecture"),
-            "vocab_size": int(shapes["token_embd.weight"][1]),
-            "hidden_size": hidden,
-            "intermediate_size": self.setting("feed_forward_length"),
-            "num_hidden_layers": self.setting("block_count"),
-            "num_attention_heads": heads,
-            "num_key_value_heads": self.setting("attention.head_count_kv", heads),
-            "head_dim": head_dim,
-            "max_position_embeddings": self.setting("context_length"),
-            "rms_norm_eps": self.setting("attention.layer_norm_rms_epsilon"),
-            "rope_theta": self.setting("rope.freq_base", 10_000.0),
-            "tie_word_embeddings": "output.weight" not in shapes,
-            "attention_bias": "blk.0.attn_q.bias" in shapes,
-            "mlp_bias": "blk.0.ffn_up.bias" in shapes,
-        }
+        with reading(self.path, "the settings"):
+            return settings_of(self)
 
     def state(self) -> dict[str, torch.Tensor]:
         heads = self.setting("attention.head_count")
         reordered = {"attn_q": heads, "attn_k": self.setting("attention.head_count_kv", heads)}
+        modules = MODULES | MODULES_BY_FAMILY.get(self.family, {})
         state = {}
         for tensor in self.tensors:
             *layer, module, part = tensor.name.split(".")
-            if module not in MODULES:
+            if module.startswith("rope_f"):
+                continue
+            if module not in modules:
                 raise InputError(f"{self.path}: tensor {tensor.name} is not implemented")
             with reading(self.path, f"tensor {tensor.name}"):
                 values = torch.from_numpy(dequantize(tensor.data, tensor.tensor_type))
-            if module in reordered:
+            if module in reordered and self.family == "llama":
                 values = separate_halves(values, reordered[module])
+            if module.endswith("norm") and self.family.startswith("gemma"):
+                values = values - 1
             prefix = f"model.layers.{layer[1]}." if layer else ""
-            state[f"{prefix}{MODULES[module]}.{part}"] = values
+            state[f"{prefix}{modules[module]}.{part}"] = values
         return state
 
-    def tokenizer(self) -> Tokenizer:
+    def encode(self, text: str) -> list[int]:
         with reading(self.path, "the tokenizer"):
-            return build_tokenizer(self.path, self.get)
+            return encoder(self.path, self.get)(text)

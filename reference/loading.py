@@ -14,11 +14,14 @@ from tokenizers import Tokenizer
 
 from gguf_model import GgufModel
 from problems import InputError, reading
+from unpickle import read_pickle
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-ARCHITECTURES = {"llama"}
+ARCHITECTURES = ["llama", "mistral", "ministral", "qwen2", "qwen3", "phi3"]
+ARCHITECTURES += ["gemma", "gemma2", "gemma3_text"]
+NOT_FOR_TEXT = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 
 
 @dataclass
@@ -46,24 +49,28 @@ class Checkpoint:
             return False
 
     def weight_files(self) -> list[Path]:
-        single, index = "model.safetensors", "model.safetensors.index.json"
-        if self.has(single) and (self.chosen is None or self.chosen.name == single):
-            return [self.file(single)]
-        if self.has(index):
-            names = sorted(set(self.json(index)["weight_map"].values()))
-            if self.chosen is None or self.chosen.name in names:
-                return [self.file(name) for name in names]
+        for single in ["model.safetensors", "pytorch_model.bin"]:
+            if self.has(single) and (self.chosen is None or self.chosen.name == single):
+                return [self.file(single)]
+            if self.has(index := f"{single}.index.json"):
+                names = sorted(set(self.json(index)["weight_map"].values()))
+                if self.chosen is None or self.chosen.name in names:
+                    return [self.file(name) for name in names]
         found = [self.chosen] if self.chosen else list(Path(self.location).glob("*.safetensors"))
         if len(found) != 1:
-            raise InputError(f"{self.location}: found neither {single} nor {index}")
+            raise InputError(f"{self.location}: found neither model.safetensors nor an index")
         return found
 
     def state(self) -> dict[str, torch.Tensor]:
         state: dict[str, torch.Tensor] = {}
         for path in self.weight_files():
             with reading(path, "safetensors weights"):
-                state |= load_file(path)
-        return {name: state[name] for name in state if not name.endswith("rotary_emb.inv_freq")}
+                state |= read_pickle(path) if path.suffix == ".bin" else load_file(path)
+        return {
+            name.removeprefix("language_model.").replace(".language_model.", "."): tensor
+            for name, tensor in state.items()
+            if not NOT_FOR_TEXT.search(name)
+        }
 
 
 @dataclass
@@ -77,7 +84,7 @@ class Source:
         if tokenizer_file is not None:
             tokenizer = read_tokenizer(tokenizer_file)
         elif isinstance(self.files, GgufModel):
-            tokenizer = self.files.tokenizer()
+            return self.files.encode(text)
         else:
             tokenizer = read_tokenizer(self.files.file("tokenizer.json"))
         tokenizer.no_truncation()
@@ -107,6 +114,9 @@ class Source:
                     f"{len(names)} {kind} tensors, such as {names[0]}; "
                     "check that the weights and the configuration are from the same model"
                 )
+        # GGUF holds Llama 3's scaling as these divisors, for which transformers has no setting.
+        if isinstance(self.files, GgufModel) and (each := self.files.vector("rope_freqs.weight")):
+            model.model.rotary_emb.inv_freq /= torch.tensor(each)
         return model.eval()
 
 
@@ -119,17 +129,22 @@ def open_model(name: str, weights: Path | None = None) -> Source:
     """`weights` is a GGUF file whose tensors replace the model's own."""
     path = Path(name)
     files: Checkpoint | GgufModel
-    if path.is_file() and path.suffix.lower() != ".safetensors":
+    if path.is_file() and path.suffix.lower() not in (".safetensors", ".bin"):
         files = GgufModel(path)
         settings = files.settings()
     else:
         files = find_checkpoint(name)
         settings = files.json("config.json")
     kind = settings.get("model_type") if isinstance(settings, dict) else None
+    if kind == "gemma3":
+        kind = "gemma3_text"
+        settings = settings.get("text_config") or {}
+    elif kind == "mistral" and "layer_types" in settings:
+        kind = "ministral"
     if kind not in ARCHITECTURES:
         raise InputError(f"{name}: the model type is {kind!r}, expected one of {ARCHITECTURES}")
     with reading(name, "the configuration"):
-        config = transformers.AutoConfig.for_model(**settings)
+        config = transformers.AutoConfig.for_model(**settings | {"model_type": kind})
     return Source(config, files, GgufModel(weights) if weights else files)
 
 

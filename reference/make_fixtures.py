@@ -12,21 +12,24 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-import transformers
 from safetensors.numpy import load_file, save_file
 
+from family_fixtures import FAMILIES, family_model, random_model
 from gguf_export import Type, export
 from gguf_model import dequantize
 from loading import open_model, read_tokenizer
 from recording import record
+from text_fixtures import expected_chats, expected_tokens, make_tokenizers
 from trace_file import describe, write_trace
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 # PyTorch sums in another order on another CPU. Two f32 runs of these models differ by about 1e-6.
 CHECK_LIMIT = 2e-5
 
+UNSEARCHED = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 STORY = "Once upon a time, a clever fox lived by the river. One day the fox found a golden key."
 TOKENS = [3, 77, 12, 12, 0, 96, 41, 5, 60, 23, 88]
+FAR_POSITIONS = [0, 1, 2, 3, 64, 65, 66, 1000, 1001, 4000, 4001]
 TEXTS = [
     STORY,
     "",
@@ -47,31 +50,20 @@ TRACES = [
     TraceSpec("builtin/model.gguf", "builtin/trace.safetensors", prompt=STORY),
     TraceSpec("llama-biased", "traces/llama-biased.safetensors"),
     TraceSpec("llama-mixed.gguf", "traces/llama-mixed.safetensors"),
-    TraceSpec(
-        "llama-odd",
-        "traces/llama-odd.safetensors",
-        positions=[0, 1, 2, 3, 64, 65, 66, 1000, 1001, 4000, 4001],
-    ),
+    TraceSpec("llama-odd", "traces/llama-odd.safetensors", positions=FAR_POSITIONS),
+    *(TraceSpec(name, f"traces/{name}.safetensors", positions=FAR_POSITIONS) for name in FAMILIES),
+    TraceSpec("phi3", "traces/phi3-short.safetensors"),
 ]
-
-
-def random_model(**settings: Any) -> Any:
-    """Weights large enough that attention is sharp, and no norm or bias is neutral."""
-    config = transformers.AutoConfig.for_model(
-        "llama", num_hidden_layers=2, max_position_embeddings=4096, **settings
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
-        spread = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
-        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=spread)
-    return model
 
 
 def make_models() -> None:
     torch.manual_seed(0)
-    for name in ["llama-biased", "llama-odd"]:
+    for name in ["llama-biased", "llama-odd", *FAMILIES]:
         shutil.rmtree(FIXTURES / name, ignore_errors=True)
+    two_layers = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
     biased = random_model(
+        "llama",
+        **two_layers,
         vocab_size=131,
         hidden_size=96,
         intermediate_size=160,
@@ -89,6 +81,8 @@ def make_models() -> None:
     mixed = FIXTURES / "llama-mixed.gguf"
     export(biased, None, mixed, lambda name: types.get(name.split(".")[-2], Type.Q8_0))
     odd = random_model(
+        "llama",
+        **two_layers,
         vocab_size=97,
         hidden_size=50,
         intermediate_size=77,
@@ -97,6 +91,9 @@ def make_models() -> None:
         tie_word_embeddings=True,
     )
     odd.save_pretrained(FIXTURES / "llama-odd", max_shard_size="100KB")
+    for name in FAMILIES:
+        family_model(name).to(torch.bfloat16).save_pretrained(FIXTURES / name)
+    make_tokenizers(FIXTURES / "tokenizers")
 
 
 def make_trace(spec: TraceSpec, folder: Path) -> None:
@@ -113,8 +110,10 @@ def make_blocks(folder: Path) -> None:
     chance = np.random.default_rng(0)
     # Where each format keeps floats, which must be finite.
     floats = {"Q4_K": (0, "<f2", 2), "Q6_K": (208, "<f2", 1), "Q8_K": (0, "<f4", 1)}
+    floats |= dict.fromkeys(["Q4_1", "Q5_1", "Q5_K"], (0, "<f2", 2))
+    floats |= {"Q2_K": (80, "<f2", 2), "Q3_K": (108, "<f2", 1)}
     tensors: dict[str, Any] = {}
-    for name in ["F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "Q8_K"]:
+    for name in [*UNSEARCHED, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_K", "IQ4_NL", "IQ4_XS"]:
         length, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
         blocks = chance.integers(0, 256, (2048 // length, size), dtype=np.uint8)
         start, kind, count = floats.get(name, (0, "<f2", 1))
@@ -125,7 +124,7 @@ def make_blocks(folder: Path) -> None:
     plain = chance.standard_t(3, (64, 32)).astype(np.float32)
     plain[0], plain[1], plain[2] = 0.0, -1.5, np.arange(32) - 15.5
     tensors["plain"] = plain
-    for name in ["F16", "BF16", "Q4_0", "Q5_0", "Q8_0"]:
+    for name in UNSEARCHED:
         tensors[f"{name}.plain"] = gguf.quants.quantize(
             plain, gguf.GGMLQuantizationType[name]
         ).view(np.uint8)
@@ -152,11 +151,15 @@ def make_expectations(folder: Path) -> None:
         make_trace(spec, folder)
     make_blocks(folder)
     make_text(folder)
+    for name, expected in [("tokenizers", expected_tokens), ("templates", expected_chats)]:
+        (folder / name).mkdir(exist_ok=True)
+        text = json.dumps(expected(FIXTURES / name), ensure_ascii=False)
+        (folder / name / "expected.json").write_text(text + "\n", "utf-8")
 
 
 def differences(fresh: Path, stored: Path) -> list[str]:
     if fresh.suffix == ".json":
-        return [] if fresh.read_text() == stored.read_text() else ["the contents"]
+        return [] if fresh.read_bytes() == stored.read_bytes() else ["the contents"]
     new, old = load_file(fresh), load_file(stored)
 
     def same(name: str) -> bool:

@@ -23,11 +23,24 @@ LAYER_OUTPUTS = {
     "ffn_out": "mlp.down_proj",
     "resid_post": "",
 }
-LAYER_INPUTS = {
-    "attn": "self_attn.o_proj",
-    "resid_mid": "post_attention_layernorm",
-    "ffn_act": "mlp.down_proj",
+WITH_OUTPUT_NORMS = {
+    "attn_out_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "ffn_out_norm": "post_feedforward_layernorm",
 }
+LAYER_INPUTS = {"attn": "self_attn.o_proj", "ffn_act": "mlp.down_proj"}
+
+
+def fused_outputs(layer: Any) -> dict[str, dict[str, int]]:
+    """For each module that stacks several projections, their hooks and widths."""
+    if not hasattr(layer.self_attn, "qkv_proj"):
+        return {}
+    queries, inner = layer.self_attn.o_proj.in_features, layer.mlp.down_proj.in_features
+    keys = (layer.self_attn.qkv_proj.out_features - queries) // 2
+    return {
+        "self_attn.qkv_proj": {"q": queries, "k": keys, "v": keys},
+        "mlp.gate_up_proj": {"ffn_gate": inner, "ffn_up": inner},
+    }
 
 
 class Recorder:
@@ -45,6 +58,26 @@ class Recorder:
     def on_input(self, name: str, module: Any) -> Any:
         return module.register_forward_pre_hook(lambda _, inputs: self.keep(name, inputs))
 
+    def on_parts(self, prefix: str, widths: dict[str, int], module: Any) -> Any:
+        def keep_parts(_: Any, __: Any, output: Any) -> None:
+            for name, part in zip(widths, output.split(list(widths.values()), -1), strict=True):
+                self.keep(prefix + name, part)
+
+        return module.register_forward_hook(keep_parts)
+
+    def on_layer(self, index: int, layer: Any) -> Iterator[Any]:
+        prefix, fused = f"layers.{index}.", fused_outputs(layer)
+        has_output_norms = hasattr(layer, "pre_feedforward_layernorm")
+        outputs = LAYER_OUTPUTS | (WITH_OUTPUT_NORMS if has_output_norms else {})
+        yield self.on_layer_start(index, layer)
+        for module, widths in fused.items():
+            yield self.on_parts(prefix, widths, layer.get_submodule(module))
+        for name, module in outputs.items():
+            if not any(name in widths for widths in fused.values()):
+                yield self.on_output(prefix + name, layer.get_submodule(module))
+        for name, module in (LAYER_INPUTS | {"resid_mid": outputs["ffn_norm"]}).items():
+            yield self.on_input(prefix + name, layer.get_submodule(module))
+
     def on_layer_start(self, index: int, layer: Any) -> Any:
         return layer.register_forward_pre_hook(lambda *_: setattr(self, "layer", index))
 
@@ -55,7 +88,11 @@ class Recorder:
 
         def rotate_and_keep(*arguments: Any, **keywords: Any) -> Any:
             rotated = rotate(*arguments, **keywords)
-            for name, heads in zip(["q_rope", "k_rope"], rotated, strict=True):
+            kept = dict(zip(["q_rope", "k_rope"], rotated, strict=True))
+            # Families order the axes differently at these norms, but alike here.
+            if hasattr(model.model.layers[0].self_attn, "q_norm"):
+                kept |= {"q_norm": arguments[0], "k_norm": arguments[1]}
+            for name, heads in kept.items():
                 self.keep(f"layers.{self.layer}.{name}", heads.transpose(1, 2))
             return rotated
 
@@ -69,11 +106,8 @@ class Recorder:
             attach(self.on_input("embed", model.model.layers[0]))
             attach(self.on_output("final_norm", model.model.norm))
             for index, layer in enumerate(model.model.layers):
-                attach(self.on_layer_start(index, layer))
-                for name, module in LAYER_OUTPUTS.items():
-                    attach(self.on_output(f"layers.{index}.{name}", layer.get_submodule(module)))
-                for name, module in LAYER_INPUTS.items():
-                    attach(self.on_input(f"layers.{index}.{name}", layer.get_submodule(module)))
+                for handle in self.on_layer(index, layer):
+                    attach(handle)
             yield
 
 

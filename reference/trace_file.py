@@ -11,6 +11,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+FAMILIES = {"mistral": "llama", "ministral": "llama", "gemma3_text": "gemma3"}
+
 
 def weights_hash(model: Any) -> str:
     """The sum, and the sum of squares, of the f32 bit patterns in the model's matrices.
@@ -45,12 +47,14 @@ def describe_files(paths: list[Path]) -> dict[str, str]:
 
 def settings(config: Any) -> dict[str, Any]:
     """The configuration under tokscope's names."""
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     return {
+        "family": FAMILIES.get(config.model_type, config.model_type),
         "layers": config.num_hidden_layers,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
         "norm_epsilon": config.rms_norm_eps,
-        "rope_base": config.rope_parameters["rope_theta"],
+        "rope_base": rope["rope_theta"],
     }
 
 

@@ -34,11 +34,15 @@ def read_pickle(path: Path) -> "dict[str, torch.Tensor]":
 def convert(shards: list[Path], folder: Path) -> None:
     from safetensors.torch import save_file
 
-    weight_map = {}
+    weight_map, config = {}, json.loads((folder / "config.json").read_text("utf-8-sig"))
+    is_tied = config.get("tie_word_embeddings", config["model_type"].startswith("gemma"))
     for number, shard in enumerate(shards, 1):
         state, name = read_pickle(shard), f"model-{number:05}-of-{len(shards):05}.safetensors"
         # Tied tensors share their memory, which safetensors cannot express.
         seen = set()
+        embedding, output = state.get("model.embed_tokens.weight"), state.get("lm_head.weight")
+        if is_tied and embedding is not None and output is not None and output.equal(embedding):
+            del state["lm_head.weight"]
         for key, tensor in state.items():
             address = tensor.untyped_storage().data_ptr()
             state[key] = tensor.contiguous().clone() if address in seen else tensor.contiguous()
@@ -50,7 +54,7 @@ def convert(shards: list[Path], folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where to write; it must exist")
+    parser.add_argument("folder", type=Path, help="where to write, beside config.json")
     parser.add_argument("shards", type=Path, nargs="+")
     arguments = parser.parse_args()
     return exit_status(lambda: convert(arguments.shards, arguments.folder))

@@ -37,14 +37,14 @@ ENGINE_FAULTS = [
                 "without their top two bits", "kernels/panel.rs", "from.run_scales[index] as u8",
                 "(from.run_scales[index] as u8) & if index < 4 { 63 } else { 15 }"),
     EngineFault("Activations truncated, not rounded", "mixed", [*PRODUCTS, "logits"], None,
-                "kernels/scalar.rs", "(value * inverse).round_ties_even()",
+                "kernels/scalar.rs", "nearest(value * inverse, -127.0, 127.0)",
                 "(value * inverse).trunc()", kernels="scalar"),
     EngineFault("The float kernel's tail dropped", "odd", [*PRODUCTS, "logits"],
                 "last 2 input channels", "kernels/lanes/floats.rs", "whole..columns", "0..0"),
     EngineFault("Decode forgets the cache's first page", "SmolLM2", ["layers.0.attn", "*.attn"],
-                None, "kernels/attention.rs", "0..common",
-                "(if self.slots.len() == 1 && segment == 0 && common > 64 { 64 } else { 0 })"
-                "..common"),
+                None, "kernels/attention.rs", "common.clone()",
+                "(if tokens == 1 && segment == 0 && common.end > 64 { 64 } else { 0 })"
+                "..common.end"),
     EngineFault("Segments of attention merged without rescaling", "built-in", ["*.attn"], None,
                 "kernels/attention.rs", "(-(*peak - new_peak).abs()).exp()", "1.0"),
     EngineFault("The rotation turns the wrong way", "SmolLM2", ["*.q_rope", "*.k_rope"],

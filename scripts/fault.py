@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 
 from common import FIXTURES, SMOLLM
+from family_fixtures import FAMILIES
 
 MODELS = {
     "SmolLM2": SMOLLM,
@@ -14,6 +15,9 @@ MODELS = {
     "biased": str(FIXTURES / "llama-biased"),
     "mixed": str(FIXTURES / "llama-mixed.gguf"),
     "odd": str(FIXTURES / "llama-odd"),
+    **{name: str(FIXTURES / name) for name in FAMILIES},
+    "built-in Q3_K_S": f"{FIXTURES / 'builtin/model.gguf'}:Q3_K_S",
+    "built-in Q5_K_S": f"{FIXTURES / 'builtin/model.gguf'}:Q5_K_S",
 }
 
 

@@ -22,11 +22,14 @@ FOLDER = ROOT / "target/gate-trial"
 SLOWED = "avx2/Q8_0/prefill/"
 PRODUCT = "dots.add_products::<B, PANELS>(groups, input, sums);"
 SUMS = "let sums = &mut [[Sums::zeroed(); PANELS]; TILE_TOKENS][..tokens];"
-SPARE = "let (mut owed, mut spare) = (50, [[Sums::zeroed(); PANELS]; TILE_TOKENS]);"
-# Does PERCENT of every hundred products twice.
+SPARE = """
+static PERCENT: std::sync::LazyLock<u32> =
+    std::sync::LazyLock::new(|| std::env::var("MORE_WORK").unwrap().parse().unwrap());
+let (percent, mut owed, mut spare) = (*PERCENT, 50, [[Sums::zeroed(); PANELS]; TILE_TOKENS]);"""
+# Does $MORE_WORK of every hundred products twice.
 REPEAT = """
 if B::SCHEME.bits == 8 && std::any::type_name::<D>().contains("avx2") {
-    owed += PERCENT;
+    owed += percent;
     if owed >= 100 {
         owed -= 100;
         dots.add_products::<B, PANELS>(groups, input, std::hint::black_box(&mut spare[..tokens]));
@@ -55,7 +58,7 @@ class Trial:
     heads: list[Path]
     runs: int
     busy: bool = False
-    slowed: bool = False
+    percent: int = 0
 
 
 def kept(name: str, binary: Path) -> Path:
@@ -63,11 +66,10 @@ def kept(name: str, binary: Path) -> Path:
     return Path(shutil.copy(binary, FOLDER / name))
 
 
-def slower_by(percent: int) -> Path:
-    repeat = REPEAT.replace("PERCENT", str(percent))
+def slower() -> Path:
     file = "kernels/lanes/panels.rs"
-    edits = [(file, SUMS, SUMS + SPARE), (file, PRODUCT, PRODUCT + repeat)]
-    return kept(f"slower-{percent}", build_patched(edits))
+    edits = [(file, SUMS, SUMS + SPARE), (file, PRODUCT, PRODUCT + REPEAT)]
+    return kept("slower", build_patched(edits))
 
 
 @contextmanager
@@ -79,10 +81,10 @@ def busy_neighbour() -> Iterator[None]:
             neighbour.kill()
 
 
-def gate(base: Path, head: Path) -> dict[str, Any]:
+def gate(base: Path, head: Path, percent: int) -> dict[str, Any]:
     started = time.monotonic()
     command = [base, "gate", "--base", base, "--head", head, "--threshold", 5, "--json"]
-    found: dict[str, Any] = json.loads(run(*command, allowed=(0, 1, 3)))
+    found: dict[str, Any] = json.loads(run(*command, allowed=(0, 1, 3), MORE_WORK=str(percent)))
     found["seconds"] = time.monotonic() - started
     open_or_failed = [it["name"] for it in found["kernels"] if it["verdict"] != "pass"]
     print(head.name, found["verdict"], f"{found['seconds']:.0f} s", *open_or_failed, flush=True)
@@ -91,7 +93,7 @@ def gate(base: Path, head: Path) -> dict[str, Any]:
 
 def row(trial: Trial, runs: list[dict[str, Any]]) -> list[str]:
     failed = [[it["name"] for it in found["kernels"] if it["verdict"] == "fail"] for found in runs]
-    is_slowed = (lambda name: name.startswith(SLOWED)) if trial.slowed else (lambda _: False)
+    is_slowed = (lambda name: name.startswith(SLOWED)) if trial.percent else (lambda _: False)
     ratios = [it["ratio"] for found in runs for it in found["kernels"] if is_slowed(it["name"])]
     seconds = [found["seconds"] for found in runs]
     verdicts = [found["verdict"] for found in runs]
@@ -99,7 +101,7 @@ def row(trial: Trial, runs: list[dict[str, Any]]) -> list[str]:
         trial.title,
         str(len(runs)),
         *(str(verdicts.count(verdict)) for verdict in ["pass", "inconclusive", "fail"]),
-        str(sum(any(map(is_slowed, names)) for names in failed)) if trial.slowed else "",
+        str(sum(any(map(is_slowed, names)) for names in failed)) if trial.percent else "",
         str(sum(not all(map(is_slowed, names)) for names in failed)),
         f"{median(ratios):.3f}" if ratios else "",
         f"{median(seconds):.0f}, {max(seconds):.0f}",
@@ -114,10 +116,10 @@ def main() -> None:
     base, runs = kept("base", build()), arguments.runs
     moved = kept("moved", build_patched([("engine.rs", TEAM, UNRELATED + TEAM)]))
     unchanged = [moved, kept("elsewhere", build_patched([])), base]
-    half = (runs + 1) // 2
+    slowed, half = [slower()], (runs + 1) // 2
     trials = [
-        Trial("10% more work", [slower_by(10)], runs, slowed=True),
-        *(Trial(f"{it}% more work", [slower_by(it)], half, slowed=True) for it in [6, 3]),
+        Trial("10% more work", slowed, runs, percent=10),
+        *(Trial(f"{it}% more work", slowed, half, percent=it) for it in [6, 3]),
         Trial("Unchanged", unchanged, runs),
         Trial("Unchanged, busy neighbour", unchanged, half, busy=True),
     ]
@@ -125,7 +127,7 @@ def main() -> None:
     for trial in trials:
         with busy_neighbour() if trial.busy else nullcontext():
             heads = (trial.heads[index % len(trial.heads)] for index in range(trial.runs))
-            found = [gate(base, head) for head in heads]
+            found = [gate(base, head, trial.percent) for head in heads]
         rows.append(row(trial, found))
         print(rows[-1], flush=True)
     header = ["Head", "Runs", "Pass", "Inconclusive", "Fail", "Named the kernel"]

@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 
 from common import SAMPLE_TEXT, build, markdown_table, model_file, publish, run, run_json
 from engine_faults import ENGINE_FAULTS, EngineFault, build_faulty_engine
+from family_faults import FAMILY_FAULTS
 from fault import MODELS, Fault
 from loading import open_model
 from problems import InputError
@@ -106,7 +107,7 @@ def in_pytorch(fault: TorchFault, tokscope: Path, folder: Path) -> Outcome:
     path, trace = model_file(tokscope, MODELS[fault.model]), folder / "trace.safetensors"
     path = amplified_copy(path, fault.amplified, folder) if fault.amplified else path
     probe, model = Probe.of(path, 280), copy.deepcopy(load(path)[1])
-    healthy = probe.record(model)["logits"]
+    healthy, model.source_file = probe.record(model)["logits"], path
     # Taken before planting, so that the metadata gives nothing away.
     metadata = describe(model, fault.model, probe.prompt, fault.precision)
     probe.tokens = fault.retokenize(probe.tokens)
@@ -169,9 +170,8 @@ def main() -> int:
     tokscope, faulty = build(), cache(build_faulty_engine)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        outcomes = [
-            in_pytorch(f, tokscope, folder) for f in TORCH_FAULTS if is_chosen("PyTorch", f)
-        ]
+        chosen = (f for f in TORCH_FAULTS + FAMILY_FAULTS if is_chosen("PyTorch", f))
+        outcomes = [in_pytorch(fault, tokscope, folder) for fault in chosen]
         for fault in ENGINE_FAULTS:
             if is_chosen("engine", fault):
                 outcomes.append(in_engine(fault, tokscope, faulty(), folder))

@@ -11,6 +11,7 @@ use crate::kernels::{Compute, Kernels};
 use crate::model::cache::KvCache;
 use crate::model::hook::{Hook, Point};
 use crate::model::pass::{Activations, Feed, Logits, Pass, Scratch};
+use crate::model::rope::RopeScaling;
 use crate::panel_store;
 
 /// How an [`Engine`] computes. Start from the default and set fields.
@@ -137,10 +138,12 @@ impl Engine {
         self.validate(&Feed::new(cache, tokens))?;
         let (earlier, last) =
             tokens.split_at((tokens.len() - 1) / Self::PREFILL_CHUNK * Self::PREFILL_CHUNK);
+        self.choose_rotation(&mut Feed::new(cache, tokens));
         for chunk in earlier.chunks(Self::PREFILL_CHUNK) {
-            self.step(&mut [Feed::new(cache, chunk).logits(Logits::None)])?;
+            self.run_pass(&mut [Feed::new(cache, chunk).logits(Logits::None)], &mut |_, _| {});
         }
-        self.step(&mut [Feed::new(cache, last)])
+        self.run_pass(&mut [Feed::new(cache, last)], &mut |_, _| {});
+        Ok(&self.activations.logits)
     }
 
     /// Runs one pass over a batch of sequences, and returns the rows of logits that they asked
@@ -177,25 +180,46 @@ impl Engine {
         feeds: &mut [Feed<'_>],
         mut hooks: impl FnMut(Hook, &mut [f32]),
     ) -> Result<&[f32]> {
-        self.run_pass(feeds, &mut hooks)
-    }
-
-    fn run_pass(
-        &mut self,
-        feeds: &mut [Feed<'_>],
-        hooks: &mut dyn FnMut(Hook, &mut [f32]),
-    ) -> Result<&[f32]> {
         if feeds.is_empty() {
             return Ok(&[]);
         }
         feeds.iter().try_for_each(|feed| self.validate(feed))?;
+        feeds.iter_mut().for_each(|feed| self.choose_rotation(feed));
+        self.run_pass(feeds, &mut hooks);
+        Ok(&self.activations.logits)
+    }
+
+    fn run_pass(&mut self, feeds: &mut [Feed<'_>], hooks: &mut dyn FnMut(Hook, &mut [f32])) {
         self.team.work(|crew| {
             let compute = Compute { isa: self.kernels.0, crew, exact: self.exact };
             let pass =
                 Pass { network: self.model.network(), compute, scratch: &mut self.scratch, hooks };
             pass.run(feeds, &mut self.activations);
         });
-        Ok(&self.activations.logits)
+    }
+
+    /// Computes the cache again if the feed takes it across LongRoPE's original context.
+    fn choose_rotation(&mut self, Feed { cache, tokens, positions, .. }: &mut Feed<'_>) {
+        let RopeScaling::LongRope { original_context, .. } = self.model.config().rope.scaling
+        else {
+            return;
+        };
+        let known = cache.positions.iter().chain(positions.unwrap_or_default());
+        let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
+        let reach =
+            known.map(|&position| position as usize + 1).fold(cache.reach.max(counted), usize::max);
+        if cache.is_long == (reach > original_context) {
+            return;
+        }
+        cache.is_long = !cache.is_long;
+        let (tokens, positions) = (cache.tokens().to_vec(), cache.positions.clone());
+        cache.truncate(0);
+        for (tokens, positions) in
+            tokens.chunks(Self::PREFILL_CHUNK).zip(positions.chunks(Self::PREFILL_CHUNK))
+        {
+            let feed = Feed::new(cache, tokens).positions(positions).logits(Logits::None);
+            self.run_pass(&mut [feed], &mut |_, _| {});
+        }
     }
 
     fn validate(&self, feed: &Feed<'_>) -> Result<()> {

@@ -56,6 +56,7 @@ compile_error!(
 
 mod blocks;
 mod bytes;
+mod chat;
 mod disk_cache;
 mod engine;
 mod error;
@@ -66,10 +67,12 @@ pub mod measure;
 mod model;
 mod panel_store;
 mod sampler;
+mod stop_strings;
 mod tokenizer;
 
 pub use blocks::DType;
 pub use bytes::Bytes;
+pub use chat::{ChatTemplate, Message};
 pub use disk_cache::{AtomicFile, default_cache_dir};
 pub use engine::{Engine, EngineOptions, Rounding};
 pub use error::{Error, Result};
@@ -79,8 +82,10 @@ pub use generate::{Finish, GenerateOptions, Generation, Token};
 pub use kernels::Kernels;
 pub use kernels::tensor::Tensor;
 pub use model::cache::KvCache;
-pub use model::config::Config;
+pub use model::config::{Config, Window};
+pub use model::family::{Activation, Family};
 pub use model::hook::{Hook, Point};
 pub use model::pass::{Feed, Logits};
+pub use model::rope::{Rope, RopeScaling};
 pub use sampler::{Sampler, Sampling};
 pub use tokenizer::{TextStream, Tokenizer};

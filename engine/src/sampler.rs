@@ -1,5 +1,7 @@
 //! Picks the next token from logits.
 
+use std::collections::HashMap;
+
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
@@ -7,7 +9,7 @@ use crate::error::{Error, Result};
 
 /// How tokens are picked. Start from the default, or from [`Sampling::greedy`], and set fields.
 ///
-/// As in transformers, the temperature applies first, then `top_k`, then `top_p`.
+/// As in transformers, the penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -17,13 +19,34 @@ pub struct Sampling {
     pub top_k: usize,
     /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
     pub top_p: f32,
+    /// Keeps tokens at least this share as likely as the likeliest. The default is 0.
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens that are in the
+    /// prompt or have been picked. The default is 1.
+    pub repetition_penalty: f32,
+    /// Only this many of the latest tokens count for it. The default is all.
+    pub repetition_window: usize,
+    /// Taken once off the logit of each token that has been picked. The default is 0.
+    pub presence_penalty: f32,
+    /// Taken off once for each time that it was picked. The default is 0.
+    pub frequency_penalty: f32,
     /// The same seed gives the same picks from the same logits. The default is 0.
     pub seed: u64,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 0.8, top_k: 40, top_p: 0.95, seed: 0 }
+        Self {
+            temperature: 0.8,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            repetition_window: usize::MAX,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 0,
+        }
     }
 }
 
@@ -41,30 +64,93 @@ pub struct Sampler {
     random: Pcg64,
     /// A logit, later a weight, and its token.
     candidates: Vec<(f32, u32)>,
+    /// The prompt, then the picks.
+    history: Vec<u32>,
+    prompt_len: usize,
 }
 
 impl Sampler {
     /// Checks the settings and seeds the generator.
     pub fn new(settings: &Sampling) -> Result<Self> {
-        let Sampling { temperature, top_p, seed, .. } = *settings;
+        let Sampling { temperature, top_p, min_p, repetition_penalty, seed, .. } = *settings;
         if !(temperature.is_finite() && temperature >= 0.0) {
             return Err(Error::Argument(format!(
                 "the temperature is {temperature}, expected 0 or more"
             )));
         }
-        if !(0.0..=1.0).contains(&top_p) {
-            return Err(Error::Argument(format!("top-p is {top_p}, expected 0 to 1")));
+        for (name, value, range) in [
+            ("top-p", top_p, 0.0..=1.0),
+            ("min-p", min_p, 0.0..=1.0),
+            ("the repetition penalty", repetition_penalty, 0.001..=1000.0),
+            ("the presence penalty", settings.presence_penalty, -1000.0..=1000.0),
+            ("the frequency penalty", settings.frequency_penalty, -1000.0..=1000.0),
+        ] {
+            if !range.contains(&value) {
+                let (low, high) = range.into_inner();
+                return Err(Error::Argument(format!(
+                    "{name} is {value}, expected {low} to {high}"
+                )));
+            }
         }
         Ok(Self {
             settings: settings.clone(),
             random: Pcg64::seed_from_u64(seed),
             candidates: Vec::new(),
+            history: Vec::new(),
+            prompt_len: 0,
         })
+    }
+
+    /// Starts a sequence, for the penalties.
+    pub fn note_prompt(&mut self, tokens: &[u32]) {
+        (self.history, self.prompt_len) = (tokens.to_vec(), tokens.len());
     }
 
     /// Picks a token. A logit of −∞ bans its token; NaN and +∞ are errors.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, .. } = self.settings;
+        let token = self.pick(self.penalised(logits).as_deref().unwrap_or(logits))?;
+        self.history.push(token);
+        Ok(token)
+    }
+
+    /// `None` if there are no penalties.
+    fn penalised(&self, logits: &[f32]) -> Option<Vec<f32>> {
+        let Sampling {
+            repetition_penalty,
+            repetition_window,
+            presence_penalty,
+            frequency_penalty,
+            ..
+        } = self.settings;
+        if (repetition_penalty, presence_penalty, frequency_penalty) == (1.0, 0.0, 0.0) {
+            return None;
+        }
+        let counts = |tokens: &[u32]| {
+            let mut counts = HashMap::<usize, f32>::new();
+            for &token in tokens.iter().filter(|&&token| (token as usize) < logits.len()) {
+                *counts.entry(token as usize).or_default() += 1.0;
+            }
+            counts
+        };
+        let mut logits = logits.to_vec();
+        for token in counts(&self.history[self.history.len().saturating_sub(repetition_window)..])
+            .into_keys()
+        {
+            let logit = &mut logits[token];
+            *logit = if *logit > 0.0 {
+                *logit / repetition_penalty
+            } else {
+                *logit * repetition_penalty
+            };
+        }
+        for (token, count) in counts(&self.history[self.prompt_len..]) {
+            logits[token] -= presence_penalty + count * frequency_penalty;
+        }
+        Some(logits)
+    }
+
+    fn pick(&mut self, logits: &[f32]) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
         let broken = logits
             .iter()
             .fold(false, |any, &logit| any | logit.is_nan() | (logit == f32::INFINITY));
@@ -84,6 +170,8 @@ impl Sampler {
         if top_p < 1.0 {
             self.keep_nucleus(top_p);
         }
+        // The likeliest has a weight of 1.
+        self.candidates.retain(|(weight, _)| *weight >= min_p);
         let mut left = self.random.random::<f64>() * self.total();
         let picked = self.candidates.iter().find(|(weight, _)| {
             left -= f64::from(*weight);
@@ -144,8 +232,16 @@ mod tests {
 
     const CHANCES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
-    fn frequencies(temperature: f32, top_k: usize, top_p: f32) -> [f32; 5] {
-        let mut sampler = Sampler::new(&Sampling { temperature, top_k, top_p, seed: 7 }).unwrap();
+    fn frequencies(temperature: f32, top_k: usize, top_p: f32, min_p: f32) -> [f32; 5] {
+        let mut sampler = Sampler::new(&Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed: 7,
+            ..Sampling::default()
+        })
+        .unwrap();
         let mut seen = [0.0; 5];
         for _ in 0..40_000 {
             seen[sampler.sample(&CHANCES.map(f32::ln)).unwrap() as usize] += 1.0;
@@ -164,13 +260,39 @@ mod tests {
             ((1.0, 99, 0.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
             ((0.0, 0, 1.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
         ];
-        for ((temperature, top_k, top_p), weights) in cases {
+        let with_min_p = [
+            ((1.0, 0, 1.0, 0.3), [0.0, 0.4, 0.0, 0.3, 0.15]),
+            ((0.5, 0, 1.0, 0.3), [0.0, 0.16, 0.0, 0.09, 0.0]),
+        ];
+        let cases = cases.map(|((temperature, top_k, top_p), weights)| {
+            ((temperature, top_k, top_p, 0.0), weights)
+        });
+        for ((temperature, top_k, top_p, min_p), weights) in cases.into_iter().chain(with_min_p) {
             let expected = weights.map(|weight| weight / weights.iter().sum::<f32>());
-            let found = frequencies(temperature, top_k, top_p);
+            let found = frequencies(temperature, top_k, top_p, min_p);
             // Four standard errors.
             assert_abs_diff_eq!(found[..], expected[..], epsilon = 0.01);
             assert_eq!(found.map(|share| share == 0.0), expected.map(|share| share == 0.0));
         }
+    }
+
+    #[test]
+    fn each_penalty_counts_its_own_tokens() {
+        let picks = |change: fn(&mut Sampling), logits: [f32; 3]| {
+            let mut settings = Sampling::greedy();
+            change(&mut settings);
+            let mut sampler = Sampler::new(&settings).unwrap();
+            sampler.note_prompt(&[0, 0, 99]);
+            [(); 4].map(|()| sampler.sample(&logits).unwrap())
+        };
+        assert_eq!(picks(|it| it.repetition_penalty = 2.0, [4.0, 3.0, 1.0]), [1, 0, 0, 0]);
+        assert_eq!(picks(|it| it.repetition_penalty = 2.0, [-2.0, -3.0, -9.0]), [1, 0, 0, 0]);
+        assert_eq!(
+            picks(|it| (it.repetition_penalty, it.repetition_window) = (2.0, 1), [4.0, 3.0, 1.0]),
+            [0, 1, 0, 1]
+        );
+        assert_eq!(picks(|it| it.presence_penalty = 1.5, [4.0, 3.0, 1.0]), [0, 1, 0, 0]);
+        assert_eq!(picks(|it| it.frequency_penalty = 0.6, [4.0, 3.0, 1.0]), [0, 0, 1, 0]);
     }
 
     #[test]

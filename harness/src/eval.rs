@@ -90,8 +90,10 @@ pub fn evaluate(
     for window in tokens.chunks_exact(context) {
         let mut window = window.to_vec();
         window[0] = first.unwrap_or(window[0]);
-        let (mut ours, mut theirs) =
-            (model.new_cache().with_limit(context), base.new_cache().with_limit(context));
+        let (mut ours, mut theirs) = (
+            model.new_cache().with_limit(context).reaching(context),
+            base.new_cache().with_limit(context).reaching(context),
+        );
         let (past, scored) = window.split_at(context / 2);
         model.forward(&mut ours, past)?;
         base.forward(&mut theirs, past)?;

@@ -114,11 +114,16 @@ pub fn read_text(path: &Path, limit: usize) -> Result<String> {
         bytes.len() <= limit,
         "{name}: found {size}, expected at most {most}; is it the right file?"
     );
-    let text = str::from_utf8(&bytes).map_err(|cause| {
+    Ok(text_of(&bytes, &name.to_string())?.to_owned())
+}
+
+/// Without its byte-order mark.
+pub fn text_of<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {
+    let text = str::from_utf8(bytes).map_err(|cause| {
         anyhow::anyhow!(
             "{name}: byte {} is not UTF-8 text; save the file as UTF-8",
             cause.valid_up_to()
         )
     })?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).to_owned())
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }

@@ -1,9 +1,11 @@
 //! How weights are stored: float types and GGUF's block formats.
 #![forbid(unsafe_code)]
 
+mod fields;
 mod fit;
 mod flat;
 mod nested;
+mod quantize;
 mod scheme;
 #[cfg(test)]
 mod tests;
@@ -11,10 +13,11 @@ mod tests;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-pub(crate) use flat::{Q4_0, Q5_0, Q8_0};
+pub(crate) use fit::nearest;
+pub(crate) use flat::{Iq4Nl, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use nested::Q8K;
-pub(crate) use nested::{Q4K, Q6K};
-pub(crate) use scheme::{Block, GROUP, Scales, Scheme, Unpacked};
+pub(crate) use nested::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
+pub(crate) use scheme::{Block, CURVE, GROUP, Scales, Scheme, Unpacked};
 
 /// The storage type of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -25,18 +28,26 @@ pub enum DType {
     F16,
     BF16,
     Q4_0,
+    Q4_1,
     Q5_0,
+    Q5_1,
     Q8_0,
+    Q2_K,
+    Q3_K,
     Q4_K,
+    Q5_K,
     Q6_K,
     Q8_K,
+    IQ4_NL,
+    IQ4_XS,
 }
 
 /// Evaluates `$body` with `$B` naming the [`Block`] of `$dtype`, or `$other` if it has none.
 macro_rules! with_block {
     ($dtype:expr, $B:ident => $body:expr, _ => $other:expr) => {
         $crate::blocks::with_block!(@arms $dtype, $B, $body, $other,
-            Q4_0 Q4_0, Q5_0 Q5_0, Q8_0 Q8_0, Q4_K Q4K, Q6_K Q6K)
+            Q4_0 Q4_0, Q4_1 Q4_1, Q5_0 Q5_0, Q5_1 Q5_1, Q8_0 Q8_0, Q2_K Q2K, Q3_K Q3K, Q4_K Q4K,
+            Q5_K Q5K, Q6_K Q6K, IQ4_NL Iq4Nl, IQ4_XS Iq4Xs)
     };
     (@arms $dtype:expr, $B:ident, $body:expr, $other:expr, $($variant:ident $block:ident),*) => {
         match $dtype {
@@ -51,9 +62,12 @@ macro_rules! with_block {
 pub(crate) use with_block;
 
 impl DType {
-    pub(crate) const ALL: [Self; 9] = {
+    pub(crate) const ALL: [Self; 16] = {
         use DType::*;
-        [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, Q8_K]
+        [
+            F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K,
+            IQ4_NL, IQ4_XS,
+        ]
     };
 
     /// Weights in one block; 1 for the float types.
@@ -68,6 +82,11 @@ impl DType {
             Self::F32 => 4,
             _ => 2,
         })
+    }
+
+    /// Bits in one weight, not counting its share of any scales.
+    pub fn bits(self) -> usize {
+        self.scheme().map_or(self.block_bytes() / self.block_len() * 8, |scheme| scheme.bits)
     }
 
     /// Bytes that `len` weights take. `len` is a multiple of the block length.

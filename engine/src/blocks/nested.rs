@@ -1,11 +1,81 @@
-//! The K formats: 256 weights in runs, whose own scales are quantized too.
+//! Formats of 256 weights in runs, whose own scales are quantized too.
 
 use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::fit::{self, Line, extreme, reciprocal};
-use super::{Block, Half, Scales, Scheme, Unpacked, half_value, to_half};
+use super::fields::{Fields, SixBitPairs};
+use super::flat::Nibbles;
+use super::{Block, GROUP, Half, Scales, Scheme, Unpacked};
+
+/// What is added to a signed six-bit scale to store it.
+const SCALE_BIAS: i8 = 32;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Q2K {
+    /// A scale in the low nibble and a minimum in the high one.
+    runs: [u8; 16],
+    codes: [u8; 64],
+    scale: Half,
+    min_scale: Half,
+}
+
+impl Block for Q2K {
+    const SCHEME: Scheme = Scheme::with_min(2, Scales::Per16);
+
+    #[inline]
+    fn unpack(&self, into: &mut Unpacked) {
+        (into.scale, into.min_scale) = (self.scale, self.min_scale);
+        into.run_scales = self.runs.map(|run| (run & 15) as i8);
+        into.run_mins = self.runs.map(|run| run >> 4);
+        Fields::<2, 32>::read(&self.codes, 0, &mut into.codes);
+    }
+
+    fn pack(from: &Unpacked) -> Self {
+        Self {
+            runs: from_fn(|run| from.run_scales[run] as u8 | from.run_mins[run] << 4),
+            codes: Fields::<2, 32>::of(&from.codes, 0),
+            scale: from.scale,
+            min_scale: from.min_scale,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Q3K {
+    top_bits: [u8; 32],
+    low_bits: [u8; 64],
+    scale_nibbles: [u8; 8],
+    scale_top_bits: [u8; 4],
+    scale: Half,
+}
+
+impl Block for Q3K {
+    const SCHEME: Scheme = Scheme::centred(3, Scales::Per16);
+
+    #[inline]
+    fn unpack(&self, into: &mut Unpacked) {
+        let mut scales = [0; 16];
+        Fields::<4, 8>::read(&self.scale_nibbles, 0, &mut scales);
+        Fields::<2, 4>::read(&self.scale_top_bits, 4, &mut scales);
+        (into.scale, into.run_scales) = (self.scale, scales.map(|it| it as i8 - SCALE_BIAS));
+        Fields::<2, 32>::read(&self.low_bits, 0, &mut into.codes);
+        Fields::<1, 32>::read(&self.top_bits, 2, &mut into.codes);
+    }
+
+    fn pack(from: &Unpacked) -> Self {
+        let scales = from.run_scales.map(|scale| (scale + SCALE_BIAS) as u8);
+        Self {
+            top_bits: Fields::<1, 32>::of(&from.codes, 2),
+            low_bits: Fields::<2, 32>::of(&from.codes, 0),
+            scale_nibbles: Fields::<4, 8>::of(&scales, 0),
+            scale_top_bits: Fields::<2, 4>::of(&scales, 4),
+            scale: from.scale,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -13,19 +83,113 @@ pub(crate) struct Q4K {
     scale: Half,
     min_scale: Half,
     runs: SixBitPairs,
-    /// Each 32 bytes hold one run in their low nibbles and the next in their high ones.
-    nibbles: [[u8; 32]; 4],
+    nibbles: [u8; 128],
+}
+
+impl Block for Q4K {
+    const SCHEME: Scheme = Scheme::with_min(4, Scales::Per32);
+
+    #[inline]
+    fn unpack(&self, into: &mut Unpacked) {
+        (into.scale, into.min_scale) = (self.scale, self.min_scale);
+        self.runs.unpack(into);
+        Fields::<4, 32>::read(&self.nibbles, 0, &mut into.codes);
+    }
+
+    fn pack(from: &Unpacked) -> Self {
+        let (runs, nibbles) = (SixBitPairs::of(from), Fields::<4, 32>::of(&from.codes, 0));
+        Self { scale: from.scale, min_scale: from.min_scale, runs, nibbles }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Q5K {
+    scale: Half,
+    min_scale: Half,
+    runs: SixBitPairs,
+    top_bits: [u8; 32],
+    nibbles: [u8; 128],
+}
+
+impl Block for Q5K {
+    const SCHEME: Scheme = Scheme::with_min(5, Scales::Per32);
+
+    #[inline]
+    fn unpack(&self, into: &mut Unpacked) {
+        let Self { scale, min_scale, runs, nibbles, .. } = *self;
+        Q4K { scale, min_scale, runs, nibbles }.unpack(into);
+        Fields::<1, 32>::read(&self.top_bits, 4, &mut into.codes);
+    }
+
+    fn pack(from: &Unpacked) -> Self {
+        let Q4K { scale, min_scale, runs, nibbles } = Q4K::pack(from);
+        Self { scale, min_scale, runs, top_bits: Fields::<1, 32>::of(&from.codes, 4), nibbles }
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Q6K {
-    /// Per 128 weights: quarters 0 and 1 in the low nibbles, 2 and 3 in the high ones.
-    nibbles: [[[u8; 32]; 2]; 2],
-    /// Per 128 weights: the top two bits of each quarter, from the low bits up.
-    top_bits: [[u8; 32]; 2],
+    nibbles: [u8; 128],
+    top_bits: [u8; 64],
     run_scales: [i8; 16],
     scale: Half,
+}
+
+impl Block for Q6K {
+    const SCHEME: Scheme = Scheme::centred(6, Scales::Per16);
+
+    #[inline]
+    fn unpack(&self, into: &mut Unpacked) {
+        (into.scale, into.run_scales) = (self.scale, self.run_scales);
+        Fields::<4, 64>::read(&self.nibbles, 0, &mut into.codes);
+        Fields::<2, 32>::read(&self.top_bits, 4, &mut into.codes);
+    }
+
+    fn pack(from: &Unpacked) -> Self {
+        Self {
+            nibbles: Fields::<4, 64>::of(&from.codes, 0),
+            top_bits: Fields::<2, 32>::of(&from.codes, 4),
+            run_scales: from.run_scales,
+            scale: from.scale,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Iq4Xs {
+    scale: Half,
+    scale_top_bits: [u8; 2],
+    scale_nibbles: [u8; 4],
+    runs: [Nibbles; 8],
+}
+
+impl Block for Iq4Xs {
+    const SCHEME: Scheme = Scheme::curved(Scales::Per32);
+
+    #[inline]
+    fn unpack(&self, into: &mut Unpacked) {
+        let mut scales = [0; 16];
+        Fields::<4, 1>::read(&self.scale_nibbles, 0, &mut scales);
+        Fields::<2, 1>::read(&self.scale_top_bits, 4, &mut scales);
+        (into.scale, into.run_scales) = (self.scale, scales.map(|it| it as i8 - SCALE_BIAS));
+        self.runs
+            .iter()
+            .zip(into.codes.chunks_mut(GROUP))
+            .for_each(|(run, codes)| run.unpack(codes));
+    }
+
+    fn pack(from: &Unpacked) -> Self {
+        let scales = from.run_scales.map(|scale| (scale + SCALE_BIAS) as u8);
+        Self {
+            scale: from.scale,
+            scale_top_bits: Fields::<2, 1>::of(&scales, 4),
+            scale_nibbles: Fields::<4, 1>::of(&scales, 0),
+            runs: from_fn(|run| Nibbles::of(&from.codes[run * GROUP..])),
+        }
+    }
 }
 
 /// Meant for activations, so rare in files: it is decoded on use and has no kernel.
@@ -35,107 +199,6 @@ pub(super) struct Q8K {
     scale: [u8; 4],
     codes: [i8; Q8K::LEN],
     run_sums: [u8; 32],
-}
-
-const _: () =
-    assert!(size_of::<Q4K>() == 144 && size_of::<Q6K>() == 210 && size_of::<Q8K>() == 292);
-
-/// Eight scales and eight minimums of six bits. The first four of each fill the low bits of
-/// `scales` and `mins`; the last four have a nibble in `rest` and their top bits above the first.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct SixBitPairs {
-    scales: [u8; 4],
-    mins: [u8; 4],
-    rest: [u8; 4],
-}
-
-impl SixBitPairs {
-    fn new(scales: [u8; 8], mins: [u8; 8]) -> Self {
-        Self {
-            scales: from_fn(|i| scales[i] | scales[i + 4] >> 4 << 6),
-            mins: from_fn(|i| mins[i] | mins[i + 4] >> 4 << 6),
-            rest: from_fn(|i| scales[i + 4] & 15 | mins[i + 4] << 4),
-        }
-    }
-
-    #[inline]
-    fn unpack(&self, into: &mut Unpacked) {
-        for i in 0..4 {
-            into.run_scales[i] = (self.scales[i] & 63) as i8;
-            into.run_mins[i] = self.mins[i] & 63;
-            into.run_scales[i + 4] = (self.rest[i] & 15 | self.scales[i] >> 6 << 4) as i8;
-            into.run_mins[i + 4] = self.rest[i] >> 4 | self.mins[i] >> 6 << 4;
-        }
-    }
-}
-
-impl Block for Q4K {
-    const SCHEME: Scheme = Scheme { bits: 4, zero: 0, scales: Scales::Per32WithMin };
-
-    #[inline]
-    fn unpack(&self, into: &mut Unpacked) {
-        into.scale = self.scale;
-        into.min_scale = self.min_scale;
-        self.runs.unpack(into);
-        for (codes, bytes) in into.codes.chunks_exact_mut(64).zip(&self.nibbles) {
-            codes[..32].copy_from_slice(&bytes.map(|byte| byte & 15));
-            codes[32..].copy_from_slice(&bytes.map(|byte| byte >> 4));
-        }
-    }
-
-    fn quantize(values: &[f32]) -> Self {
-        let runs = values.as_chunks::<32>().0;
-        let lines: [Line; 8] = from_fn(|run| fit::with_min(&runs[run], 15.0));
-        let (scale, scales) = six_bits(lines.map(|line| line.step));
-        let (min_scale, mins) = six_bits(lines.map(|line| line.min));
-        let codes: [[u8; 32]; 8] = from_fn(|run| {
-            let step = half_value(scale) * f32::from(scales[run]);
-            let min = half_value(min_scale) * f32::from(mins[run]);
-            let inverse = reciprocal(step);
-            runs[run].map(|value| fit::nearest((value + min) * inverse, 0.0, 15.0) as u8)
-        });
-        let nibbles = from_fn(|pair| from_fn(|i| codes[2 * pair][i] | codes[2 * pair + 1][i] << 4));
-        Self { scale, min_scale, runs: SixBitPairs::new(scales, mins), nibbles }
-    }
-}
-
-fn six_bits(values: [f32; 8]) -> (Half, [u8; 8]) {
-    let unit = extreme(&values) / 63.0;
-    (to_half(unit), values.map(|value| fit::nearest(value * reciprocal(unit), 0.0, 63.0) as u8))
-}
-
-impl Block for Q6K {
-    const SCHEME: Scheme = Scheme { bits: 6, zero: 32, scales: Scales::Per16 };
-
-    #[inline]
-    fn unpack(&self, into: &mut Unpacked) {
-        into.scale = self.scale;
-        into.run_scales = self.run_scales;
-        for (group, codes) in into.codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-            let (half, quarter) = (group / 4, group % 4);
-            let (low, top) = (&self.nibbles[half][quarter % 2], &self.top_bits[half]);
-            *codes =
-                from_fn(|i| low[i] >> (quarter / 2 * 4) & 15 | (top[i] >> (2 * quarter) & 3) << 4);
-        }
-    }
-
-    fn quantize(values: &[f32]) -> Self {
-        let runs = values.as_chunks::<16>().0;
-        let steps: [f32; 16] = from_fn(|run| fit::symmetric(&runs[run], 32.0));
-        let unit = extreme(&steps) / -128.0;
-        let mut block = Self { scale: to_half(unit), ..Self::zeroed() };
-        block.run_scales =
-            steps.map(|step| fit::nearest(step * reciprocal(unit), -128.0, 127.0) as i8);
-        for (at, value) in values.iter().enumerate() {
-            let step = half_value(block.scale) * f32::from(block.run_scales[at / 16]);
-            let code = (fit::nearest(value * reciprocal(step), -32.0, 31.0) + 32.0) as u8;
-            let (half, quarter, i) = (at / 128, at / 32 % 4, at % 32);
-            block.nibbles[half][quarter % 2][i] |= (code & 15) << (quarter / 2 * 4);
-            block.top_bits[half][i] |= code >> 4 << (2 * quarter);
-        }
-        block
-    }
 }
 
 impl Q8K {
@@ -149,3 +212,9 @@ impl Q8K {
         }
     }
 }
+
+const _: () = {
+    assert!(size_of::<Q2K>() == 84 && size_of::<Q3K>() == 110 && size_of::<Q4K>() == 144);
+    assert!(size_of::<Q5K>() == 176 && size_of::<Q6K>() == 210 && size_of::<Q8K>() == 292);
+    assert!(size_of::<Iq4Xs>() == 136);
+};

@@ -2,47 +2,84 @@
 
 use bytemuck::Pod;
 
-use super::{Half, half_value};
+use super::{Half, half_value, quantize};
 
 /// Columns that share an activation scale, and the shortest block.
 pub(crate) const GROUP: usize = 32;
 const LONGEST_BLOCK: usize = 256;
 
-/// How a block's codes become weights.
+/// What the codes of the IQ4 formats stand for.
+pub(crate) const CURVE: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Which weights share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scales {
-    /// 32 weights: `scale × (code − zero)`.
+    /// Blocks of 32 weights, which are one run.
     Flat,
-    /// 256 weights in runs of 32: `scale × run_scale × code − min_scale × run_min`.
-    Per32WithMin,
-    /// 256 weights in runs of 16: `scale × run_scale × (code − zero)`.
+    /// Blocks of 256 weights, in runs of 32.
+    Per32,
+    /// Blocks of 256 weights, in runs of 16.
     Per16,
 }
 
+/// A weight is `scale × run_scale × level − min_scale × run_min`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Scheme {
     /// Bits in a code. Codes of 8 bits are signed; shorter ones are not.
     pub bits: usize,
-    /// The code that stands for 0.
+    /// The code whose level is 0.
     pub zero: i8,
     pub scales: Scales,
+    pub has_min: bool,
+    /// The levels are those of [`CURVE`].
+    pub is_curved: bool,
 }
 
 impl Scheme {
+    pub const fn centred(bits: usize, scales: Scales) -> Self {
+        let zero = if bits == 8 { 0 } else { 1 << (bits - 1) };
+        Self { bits, zero, scales, has_min: false, is_curved: false }
+    }
+
+    pub const fn with_min(bits: usize, scales: Scales) -> Self {
+        Self { bits, zero: 0, scales, has_min: true, is_curved: false }
+    }
+
+    pub const fn curved(scales: Scales) -> Self {
+        Self { bits: 4, zero: 0, scales, has_min: false, is_curved: true }
+    }
+
     /// Weights in a block.
     pub const fn len(self) -> usize {
         match self.scales {
             Scales::Flat => GROUP,
-            Scales::Per32WithMin | Scales::Per16 => LONGEST_BLOCK,
+            Scales::Per32 | Scales::Per16 => LONGEST_BLOCK,
         }
     }
 
     /// Weights that share a run scale.
     pub const fn run_len(self) -> usize {
         match self.scales {
-            Scales::Flat | Scales::Per32WithMin => GROUP,
+            Scales::Flat | Scales::Per32 => GROUP,
             Scales::Per16 => GROUP / 2,
         }
+    }
+
+    #[inline(always)]
+    pub fn level(self, code: u8) -> i8 {
+        if self.is_curved { CURVE[usize::from(code & 15)] } else { code as i8 - self.zero }
+    }
+
+    /// Whether the levels need all of an `i8`.
+    pub const fn fills_a_byte(self) -> bool {
+        self.bits == 8 || self.is_curved
+    }
+
+    /// Whether half of a run's products with int8 values always fit an `i16`.
+    pub const fn has_short_sums(self) -> bool {
+        let largest = if self.has_min { (1 << self.bits) - 1 } else { self.zero as usize };
+        !self.fills_a_byte() && self.run_len() / 2 * largest * 127 <= i16::MAX as usize
     }
 }
 
@@ -64,7 +101,7 @@ impl Default for Unpacked {
             scale: [0; 2],
             min_scale: [0; 2],
             run_scales: [1; 16],
-            run_mins: [0; 16],
+            run_mins: [1; 16],
         }
     }
 }
@@ -73,14 +110,13 @@ impl Unpacked {
     #[inline(always)]
     pub fn weights(&self, scheme: Scheme, values: &mut [f32]) {
         let scale = half_value(self.scale);
-        let has_min = scheme.scales == Scales::Per32WithMin;
-        let min_scale = if has_min { half_value(self.min_scale) } else { 0.0 };
+        let min_scale = if scheme.has_min { half_value(self.min_scale) } else { 0.0 };
         let runs = values.chunks_exact_mut(scheme.run_len());
         for (run, (values, codes)) in runs.zip(self.codes.chunks(scheme.run_len())).enumerate() {
             let step = scale * f32::from(self.run_scales[run]);
             let min = min_scale * f32::from(self.run_mins[run]);
             for (value, &code) in values.iter_mut().zip(codes) {
-                *value = step * f32::from(code as i8 - scheme.zero) - min;
+                *value = step * f32::from(scheme.level(code)) - min;
             }
         }
     }
@@ -92,7 +128,8 @@ pub(crate) trait Block: Pod {
 
     fn unpack(&self, into: &mut Unpacked);
 
-    fn quantize(values: &[f32]) -> Self;
+    /// The reverse of `unpack`.
+    fn pack(from: &Unpacked) -> Self;
 }
 
 pub(super) fn decode<B: Block>(bytes: &[u8], values: &mut [f32]) {
@@ -106,6 +143,6 @@ pub(super) fn decode<B: Block>(bytes: &[u8], values: &mut [f32]) {
 
 pub(super) fn encode<B: Block>(values: &[f32], bytes: &mut Vec<u8>) {
     for values in values.chunks_exact(B::SCHEME.len()) {
-        bytes.extend_from_slice(bytemuck::bytes_of(&B::quantize(values)));
+        bytes.extend_from_slice(bytemuck::bytes_of(&B::pack(&quantize::block(B::SCHEME, values))));
     }
 }

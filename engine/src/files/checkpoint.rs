@@ -32,8 +32,6 @@ pub(super) fn read(
         read_file(&file, &mut tensors)?;
         files.push(file);
     }
-    // Old checkpoints store RoPE's frequencies; transformers ignores them too.
-    tensors.retain(|tensor| !tensor.name.ends_with("rotary_emb.inv_freq"));
     Ok((tensors, files))
 }
 
@@ -72,7 +70,8 @@ fn weight_files(folder: &Path, chosen: Option<&Path>) -> Result<Vec<PathBuf>> {
 }
 
 fn shards_in(index: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
-    let names: BTreeSet<_> = json::read::<Index>(index)?.weight_map.into_values().collect();
+    let names: BTreeSet<_> =
+        json::read::<Index>(index, json::LIST_BYTES)?.weight_map.into_values().collect();
     let inside = |name: &Path| {
         name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
     };
@@ -85,9 +84,18 @@ fn shards_in(index: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn read_file(file: &SourceFile, tensors: &mut StoredTensors) -> Result<()> {
+    let declared = file.bytes.first_chunk().map_or(0, |len| u64::from_le_bytes(*len));
+    if (json::LIST_BYTES as u64..file.bytes.len() as u64).contains(&declared) {
+        let problem = format!(
+            "found a header of {declared} bytes, expected under {}; download the file again",
+            json::LIST_BYTES
+        );
+        return Err(Error::file(&file.path, problem));
+    }
     let (header_len, header) = SafeTensors::read_metadata(&file.bytes)
         .map_err(|cause| Error::file(&file.path, explain(&file.bytes, &cause)))?;
     for (name, info) in header.tensors() {
+        let Some(name) = text_model_name(name) else { continue };
         let (start, end) = info.data_offsets;
         let data =
             file.bytes.slice(8 + header_len + start, end - start).expect("the header was checked");
@@ -106,6 +114,19 @@ fn read_file(file: &SourceFile, tensors: &mut StoredTensors) -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// `None` for a tensor that text never passes through.
+fn text_model_name(name: String) -> Option<String> {
+    let inner = name.strip_prefix("model.").unwrap_or(&name);
+    let is_for_images =
+        ["vision_tower.", "multi_modal_projector."].iter().any(|it| inner.starts_with(it));
+    // Old checkpoints store RoPE's frequencies; transformers ignores them too.
+    if is_for_images || name.ends_with("rotary_emb.inv_freq") {
+        return None;
+    }
+    let nested = name.strip_prefix("model.language_model.").map(|rest| format!("model.{rest}"));
+    Some(nested.unwrap_or_else(|| name.trim_start_matches("language_model.").into()))
 }
 
 fn explain(bytes: &[u8], cause: &SafeTensorError) -> String {

@@ -10,7 +10,7 @@ use super::gguf::writer::{self, TensorEntry};
 use super::names::Naming;
 use super::open::Origin;
 use super::recipe::Quant;
-use super::{Model, gguf_config};
+use super::{Model, gguf_config, gguf_rope, stop_tokens};
 use crate::blocks::DType;
 use crate::disk_cache::AtomicFile;
 use crate::error::{Error, InFile, Result};
@@ -19,6 +19,9 @@ use crate::tokenizer;
 
 /// Rows converted at a time, which bounds memory.
 const BATCH_ROWS: usize = 1024;
+
+/// What goes into one of the file's tensors.
+type Parts<'a> = Vec<(&'a Tensor, RowOrder)>;
 
 impl Model {
     /// The recipe that the file declares, or else the type that holds most of its weights.
@@ -48,21 +51,18 @@ impl Model {
     ) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         let metadata = self.gguf_metadata(quant, &mut warnings)?;
-        let tensors = &self.network().tensors;
-        let entries: Vec<_> = tensors
-            .iter()
-            .map(|(slot, tensor)| {
-                let (dtype, shape) = match (tensor.rows(), tensor.columns()) {
-                    (1, len) => (DType::F32, vec![len]),
-                    (rows, columns) => (quant.dtype_for(self, *slot, columns), vec![rows, columns]),
-                };
-                TensorEntry { name: Naming::Gguf.name(*slot), dtype, shape }
-            })
-            .collect();
-        let requantized = |((_, from), to): (&(_, Tensor), &TensorEntry)| {
-            !from.dtype().is_float() && !to.dtype.is_float() && from.dtype() != to.dtype
+        let vectors = gguf_rope::vectors(&self.config().rope).into_iter();
+        let vectors: Vec<_> =
+            vectors.map(|(name, values)| Tensor::vector(name, values.iter().copied())).collect();
+        let (entries, contents): (Vec<_>, Vec<_>) =
+            self.gguf_tensors(quant, &vectors).into_iter().unzip();
+        let requantized = |(parts, to): (&Parts<'_>, &TensorEntry)| {
+            !to.dtype.is_float()
+                && parts
+                    .iter()
+                    .any(|(from, _)| !from.dtype().is_float() && from.dtype() != to.dtype)
         };
-        if tensors.iter().zip(&entries).any(requantized) {
+        if contents.iter().zip(&entries).any(requantized) {
             warnings.push("the source is already quantized, so the losses add up; start from F16, BF16 or F32 weights if you can".into());
         }
 
@@ -70,24 +70,59 @@ impl Model {
         let mut out = BufWriter::new(file.file());
         out.write_all(&writer::header(&metadata, &entries)).in_file(path)?;
         let (mut done, total) = (0, entries.iter().map(TensorEntry::size_bytes).sum());
-        for ((slot, tensor), entry) in tensors.iter().zip(&entries) {
-            let order = Naming::Gguf.row_order(*slot, self.config().head_dim);
-            let source = self.files().next().unwrap_or(path);
-            for rows in in_stored_order(tensor.rows(), order).chunks(BATCH_ROWS) {
-                let encode =
-                    |&row: &usize| encode_row(tensor, row, entry.dtype, order).in_file(source);
-                let encoded = rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?.concat();
-                out.write_all(&encoded).in_file(path)?;
-                done += encoded.len();
-                progress(done, total);
+        let source = self.files().next().unwrap_or(path);
+        for (parts, entry) in contents.into_iter().zip(&entries) {
+            for (tensor, order) in parts {
+                for rows in in_stored_order(tensor.rows(), order).chunks(BATCH_ROWS) {
+                    let encode =
+                        |&row: &usize| encode_row(tensor, row, entry.dtype, order).in_file(source);
+                    let encoded = rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?.concat();
+                    out.write_all(&encoded).in_file(path)?;
+                    done += encoded.len();
+                    progress(done, total);
+                }
+                tensor.release();
             }
             out.write_all(writer::padding(entry.size_bytes())).in_file(path)?;
-            tensor.release();
         }
         out.flush().in_file(path)?;
         drop(out);
         file.commit()?;
         Ok(warnings)
+    }
+
+    fn gguf_tensors<'a>(
+        &'a self,
+        quant: Quant,
+        vectors: &'a [Tensor],
+    ) -> Vec<(TensorEntry, Parts<'a>)> {
+        let whole = |vector: &'a Tensor| {
+            let entry = TensorEntry {
+                name: vector.name().into(),
+                dtype: DType::F32,
+                shape: vec![vector.columns()],
+            };
+            (entry, vec![(vector, RowOrder::Natural)])
+        };
+        let (config, mut all) = (self.config(), vectors.iter().map(whole).collect::<Vec<_>>());
+        for (slot, tensor) in &self.network().tensors {
+            let fused = Naming::Gguf.fused(*slot).filter(|_| config.family.fuses_projections());
+            let name = fused.map_or_else(|| Naming::Gguf.name(*slot, config.family), |it| it.0);
+            let (dtype, mut shape) = match (tensor.rows(), tensor.columns()) {
+                (1, len) => (DType::F32, vec![len]),
+                (rows, columns) => (quant.dtype_for(self, *slot, columns), vec![rows, columns]),
+            };
+            let mut parts = Vec::new();
+            // A stack gets the type of its last part.
+            if let Some(at) = all.iter().rposition(|(entry, _)| entry.name == name) {
+                let earlier;
+                (earlier, parts) = all.remove(at);
+                shape[0] += earlier.shape[0];
+            }
+            parts.push((tensor, Naming::Gguf.row_order(*slot, config)));
+            all.push((TensorEntry { name, dtype, shape }, parts));
+        }
+        all
     }
 
     fn gguf_metadata(
@@ -104,12 +139,16 @@ impl Model {
                     .retain(|key, _| !key.starts_with("split.") && key != "general.alignment");
             }
             Origin::Folder(folder) => {
-                gguf_config::write(self.config(), self.stop_tokens(), &mut metadata);
+                gguf_config::write(self.config(), &mut metadata).in_file(folder)?;
+                warnings.extend(gguf_config::lost_on_llama_cpp(self.config()).into_iter().map(|setting| {
+                    format!("llama.cpp ignores this model's {setting}; tokscope reads it from the file")
+                }));
                 warnings.extend(tokenizer::export::write(
                     folder,
                     self.config().vocab_size,
                     &mut metadata,
                 )?);
+                stop_tokens::write(self.stop_tokens(), &mut metadata).in_file(folder)?;
             }
         }
         metadata.set("general.file_type", Value::u32(quant.file_type()));

@@ -1,104 +1,215 @@
 //! A model's configuration as GGUF metadata, in both directions.
 
+use super::gguf::settings::Settings;
 use super::gguf::value::{Metadata, Value};
-use crate::model::config::Config;
+use super::gguf_rope::{self, TakeVector, USUAL_BETAS};
+use crate::model::config::{Config, Window, inverse_root};
+use crate::model::family::Family;
+use crate::model::rope::{Rope, RopeScaling};
 
-/// The keys of a file's end-of-text, end-of-turn and end-of-message tokens.
-const STOP_KEYS: [&str; 3] =
-    ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
+const PATTERN: &str = "attention.sliding_window_pattern";
 
-/// Settings that `read` uses, or that change nothing by themselves.
-const UNDERSTOOD: [&str; 13] = [
-    "vocab_size",
-    "context_length",
-    "embedding_length",
-    "feed_forward_length",
-    "block_count",
-    "attention.head_count",
-    "attention.head_count_kv",
-    "attention.key_length",
-    "attention.layer_norm_rms_epsilon",
-    "rope.freq_base",
-    "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",
-    "tensor_data_layout",
-];
+pub(super) fn family(metadata: &Metadata) -> Result<Family, String> {
+    let name = metadata.need("general.architecture", Metadata::text)?;
+    Family::ALL.into_iter().find(|family| family.name() == name).ok_or_else(|| {
+        let known = Family::ALL.map(Family::name).join(", ");
+        format!(
+            "the architecture is {name:.60?}, which is not implemented; expected one of {known}"
+        )
+    })
+}
 
 /// `embedding_rows` stands in for the vocabulary size, which older files leave out.
-pub(super) fn read(metadata: &Metadata, embedding_rows: Option<usize>) -> Result<Config, String> {
-    let architecture = metadata.need("general.architecture", Metadata::text)?;
-    if architecture != "llama" {
-        return Err(format!("the architecture is {architecture:?}; only \"llama\" is implemented"));
-    }
-    let need = |key: &str| metadata.need(&format!("llama.{key}"), Metadata::count);
+pub(super) fn read(
+    metadata: &Metadata,
+    embedding_rows: Option<usize>,
+    take: TakeVector<'_>,
+) -> Result<Config, String> {
+    let family = family(metadata)?;
+    let mut settings = Settings::of(metadata, &family.name());
+    let mut need = |setting| settings.need(setting, Metadata::count);
     let (hidden_size, heads) = (need("embedding_length")?, need("attention.head_count")?);
-    let config = Config {
-        vocab_size: embedding_rows.map_or_else(|| need("vocab_size"), Ok)?,
+    let (layers, context_length) = (need("block_count")?, need("context_length")?);
+    let (vocab_size, ffn_size) =
+        (embedding_rows.map_or_else(|| need("vocab_size"), Ok)?, need("feed_forward_length")?);
+    let head_dim = settings.get("attention.key_length", Metadata::count)?;
+    let head_dim = head_dim.unwrap_or(hidden_size / heads.max(1));
+    let channels = match family {
+        Family::Phi3 => settings.get("rope.dimension_count", Metadata::count)?,
+        _ => None,
+    };
+    let mut config = Config {
+        family,
+        vocab_size,
         hidden_size,
-        ffn_size: need("feed_forward_length")?,
-        layers: need("block_count")?,
+        ffn_size,
+        layers,
         heads,
-        kv_heads: metadata.count("llama.attention.head_count_kv")?.unwrap_or(heads),
-        head_dim: metadata
-            .count("llama.attention.key_length")?
-            .unwrap_or(hidden_size / heads.max(1)),
-        context_length: need("context_length")?,
-        norm_epsilon: metadata.need("llama.attention.layer_norm_rms_epsilon", Metadata::number)?
-            as f32,
-        rope_base: metadata.number("llama.rope.freq_base")?.unwrap_or(10_000.0) as f32,
+        kv_heads: settings.get("attention.head_count_kv", Metadata::count)?.unwrap_or(heads),
+        head_dim,
+        context_length,
+        norm_epsilon: settings.need("attention.layer_norm_rms_epsilon", Metadata::number)? as f32,
+        rope: gguf_rope::read(&mut settings, channels.unwrap_or(head_dim), context_length, take)?,
+        window: None,
+        attention_scale: 1.0,
+        score_cap: None,
+        logit_cap: None,
+    };
+    // What follows is sized by these numbers.
+    config.check()?;
+    config.attention_scale = settings.factor("attention.scale")?.unwrap_or(implied_scale(&config));
+    config.window = window(&mut settings, &config)?;
+    let mut cap = |setting, usual| {
+        let cap = settings
+            .get(setting, Metadata::number)?
+            .or((family == Family::Gemma2).then_some(usual));
+        Ok::<_, String>(cap.map(|cap| cap as f32).filter(|cap| *cap != 0.0))
+    };
+    if family == Family::Gemma2 {
+        config.score_cap = cap("attn_logit_softcapping", 50.0)?;
     }
-    .validated()?;
-    refuse_unimplemented(metadata, &config)?;
-    Ok(config)
-}
-
-fn refuse_unimplemented(metadata: &Metadata, config: &Config) -> Result<(), String> {
-    for (key, value) in &metadata.0 {
-        let Some(setting) = key.strip_prefix("llama.") else { continue };
+    if family.norms_outputs() {
+        config.logit_cap = cap("final_logit_softcapping", 30.0)?;
+    }
+    settings.finish(|setting, value| {
         let is = |neutral: usize| value.as_number() == Some(neutral as f64);
-        let harmless = match setting {
-            "attention.value_length" | "rope.dimension_count" => is(config.head_dim),
-            "rope.scaling.type" => matches!(value.as_str(), Some("none" | "linear")),
-            "rope.scaling.factor" | "rope.scale_linear" => is(0) || is(1),
-            "attention.causal" => is(1),
-            "expert_count" | "expert_used_count" | "pooling_type" | "attention.sliding_window" => {
-                is(0)
+        match setting {
+            "vocab_size" | "rope.scaling.finetuned" | "tensor_data_layout" => true,
+            "attention.value_length" | "rope.dimension_count" => is(head_dim),
+            "attention.causal" | "rope.scaling.attn_factor" | "rope.scaling.yarn_ext_factor" => {
+                is(1)
             }
-            _ => UNDERSTOOD.contains(&setting),
-        };
-        if !harmless {
-            return Err(format!(
-                "`{key}` is {value}, a setting that is not implemented; ignoring it would give wrong results"
-            ));
+            "expert_count" | "expert_used_count" | "pooling_type" => is(0),
+            "attn_logit_softcapping" | "final_logit_softcapping" => is(0),
+            _ => false,
         }
+    })?;
+    config.check().map(|()| config)
+}
+
+/// The files of the two Gemmas of 27 billion weights are known by their layer counts.
+fn implied_scale(config: &Config) -> f32 {
+    inverse_root(match (config.family, config.layers) {
+        (Family::Gemma2, 46) | (Family::Gemma3, 62) => config.hidden_size / config.heads,
+        _ => config.head_dim,
+    } as f64)
+}
+
+/// The last layer of each such period has no window; with 0, all have.
+fn implied_period(family: Family) -> usize {
+    match family {
+        Family::Gemma2 => 2,
+        Family::Gemma3 => 6,
+        _ => 0,
     }
-    Ok(())
 }
 
-pub(super) fn stop_tokens(metadata: &Metadata) -> Result<Vec<u32>, String> {
-    let ids = STOP_KEYS.iter().filter_map(|key| metadata.count(key).transpose());
-    ids.map(|id| Ok(id? as u32)).collect()
+pub(super) fn periodic(period: usize, layers: usize) -> Vec<bool> {
+    (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect()
 }
 
-pub(super) fn write(config: &Config, stop_tokens: &[u32], metadata: &mut Metadata) {
-    metadata.set("general.architecture", Value::string("llama"));
-    for (setting, value) in [
+fn window(settings: &mut Settings<'_>, config: &Config) -> Result<Option<Window>, String> {
+    let Config { family, layers, .. } = *config;
+    let tokens = settings.get("attention.sliding_window", Metadata::count)?;
+    let tokens = tokens.or((family == Family::Gemma2).then_some(4096)).filter(|&it| it > 0);
+    let slides = match settings.get(PATTERN, Metadata::numbers) {
+        Ok(Some(flags)) if flags.len() == layers => flags.iter().map(|&it| it != 0.0).collect(),
+        Ok(Some(flags)) => {
+            return Err(format!("`{PATTERN}` has {} entries, expected {layers}", flags.len()));
+        }
+        _ => periodic(
+            settings.get(PATTERN, Metadata::count)?.unwrap_or(implied_period(family)),
+            layers,
+        ),
+    };
+    let rope = match family {
+        Family::Gemma3 => {
+            Rope::plain(settings.factor("rope.freq_base_swa")?.unwrap_or(1e4), config.head_dim)
+        }
+        Family::Gemma2 => Rope {
+            base: settings.factor("rope.freq_base_swa")?.unwrap_or(config.rope.base),
+            ..config.rope.clone()
+        },
+        _ => config.rope.clone(),
+    };
+    Ok(tokens.and_then(|tokens| Window::of(tokens, slides.into_iter(), rope)))
+}
+
+pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), String> {
+    let Config { family, layers, .. } = *config;
+    let mut settings = vec![
         ("vocab_size", Value::u32(config.vocab_size)),
         ("context_length", Value::u32(config.context_length)),
         ("embedding_length", Value::u32(config.hidden_size)),
         ("feed_forward_length", Value::u32(config.ffn_size)),
-        ("block_count", Value::u32(config.layers)),
+        ("block_count", Value::u32(layers)),
         ("attention.head_count", Value::u32(config.heads)),
         ("attention.head_count_kv", Value::u32(config.kv_heads)),
         ("attention.key_length", Value::u32(config.head_dim)),
         ("attention.value_length", Value::u32(config.head_dim)),
         ("attention.layer_norm_rms_epsilon", Value::f32(config.norm_epsilon)),
-        ("rope.dimension_count", Value::u32(config.head_dim)),
-        ("rope.freq_base", Value::f32(config.rope_base)),
+    ];
+    settings.extend(gguf_rope::settings(&config.rope));
+    if config.attention_scale != implied_scale(config) {
+        settings.push(("attention.scale", Value::f32(config.attention_scale)));
+    }
+    for (setting, cap) in [
+        ("attn_logit_softcapping", config.score_cap),
+        ("final_logit_softcapping", config.logit_cap),
     ] {
-        metadata.set(&format!("llama.{setting}"), value);
+        if cap.is_some() || family == Family::Gemma2 {
+            settings.push((setting, Value::f32(cap.unwrap_or(0.0))));
+        }
     }
-    for (key, &token) in STOP_KEYS.iter().zip(stop_tokens) {
-        metadata.set(key, Value::u32(token as usize));
+    let slides: Vec<_> = (0..layers).map(|layer| config.window_at(layer).is_some()).collect();
+    if (config.window.is_some() || family == Family::Gemma2)
+        && slides != periodic(implied_period(family), layers)
+    {
+        settings.push((PATTERN, Value::bools(&slides)));
     }
+    if let Some(window) = &config.window {
+        settings.push(("attention.sliding_window", Value::u32(window.tokens)));
+        settings.extend(
+            (family == Family::Gemma3)
+                .then(|| ("rope.freq_base_swa", Value::f32(window.rope.base))),
+        );
+    }
+    metadata.set("general.architecture", Value::string(&family.name()));
+    for (setting, value) in settings {
+        metadata.set(&format!("{}.{setting}", family.name()), value);
+    }
+    let vectors = gguf_rope::vectors(&config.rope);
+    let mut take = |name: &str| {
+        Ok(vectors.iter().find(|(known, _)| *known == name).map(|(_, it)| it.to_vec()))
+    };
+    match read(metadata, None, &mut take)? == *config {
+        true => Ok(()),
+        false => {
+            Err("GGUF cannot express this model's RoPE settings; run the checkpoint itself".into())
+        }
+    }
+}
+
+/// The settings that we write and llama.cpp does not follow.
+pub(super) fn lost_on_llama_cpp(config: &Config) -> Vec<&'static str> {
+    let family = config.family;
+    let has_window = config.window.as_ref().is_some_and(|it| it.tokens < config.context_length);
+    let odd_scaling = match config.rope.scaling {
+        RopeScaling::Yarn { beta_fast, beta_slow, truncate, .. } => {
+            [beta_fast, beta_slow] != USUAL_BETAS || !truncate
+        }
+        RopeScaling::Divided(_) => family != Family::Llama,
+        RopeScaling::LongRope { .. } => !matches!(family, Family::Llama | Family::Phi3),
+        _ => false,
+    };
+    let lost = [
+        ("sliding window", has_window && implied_period(family) == 0),
+        ("attention scale", config.attention_scale != implied_scale(config)),
+        ("RoPE scaling", odd_scaling),
+        (
+            "lack of soft caps",
+            family == Family::Gemma2 && config.score_cap.and(config.logit_cap).is_none(),
+        ),
+    ];
+    lost.into_iter().filter_map(|(name, is_lost)| is_lost.then_some(name)).collect()
 }

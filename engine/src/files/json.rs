@@ -9,10 +9,15 @@ use super::sniff::describe;
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 
-/// The largest real `tokenizer.json` files are about 35 MB. serde_json limits nesting to 128.
-const MAX_BYTES: usize = 128 << 20;
+/// The largest real `tokenizer.json` files are about 35 MB.
+pub(crate) const TOKENIZER_BYTES: usize = 128 << 20;
+/// An index of tensors, or a tokenizer's settings with thousands of added tokens.
+pub(crate) const LIST_BYTES: usize = 16 << 20;
+/// Parsed, a file can take forty times its size.
+pub(crate) const SETTINGS_BYTES: usize = 1 << 20;
 
-pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+/// serde_json limits nesting to 128.
+pub(crate) fn read<T: DeserializeOwned>(path: &Path, most_bytes: usize) -> Result<T> {
     let bytes = Bytes::map(path)?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
@@ -21,8 +26,11 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     if !text.trim_ascii_start().starts_with(b"{") {
         return Err(Error::file(path, describe(text, "a JSON object")));
     }
-    if text.len() > MAX_BYTES {
-        let problem = format!("found {} bytes of JSON, expected at most {MAX_BYTES}", text.len());
+    if text.len() > most_bytes {
+        let problem = format!(
+            "found {} bytes of JSON, expected at most {most_bytes}; is it the right file?",
+            text.len()
+        );
         return Err(Error::file(path, problem));
     }
     serde_json::from_slice(text).map_err(|cause| {
@@ -39,7 +47,7 @@ type Found<T> = std::result::Result<Option<T>, String>;
 impl Fields {
     /// The fields of a file that need not exist.
     pub fn read_optional(path: &Path) -> Result<Self> {
-        if path.exists() { read(path) } else { Ok(Self::default()) }
+        if path.exists() { read(path, SETTINGS_BYTES) } else { Ok(Self::default()) }
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
@@ -65,6 +73,22 @@ impl Fields {
 
     pub fn number(&self, key: &str) -> Found<f64> {
         self.typed(key, "a number", Value::as_f64)
+    }
+
+    pub fn numbers(&self, key: &str) -> Found<Vec<f32>> {
+        self.typed(key, "a list of numbers", |value| {
+            value.as_array()?.iter().map(|item| Some(item.as_f64()? as f32)).collect()
+        })
+    }
+
+    /// Calls one of the getters, for a key that must be there.
+    pub fn need<'a, T>(
+        &'a self,
+        key: &str,
+        get: impl Fn(&'a Self, &str) -> Found<T>,
+    ) -> std::result::Result<T, String> {
+        get(self, key)?
+            .ok_or_else(|| format!("`{key}` is missing; expected a transformers configuration"))
     }
 
     pub fn flag(&self, key: &str) -> Found<bool> {

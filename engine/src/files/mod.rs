@@ -5,13 +5,23 @@ mod checkpoint;
 pub(crate) mod convert;
 pub(crate) mod gguf;
 mod gguf_config;
+mod gguf_rope;
 mod hf_config;
+mod hf_rope;
 pub(crate) mod json;
 mod names;
 mod open;
 pub(crate) mod recipe;
 mod sniff;
+mod stop_tokens;
 mod stored;
 
 pub use open::Model;
 pub use sniff::describe as describe_unexpected;
+
+fn unimplemented(key: &str, value: impl std::fmt::Display) -> String {
+    format!(
+        "`{key}` is {:.60}, a setting that is not implemented; ignoring it would give wrong results",
+        value.to_string()
+    )
+}

@@ -11,8 +11,9 @@ use super::hf_config::HfConfig;
 use super::json::Fields;
 use super::names::Naming;
 use super::sniff::describe;
-use super::{checkpoint, gguf_config};
+use super::{checkpoint, gguf_config, stop_tokens};
 use crate::bytes::Bytes;
+use crate::chat::ChatTemplate;
 use crate::disk_cache::SourceFile;
 use crate::error::{Error, InFile, Result};
 use crate::kernels::tensor::Tensor;
@@ -71,12 +72,14 @@ impl Model {
         Self::new(network, Origin::Gguf(Metadata::default()), vec![file], Vec::new())
     }
 
-    fn from_gguf(Gguf { metadata, tensors, files }: Gguf) -> Result<Self> {
+    fn from_gguf(Gguf { metadata, mut tensors, files }: Gguf) -> Result<Self> {
         let path = &files[0].path;
-        let embedding = tensors.get(&Naming::Gguf.name(weight_of(Hook::EMBED)));
+        let family = gguf_config::family(&metadata).in_file(path)?;
+        let embedding = tensors.get(&Naming::Gguf.name(weight_of(Hook::EMBED), family));
         let rows = embedding.and_then(|tensor| tensor.shape.iter().rev().nth(1).copied());
-        let config = gguf_config::read(&metadata, rows).in_file(path)?;
-        let stop_tokens = gguf_config::stop_tokens(&metadata).in_file(path)?;
+        let config = gguf_config::read(&metadata, rows, &mut |name| tensors.take_vector(name))
+            .in_file(path)?;
+        let stop_tokens = stop_tokens::read(&metadata).in_file(path)?;
         let network = tensors.into_network(config, Naming::Gguf, &|_| None)?;
         Ok(Self::new(network, Origin::Gguf(metadata), files, stop_tokens))
     }
@@ -120,6 +123,14 @@ impl Model {
         match &self.0.origin {
             Origin::Gguf(metadata) => Tokenizer::from_gguf(metadata).in_file(&self.0.files[0].path),
             Origin::Folder(folder) => Tokenizer::open(folder),
+        }
+    }
+
+    /// The model's own chat template, or else the built-in one called `default`.
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        match &self.0.origin {
+            Origin::Gguf(metadata) => ChatTemplate::from_gguf(metadata, &self.0.files[0].path),
+            Origin::Folder(folder) => ChatTemplate::of_folder(folder),
         }
     }
 

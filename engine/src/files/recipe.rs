@@ -4,6 +4,7 @@
 use super::Model;
 use crate::blocks::DType;
 use crate::error::Error;
+use crate::model::config::Config;
 use crate::model::hook::{Hook, Point};
 use crate::model::network::{Slot, weight_of};
 
@@ -16,22 +17,44 @@ pub enum Quant {
     F16,
     BF16,
     Q4_0,
+    Q4_1,
     Q5_0,
+    Q5_1,
     Q8_0,
+    Q2_K,
+    Q3_K_S,
+    Q3_K_M,
+    Q3_K_L,
+    Q4_K_S,
     Q4_K_M,
+    Q5_K_S,
+    Q5_K_M,
     Q6_K,
+    IQ4_NL,
+    IQ4_XS,
 }
 
 /// Each recipe, its number in `general.file_type`, and the type of most of its matrices.
-const RECIPES: [(Quant, usize, DType); 8] = [
+const RECIPES: [(Quant, usize, DType); 19] = [
     (Quant::F32, 0, DType::F32),
     (Quant::F16, 1, DType::F16),
     (Quant::BF16, 32, DType::BF16),
     (Quant::Q4_0, 2, DType::Q4_0),
+    (Quant::Q4_1, 3, DType::Q4_1),
     (Quant::Q5_0, 8, DType::Q5_0),
+    (Quant::Q5_1, 9, DType::Q5_1),
     (Quant::Q8_0, 7, DType::Q8_0),
+    (Quant::Q2_K, 10, DType::Q2_K),
+    (Quant::Q3_K_S, 11, DType::Q3_K),
+    (Quant::Q3_K_M, 12, DType::Q3_K),
+    (Quant::Q3_K_L, 13, DType::Q3_K),
+    (Quant::Q4_K_S, 14, DType::Q4_K),
     (Quant::Q4_K_M, 15, DType::Q4_K),
+    (Quant::Q5_K_S, 16, DType::Q5_K),
+    (Quant::Q5_K_M, 17, DType::Q5_K),
     (Quant::Q6_K, 18, DType::Q6_K),
+    (Quant::IQ4_NL, 25, DType::IQ4_NL),
+    (Quant::IQ4_XS, 30, DType::IQ4_XS),
 ];
 
 impl Quant {
@@ -59,24 +82,42 @@ impl Quant {
             return base;
         }
         let tied = model.network().tensor(weight_of(Hook::LOGITS)).is_none();
-        let layers = model.config().layers;
         let wanted = match (slot.hook.point(), slot.hook.layer()) {
             (Point::Embed, _) if !tied => base,
             (Point::Embed | Point::Logits, _) if base != DType::Q8_0 => DType::Q6_K,
-            (Point::V | Point::FfnOut, Some(layer))
-                if self == Self::Q4_K_M && is_sensitive(layer, layers) =>
-            {
-                DType::Q6_K
-            }
+            (point, Some(layer)) => self.finer(model.config(), point, layer).unwrap_or(base),
             _ => base,
         };
         let smaller_blocks = match wanted {
+            DType::Q2_K | DType::Q3_K => DType::Q4_0,
             DType::Q4_K => DType::Q5_0,
+            DType::Q5_K => DType::Q5_1,
             DType::Q6_K => DType::Q8_0,
+            DType::IQ4_XS => DType::IQ4_NL,
             other => other,
         };
         let fits = |dtype: &DType| columns.is_multiple_of(dtype.block_len());
         [wanted, smaller_blocks].into_iter().find(fits).unwrap_or(DType::F16)
+    }
+
+    /// The type of a matrix that gets more bits than the rest.
+    fn finer(self, config: &Config, point: Point, layer: usize) -> Option<DType> {
+        use Point::{AttnOut, FfnOut, V};
+        use Quant::*;
+        let (layers, shares_values) = (config.layers, config.heads >= 4 * config.kv_heads);
+        Some(match (self, point) {
+            (Q2_K, V) if shares_values => DType::Q4_K,
+            (Q2_K, V | AttnOut | FfnOut) => DType::Q3_K,
+            (Q3_K_M, V) if layer < 2 => DType::Q5_K,
+            (Q3_K_M, FfnOut) if layer < layers / 16 => DType::Q5_K,
+            (Q3_K_M, V | AttnOut | FfnOut) => DType::Q4_K,
+            (Q3_K_L, V | AttnOut | FfnOut) => DType::Q5_K,
+            (Q4_K_S, V) if layer < 4 => DType::Q5_K,
+            (IQ4_NL | IQ4_XS, V) if shares_values => DType::Q5_K,
+            (Q4_K_S | IQ4_NL | IQ4_XS, FfnOut) if layer < layers / 8 => DType::Q5_K,
+            (Q4_K_M | Q5_K_M, V | FfnOut) if is_sensitive(layer, layers) => DType::Q6_K,
+            _ => return None,
+        })
     }
 }
 
@@ -96,7 +137,9 @@ impl std::str::FromStr for Quant {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::all().find(|quant| quant.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
+        // Q4_K is short for Q4_K_M.
+        let names = [name.to_ascii_uppercase(), name.to_ascii_uppercase() + "_M"];
+        Self::all().find(|quant| names.contains(&quant.to_string())).ok_or_else(|| {
             let known: Vec<_> = Self::all().map(|quant| quant.to_string()).collect();
             Error::Argument(format!(
                 "cannot quantize to `{name}`; choose from: {}",

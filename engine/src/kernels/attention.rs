@@ -23,6 +23,9 @@ pub(crate) struct Heads {
     pub key_value: usize,
     pub dim: usize,
     pub scale: f32,
+    /// A token sees this many, itself included.
+    pub window: usize,
+    pub score_cap: Option<f32>,
 }
 
 /// Consecutive rows of the batch that belong to one sequence, and are already in its pages.
@@ -75,8 +78,8 @@ pub(crate) fn attend(
     compute.crew.for_each(tasks.into_iter().rev(), |(queries, out)| {
         PARTIALS.with_borrow_mut(|(merged, partial)| {
             let merged = merged.sized(queries.partial_len());
-            queries.attend_segment(isa, 0, merged);
-            for segment in 1..queries.segments() {
+            queries.attend_segment(isa, queries.segments().start, merged);
+            for segment in queries.segments().skip(1) {
                 queries.attend_segment(isa, segment, partial.sized(merged.len()));
                 queries.merge(segment, merged, partial);
             }
@@ -90,15 +93,15 @@ fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>)
     let isa = compute.isa;
     let mut partials: Vec<Vec<f32>> = tasks
         .iter()
-        .map(|(queries, _)| vec![0.0; queries.segments() * queries.partial_len()])
+        .map(|(queries, _)| vec![0.0; queries.segments().len() * queries.partial_len()])
         .collect();
-    let mut left: usize = tasks.iter().map(|(queries, _)| queries.segments()).sum();
+    let mut left: usize = tasks.iter().map(|(queries, _)| queries.segments().len()).sum();
     let mut runs = Vec::new();
     for ((queries, _), partials) in tasks.iter().zip(&mut partials) {
-        let (mut first, mut rest) = (0, &mut partials[..]);
-        while first < queries.segments() {
+        let (mut first, mut rest) = (queries.segments().start, &mut partials[..]);
+        while first < queries.segments().end {
             // Each segment fetches the next, so runs start long, and shorten to even out the finish.
-            let count = left.div_ceil(compute.crew.threads()).min(queries.segments() - first);
+            let count = left.div_ceil(compute.crew.threads()).min(queries.segments().end - first);
             let run;
             (run, rest) = rest.split_at_mut(count * queries.partial_len());
             runs.push((queries, first, run));
@@ -112,7 +115,7 @@ fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>)
     });
     for ((queries, out), partials) in tasks.into_iter().zip(&mut partials) {
         let (merged, rest) = partials.split_at_mut(queries.partial_len());
-        for (segment, partial) in (1..).zip(rest.chunks_exact(merged.len())) {
+        for (segment, partial) in queries.segments().skip(1).zip(rest.chunks_exact(merged.len())) {
             queries.merge(segment, merged, partial);
         }
         queries.finish(merged, out);
@@ -139,13 +142,15 @@ impl Queries<'_> {
         self.count() * (self.heads.dim + 2)
     }
 
-    fn segments(&self) -> usize {
-        self.slots.end.div_ceil(SEGMENT)
+    fn segments(&self) -> Range<usize> {
+        (self.slots.start + 1).saturating_sub(self.heads.window) / SEGMENT
+            ..self.slots.end.div_ceil(SEGMENT)
     }
 
-    /// How many slots of a segment a token sees.
-    fn seen(&self, token: usize, segment: usize) -> usize {
-        (self.slots.start + token + 1).saturating_sub(segment * SEGMENT).min(SEGMENT)
+    /// The slots of a segment that a token sees.
+    fn seen(&self, token: usize, segment: usize) -> Range<usize> {
+        let end = (self.slots.start + token + 1).saturating_sub(segment * SEGMENT);
+        end.saturating_sub(self.heads.window).min(SEGMENT)..end.min(SEGMENT)
     }
 
     fn attend_segment(&self, isa: &dyn Isa, segment: usize, partial: &mut [f32]) {
@@ -163,8 +168,11 @@ impl Queries<'_> {
 
             let (sums, statistics) = partial.split_at_mut(self.count() * dim);
             for (query, scores) in scores.chunks_exact_mut(SEGMENT).enumerate() {
-                let seen = self.seen(query / self.per_token(), segment);
-                let (peak, total) = isa.exponentiate(&mut scores[..seen]);
+                let scores = &mut scores[self.seen(query / self.per_token(), segment)];
+                if let Some(cap) = self.heads.score_cap {
+                    isa.soft_cap(scores, cap);
+                }
+                let (peak, total) = isa.exponentiate(scores);
                 statistics[2 * query..][..2].copy_from_slice(&[peak, total]);
             }
             sums.fill(0.0);
@@ -181,7 +189,7 @@ impl Queries<'_> {
         scaled: &[f32],
         scores: &mut [f32],
     ) {
-        let seen = self.seen(self.slots.len() - 1, segment);
+        let seen = self.seen(self.slots.len() - 1, segment).end;
         let mut scores = Tile::new(scores, SEGMENT).take_columns(seen.next_multiple_of(32));
         for page in (segment * SEGMENT / PAGE_TOKENS..).take(seen.div_ceil(PAGE_TOKENS)) {
             let (keys, upcoming) = pages.head(page, self.layer, self.head);
@@ -192,8 +200,8 @@ impl Queries<'_> {
         }
     }
 
-    /// Sums the values that all tokens see together, then each token's own few. A weight of zero
-    /// would not hide a later token's NaN.
+    /// Sums the values that all tokens see together, and each token's own few before and after
+    /// them. A weight of zero would not hide another token's NaN.
     fn weigh<T: KvElement>(
         &self,
         isa: &dyn Isa,
@@ -218,10 +226,16 @@ impl Queries<'_> {
                 slots.start += depth;
             }
         };
-        let common = self.seen(0, segment);
-        add(0..self.count(), 0..common);
-        for token in 1..self.slots.len() {
-            add(token * per_token..(token + 1) * per_token, common..self.seen(token, segment));
+        let (tokens, own) = (self.slots.len(), |token| token * per_token..(token + 1) * per_token);
+        let common = self.seen(tokens - 1, segment).start..self.seen(0, segment).end;
+        for token in 0..tokens {
+            let seen = self.seen(token, segment);
+            add(own(token), if common.is_empty() { seen } else { seen.start..common.start });
+        }
+        if !common.is_empty() {
+            add(0..self.count(), common.clone());
+            (1..tokens)
+                .for_each(|token| add(own(token), common.end..self.seen(token, segment).end));
         }
     }
 
@@ -234,7 +248,7 @@ impl Queries<'_> {
         for (query, ((sums, [peak, total]), (new_sums, [new_peak, new_total]))) in
             old.zip(new).enumerate()
         {
-            if self.seen(query / self.per_token(), segment) == 0 {
+            if self.seen(query / self.per_token(), segment).is_empty() {
                 continue;
             }
             let shrink = (-(*peak - new_peak).abs()).exp();

@@ -89,6 +89,12 @@ pub(crate) trait Isa: Send + Sync {
     /// `out = silu(gate) × up`.
     fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
 
+    /// `out = gelu(gate) × up`, with GELU in its tanh form.
+    fn geglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
+
+    /// Replaces each value by `cap × tanh(value / cap)`.
+    fn soft_cap(&self, values: &mut [f32], cap: f32);
+
     /// Brings all of `bytes` from memory, and returns a number that depends on them.
     fn read_through(&self, bytes: &[u8]) -> f32;
 

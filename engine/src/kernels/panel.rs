@@ -63,18 +63,16 @@ impl Scheme {
 
     /// The scales, then the minimums' scales if there are any.
     pub const fn header_bytes(self) -> usize {
-        match self.scales {
-            Scales::Flat | Scales::Per16 => SCALES_BYTES,
-            Scales::Per32WithMin => 2 * SCALES_BYTES,
-        }
+        if self.has_min { 2 * SCALES_BYTES } else { SCALES_BYTES }
     }
 
-    /// Two bytes a row: a run's scale and minimum, or the scales of two runs. All rows' first bytes
-    /// come before their second ones.
+    /// For each row, a run's scale and perhaps its minimum, or the scales of two runs, which have any
+    /// minimums in their high nibbles. All rows' first bytes come before their second ones.
     pub const fn run_bytes(self) -> usize {
         match self.scales {
             Scales::Flat => 0,
-            Scales::Per32WithMin | Scales::Per16 => 2 * PANEL_ROWS,
+            Scales::Per32 if !self.has_min => PANEL_ROWS,
+            Scales::Per32 | Scales::Per16 => 2 * PANEL_ROWS,
         }
     }
 
@@ -119,13 +117,17 @@ fn write_lane(scheme: Scheme, from: &Unpacked, lane: usize, block: &mut [u8]) {
         let (runs, codes) = group.split_at_mut(scheme.run_bytes());
         match scheme.scales {
             Scales::Flat => {}
-            Scales::Per32WithMin => {
+            Scales::Per32 => {
                 runs[lane] = from.run_scales[index] as u8;
-                runs[PANEL_ROWS + lane] = from.run_mins[index];
+                if scheme.has_min {
+                    runs[PANEL_ROWS + lane] = from.run_mins[index];
+                }
             }
             Scales::Per16 => {
-                runs[lane] = from.run_scales[2 * index] as u8;
-                runs[PANEL_ROWS + lane] = from.run_scales[2 * index + 1] as u8;
+                for (run, at) in (2 * index..).zip([lane, PANEL_ROWS + lane]) {
+                    let min = if scheme.has_min { from.run_mins[run] << 4 } else { 0 };
+                    runs[at] = from.run_scales[run] as u8 | min;
+                }
             }
         }
         let steps = &from.codes.as_chunks::<4>().0[index * STEPS..][..STEPS];
@@ -154,13 +156,17 @@ pub(crate) fn read_lane(scheme: Scheme, block: &[u8], lane: usize, into: &mut Un
         let (runs, codes) = group.split_at(scheme.run_bytes());
         match scheme.scales {
             Scales::Flat => {}
-            Scales::Per32WithMin => {
+            Scales::Per32 => {
                 into.run_scales[index] = runs[lane] as i8;
-                into.run_mins[index] = runs[PANEL_ROWS + lane];
+                if scheme.has_min {
+                    into.run_mins[index] = runs[PANEL_ROWS + lane];
+                }
             }
             Scales::Per16 => {
-                into.run_scales[2 * index] = runs[lane] as i8;
-                into.run_scales[2 * index + 1] = runs[PANEL_ROWS + lane] as i8;
+                for (run, byte) in (2 * index..).zip([runs[lane], runs[PANEL_ROWS + lane]]) {
+                    into.run_scales[run] = if scheme.has_min { byte & 15 } else { byte } as i8;
+                    into.run_mins[run] = byte >> 4;
+                }
             }
         }
         let words = codes.as_chunks::<4>().0;

@@ -10,7 +10,7 @@ use super::isa::{Int8Group, Isa, Mix, TILE_TOKENS};
 use super::panel::{PANEL_ROWS, read_lane};
 use super::tensor::Rows;
 use super::tile::Tile;
-use crate::blocks::{Block, DType, GROUP, Unpacked, half_value, with_block};
+use crate::blocks::{Block, DType, GROUP, Unpacked, half_value, nearest, with_block};
 
 pub(super) struct Scalar;
 
@@ -26,7 +26,7 @@ impl Isa for Scalar {
             // Compared as integers, NaN is the largest magnitude, so it is passed on.
             let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
             let (scale, inverse) = Int8Group::scale_and_inverse(f32::from_bits(peak));
-            let codes = values.map(|value| (value * inverse).round_ties_even() as i8);
+            let codes = values.map(|value| nearest(value * inverse, -127.0, 127.0) as i8);
             let sum = scale * f32::from(codes.into_iter().map(i16::from).sum::<i16>());
             *out = Int8Group { codes, scale, sum, correction: 0, first_correction: 0 };
         }
@@ -78,6 +78,16 @@ impl Isa for Scalar {
         }
     }
 
+    fn geglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
+            *out = gate / (1.0 + (-gate * (GELU[0] + GELU[1] * gate * gate)).exp()) * up;
+        }
+    }
+
+    fn soft_cap(&self, values: &mut [f32], cap: f32) {
+        values.iter_mut().for_each(|value| *value = cap * (*value / cap).tanh());
+    }
+
     fn read_through(&self, bytes: &[u8]) -> f32 {
         bytes.iter().step_by(LINE_BYTES).fold(0, |sum, byte| sum ^ byte).into()
     }
@@ -127,14 +137,19 @@ fn multiply_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'
             for (group, inputs) in (0..scheme.groups_per_block()).zip(&mut inputs) {
                 let weights: [i16; GROUP] = std::array::from_fn(|i| {
                     let at = group * GROUP + i;
-                    let code = i16::from(unpacked.codes[at] as i8 - scheme.zero);
+                    let code = i16::from(scheme.level(unpacked.codes[at]));
                     code * i16::from(unpacked.run_scales[at / scheme.run_len()])
                 });
-                let min = min_scale * f32::from(unpacked.run_mins[group]);
+                let mins: [i16; GROUP] = std::array::from_fn(|i| {
+                    unpacked.run_mins[(group * GROUP + i) / scheme.run_len()].into()
+                });
                 for (sum, input) in sums.iter_mut().zip(inputs) {
-                    let terms = weights.iter().zip(input.codes);
-                    let product: i32 = terms.map(|(&w, x)| i32::from(w) * i32::from(x)).sum();
-                    *sum += product as f32 * (scale * input.scale) - min * input.sum;
+                    let min = match (scheme.has_min, scheme.run_len()) {
+                        (false, _) => 0.0,
+                        (true, GROUP) => min_scale * f32::from(mins[0]) * input.sum,
+                        (true, _) => min_scale * input.scale * int_dot(&mins, input),
+                    };
+                    *sum += int_dot(&weights, input) * (scale * input.scale) - min;
                 }
             }
         }
@@ -143,6 +158,15 @@ fn multiply_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'
         }
     }
 }
+
+#[inline(always)]
+fn int_dot(weights: &[i16; GROUP], input: &Int8Group) -> f32 {
+    let terms = weights.iter().zip(input.codes);
+    terms.map(|(&w, x)| i32::from(w) * i32::from(x)).sum::<i32>() as f32
+}
+
+/// `gelu(x)` is `x × sigmoid(x × (GELU[0] + GELU[1] × x²))`.
+pub(super) const GELU: [f32; 2] = [1.595_769_2, 0.071_354_814];
 
 /// Eight partial sums, which a compiler can keep in vector registers.
 fn dot(left: &[f32], right: &[f32]) -> f32 {

@@ -86,12 +86,15 @@ impl Tensor {
             return Self { order, ..self };
         }
         let stored = self.to_vec();
-        let values: Vec<f32> = (0..self.columns).map(|i| stored[order.stored(i)]).collect();
-        let data = bytemuck::cast_slice(&values).to_vec().into();
-        Self::new(&self.name, DType::F32, 1, self.columns, data)
+        Self::vector(&self.name, (0..self.columns).map(|i| stored[order.stored(i)]))
     }
 
-    /// The tensor's name in its file.
+    pub(crate) fn vector(name: &str, values: impl Iterator<Item = f32>) -> Self {
+        let data: Vec<u8> = values.flat_map(f32::to_le_bytes).collect();
+        Self::new(name, DType::F32, 1, data.len() / size_of::<f32>(), data.into())
+    }
+
+    /// The tensor's name in its file. A part of a fused matrix adds its rows, as in `[0:96]`.
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -112,11 +112,14 @@ fn the_largest_codes_do_not_overflow_narrow_sums() {
         for fill in [0x00, 0x7f, 0x80, 0xff] {
             let mut block = vec![fill; dtype.block_bytes()];
             let scales = match dtype {
-                Q4_K => 0..4,
+                Q4_1 | Q5_1 | Q4_K | Q5_K => 0..4,
+                Q2_K => 80..84,
+                Q3_K => 108..110,
                 Q6_K => 192..210,
                 _ => 0..2,
             };
-            block[scales].fill(0x2c);
+            // Unequal, or a scale and a minimum could cancel.
+            block[scales].iter_mut().zip(0x2c..).for_each(|(byte, value)| *byte = value);
             let mut bytes = block.into_iter().cycle();
             let matrix = matrix_of(dtype, 3, 256, || bytes.next().unwrap());
             for kernels in Kernels::available() {
@@ -194,6 +197,17 @@ fn row_operations_match_their_formulas() {
             (0..len)
                 .for_each(|i| close(out[i], wide(i).0 * wide(i).1 / (1.0 + (-wide(i).0).exp())));
 
+            isa.geglu(&other, &input, &mut out);
+            for (i, &found) in out.iter().enumerate() {
+                let (up, x) = wide(i);
+                let inner = std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3));
+                close(found, 0.5 * x * (1.0 + inner.tanh()) * up);
+            }
+
+            out.clone_from(&input);
+            isa.soft_cap(&mut out, 3.0);
+            (0..len).for_each(|i| close(out[i], 3.0 * (wide(i).0 / 3.0).tanh()));
+
             out.clone_from(&input);
             let (peak, total) = isa.exponentiate(&mut out);
             assert_eq!(peak, input.iter().copied().fold(f32::MIN, f32::max));
@@ -218,7 +232,8 @@ impl AttentionCase {
             let values = random_values(tokens * key_value * dim, seed);
             values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect()
         };
-        let heads = Heads { query, key_value, dim, scale: 0.3 };
+        let heads =
+            Heads { query, key_value, dim, scale: 0.3, window: usize::MAX, score_cap: None };
         Self {
             heads,
             tokens,
@@ -259,14 +274,16 @@ impl AttentionCase {
     }
 
     fn expected(&self, token: usize, head: usize) -> Vec<f64> {
-        let Heads { query, key_value, dim, scale } = self.heads;
+        let Heads { query, key_value, dim, scale, window, score_cap } = self.heads;
         let at = |slot: usize| (slot * key_value + head / (query / key_value)) * dim;
         let weight = |slot: usize| {
             let pairs = self.queries[(token * query + head) * dim..][..dim]
                 .iter()
                 .zip(&self.keys[at(slot)..]);
-            (pairs.map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() * f64::from(scale))
-                .exp()
+            let score =
+                pairs.map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() * f64::from(scale);
+            let score = score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+            if token - slot < window { score.exp() } else { 0.0 }
         };
         let weights: Vec<_> = (0..=token).map(weight).collect();
         let mixed = |i| {
@@ -280,10 +297,17 @@ impl AttentionCase {
 
 #[test]
 fn attention_matches_its_formula_however_it_is_divided() {
-    for (query, key_value, dim, tokens) in
-        [(6, 2, 64, 270), (2, 2, 80, 140), (5, 1, 10, 135), (8, 2, 24, 70)]
-    {
-        let case = AttentionCase::new(query, key_value, dim, tokens);
+    for (query, key_value, dim, tokens, window, score_cap) in [
+        (6, 2, 64, 270, usize::MAX, None),
+        (2, 2, 80, 140, usize::MAX, Some(2.0)),
+        (5, 1, 10, 135, usize::MAX, None),
+        (8, 2, 24, 70, 1, None),
+        (2, 2, 16, 290, 5, None),
+        (4, 2, 24, 400, 131, Some(50.0)),
+        (3, 1, 10, 300, 64, None),
+    ] {
+        let mut case = AttentionCase::new(query, key_value, dim, tokens);
+        (case.heads.window, case.heads.score_cap) = (window, score_cap);
         for kernels in Kernels::available() {
             let whole = case.run(kernels, 1, tokens, true);
             for (index, found) in whole.chunks(dim).enumerate() {

@@ -20,7 +20,8 @@ use crate::kernels::team::Team;
 const ROWS: usize = 128;
 const COLUMNS: usize = 768;
 const PREFILL_TOKENS: usize = 64;
-const HEADS: Heads = Heads { query: 6, key_value: 2, dim: 64, scale: 0.125 };
+const HEADS: Heads =
+    Heads { query: 6, key_value: 2, dim: 64, scale: 0.125, window: usize::MAX, score_cap: None };
 const ATTENTION_TOKENS: usize = 16;
 const DEPTH: usize = 512;
 /// The portable kernels get this share of the work, which keeps their runs as short as the others'.
@@ -81,6 +82,13 @@ impl KernelCase {
             Self::alone("round_to_int8", |_| round_to_int8()),
             Self::alone("rms_norm", |_| rows(|isa, a, b, out| isa.rms_norm(a, b, 1e-5, out))),
             Self::alone("swiglu", |_| rows(|isa, a, b, out| isa.swiglu(a, b, out))),
+            Self::alone("geglu", |_| rows(|isa, a, b, out| isa.geglu(a, b, out))),
+            Self::alone("soft_cap", |_| {
+                rows(|isa, scores, _, out| {
+                    out.copy_from_slice(scores);
+                    isa.soft_cap(out, 0.5);
+                })
+            }),
             Self::alone("softmax", |_| {
                 rows(|isa, scores, _, out| {
                     out.copy_from_slice(scores);

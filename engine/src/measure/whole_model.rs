@@ -8,8 +8,10 @@ use crate::error::Result;
 use crate::files::Model;
 use crate::kernels::tensor::Tensor;
 use crate::model::config::Config;
+use crate::model::family::Family;
 use crate::model::hook::Point;
 use crate::model::network::{Network, Slot, TensorSource};
+use crate::model::rope::Rope;
 
 const PREFILL_TOKENS: usize = 64;
 const DECODE_DEPTH: usize = 64;
@@ -17,6 +19,7 @@ const DECODE_DEPTH: usize = 64;
 /// Two layers with the mix of types of a small Q4_K_M file.
 pub(super) fn small_model() -> Result<Model> {
     let config = Config {
+        family: Family::Llama,
         vocab_size: 1024,
         hidden_size: 384,
         ffn_size: 1024,
@@ -26,7 +29,11 @@ pub(super) fn small_model() -> Result<Model> {
         head_dim: 64,
         context_length: 1024,
         norm_epsilon: 1e-5,
-        rope_base: 1e4,
+        rope: Rope::plain(1e4, 64),
+        window: None,
+        attention_scale: 0.125,
+        score_cap: None,
+        logit_cap: None,
     };
     Ok(Model::in_memory("random weights", Network::assemble(config, &mut RandomWeights(0))?))
 }

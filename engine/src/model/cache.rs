@@ -12,8 +12,13 @@ use crate::kernels::kv::{KvShape, KvStore, Pages, with_pages};
 pub struct KvCache {
     pub(crate) store: KvStore,
     shape: KvShape,
-    len: usize,
+    tokens: Vec<u32>,
+    pub(crate) positions: Vec<u32>,
     limit: usize,
+    /// The length that the sequence is known to reach.
+    pub(crate) reach: usize,
+    /// Whether the keys were rotated as LongRoPE rotates a long sequence's.
+    pub(crate) is_long: bool,
 }
 
 impl KvCache {
@@ -21,17 +26,23 @@ impl KvCache {
         let shape = shape_of(config);
         let store =
             if exact { KvStore::F32(Pages::new(shape)) } else { KvStore::F16(Pages::new(shape)) };
-        Self { store, shape, len: 0, limit: config.context_length }
+        let (tokens, positions, limit) = (Vec::new(), Vec::new(), config.context_length);
+        Self { store, shape, tokens, positions, limit, reach: 0, is_long: false }
     }
 
     /// Tokens held.
     pub fn len(&self) -> usize {
-        self.len
+        self.tokens.len()
+    }
+
+    /// The tokens held.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     /// Whether no token is held.
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.tokens.is_empty()
     }
 
     /// The most tokens that this cache accepts; at first, the model's context length.
@@ -44,14 +55,30 @@ impl KvCache {
         Self { limit, ..self }
     }
 
-    /// Forgets all but the first `len` tokens.
-    pub fn truncate(&mut self, len: usize) {
-        self.resize(len.min(self.len));
+    /// Says how many positions the sequence will span, which matters only with LongRoPE.
+    ///
+    /// That rotates a whole sequence differently once it outgrows the original context. Without
+    /// notice, the cache is computed again at that point, as when transformers generates; with it,
+    /// every token gets what one pass over the whole sequence would give.
+    pub fn reaching(self, reach: usize) -> Self {
+        Self { reach, ..self }
     }
 
-    pub(crate) fn resize(&mut self, len: usize) {
-        with_pages!(&mut self.store, pages => pages.fit(len));
-        self.len = len;
+    /// Forgets all but the first `len` tokens.
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.positions.truncate(len);
+        with_pages!(&mut self.store, pages => pages.fit(self.tokens.len()));
+    }
+
+    /// Makes room for tokens, whose keys and values are still to be stored.
+    pub(crate) fn append(&mut self, tokens: &[u32], positions: Option<&[u32]>) {
+        match positions {
+            Some(given) => self.positions.extend(given),
+            None => self.positions.extend((self.tokens.len() as u32..).take(tokens.len())),
+        }
+        self.tokens.extend(tokens);
+        with_pages!(&mut self.store, pages => pages.fit(self.tokens.len()));
     }
 
     pub(crate) fn suits(&self, config: &Config) -> bool {
@@ -61,7 +88,7 @@ impl KvCache {
 
 impl std::fmt::Debug for KvCache {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "KvCache({} of {} tokens)", self.len, self.limit)
+        write!(f, "KvCache({} of {} tokens)", self.len(), self.limit)
     }
 }
 

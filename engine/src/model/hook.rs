@@ -47,6 +47,8 @@ points! {
     Attn "attn",
     /// After the output projection.
     AttnOut "attn_out",
+    /// That after a norm of its own, in models that have one.
+    AttnOutNorm "attn_out_norm",
     /// The residual stream after attention.
     ResidMid "resid_mid",
     /// The normalised input of the feed-forward block.
@@ -59,11 +61,13 @@ points! {
     FfnAct "ffn_act",
     /// After the down projection.
     FfnOut "ffn_out",
+    /// That after a norm of its own, in models that have one.
+    FfnOutNorm "ffn_out_norm",
     /// The residual stream after the layer.
     ResidPost "resid_post",
     /// The normalised input of the output projection.
     FinalNorm "final_norm",
-    /// One score for each token of the vocabulary.
+    /// One score for each token of the vocabulary, after any soft cap.
     Logits "logits",
 }
 

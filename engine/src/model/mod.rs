@@ -3,7 +3,8 @@
 
 pub(crate) mod cache;
 pub(crate) mod config;
+pub(crate) mod family;
 pub(crate) mod hook;
 pub(crate) mod network;
 pub(crate) mod pass;
-mod rope;
+pub(crate) mod rope;

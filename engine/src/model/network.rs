@@ -31,7 +31,10 @@ pub(crate) struct Attention {
     pub query: Linear,
     pub key: Linear,
     pub value: Linear,
+    pub query_norm: Option<Vec<f32>>,
+    pub key_norm: Option<Vec<f32>>,
     pub output: Linear,
+    pub output_norm: Option<Vec<f32>>,
 }
 
 pub(crate) struct FeedForward {
@@ -39,6 +42,7 @@ pub(crate) struct FeedForward {
     pub gate: Linear,
     pub up: Linear,
     pub down: Linear,
+    pub output_norm: Option<Vec<f32>>,
 }
 
 pub(crate) struct Layer {
@@ -103,19 +107,28 @@ impl Assembler<'_> {
             query: self.linear(Q.at(layer), AttnNorm)?,
             key: self.linear(K.at(layer), AttnNorm)?,
             value: self.linear(V.at(layer), AttnNorm)?,
+            query_norm: self.extra_norm(QNorm.at(layer), self.config.head_dim)?,
+            key_norm: self.extra_norm(KNorm.at(layer), self.config.head_dim)?,
             output: self.linear(AttnOut.at(layer), Attn)?,
+            output_norm: self.extra_norm(AttnOutNorm.at(layer), self.config.hidden_size)?,
         };
         let feed_forward = FeedForward {
             norm: self.norm(FfnNorm.at(layer))?,
             gate: self.linear(FfnGate.at(layer), FfnNorm)?,
             up: self.linear(FfnUp.at(layer), FfnNorm)?,
             down: self.linear(FfnOut.at(layer), FfnAct)?,
+            output_norm: self.extra_norm(FfnOutNorm.at(layer), self.config.hidden_size)?,
         };
         Ok(Layer { attention, feed_forward })
     }
 
     fn norm(&mut self, hook: Hook) -> Result<Vec<f32>> {
         self.vector(weight_of(hook))
+    }
+
+    fn extra_norm(&mut self, hook: Hook, len: usize) -> Result<Option<Vec<f32>>> {
+        let is_there = self.config.has(hook.point());
+        is_there.then(|| Ok(self.take(weight_of(hook), &[len])?.to_vec())).transpose()
     }
 
     fn linear(&mut self, hook: Hook, input: Point) -> Result<Linear> {

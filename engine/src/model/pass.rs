@@ -1,6 +1,7 @@
 //! The forward pass. There is one: traced or timed, exact or fast, prefill or decode.
 
 use super::cache::KvCache;
+use super::family::Activation;
 use super::hook::{Hook, Point};
 use super::network::{Attention, FeedForward, Linear, Network};
 use super::rope::Rotations;
@@ -52,10 +53,6 @@ impl<'a> Feed<'a> {
         self.cache.len() - self.tokens.len()..self.cache.len()
     }
 
-    fn position(&self, index: usize) -> usize {
-        self.positions.map_or(self.slots().start + index, |given| given[index] as usize)
-    }
-
     fn rows_with_logits(&self) -> usize {
         match self.logits {
             Logits::None => 0,
@@ -85,7 +82,8 @@ pub(crate) struct Activations {
 #[derive(Default)]
 pub(crate) struct Scratch {
     rounded: RoundedInput,
-    rotations: Rotations,
+    /// For the layers without a window, and for those with one.
+    rotations: [Rotations; 2],
 }
 
 pub(crate) struct Pass<'a> {
@@ -100,11 +98,19 @@ impl Pass<'_> {
     pub fn run(mut self, feeds: &mut [Feed<'_>], state: &mut Activations) {
         let network = self.network;
         for feed in feeds.iter_mut() {
-            feed.cache.resize(feed.cache.len() + feed.tokens.len());
+            feed.cache.append(feed.tokens, feed.positions);
         }
-        let positions =
-            feeds.iter().flat_map(|feed| (0..feed.tokens.len()).map(|i| feed.position(i)));
-        self.scratch.rotations.prepare(&network.config, positions);
+        let rows = feeds.iter().flat_map(|feed| {
+            feed.cache.positions[feed.slots()]
+                .iter()
+                .map(|&position| (position, feed.cache.is_long))
+        });
+        let windowed = network.config.window.as_ref().map(|window| &window.rope);
+        for (rope, rotations) in
+            [&network.config.rope].into_iter().chain(windowed).zip(&mut self.scratch.rotations)
+        {
+            rotations.prepare(rope, rows.clone());
+        }
 
         self.embed(feeds, &mut state.residual);
         for (index, layer) in network.layers.iter().enumerate() {
@@ -124,6 +130,10 @@ impl Pass<'_> {
             true => embedding.read_row(tokens[row] as usize, out),
             false => embedding.read_resident_row(tokens[row] as usize, out),
         });
+        let scale = self.network.config.embedding_scale();
+        if scale != 1.0 {
+            residual.iter_mut().for_each(|value| *value *= scale);
+        }
         (self.hooks)(Hook::EMBED, residual);
     }
 
@@ -144,8 +154,11 @@ impl Pass<'_> {
                 (Point::V.at(layer), &weights.value, &mut state.values),
             ],
         );
-        self.rotate(Point::QRope.at(layer), &mut state.queries);
-        self.rotate(Point::KRope.at(layer), &mut state.keys);
+        let (window, spare) = (config.window_at(layer), &mut state.normed);
+        self.extra_norm(Point::QNorm.at(layer), &weights.query_norm, &mut state.queries, spare);
+        self.extra_norm(Point::KNorm.at(layer), &weights.key_norm, &mut state.keys, spare);
+        self.rotate(Point::QRope.at(layer), window.is_some(), &mut state.queries);
+        self.rotate(Point::KRope.at(layer), window.is_some(), &mut state.keys);
 
         let mut start = 0;
         for feed in feeds.iter_mut() {
@@ -159,13 +172,21 @@ impl Pass<'_> {
             .iter()
             .map(|feed| Sequence { store: &feed.cache.store, slots: feed.slots() })
             .collect();
-        let (dim, scale) = (config.head_dim, (config.head_dim as f32).sqrt().recip());
-        let heads = Heads { query: config.heads, key_value: config.kv_heads, dim, scale };
+        let heads = Heads {
+            query: config.heads,
+            key_value: config.kv_heads,
+            dim: config.head_dim,
+            scale: config.attention_scale,
+            window: window.map_or(usize::MAX, |window| window.tokens),
+            score_cap: config.score_cap,
+        };
         let mixed = state.inner.sized(state.queries.len());
         attention::attend(self.compute, heads, layer, &sequences, &state.queries, mixed);
         (self.hooks)(Point::Attn.at(layer), mixed);
 
-        self.project(mixed, [(Point::AttnOut.at(layer), &weights.output, &mut state.block_output)]);
+        let out = &mut state.block_output;
+        self.project(mixed, [(Point::AttnOut.at(layer), &weights.output, out)]);
+        self.extra_norm(Point::AttnOutNorm.at(layer), &weights.output_norm, out, &mut state.normed);
     }
 
     fn feed_forward(&mut self, layer: usize, weights: &FeedForward, state: &mut Activations) {
@@ -178,14 +199,21 @@ impl Pass<'_> {
             ],
         );
         let (isa, width) = (self.compute.isa, self.network.config.ffn_size);
-        let (gate, up) = (&state.gate[..], &state.up[..]);
+        let (gate, up, activation) =
+            (&state.gate[..], &state.up[..], self.network.config.family.activation());
         let gated = state.inner.sized(gate.len());
         self.compute.for_rows(gated, width, |row, out| {
-            isa.swiglu(&gate[row * width..][..width], &up[row * width..][..width], out);
+            let (gate, up) = (&gate[row * width..][..width], &up[row * width..][..width]);
+            match activation {
+                Activation::Silu => isa.swiglu(gate, up, out),
+                Activation::Gelu => isa.geglu(gate, up, out),
+            }
         });
         (self.hooks)(Point::FfnAct.at(layer), gated);
 
-        self.project(gated, [(Point::FfnOut.at(layer), &weights.down, &mut state.block_output)]);
+        let out = &mut state.block_output;
+        self.project(gated, [(Point::FfnOut.at(layer), &weights.down, out)]);
+        self.extra_norm(Point::FfnOutNorm.at(layer), &weights.output_norm, out, &mut state.normed);
     }
 
     /// Runs the end of the model on just the rows whose logits are wanted.
@@ -211,6 +239,7 @@ impl Pass<'_> {
         self.project(&state.normed, [(Hook::LOGITS, &network.output, &mut state.logits)]);
     }
 
+    /// Each stretch of the weights' length is normalised alone: a token's row, or one head.
     fn norm(&mut self, hook: Hook, weight: &[f32], input: &[f32], out: &mut Buffer) {
         let (isa, epsilon, width) =
             (self.compute.isa, self.network.config.norm_epsilon, weight.len());
@@ -218,6 +247,20 @@ impl Pass<'_> {
             isa.rms_norm(&input[row * width..][..width], weight, epsilon, out);
         });
         (self.hooks)(hook, out);
+    }
+
+    /// A norm that only some models have, in place.
+    fn extra_norm(
+        &mut self,
+        hook: Hook,
+        weight: &Option<Vec<f32>>,
+        rows: &mut Buffer,
+        spare: &mut Buffer,
+    ) {
+        if let Some(weight) = weight {
+            self.norm(hook, weight, rows, spare);
+            std::mem::swap(rows, spare);
+        }
     }
 
     /// Projections of one input run as one job, which rounds the input once.
@@ -234,13 +277,20 @@ impl Pass<'_> {
             if let Some(bias) = &linear.bias {
                 self.compute.for_rows(out, bias.len(), |_, out| add(out, bias));
             }
+            if let Some(cap) = self.network.config.logit_cap.filter(|_| hook == Hook::LOGITS) {
+                let isa = self.compute.isa;
+                self.compute.for_rows(out, linear.weights.rows(), |_, out| isa.soft_cap(out, cap));
+            }
             (self.hooks)(hook, out);
         }
     }
 
-    fn rotate(&mut self, hook: Hook, rows: &mut [f32]) {
-        let (rotations, width) = (&self.scratch.rotations, self.network.config.width(hook.point()));
-        self.compute.for_rows(rows, width, |row, heads| rotations.apply(row, heads));
+    fn rotate(&mut self, hook: Hook, has_window: bool, rows: &mut [f32]) {
+        let (rotations, config) =
+            (&self.scratch.rotations[usize::from(has_window)], &self.network.config);
+        let width = config.width(hook.point());
+        self.compute
+            .for_rows(rows, width, |row, heads| rotations.apply(row, heads, config.head_dim));
         (self.hooks)(hook, rows);
     }
 

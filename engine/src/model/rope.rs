@@ -1,38 +1,158 @@
-//! The rotary position embedding, which turns channel `i` of a head with channel `i + dim / 2`.
+//! The rotary position embedding, which turns channel `i` of a head with `i + channels / 2`.
 
-use super::config::Config;
+use std::f64::consts::TAU;
 
-/// The cosines and then the sines of each row of a batch, shared by all layers.
+/// How positions become angles. Unscaled, pair `i` turns by `base^(−2i / channels)` a position.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Rope {
+    /// Base of the frequencies.
+    #[serde(rename = "rope_base")]
+    pub base: f32,
+    /// Channels that turn, from the start of each head.
+    #[serde(rename = "rope_channels")]
+    pub channels: usize,
+    /// How the frequencies are lowered for a longer context.
+    #[serde(rename = "rope_scaling")]
+    pub scaling: RopeScaling,
+    /// Multiplies the channels that turn. It is 1 except with YaRN and LongRoPE.
+    #[serde(rename = "rope_amplitude")]
+    pub amplitude: f32,
+}
+
+/// A change to the frequencies of a [`Rope`].
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum RopeScaling {
+    None,
+    /// Every frequency is divided by this.
+    Linear(f32),
+    /// Each pair has a divisor of its own: Llama 3's scaling, as GGUF stores it.
+    Divided(Vec<f32>),
+    /// Pairs that turn over `beta_fast` times in the original context are left alone, those that
+    /// turn under `beta_slow` times are divided by `factor`, and those between are mixed.
+    Yarn {
+        factor: f32,
+        original_context: usize,
+        beta_fast: f32,
+        beta_slow: f32,
+        truncate: bool,
+    },
+    /// A sequence that reaches past the original context uses the `long` divisors throughout.
+    LongRope {
+        original_context: usize,
+        short: Vec<f32>,
+        long: Vec<f32>,
+    },
+}
+
+impl Rope {
+    pub(crate) fn plain(base: f32, channels: usize) -> Self {
+        Self { base, channels, scaling: RopeScaling::None, amplitude: 1.0 }
+    }
+
+    /// The usual amplitude for YaRN.
+    pub(crate) fn yarn_amplitude(factor: f64, strength: f64) -> f64 {
+        1.0 + 0.1 * strength * factor.max(1.0).ln()
+    }
+
+    pub(crate) fn check(&self, head_dim: usize) -> Result<(), String> {
+        let Self { channels, scaling, .. } = self;
+        if !channels.is_multiple_of(2) || !(2..=head_dim).contains(channels) {
+            return Err(format!(
+                "{channels} channels of a head of {head_dim} are rotated, expected an even number that fits"
+            ));
+        }
+        let (mut factors, mut lists) = (vec![self.base, self.amplitude], Vec::new());
+        match scaling {
+            RopeScaling::None => {}
+            RopeScaling::Linear(factor) => factors.push(*factor),
+            RopeScaling::Divided(divisors) => lists.push(divisors),
+            RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, .. } => {
+                factors.extend([*factor, *original_context as f32, *beta_fast, *beta_slow]);
+            }
+            RopeScaling::LongRope { short, long, .. } => lists.extend([short, long]),
+        }
+        if let Some(list) = lists.iter().find(|list| list.len() != channels / 2) {
+            return Err(format!(
+                "RoPE has {} scaling factors, expected {}",
+                list.len(),
+                channels / 2
+            ));
+        }
+        match factors
+            .iter()
+            .chain(lists.into_iter().flatten())
+            .find(|it| !(it.is_finite() && **it > 0.0))
+        {
+            Some(wrong) => Err(format!(
+                "the RoPE base or a scaling factor is {wrong}, expected a positive number"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Rounded to f32 at the same steps as in transformers: models were trained on those angles,
+    /// and at far positions the difference shows.
+    fn frequency(&self, pair: usize, is_long: bool) -> f32 {
+        let exponent = f64::from((2 * pair) as f32 / self.channels as f32);
+        let period = f64::from(self.base).powf(exponent) as f32;
+        match &self.scaling {
+            RopeScaling::None => period.recip(),
+            RopeScaling::Linear(factor) => period.recip() / factor,
+            RopeScaling::Divided(divisors) => period.recip() / divisors[pair],
+            RopeScaling::LongRope { short, long, .. } => {
+                (if is_long { long } else { short }[pair] * period).recip()
+            }
+            &RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, truncate } => {
+                let [low, high] = [beta_fast, beta_slow].map(|turns| {
+                    let period = original_context as f64 / (f64::from(turns) * TAU);
+                    self.channels as f64 / 2.0 * period.log(self.base.into())
+                });
+                let (low, high) = if truncate { (low.floor(), high.ceil()) } else { (low, high) };
+                let (low, high) = (low.max(0.0), high.min(self.channels as f64 - 1.0));
+                let span = if low == high { 1e-3 } else { (high - low) as f32 };
+                let kept = 1.0 - ((pair as f32 - low as f32) / span).clamp(0.0, 1.0);
+                (factor * period).recip() * (1.0 - kept) + period.recip() * kept
+            }
+        }
+    }
+}
+
+/// The cosines and then the sines of each row of a batch, shared by the layers that use one [`Rope`].
 #[derive(Default)]
 pub(super) struct Rotations {
-    head_dim: usize,
+    /// For short sequences and for long ones.
+    frequencies: [Vec<f32>; 2],
     table: Vec<f32>,
 }
 
 impl Rotations {
-    pub fn prepare(&mut self, config: &Config, positions: impl Iterator<Item = usize>) {
-        let dim = config.head_dim;
-        // Frequencies and angles are rounded to f32 at the same steps as in transformers: models
-        // were trained on those angles, and at far positions the difference shows.
-        let frequencies: Vec<f32> = (0..dim / 2)
-            .map(|pair| f64::from((2 * pair) as f32 / dim as f32))
-            .map(|exponent| (f64::from(config.rope_base).powf(exponent) as f32).recip())
-            .collect();
-        self.head_dim = dim;
+    /// Each row has a position, and whether its sequence is a long one.
+    pub fn prepare(&mut self, rope: &Rope, rows: impl Iterator<Item = (u32, bool)>) {
+        if self.frequencies[0].is_empty() {
+            let all = |is_long| {
+                (0..rope.channels / 2).map(|pair| rope.frequency(pair, is_long)).collect()
+            };
+            self.frequencies = [false, true].map(all);
+        }
         self.table.clear();
-        for position in positions {
-            let angles = frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
-            self.table.extend(angles.clone().map(|angle| angle.cos() as f32));
-            self.table.extend(angles.map(|angle| angle.sin() as f32));
+        for (position, is_long) in rows {
+            let frequencies = self.frequencies[usize::from(is_long)].iter();
+            let angles = frequencies.map(|frequency| f64::from(position as f32 * frequency));
+            self.table.extend(angles.clone().map(|angle| angle.cos() as f32 * rope.amplitude));
+            self.table.extend(angles.map(|angle| angle.sin() as f32 * rope.amplitude));
         }
     }
 
     /// Rotates every head in row `row` of the batch.
-    pub fn apply(&self, row: usize, heads: &mut [f32]) {
-        let dim = self.head_dim;
-        let (cosines, sines) = self.table[row * dim..][..dim].split_at(dim / 2);
-        for head in heads.chunks_exact_mut(dim) {
-            let (first, second) = head.split_at_mut(dim / 2);
+    pub fn apply(&self, row: usize, heads: &mut [f32], head_dim: usize) {
+        let pairs = self.frequencies[0].len();
+        let (cosines, sines) = self.table[2 * row * pairs..][..2 * pairs].split_at(pairs);
+        for head in heads.chunks_exact_mut(head_dim) {
+            let (first, second) = head.split_at_mut(pairs);
             for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines))
             {
                 (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);

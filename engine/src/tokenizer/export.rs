@@ -3,158 +3,211 @@
 use std::path::Path;
 
 use serde_json::Value as Json;
+use tokenizers::Tokenizer as Library;
 
+use super::pieces::{SPACE, byte_of};
 use super::splitters::{self, Splitter};
-use super::{EMBEDDED_JSON, FILE_NAME, Tokenizer, token_type};
+use super::{EMBEDDED_JSON, FILE_NAME, Inner, Tokenizer, token_type};
+use crate::chat::ChatTemplate;
 use crate::error::{Error, InFile, Result};
 use crate::files::gguf::value::{Metadata, Value};
 use crate::files::json::Fields;
 
-/// Returns a warning if llama.cpp will not be able to tokenize with the result.
+const KIND: &str = "tokenizer.ggml.model";
+
+/// Returns a warning if llama.cpp will not tokenize with the result as the original does.
 pub(crate) fn write(
     folder: &Path,
     vocab_size: usize,
     metadata: &mut Metadata,
 ) -> Result<Option<String>> {
-    metadata.set("tokenizer.ggml.model", Value::string("none"));
+    metadata.set(KIND, Value::string("none"));
     let path = folder.join(FILE_NAME);
     if !path.exists() {
         return Ok(Some(format!("{} is missing, so the file has no tokenizer", path.display())));
     }
     let tokenizer = Tokenizer::open(&path)?;
-    write_chat_template(folder, metadata)?;
+    let Inner::Library(library) = &tokenizer.0 else { unreachable!("it was read from JSON") };
     // Serializing again gives one spelling of what files spell in several ways.
-    let canonical = serde_json::to_value(&tokenizer.0)
-        .map_err(|cause| Error::file(&path, cause.to_string()))?;
-    let framing = Framing::of(&tokenizer)?;
-    let (Some(splitter), Some(framing)) = (splitter_of(&canonical), framing) else {
-        metadata.set(EMBEDDED_JSON, Value::string(&canonical.to_string()));
-        return Ok(Some(format!(
-            "{} has no equivalent among the GGUF tokenizers that are implemented; it is embedded as it \
-             is, which tokscope can read and llama.cpp cannot",
-            path.display()
-        )));
+    let canonical =
+        serde_json::to_value(&**library).map_err(|cause| Error::file(&path, cause.to_string()))?;
+    let (model, tokens) = (
+        &canonical["model"],
+        write_vocabulary(library, &canonical, vocab_size, metadata).in_file(&path)?,
+    );
+    let is_framed = write_ends(&tokenizer, folder, vocab_size, metadata)?;
+    let merges = model["merges"].as_array().into_iter().flatten();
+    let merges = merges.map(|pair| [0, 1].map(|part| pair[part].as_str().unwrap_or_default()));
+
+    let outcome = if let Some(splitter) = splitter_of(&canonical) {
+        metadata.set(KIND, Value::string("gpt2"));
+        metadata.set("tokenizer.ggml.pre", Value::string(splitter.names[0]));
+        metadata.set(
+            "tokenizer.ggml.merges",
+            Value::strings(&merges.map(|pair| pair.join(" ")).collect::<Vec<_>>()),
+        );
+        if is_framed && is_just_like(&canonical, &splitter) {
+            return Ok(None);
+        }
+        "may cut some texts differently"
+    } else if model["type"] == "BPE" && model["byte_fallback"] == true {
+        write_pieces(library, merges, vocab_size, metadata);
+        if is_framed && agree(&tokenizer, metadata, &tokens) {
+            return Ok(None);
+        }
+        "cuts some texts differently"
+    } else {
+        "cannot read it"
     };
-    metadata.set("tokenizer.ggml.model", Value::string("gpt2"));
-    metadata.set("tokenizer.ggml.pre", Value::string(splitter.names[0]));
-    write_vocabulary(&tokenizer, vocab_size, metadata).in_file(&path)?;
-    let merges = canonical["model"]["merges"].as_array().into_iter().flatten();
-    let text = |part: &Json| part.as_str().unwrap_or_default().to_owned();
-    let merges: Vec<_> =
-        merges.map(|pair| format!("{} {}", text(&pair[0]), text(&pair[1]))).collect();
-    metadata.set("tokenizer.ggml.merges", Value::strings(&merges));
-    framing.write(folder, vocab_size, metadata)?;
-    Ok(None)
+    metadata.set(EMBEDDED_JSON, Value::string(&canonical.to_string()));
+    Ok(Some(format!(
+        "{} has no exact equivalent in GGUF, so it is embedded as it is; llama.cpp {outcome}",
+        path.display()
+    )))
 }
 
-/// The family whose GGUF form behaves exactly like this tokenizer.
+/// The family that cuts words as this tokenizer does.
 fn splitter_of(tokenizer: &Json) -> Option<Splitter> {
-    let model = &tokenizer["model"];
-    let unset = |value: &Json| value.is_null() || value == "" || value == false;
-    let added = tokenizer["added_tokens"].as_array()?;
-    let plain = model["type"] == "BPE"
-        && tokenizer["normalizer"].is_null()
-        && tokenizer["decoder"]["type"] == "ByteLevel"
-        && ["continuing_subword_prefix", "end_of_word_suffix", "dropout", "byte_fallback"]
-            .iter()
-            .all(|key| unset(&model[key]))
-        && added
-            .iter()
-            .all(|token| ["lstrip", "rstrip", "single_word"].iter().all(|key| unset(&token[key])));
-    let first = &tokenizer["pre_tokenizer"];
+    let (model, first) = (&tokenizer["model"], &tokenizer["pre_tokenizer"]);
     let mut steps =
         first["pretokenizers"].as_array().cloned().unwrap_or_else(|| vec![first.clone()]);
-    for step in steps.iter_mut().filter(|step| step["type"] == "ByteLevel") {
-        // It only affects offsets.
-        step["trim_offsets"] = true.into();
+    for step in &mut steps {
+        if step["type"] == "ByteLevel" {
+            // It only affects offsets.
+            step["trim_offsets"] = true.into();
+        } else if step["behavior"] == "Removed" && step["invert"] == true {
+            // The same for a pattern that matches every character, as those that are spelt so do.
+            (step["behavior"], step["invert"]) = ("Isolated".into(), false.into());
+        }
     }
-    let same = |splitter: &Splitter| {
-        splitter.steps == steps && model["ignore_merges"] == splitter.ignore_merges
-    };
-    splitters::known().into_iter().find(same).filter(|_| plain)
+    let fitting =
+        splitters::known().into_iter().filter(|it| model["type"] == "BPE" && it.steps == steps);
+    fitting.max_by_key(|it| model["ignore_merges"] == it.ignore_merges)
 }
 
-fn write_vocabulary(
-    tokenizer: &Tokenizer,
+fn is_just_like(tokenizer: &Json, splitter: &Splitter) -> bool {
+    let (model, normalizer) = (&tokenizer["model"], &tokenizer["normalizer"]);
+    let lacks = |object: &Json, keys: &[&str]| {
+        keys.iter()
+            .map(|key| &object[key])
+            .all(|value| value.is_null() || value == "" || value == false)
+    };
+    let is_unchanged =
+        normalizer.is_null() || normalizer["normalizers"].as_array().is_some_and(Vec::is_empty);
+    let mut added = tokenizer["added_tokens"].as_array().into_iter().flatten();
+    (if splitter.composes { normalizer["type"] == "NFC" } else { is_unchanged })
+        && model["ignore_merges"] == splitter.ignore_merges
+        && tokenizer["decoder"]["type"] == "ByteLevel"
+        && lacks(
+            model,
+            &["continuing_subword_prefix", "end_of_word_suffix", "dropout", "byte_fallback"],
+        )
+        && added.all(|token| lacks(token, &["lstrip", "rstrip", "single_word"]))
+}
+
+/// An earlier merge is a higher score.
+fn write_pieces<'a>(
+    library: &Library,
+    merges: impl Iterator<Item = [&'a str; 2]>,
     vocab_size: usize,
     metadata: &mut Metadata,
-) -> std::result::Result<(), String> {
-    let mut tokens: Vec<_> = (0..vocab_size).map(|id| format!("[PAD{id}]")).collect();
-    let mut types = vec![token_type::UNUSED; vocab_size];
-    let added = tokenizer.0.get_added_tokens_decoder();
-    for (token, id) in tokenizer.0.get_vocab(true) {
+) {
+    let mut scores = vec![-1e9; vocab_size];
+    for (rank, pair) in merges.enumerate() {
+        if let Some(score) =
+            library.token_to_id(&pair.concat()).and_then(|id| scores.get_mut(id as usize))
+        {
+            *score = f32::max(*score, -(rank as f32));
+        }
+    }
+    let adds_space =
+        library.encode("a", false).is_ok_and(|it| it.get_tokens().concat().starts_with(SPACE));
+    metadata.set(KIND, Value::string("llama"));
+    metadata.set("tokenizer.ggml.scores", Value::f32s(&scores));
+    metadata.set("tokenizer.ggml.add_space_prefix", Value::bool(adds_space));
+}
+
+/// Merges and scores cannot be compared as they stand, so both read the texts where they could part.
+fn agree(original: &Tokenizer, metadata: &Metadata, tokens: &[(String, i32)]) -> bool {
+    let Ok(converted) = Tokenizer::from_gguf(metadata) else { return false };
+    let runs = (1..70)
+        .flat_map(|len| [" ", "\n", "\t", "-", "0"].map(|it| format!("{0}a{0}", it.repeat(len))));
+    let (markers, words): (Vec<_>, Vec<_>) =
+        tokens.iter().partition(|(_, kind)| *kind != token_type::NORMAL);
+    let marked = markers
+        .iter()
+        .take(1000)
+        .map(|(marker, _)| format!("{marker}a {marker} \n{marker}{marker}é\u{301}\u{1f98a}"));
+    let sentences = words.chunks(7).step_by(words.len() / 14_000 + 1);
+    let sentences =
+        sentences.map(|words| words.iter().map(|(word, _)| word.replace(SPACE, " ")).collect());
+    runs.chain(marked)
+        .chain(sentences)
+        .all(|text| original.encode(&text).ok() == converted.encode(&text).ok())
+}
+
+/// Returns each token with its type.
+fn write_vocabulary(
+    library: &Library,
+    canonical: &Json,
+    vocab_size: usize,
+    metadata: &mut Metadata,
+) -> std::result::Result<Vec<(String, i32)>, String> {
+    let mut tokens: Vec<_> =
+        (0..vocab_size).map(|id| (format!("[PAD{id}]"), token_type::UNUSED)).collect();
+    let (added, model) = (library.get_added_tokens_decoder(), &canonical["model"]);
+    for (token, id) in library.get_vocab(true) {
         let kind = match added.get(&id) {
+            _ if model["byte_fallback"] == true && model["unk_token"] == token => {
+                token_type::UNKNOWN
+            }
             Some(added) if added.special => token_type::CONTROL,
             Some(_) => token_type::USER_DEFINED,
+            None if model["byte_fallback"] == true && byte_of(&token).is_some() => token_type::BYTE,
             None => token_type::NORMAL,
         };
-        if (id as usize) < vocab_size {
-            (tokens[id as usize], types[id as usize]) = (token, kind);
+        if let Some(place) = tokens.get_mut(id as usize) {
+            *place = (token, kind);
         } else if kind == token_type::NORMAL {
             return Err(format!(
                 "found token id {id}, but the model has {vocab_size} tokens; use the model's own tokenizer"
             ));
         }
     }
-    metadata.set("tokenizer.ggml.tokens", Value::strings(&tokens));
-    metadata.set("tokenizer.ggml.token_type", Value::i32s(&types));
-    Ok(())
+    let (texts, kinds): (Vec<_>, Vec<_>) = tokens.iter().cloned().unzip();
+    metadata.set("tokenizer.ggml.tokens", Value::strings(&texts));
+    metadata.set("tokenizer.ggml.token_type", Value::i32s(&kinds));
+    Ok(tokens)
 }
 
-/// The tokens that a tokenizer puts around every text.
-struct Framing {
-    first: Option<u32>,
-    last: Option<u32>,
-}
-
-impl Framing {
-    /// `None` if there are more than GGUF can express.
-    fn of(tokenizer: &Tokenizer) -> Result<Option<Self>> {
-        let probe =
-            tokenizer.0.encode("a", true).map_err(|cause| Error::Argument(cause.to_string()))?;
-        let marked: Vec<_> = probe.get_ids().iter().zip(probe.get_sequence_ids()).collect();
-        let added = |item: Option<&(&u32, Option<usize>)>| {
-            item.filter(|(_, text)| text.is_none()).map(|(id, _)| **id)
-        };
-        let (first, last) = (added(marked.first()), added(marked[1.min(marked.len())..].last()));
-        let count = marked.iter().filter(|(_, text)| text.is_none()).count();
-        Ok((count == first.iter().chain(&last).count()).then_some(Self { first, last }))
-    }
-
-    fn write(self, folder: &Path, vocab_size: usize, metadata: &mut Metadata) -> Result<()> {
-        let path = folder.join("config.json");
-        let declared = Fields::read_optional(&path)?.token_ids("bos_token_id").in_file(&path)?;
-        let first =
-            self.first.or(declared.first().copied()).filter(|&id| (id as usize) < vocab_size);
-        for (end, id, added) in
-            [("bos", first, self.first.is_some()), ("eos", self.last, self.last.is_some())]
-        {
-            metadata.set(&format!("tokenizer.ggml.add_{end}_token"), Value::bool(added));
-            if let Some(id) = id {
-                metadata.set(&format!("tokenizer.ggml.{end}_token_id"), Value::u32(id as usize));
-            }
+/// Writes the special tokens and the chat template. False if GGUF cannot say what is put around a text.
+fn write_ends(
+    tokenizer: &Tokenizer,
+    folder: &Path,
+    vocab_size: usize,
+    metadata: &mut Metadata,
+) -> Result<bool> {
+    let (framed, plain, first) =
+        (tokenizer.encode("a")?, tokenizer.encode_plain("a")?, tokenizer.first_token());
+    let extra = framed.len().saturating_sub(plain.len() + first.iter().len());
+    let last = framed.last().copied().filter(|_| extra > 0);
+    let (template, path) = (ChatTemplate::of_folder(folder)?, folder.join("config.json"));
+    let declared = Fields::read_optional(&path)?.token_ids("bos_token_id").in_file(&path)?;
+    let named = |name| tokenizer.id_of(template.special_token(name)?);
+    for (key, id) in [
+        ("bos", first.or(named("bos_token")).or(declared.first().copied())),
+        ("eos", last.or(named("eos_token"))),
+        ("unknown", named("unk_token")),
+        ("padding", named("pad_token")),
+    ] {
+        if let Some(id) = id.filter(|&id| (id as usize) < vocab_size) {
+            metadata.set(&format!("tokenizer.ggml.{key}_token_id"), Value::u32(id as usize));
         }
-        Ok(())
     }
-}
-
-fn write_chat_template(folder: &Path, metadata: &mut Metadata) -> Result<()> {
-    let own_file = folder.join("chat_template.jinja");
-    let template = if own_file.exists() {
-        Some(std::fs::read_to_string(&own_file).in_file(&own_file)?)
-    } else {
-        let settings = Fields::read_optional(&folder.join("tokenizer_config.json"))?;
-        let found = settings.get("chat_template").and_then(|found| match found.as_array() {
-            Some(named) => {
-                named.iter().find(|entry| entry["name"] == "default")?["template"].as_str()
-            }
-            None => found.as_str(),
-        });
-        found.map(str::to_owned)
-    };
-    if let Some(template) = template {
-        metadata
-            .set("tokenizer.chat_template", Value::string(template.trim_start_matches('\u{feff}')));
+    metadata.set("tokenizer.ggml.add_bos_token", Value::bool(first.is_some()));
+    metadata.set("tokenizer.ggml.add_eos_token", Value::bool(last.is_some()));
+    if !template.is_built_in() {
+        metadata.set("tokenizer.chat_template", Value::string(template.source()));
     }
-    Ok(())
+    Ok(extra <= 1 && framed[first.iter().len()..].starts_with(&plain))
 }

@@ -2,36 +2,73 @@
 
 use serde_json::json;
 use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
 
+use super::pieces::Pieces;
 use super::splitters::{self, Splitter};
-use super::{EMBEDDED_JSON, token_type};
+use super::{EMBEDDED_JSON, Inner, token_type};
 use crate::files::gguf::value::Metadata;
 
-pub(super) fn read(metadata: &Metadata) -> Result<Tokenizer, String> {
+pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
     if let Some(text) = metadata.text(EMBEDDED_JSON)? {
-        return text.parse().map_err(damaged);
+        return text.parse().map(Inner::library).map_err(damaged);
     }
     match metadata.text("tokenizer.ggml.model")? {
-        Some("gpt2") => byte_level(metadata),
+        Some("gpt2") => byte_level(metadata).map(Inner::library),
+        Some("llama") => Pieces::read(metadata).map(|pieces| Inner::Pieces(pieces.into())),
         None | Some("none" | "no_vocab") => Err("the file has no tokenizer".into()),
-        Some(other) => {
-            Err(format!("the tokenizer is of kind {other:?}, and only \"gpt2\" is implemented"))
-        }
+        Some(other) => Err(format!(
+            "the tokenizer is of kind {other:.60?}, and only \"gpt2\" and \"llama\" are implemented"
+        )),
     }
 }
 
-fn damaged(cause: impl std::fmt::Display) -> String {
+pub(super) fn damaged(cause: impl std::fmt::Display) -> String {
     format!("the tokenizer is damaged ({cause})")
+}
+
+/// The tokens that a tokenizer puts around every text.
+#[derive(Clone, Copy)]
+pub(super) struct Framing {
+    pub first: Option<u32>,
+    pub last: Option<u32>,
+}
+
+impl Framing {
+    pub fn read(
+        metadata: &Metadata,
+        adds_bos: bool,
+        usual: [Option<usize>; 2],
+    ) -> Result<Self, String> {
+        let added = |end: &str, default: bool, usual: Option<usize>| {
+            if !metadata.flag(&format!("tokenizer.ggml.add_{end}_token"))?.unwrap_or(default) {
+                return Ok(None);
+            }
+            let id = |metadata: &Metadata, key: &str| Ok(metadata.count(key)?.or(usual));
+            metadata.need(&format!("tokenizer.ggml.{end}_token_id"), id).map(|id| Some(id as u32))
+        };
+        Ok(Self { first: added("bos", adds_bos, usual[0])?, last: added("eos", false, usual[1])? })
+    }
+
+    fn processor(self) -> Result<TemplateProcessing, String> {
+        let template = [self.first.map(|_| "bos"), Some("$A"), self.last.map(|_| "eos")];
+        let specials = [("bos", self.first), ("eos", self.last)].into_iter();
+        let specials: Vec<_> =
+            specials.filter_map(|(end, id)| Some(SpecialToken::from((end, id?)))).collect();
+        let mut builder = TemplateProcessing::builder();
+        builder.try_single(template.into_iter().flatten().collect::<Vec<_>>()).map_err(damaged)?;
+        builder.special_tokens(specials).build().map_err(damaged)
+    }
 }
 
 fn byte_level(metadata: &Metadata) -> Result<Tokenizer, String> {
     let splitter = splitter(metadata)?;
     let tokens = metadata.need("tokenizer.ggml.tokens", Metadata::strings)?;
     let vocab: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
-    let merges = metadata.strings("tokenizer.ggml.merges")?.unwrap_or_default();
+    let merges = metadata.need("tokenizer.ggml.merges", Metadata::strings)?;
     let merges = merges.into_iter().map(|merge| match merge.split_once(' ') {
         // The library trusts that a merge's result is no longer than the longest token.
         Some((left, right)) if vocab.contains_key(&[left, right].concat()) => {
@@ -47,7 +84,10 @@ fn byte_level(metadata: &Metadata) -> Result<Tokenizer, String> {
     let steps = json!({"type": "Sequence", "pretokenizers": splitter.steps});
     let steps: PreTokenizerWrapper = serde_json::from_value(steps).map_err(damaged)?;
     tokenizer.with_pre_tokenizer(Some(steps)).with_decoder(Some(ByteLevel::default()));
-    tokenizer.with_post_processor(Some(framing(metadata, splitter.adds_bos)?));
+    tokenizer.with_post_processor(Some(
+        Framing::read(metadata, splitter.adds_bos, [None; 2])?.processor()?,
+    ));
+    tokenizer.with_normalizer(splitter.composes.then_some(NFC)).map_err(damaged)?;
 
     let types = metadata.numbers("tokenizer.ggml.token_type")?.unwrap_or_default();
     let added = tokens.iter().zip(types).filter_map(|(&token, kind)| match kind as i32 {
@@ -68,25 +108,4 @@ fn splitter(metadata: &Metadata) -> Result<Splitter, String> {
             "the pre-tokenizer {name:?} is not implemented, and a guess would give wrong tokens"
         )
     })
-}
-
-/// Adds the beginning and end tokens that the file asks for.
-fn framing(metadata: &Metadata, adds_bos: bool) -> Result<TemplateProcessing, String> {
-    let mut specials = Vec::new();
-    let mut piece = |end: &'static str, default: bool| -> Result<Option<&str>, String> {
-        if !metadata.flag(&format!("tokenizer.ggml.add_{end}_token"))?.unwrap_or(default) {
-            return Ok(None);
-        }
-        let id = metadata.need(&format!("tokenizer.ggml.{end}_token_id"), Metadata::count)?;
-        specials.push(SpecialToken::from((end, id as u32)));
-        Ok(Some(end))
-    };
-    let template: Vec<_> =
-        [piece("bos", adds_bos)?, Some("$A"), piece("eos", false)?].into_iter().flatten().collect();
-    TemplateProcessing::builder()
-        .try_single(template)
-        .map_err(damaged)?
-        .special_tokens(specials)
-        .build()
-        .map_err(damaged)
 }

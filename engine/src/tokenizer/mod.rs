@@ -3,14 +3,16 @@
 
 pub(crate) mod export;
 mod import;
+mod pieces;
 mod splitters;
 mod stream;
 
 use std::path::Path;
+use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, InFile, Result};
 use crate::files::gguf::value::Metadata;
-use crate::files::json;
+use crate::files::{gguf, json};
 pub use stream::TextStream;
 
 const FILE_NAME: &str = "tokenizer.json";
@@ -19,10 +21,25 @@ const EMBEDDED_JSON: &str = "tokenizer.huggingface.json";
 
 /// Turns text into token ids, and ids into text.
 #[derive(Clone)]
-pub struct Tokenizer(tokenizers::Tokenizer);
+pub struct Tokenizer(Inner);
+
+#[derive(Clone)]
+enum Inner {
+    Library(Arc<tokenizers::Tokenizer>),
+    Pieces(Arc<pieces::Pieces>),
+}
+
+impl Inner {
+    fn library(mut tokenizer: tokenizers::Tokenizer) -> Self {
+        // Some files keep their training settings, which would cut or pad a prompt.
+        tokenizer.with_padding(None);
+        tokenizer.with_truncation(None).expect("only a truncation that is set can be invalid");
+        Self::Library(tokenizer.into())
+    }
+}
 
 impl Tokenizer {
-    /// Reads a `tokenizer.json` file, or the one in a folder.
+    /// Reads a `tokenizer.json` file, the one in a folder, or the tokenizer in a GGUF file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = if path.is_dir() { path.join(FILE_NAME) } else { path.to_owned() };
@@ -30,21 +47,17 @@ impl Tokenizer {
             let problem = "this file is missing; download it, or name a tokenizer with --tokenizer";
             return Err(Error::file(&file, problem));
         }
-        Ok(Self::new(json::read(&file)?))
+        if let Some(metadata) = gguf::reader::metadata_of(&file)? {
+            return Self::from_gguf(&metadata).in_file(&file);
+        }
+        Ok(Self(Inner::library(json::read(&file, json::TOKENIZER_BYTES)?)))
     }
 
     pub(crate) fn from_gguf(metadata: &Metadata) -> std::result::Result<Self, String> {
         let with_fix = |problem| {
             format!("{problem}; name the model's tokenizer.json or hub id with --tokenizer")
         };
-        import::read(metadata).map(Self::new).map_err(with_fix)
-    }
-
-    fn new(mut inner: tokenizers::Tokenizer) -> Self {
-        // Some files keep their training settings, which would cut or pad a prompt.
-        inner.with_padding(None);
-        inner.with_truncation(None).expect("only a truncation that is set can be invalid");
-        Self(inner)
+        import::read(metadata).map(Self).map_err(with_fix)
     }
 
     /// The tokens of a whole text, with any beginning or end token that the tokenizer adds.
@@ -58,28 +71,60 @@ impl Tokenizer {
     }
 
     fn encode_framed(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
-        let encoding = self.0.encode_fast(text, framed);
-        let failed = |cause| Error::Argument(format!("cannot tokenize the text: {cause}"));
-        Ok(encoding.map_err(failed)?.get_ids().to_vec())
+        let tokens = match &self.0 {
+            Inner::Library(library) => library
+                .encode_fast(text, framed)
+                .map(|it| it.get_ids().to_vec())
+                .map_err(|cause| cause.to_string()),
+            Inner::Pieces(pieces) => pieces.encode(text).map(|tokens| {
+                let [first, last] =
+                    [pieces.framing.first, pieces.framing.last].map(|id| id.filter(|_| framed));
+                first.into_iter().chain(tokens).chain(last).collect()
+            }),
+        };
+        tokens.map_err(|cause| Error::Argument(format!("cannot tokenize the text: {cause}")))
     }
 
     /// The text of some tokens. Special tokens and unknown ids give none.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         let failed = |cause| Error::Argument(format!("cannot turn tokens into text: {cause}"));
-        self.0.decode(tokens, true).map_err(failed)
+        match &self.0 {
+            Inner::Library(library) => library.decode(tokens, true).map_err(failed),
+            Inner::Pieces(pieces) => Ok(pieces.decode(tokens)),
+        }
+    }
+
+    /// The token that the vocabulary spells exactly so, such as `<|im_end|>`.
+    pub fn id_of(&self, spelling: &str) -> Option<u32> {
+        match &self.0 {
+            Inner::Library(library) => library.token_to_id(spelling),
+            Inner::Pieces(pieces) => pieces.id(spelling),
+        }
+    }
+
+    /// The token that [`encode`](Self::encode) puts before every text, if there is one.
+    pub fn first_token(&self) -> Option<u32> {
+        let (framed, plain) = (self.encode("a").ok()?, self.encode_plain("a").ok()?);
+        framed.first().copied().filter(|_| !framed.starts_with(&plain) || plain.is_empty())
     }
 }
 
 impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Tokenizer({} tokens)", self.0.get_vocab_size(true))
+        let len = match &self.0 {
+            Inner::Library(library) => library.get_vocab_size(true),
+            Inner::Pieces(pieces) => pieces.len(),
+        };
+        write!(f, "Tokenizer({len} tokens)")
     }
 }
 
 /// The values of `tokenizer.ggml.token_type`.
 mod token_type {
     pub const NORMAL: i32 = 1;
+    pub const UNKNOWN: i32 = 2;
     pub const CONTROL: i32 = 3;
     pub const USER_DEFINED: i32 = 4;
     pub const UNUSED: i32 = 5;
+    pub const BYTE: i32 = 6;
 }

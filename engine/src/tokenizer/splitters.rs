@@ -2,8 +2,14 @@
 
 use serde_json::{Value, json};
 
-const LLAMA_3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const CONTRACTIONS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+const BEFORE_WORD: &str = r"[^\r\n\p{L}\p{N}]?";
+const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+const SYMBOLS: &str = r" ?[^\s\p{L}\p{N}]+";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 
+#[derive(Default)]
 pub(super) struct Splitter {
     /// Values of `tokenizer.ggml.pre`. The first is the one that we write.
     pub names: &'static [&'static str],
@@ -13,21 +19,47 @@ pub(super) struct Splitter {
     pub ignore_merges: bool,
     /// What to do if the file does not say whether texts begin with a token.
     pub adds_bos: bool,
+    /// Text is first brought to Unicode's composed form.
+    pub composes: bool,
 }
 
 pub(super) fn known() -> Vec<Splitter> {
     let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
-    let words = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let digits = json!({"type": "Digits", "individual_digits": true});
-    let plain = |names, steps| Splitter { names, steps, ignore_merges: false, adds_bos: false };
+    let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let digits = || json!({"type": "Digits", "individual_digits": true});
+    let words = |digits: &str| {
+        vec![
+            split(&format!(
+                r"{CONTRACTIONS}|{BEFORE_WORD}\p{{L}}+|{digits}|{SYMBOLS}[\r\n]*|{SPACES}"
+            )),
+            bytes(false),
+        ]
+    };
+    let cased_words = |end: &str, digits: &str| {
+        let word = format!("{BEFORE_WORD}{UPPER}*{LOWER}+{end}|{BEFORE_WORD}{UPPER}+{LOWER}*{end}");
+        vec![split(&format!(r"{word}|{digits}|{SYMBOLS}[\r\n/]*|{SPACES}")), bytes(false)]
+    };
+    let plain = |names, steps| Splitter { names, steps, ..Splitter::default() };
+    let whole_words =
+        |names, steps| Splitter { ignore_merges: true, adds_bos: true, ..plain(names, steps) };
+    let coder = [
+        "[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+",
+    ];
+    let (one, three) = (r"\p{N}", r"\p{N}{1,3}");
     vec![
         plain(&["gpt-2", "phi-2"], vec![bytes(true)]),
-        plain(&["smollm", "starcoder", "refact"], vec![digits, bytes(true)]),
-        Splitter {
-            names: &["llama-bpe", "llama3", "llama-v3"],
-            steps: vec![words(LLAMA_3_WORDS), bytes(false)],
-            ignore_merges: true,
-            adds_bos: true,
-        },
+        plain(&["smollm", "starcoder", "refact"], vec![digits(), bytes(true)]),
+        whole_words(&["llama-bpe", "llama3", "llama-v3"], words(three)),
+        plain(&["dbrx", "smaug-bpe"], words(three)),
+        Splitter { composes: true, ..plain(&["qwen2", "deepseek-r1-qwen"], words(one)) },
+        whole_words(&["tekken"], cased_words("", one)),
+        plain(&["gpt-4o"], cased_words(&format!("{CONTRACTIONS}?"), three)),
+        plain(
+            &["deepseek-coder"],
+            coder.map(split).into_iter().chain([digits(), bytes(false)]).collect(),
+        ),
     ]
 }

@@ -142,7 +142,7 @@ impl Cell {
         let tokens: Vec<u32> =
             (0..total).map(|_| random.random_range(0..model.config().vocab_size as u32)).collect();
         let (past, timed) = tokens.split_at(self.depth);
-        let mut cache = engine.new_cache().with_limit(total);
+        let mut cache = engine.new_cache().with_limit(total).reaching(total);
         if !past.is_empty() {
             engine.forward(&mut cache, past)?;
         }

@@ -106,7 +106,7 @@ fn faulty_trace(
                     queries.as_chunks().0.iter().zip(row.as_chunks_mut().0).enumerate()
                 {
                     let exponent = (2 * pair % config.head_dim) as f32 / config.head_dim as f32;
-                    let (sin, cos) = (position as f32 * config.rope_base.powf(-exponent)).sin_cos();
+                    let (sin, cos) = (position as f32 * config.rope.base.powf(-exponent)).sin_cos();
                     *out = [x * cos - y * sin, y * cos + x * sin];
                 }
             }

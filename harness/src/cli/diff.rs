@@ -30,7 +30,10 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         true => arguments.other.open(&arguments.reference, || Ok(Known::default()))?,
         false => Trace::open(&arguments.reference)?,
     };
-    let candidate = arguments.other.open(&arguments.candidate, || Ok(Known::default()))?;
+    let settings = crate::verify::declared_settings(&reference);
+    let family = settings.get("family").and_then(|family| Some(family.as_str()?.to_owned()));
+    let candidate =
+        arguments.other.open(&arguments.candidate, || Ok(Known { family, ..Known::default() }))?;
     arguments.output.prepare()?;
     arguments.output.deliver(&crate::diff(&reference, &candidate, arguments.limit)?)
 }

@@ -8,10 +8,12 @@ mod gate;
 mod inspect;
 mod models;
 mod options;
+mod prompt;
 mod pull;
 mod quantize;
 mod report;
 mod run;
+mod tokenize;
 mod trace;
 mod verify;
 
@@ -42,8 +44,10 @@ struct Arguments {
 enum Command {
     /// Offline tour on the built-in model: verify it, locate a planted fault, sweep its speed
     Demo(demo::Arguments),
-    /// Generate text
+    /// Generate text, or chat
     Run(run::Arguments),
+    /// Show the tokens that `run` would start from
+    Tokenize(tokenize::Arguments),
     /// Show a model's configuration, tensors and memory needs
     Inspect(inspect::Arguments),
     /// Convert a model to GGUF, quantizing it
@@ -108,6 +112,7 @@ fn execute(command: Command) -> Result<Outcome> {
     match command {
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
+        Command::Tokenize(arguments) => tokenize::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Quantize(arguments) => quantize::run(&arguments),
         Command::Trace(arguments) => trace::run(&arguments),

@@ -80,7 +80,7 @@ impl Compute {
 
 #[derive(Args)]
 pub struct TokenizerChoice {
-    /// A tokenizer.json, its folder, or a hub id; -tok also works [default: the model's own]
+    /// A tokenizer.json, its folder, a GGUF file, or a hub id; -tok also works [default: the model's own]
     #[arg(long, value_name = "ID_OR_FILE")]
     pub tokenizer: Option<String>,
 }

@@ -11,7 +11,7 @@ use crate::{console, models, storage};
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K_M or Q6_K
+    /// A recipe such as F16, Q8_0, Q4_K_M or IQ4_XS; a wrong name lists them all
     #[arg(short, long)]
     quant: Quant,
     /// The GGUF file to write

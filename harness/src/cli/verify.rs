@@ -148,6 +148,7 @@ impl Arguments {
             Ok(Known {
                 tokens: self.given_tokens(model)?,
                 head_dim: Some(model.model.config().head_dim),
+                family: Some(model.model.config().family.name()),
             })
         };
         self.reference.as_ref().map(|path| self.other.open(path, known)).transpose()
@@ -174,6 +175,9 @@ impl Arguments {
             "found a token outside this model's ids, 0 to {}",
             config.vocab_size - 1
         );
+        let len = tokens.len();
+        let tokens = if is_default { probes::past_window(config, tokens) } else { tokens };
+        let is_text = is_text && tokens.len() == len;
         let last_positions =
             if is_default { probes::far_positions(config, tokens.len()) } else { Vec::new() };
 
@@ -183,7 +187,8 @@ impl Arguments {
         let tokenizer = chosen
             .map(models::tokenizer_file)
             .transpose()?
-            .or(original.filter(|file| file.exists()));
+            .or(original.filter(|file| file.exists()))
+            .filter(|file| file.extension().is_none_or(|it| it != "gguf"));
         let input = match tokenizer.filter(|_| is_text) {
             Some(file) => Input::Text(text.to_owned(), file),
             None => Input::Tokens(tokens),

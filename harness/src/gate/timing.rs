@@ -22,7 +22,7 @@ const SAMPLE_NANOSECONDS: f64 = 1e5;
 /// Long enough to hide the waking of the helpers.
 const THREADED_SAMPLE_NANOSECONDS: f64 = 1e6;
 /// A round gives a kernel this many samples' time on each side.
-const TURNS: usize = 9;
+const TURNS: usize = 5;
 const FEWEST_TURNS: usize = 3;
 
 struct Track<'a> {

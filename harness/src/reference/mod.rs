@@ -20,6 +20,7 @@ macro_rules! embedded {
 static SCRIPTS: &[(&str, &str)] = &embedded![
     "dump.py",
     "gguf_model.py",
+    "gguf_settings.py",
     "gguf_tokenizer.py",
     "loading.py",
     "problems.py",

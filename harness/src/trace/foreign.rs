@@ -17,12 +17,14 @@ use super::{Trace, npy};
 pub(crate) struct Known {
     pub tokens: Option<Vec<u32>>,
     pub head_dim: Option<usize>,
+    pub family: Option<String>,
 }
 
 impl Trace {
     /// Opens a folder of `.npy` files, or any safetensors file.
     pub(crate) fn import(path: &Path, names: &NameMap, known: Known) -> Result<Self> {
-        let name = path.display().to_string();
+        let (name, names) =
+            (path.display().to_string(), &names.clone().for_family(known.family.as_deref()));
         let in_file = |problem: String| anyhow!("{name}: {problem}");
         let (found, skipped, metadata) = if path.is_dir() {
             let (found, skipped) = npy::read_folder(path, |name| names.translate(name).is_some())?;

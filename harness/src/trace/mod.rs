@@ -29,6 +29,11 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
+    /// One more than the furthest position.
+    pub fn reach(&self) -> usize {
+        self.positions.iter().max().map_or(0, |&last| last as usize + 1)
+    }
+
     pub fn new(tokens: Vec<u32>) -> Self {
         Self { positions: (0..).take(tokens.len()).collect(), tokens }
     }

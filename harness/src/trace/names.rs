@@ -25,6 +25,7 @@ pub(crate) struct NameMap {
     interleaved: Vec<String>,
     pub head_dim: Option<usize>,
     pub precision: Option<Precision>,
+    is_llama_cpp: bool,
 }
 
 #[derive(serde::Deserialize)]
@@ -40,7 +41,10 @@ struct MapFile {
 impl NameMap {
     pub fn load(preset_or_file: &str) -> Result<Self> {
         if let Some((_, text)) = PRESETS.iter().find(|(name, _)| *name == preset_or_file) {
-            return Self::parse(text.as_bytes());
+            return Ok(Self {
+                is_llama_cpp: preset_or_file == "llama.cpp",
+                ..Self::parse(text.as_bytes())?
+            });
         }
         let path = Path::new(preset_or_file);
         ensure!(
@@ -93,7 +97,24 @@ impl NameMap {
             .map(|name| name.parse())
             .transpose()
             .map_err(|problem: String| anyhow!(problem))?;
-        Ok(Self { names, interleaved: file.interleaved, head_dim: file.head_dim, precision })
+        Ok(Self {
+            names,
+            interleaved: file.interleaved,
+            head_dim: file.head_dim,
+            precision,
+            is_llama_cpp: false,
+        })
+    }
+
+    /// llama.cpp's preset is written for Llama, and other families' graphs differ.
+    pub fn for_family(mut self, family: Option<&str>) -> Self {
+        let Some(family) = family.filter(|&family| self.is_llama_cpp && family != "llama") else {
+            return self;
+        };
+        self.interleaved.clear();
+        // Its node of that name holds the gate too.
+        self.names.retain(|(_, ours)| family != "phi3" || !ours.ends_with("ffn_up"));
+        self
     }
 
     /// Our name for a tensor, after its rank among the rules. A hook's own name always maps to itself.

@@ -27,7 +27,7 @@ pub fn replay(
     mut visit: impl FnMut(Hook, usize, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
     // A reference may run past the context length, and so may its check.
-    let mut cache = engine.new_cache().with_limit(sequence.len());
+    let mut cache = engine.new_cache().with_limit(sequence.len()).reaching(sequence.reach());
     for step in steps {
         let feed = Feed::new(&mut cache, &sequence.tokens[step.clone()]);
         let feed = feed.positions(&sequence.positions[step.clone()]).logits(Logits::All);

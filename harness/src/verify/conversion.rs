@@ -144,8 +144,10 @@ impl Comparison {
     }
 
     /// Rounding scatters weights but does not lean one way, so a scale hidden in it still shows.
+    /// A least-squares grid shrinks them by the square of its error.
     fn excess(&self) -> Option<RowScore> {
-        let limit = self.error() * (6.0 / self.count.sqrt()).max(0.2) + Precision::F16.unit();
+        let limit = self.error() * (6.0 / self.count.sqrt()).max(0.2).max(1.5 * self.error())
+            + Precision::F16.unit();
         let lean = RowScore { error: (self.slope() - 1.0).abs(), limit };
         [Some(self.worst_row), self.is_quantized.then_some(lean)]
             .into_iter()
@@ -165,7 +167,7 @@ fn rounding_bound(dtype: DType, row: &[f32]) -> f64 {
         DType::F16 => (Precision::F16.unit(), 2f64.powi(-25)),
         DType::BF16 => (Precision::BF16.unit(), 0.0),
         _ => {
-            let levels = 2f64.powi((8 * dtype.block_bytes() / dtype.block_len()).min(8) as i32 - 1);
+            let levels = 2f64.powi(dtype.bits() as i32 - 1);
             // A block's scale is an f16, which loses precision near zero.
             (
                 0.6 / levels + Precision::F16.unit(),

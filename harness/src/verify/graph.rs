@@ -12,19 +12,24 @@ pub fn inputs(config: &Config, hook: Hook) -> Vec<Hook> {
     let layer = hook.layer().unwrap_or(config.layers);
     let stream = layer.checked_sub(1).map_or(Hook::EMBED, |previous| ResidPost.at(previous));
     let here = |points: &[Point]| points.iter().map(|point| point.at(layer)).collect();
+    let or = |extra: Point, plain: Point| if config.has(extra) { extra } else { plain };
     match hook.point() {
         AttnNorm | FinalNorm => vec![stream],
         Q | K | V => here(&[AttnNorm]),
-        QRope => here(&[Q]),
-        KRope => here(&[K]),
+        QNorm => here(&[Q]),
+        KNorm => here(&[K]),
+        QRope => here(&[or(QNorm, Q)]),
+        KRope => here(&[or(KNorm, K)]),
         Attn => here(&[QRope, KRope, V]),
         AttnOut => here(&[Attn]),
-        ResidMid => vec![stream, AttnOut.at(layer)],
+        AttnOutNorm => here(&[AttnOut]),
+        ResidMid => vec![stream, or(AttnOutNorm, AttnOut).at(layer)],
         FfnNorm => here(&[ResidMid]),
         FfnGate | FfnUp => here(&[FfnNorm]),
         FfnAct => here(&[FfnGate, FfnUp]),
         FfnOut => here(&[FfnAct]),
-        ResidPost => here(&[ResidMid, FfnOut]),
+        FfnOutNorm => here(&[FfnOut]),
+        ResidPost => here(&[ResidMid, or(FfnOutNorm, FfnOut)]),
         Logits => vec![Hook::FINAL_NORM],
         _ => Vec::new(),
     }

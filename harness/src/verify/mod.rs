@@ -23,7 +23,7 @@ use crate::trace::{Precision, Trace, TraceWriter};
 use crate::verdict::{Failure, HookResult, LayerLoss, Quantization, Report, Status};
 use finding::Findings;
 pub(crate) use kernel_check::spot_check;
-pub(crate) use preflight::OtherWeights;
+pub(crate) use preflight::{OtherWeights, declared_settings};
 use reference_check::ReferenceCheck;
 
 /// Judges a trace against a model: what `tokscope verify --reference` does.
@@ -111,6 +111,13 @@ impl<'a> Verifier<'a> {
                 trace.others.len(),
                 first.unwrap_or(&String::new())
             ));
+        }
+        if let Some(window) = config
+            .window
+            .as_ref()
+            .filter(|it| (trace.sequence.len()..config.context_length).contains(&it.tokens))
+        {
+            report.notes.push(format!("the trace does not reach the edge of the sliding window, so that is untested; it takes over {} tokens", window.tokens));
         }
         let mut exact = self.exact_engine(model)?;
         let mut before_activations =

@@ -119,23 +119,48 @@ pub fn compare_settings(
     other: &Map<String, Value>,
 ) -> Vec<Blame> {
     let compare = |(key, ours): (String, Value)| {
-        let (ours, theirs) = (ours.as_f64()? as f32, other.get(&key)?.as_f64()? as f32);
+        let theirs = other.get(&key).filter(|theirs| differ(&ours, theirs))?;
         let hook = match key.as_str() {
             "context_length" => return None,
             "norm_epsilon" => Point::AttnNorm.at(0),
-            "rope_base" | "heads" | "kv_heads" | "head_dim" => Point::QRope.at(0),
+            "heads" | "kv_heads" | "head_dim" => Point::QRope.at(0),
+            rope if rope.starts_with("rope_") => Point::QRope.at((0..config.layers)
+                .find(|&layer| config.window_at(layer).is_none())
+                .unwrap_or(0)),
+            "attention_scale" | "score_cap" | "window" => Point::Attn.at(0),
+            "logit_cap" => Hook::LOGITS,
             _ => Hook::FINAL_NORM,
         };
-        let shown =
-            |value: f32| if value < 0.01 { format!("{value:e}") } else { value.to_string() };
+        let shown = |value: &Value| match value.as_f64().map(|number| number as f32) {
+            Some(small) if small < 0.01 => format!("{small:e}"),
+            Some(number) => number.to_string(),
+            None => format!("{:.120}", value.to_string()),
+        };
         let cause = format!(
             "the configuration differs: {key} is {} in the model but {} in {other_name}",
-            shown(ours),
+            shown(&ours),
             shown(theirs)
         );
-        let error = f64::from((ours - theirs).abs() / ours.abs().max(theirs.abs()));
-        let failure = Failure::evident(hook, error, 0.0, cause);
-        (ours != theirs).then_some((hook, failure))
+        Some((hook, Failure::evident(hook, distance(&ours, theirs).unwrap_or(1.0), 0.0, cause)))
     };
     settings_of(config).into_iter().filter_map(compare).collect()
+}
+
+fn distance(a: &Value, b: &Value) -> Option<f64> {
+    let (a, b) = (a.as_f64()?, b.as_f64()?);
+    Some(if a == b { 0.0 } else { (a - b).abs() / a.abs().max(b.abs()) })
+}
+
+/// Numbers that two programs derive in f32 may differ in their last digits.
+fn differ(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() != b.len()
+                || a.iter().zip(b).any(|(a, b)| distance(a, b).map_or(a != b, |gap| gap > 1e-5))
+        }
+        (Value::Object(a), Value::Object(b)) => {
+            a.iter().any(|(key, a)| b.get(key).is_none_or(|b| differ(a, b)))
+        }
+        _ => distance(a, b).map_or(a != b, |gap| gap > 2e-7),
+    }
 }

@@ -5,6 +5,9 @@ use tokscope_engine::Config;
 /// Past the end of a page of the cache (64) and of a segment of attention (128).
 const LENGTH: usize = 136;
 
+/// A trace of more tokens takes gigabytes on a real model.
+const LONGEST_WINDOW: usize = 256;
+
 /// Digits, runs of spaces, contractions and other scripts are where tokenizers differ.
 pub const TEXT: &str = "The lighthouse keeper's log, 14 March 1907: wind NW, 32 knots; barometer 29.85 and \
 falling.  She'd counted 1,204 gulls before noon, and didn't trust a single one.\n\n\
@@ -17,6 +20,13 @@ pub fn tokens(config: &Config) -> Vec<u32> {
     (1..=LENGTH as u64)
         .map(|index| (index * index * 7919 % config.vocab_size as u64) as u32)
         .collect()
+}
+
+/// The probe over and over, to a little past a sliding window that is short enough to reach.
+pub fn past_window(config: &Config, tokens: Vec<u32>) -> Vec<u32> {
+    let window = config.window.as_ref().map(|it| it.tokens).filter(|&it| it <= LONGEST_WINDOW);
+    let len = window.map_or(0, |tokens| tokens + 8).max(tokens.len());
+    tokens.into_iter().cycle().take(len).collect()
 }
 
 /// Positions for the last few of `len` tokens, out to the end of the context, where faults in

@@ -1,6 +1,7 @@
 //! The GGUF container, versions 2 and 3.
 
 pub(crate) mod reader;
+pub(crate) mod settings;
 pub(crate) mod value;
 pub(crate) mod writer;
 
@@ -9,15 +10,22 @@ use crate::blocks::DType;
 const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 
-const TYPE_IDS: [(u32, DType); 9] = [
+const TYPE_IDS: [(u32, DType); 16] = [
     (0, DType::F32),
     (1, DType::F16),
     (2, DType::Q4_0),
+    (3, DType::Q4_1),
     (6, DType::Q5_0),
+    (7, DType::Q5_1),
     (8, DType::Q8_0),
+    (10, DType::Q2_K),
+    (11, DType::Q3_K),
     (12, DType::Q4_K),
+    (13, DType::Q5_K),
     (14, DType::Q6_K),
     (15, DType::Q8_K),
+    (20, DType::IQ4_NL),
+    (23, DType::IQ4_XS),
     (30, DType::BF16),
 ];
 
@@ -26,14 +34,12 @@ fn dtype_from_id(id: u32) -> Result<DType, String> {
         return Ok(*dtype);
     }
     let name = match id {
-        3 => "Q4_1",
-        7 => "Q5_1",
-        10 => "Q2_K",
-        11 => "Q3_K",
-        13 => "Q5_K",
-        20 => "IQ4_NL",
-        23 => "IQ4_XS",
-        16..=22 | 29 => "IQ1, IQ2 or IQ3",
+        16 | 17 | 22 => "IQ2",
+        18 | 21 => "IQ3",
+        19 | 29 => "IQ1",
+        31..=33 => "Q4_0 repacked for ARM",
+        34 | 35 => "TQ1 or TQ2",
+        39 => "MXFP4",
         _ => &format!("number {id}"),
     };
     let known: Vec<_> = TYPE_IDS.iter().map(|(_, dtype)| dtype.to_string()).collect();

@@ -11,10 +11,10 @@ use crate::files::sniff::describe;
 use crate::files::stored::{StoredTensor, StoredTensors};
 
 const MAX_KEYS: u64 = 1 << 16;
-const MAX_TENSORS: u64 = 1 << 18;
+const MAX_TENSORS: u64 = 1 << 16;
 const MAX_ARRAY_ITEMS: u64 = 1 << 23;
 const MAX_NESTING: usize = 8;
-const MAX_NAME_BYTES: u64 = 1 << 16;
+const MAX_NAME_BYTES: u64 = 1 << 9;
 const MAX_DIMENSIONS: u64 = 4;
 
 pub(crate) struct Gguf {
@@ -43,6 +43,13 @@ pub(crate) fn read(first: SourceFile) -> Result<Gguf> {
     Ok(Gguf { metadata, tensors, files })
 }
 
+/// `None` for another kind of file. The tensors may be of any type, or absent.
+pub(crate) fn metadata_of(path: &Path) -> Result<Option<Metadata>> {
+    let bytes = Bytes::map(path)?;
+    let read = || Ok::<_, String>(Cursor { bytes: &bytes, at: 0 }.start()?.0);
+    bytes.starts_with(MAGIC).then(|| read().in_file(path)).transpose()
+}
+
 fn part_path(first: &Path, part: usize, parts: usize) -> Result<PathBuf> {
     let suffix = |part: usize| format!("-{part:05}-of-{parts:05}.gguf");
     let name = first.file_name().unwrap_or_default().to_string_lossy();
@@ -68,7 +75,8 @@ struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    fn file(&mut self, path: &Path) -> Parsed<(Metadata, Vec<StoredTensor>)> {
+    /// The metadata, and the number of tensors.
+    fn start(&mut self) -> Parsed<(Metadata, u64)> {
         self.magic_and_version()?;
         let tensor_count = self.count("tensors", MAX_TENSORS)?;
         let mut metadata = Metadata::default();
@@ -78,6 +86,11 @@ impl<'a> Cursor<'a> {
                 return Err(format!("the key {key:?} appears twice; convert the model again"));
             }
         }
+        Ok((metadata, tensor_count))
+    }
+
+    fn file(&mut self, path: &Path) -> Parsed<(Metadata, Vec<StoredTensor>)> {
+        let (metadata, tensor_count) = self.start()?;
         let alignment = metadata.count("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() || alignment > 1 << 30 {
             return Err(format!("the alignment is {alignment}, expected a power of two"));

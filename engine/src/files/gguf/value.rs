@@ -57,6 +57,14 @@ impl Value {
         Self::array(I32, items, |item, out| out.extend(item.to_le_bytes()))
     }
 
+    pub fn f32s(items: &[f32]) -> Self {
+        Self::array(F32, items, |item, out| out.extend(item.to_le_bytes()))
+    }
+
+    pub fn bools(items: &[bool]) -> Self {
+        Self::array(BOOL, items, |item, out| out.push(u8::from(*item)))
+    }
+
     fn array<T>(kind: u32, items: &[T], push: impl Fn(&T, &mut Vec<u8>)) -> Self {
         let mut encoded = [&kind.to_le_bytes()[..], &(items.len() as u64).to_le_bytes()].concat();
         items.iter().for_each(|item| push(item, &mut encoded));
@@ -78,15 +86,18 @@ impl Value {
         Some((u32::from_le_bytes(*kind), &rest[8..]))
     }
 
-    pub fn as_strings(&self) -> Option<Vec<&str>> {
+    pub fn each_string(&self) -> Option<impl Iterator<Item = &[u8]>> {
         let (_, mut rest) = self.items().filter(|(kind, _)| *kind == STRING)?;
-        let mut strings = Vec::new();
-        while let Some((len, after)) = rest.split_first_chunk() {
+        Some(std::iter::from_fn(move || {
             let text;
+            let (len, after) = rest.split_first_chunk()?;
             (text, rest) = after.split_at(u64::from_le_bytes(*len) as usize);
-            strings.push(str::from_utf8(text).ok()?);
-        }
-        Some(strings)
+            Some(text)
+        }))
+    }
+
+    pub fn as_strings(&self) -> Option<Vec<&str>> {
+        self.each_string()?.map(|text| str::from_utf8(text).ok()).collect()
     }
 
     pub fn as_numbers(&self) -> Option<Vec<f64>> {

@@ -1,8 +1,8 @@
 //! Quantized weights times int8 activations.
 //!
 //! A group's codes are unpacked into eight registers once and used for every token of the tile.
-//! Codes below eight bits sum their products in 16-bit lanes: the sums may wrap on the way, but
-//! once the zero point is taken off, the true total fits (16 × 16 × 127, or 8 × 32 × 127).
+//! Short codes sum their products in 16-bit lanes: the sums may wrap on the way, but once the zero
+//! point is taken off, the true total of a run fits, or else that of half a group.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
@@ -11,7 +11,7 @@ use std::hint::black_box;
 use bytemuck::{cast, cast_mut, pod_read_unaligned};
 
 use super::Ymm;
-use crate::blocks::{Block, Scales};
+use crate::blocks::{Block, CURVE, Scales};
 use crate::kernels::isa::Int8Group;
 use crate::kernels::lanes::panels::{Dots, Group, Sums};
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
@@ -48,8 +48,9 @@ struct Weights {
     steps: [__m256i; STEPS],
     scale: __m256,
     min: __m256,
-    /// Each run's scale in both 16-bit halves of a lane.
+    /// For runs of 16: each run's scale in both 16-bit halves of a lane.
     run_scales: [__m256i; 2],
+    run_mins: [__m256i; 2],
 }
 
 impl Weights {
@@ -71,17 +72,29 @@ impl Weights {
                 scale: halves(header),
                 min: _mm256_setzero_ps(),
                 run_scales: [_mm256_set1_epi16(1); 2],
+                run_mins: [_mm256_setzero_si256(); 2],
             };
+            if B::SCHEME.has_min {
+                weights.min = halves(&header[SCALES_BYTES..]);
+            }
             match B::SCHEME.scales {
                 Scales::Flat => {}
-                Scales::Per32WithMin => {
-                    let [scales, mins] = [widen_bytes(runs), widen_bytes(&runs[PANEL_ROWS..])];
-                    weights.scale = _mm256_mul_ps(weights.scale, _mm256_cvtepi32_ps(scales));
-                    weights.min =
-                        _mm256_mul_ps(halves(&header[SCALES_BYTES..]), _mm256_cvtepi32_ps(mins));
+                Scales::Per32 => {
+                    weights.scale = times_bytes(weights.scale, runs);
+                    if B::SCHEME.has_min {
+                        weights.min = times_bytes(weights.min, &runs[PANEL_ROWS..]);
+                    }
                 }
                 Scales::Per16 => {
                     weights.run_scales = [doubled_bytes(runs), doubled_bytes(&runs[PANEL_ROWS..])];
+                    if B::SCHEME.has_min {
+                        let nibble = _mm256_set1_epi16(15);
+                        for (scale, min) in weights.run_scales.iter_mut().zip(&mut weights.run_mins)
+                        {
+                            *min = _mm256_and_si256(_mm256_srli_epi16::<4>(*scale), nibble);
+                            *scale = _mm256_and_si256(*scale, nibble);
+                        }
+                    }
                 }
             }
             weights
@@ -96,7 +109,9 @@ impl Weights {
         // SAFETY: the caller's contract.
         unsafe {
             let ones = _mm256_set1_epi16(1);
-            let product = if B::SCHEME.bits == 8 {
+            let first_sums = _mm256_set1_epi32(input.first_correction);
+            let last_sums = _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first_sums);
+            let product = if B::SCHEME.fills_a_byte() {
                 // The instruction wants one side unsigned, so the weights' signs change sides.
                 let mut total = _mm256_setzero_si256();
                 for (&step, &four) in self.steps.iter().zip(fours) {
@@ -105,15 +120,10 @@ impl Weights {
                     total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
                 }
                 total
-            } else if B::SCHEME.scales == Scales::Per16 {
-                let first_sums = _mm256_set1_epi32(input.first_correction);
-                let last_sums = _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first_sums);
+            } else if B::SCHEME.scales == Scales::Per16 || !B::SCHEME.has_short_sums() {
                 let first = pair_products::<B>(&self.steps[..4], &fours[..4], first_sums);
                 let last = pair_products::<B>(&self.steps[4..], &fours[4..], last_sums);
-                _mm256_add_epi32(
-                    _mm256_madd_epi16(first, self.run_scales[0]),
-                    _mm256_madd_epi16(last, self.run_scales[1]),
-                )
+                weighted([first, last], self.run_scales)
             } else {
                 let pair_sums = _mm256_set1_epi32(input.correction);
                 _mm256_madd_epi16(pair_products::<B>(&self.steps, fours, pair_sums), ones)
@@ -121,8 +131,18 @@ impl Weights {
             let scale = _mm256_mul_ps(self.scale, _mm256_set1_ps(input.scale));
             let sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(product), scale, sum);
             match B::SCHEME.scales {
-                Scales::Per32WithMin => _mm256_fnmadd_ps(self.min, _mm256_set1_ps(input.sum), sum),
-                Scales::Flat | Scales::Per16 => sum,
+                _ if !B::SCHEME.has_min => sum,
+                Scales::Flat | Scales::Per32 => {
+                    _mm256_fnmadd_ps(self.min, _mm256_set1_ps(input.sum), sum)
+                }
+                Scales::Per16 => {
+                    let mins = _mm256_cvtepi32_ps(weighted([first_sums, last_sums], self.run_mins));
+                    _mm256_fnmadd_ps(
+                        _mm256_mul_ps(self.min, _mm256_broadcast_ss(&input.scale)),
+                        mins,
+                        sum,
+                    )
+                }
             }
         }
     }
@@ -152,6 +172,9 @@ unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m256i {
     // SAFETY: the caller's contract.
     unsafe {
         match const { B::SCHEME.planes() } {
+            (only, None) if B::SCHEME.is_curved => {
+                _mm256_shuffle_epi8(cast([CURVE; 2]), plane_bits(codes, only, step))
+            }
             (only, None) => plane_bits(codes, only, step),
             (low, Some(high)) => {
                 _mm256_or_si256(plane_bits(codes, low, step), plane_bits(codes, high, step))
@@ -186,8 +209,16 @@ fn halves(bytes: &[u8]) -> __m256 {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn widen_bytes(bytes: &[u8]) -> __m256i {
-    _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i]))))
+fn times_bytes(scales: __m256, bytes: &[u8]) -> __m256 {
+    let eight = _mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i])));
+    _mm256_mul_ps(scales, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight)))
+}
+
+/// Two runs' 16-bit sums, each times its factor.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn weighted(sums: [__m256i; 2], factors: [__m256i; 2]) -> __m256i {
+    _mm256_add_epi32(_mm256_madd_epi16(sums[0], factors[0]), _mm256_madd_epi16(sums[1], factors[1]))
 }
 
 #[inline]

@@ -1,8 +1,8 @@
 //! Quantized weights times int8 activations.
 //!
 //! A panel is one vector wide. A group's codes are unpacked into eight registers once and used for
-//! every token of the tile. The dot product wants unsigned weights, so every format with a zero
-//! point is moved to a zero of 128, and each sum starts from the activations' correction.
+//! every token of the tile. The dot product wants unsigned weights, so every format without a
+//! minimum is moved to a zero of 128, and each sum starts from the activations' correction.
 
 use std::arch::x86_64::*;
 use std::hint::black_box;
@@ -10,7 +10,7 @@ use std::hint::black_box;
 use bytemuck::{Zeroable, cast, cast_mut, pod_read_unaligned};
 
 use super::Zmm;
-use crate::blocks::{Block, GROUP, Scales};
+use crate::blocks::{Block, CURVE, GROUP, Scales};
 use crate::kernels::isa::Int8Group;
 use crate::kernels::lanes::panels::{Dots, Group, Sums};
 use crate::kernels::lanes::unrolled;
@@ -55,7 +55,7 @@ struct Weights {
     steps: [__m512i; STEPS],
     /// For each run.
     scales: [__m512; 2],
-    min: __m512,
+    mins: [__m512; 2],
 }
 
 impl Weights {
@@ -69,16 +69,27 @@ impl Weights {
             for (index, step) in weights.steps.iter_mut().enumerate() {
                 *step = unpack_step::<B>(codes, index);
             }
-            weights.scales[0] = halves(header);
+            let scale = halves(header);
+            let min = if B::SCHEME.has_min { halves(&header[SCALES_BYTES..]) } else { scale };
             match B::SCHEME.scales {
-                Scales::Flat => {}
-                Scales::Per32WithMin => {
-                    weights.scales[0] = times_bytes(halves(header), runs);
-                    weights.min = times_bytes(halves(&header[SCALES_BYTES..]), &runs[PANEL_ROWS..]);
+                Scales::Flat => (weights.scales[0], weights.mins[0]) = (scale, min),
+                Scales::Per32 => {
+                    weights.scales[0] = times(scale, widened(runs));
+                    if B::SCHEME.has_min {
+                        weights.mins[0] = times(min, widened(&runs[PANEL_ROWS..]));
+                    }
                 }
                 Scales::Per16 => {
-                    weights.scales[0] = times_bytes(halves(header), runs);
-                    weights.scales[1] = times_bytes(halves(header), &runs[PANEL_ROWS..]);
+                    unrolled!(run in [0, 1] {
+                        let mut bytes = widened(&runs[run * PANEL_ROWS..]);
+                        if B::SCHEME.has_min {
+                            let nibble = _mm512_set1_epi32(15);
+                            let high = _mm512_and_si512(_mm512_srli_epi32::<4>(bytes), nibble);
+                            weights.mins[run] = times(min, high);
+                            bytes = _mm512_and_si512(bytes, nibble);
+                        }
+                        weights.scales[run] = times(scale, bytes);
+                    });
                 }
             }
         }
@@ -117,12 +128,7 @@ unsafe fn add_run<B: Block, const PANELS: usize, const N: usize>(
     unsafe {
         let mut totals = [[_mm512_setzero_si512(); PANELS]; N];
         for (totals, input) in totals.iter_mut().zip(input) {
-            let correction = match (runs, run) {
-                _ if scheme.zero == 0 && scheme.bits < 8 => 0,
-                (1, _) => input.correction,
-                (_, 0) => input.first_correction,
-                _ => input.correction.wrapping_sub(input.first_correction),
-            };
+            let correction = if scheme.has_min { 0 } else { correction::<B>(input, run) };
             *totals = [_mm512_set1_epi32(correction); PANELS];
         }
         unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -140,8 +146,12 @@ unsafe fn add_run<B: Block, const PANELS: usize, const N: usize>(
                 let sum: &mut __m512 = cast_mut(sum);
                 let scale = _mm512_mul_ps(weights.scales[run], _mm512_set1_ps(input.scale));
                 *sum = _mm512_fmadd_ps(_mm512_cvtepi32_ps(total), scale, *sum);
-                if scheme.scales == Scales::Per32WithMin {
-                    *sum = _mm512_fnmadd_ps(weights.min, _mm512_set1_ps(input.sum), *sum);
+                if scheme.has_min {
+                    let run_sum = match runs {
+                        1 => input.sum,
+                        _ => (correction::<B>(input, run) / -128) as f32 * input.scale,
+                    };
+                    *sum = _mm512_fnmadd_ps(weights.mins[run], _mm512_set1_ps(run_sum), *sum);
                 }
             }
         }
@@ -161,7 +171,11 @@ unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m512i {
             }
         };
         match B::SCHEME.zero {
-            0 if B::SCHEME.bits < 8 => code,
+            _ if B::SCHEME.has_min => code,
+            _ if B::SCHEME.is_curved => _mm512_shuffle_epi8(
+                _mm512_xor_si512(cast([CURVE; 4]), _mm512_set1_epi8(i8::MIN)),
+                code,
+            ),
             zero => _mm512_add_epi8(code, _mm512_set1_epi8(i8::MIN.wrapping_sub(zero))),
         }
     }
@@ -178,6 +192,16 @@ unsafe fn plane_bits(codes: &[u8], plane: Plane, step: usize) -> __m512i {
         let distance = _mm512_set1_epi32(plane.low_bit.wrapping_sub(shift) as i32);
         let mask = _mm512_set1_epi8((plane.mask() << plane.low_bit) as i8);
         _mm512_and_si512(_mm512_rolv_epi32(packed, distance), mask)
+    }
+}
+
+/// −128 times the sum of a run's activations.
+#[inline(always)]
+fn correction<B: Block>(input: &Int8Group, run: usize) -> i32 {
+    match (B::SCHEME.scales, run) {
+        (Scales::Per16, 0) => input.first_correction,
+        (Scales::Per16, _) => input.correction.wrapping_sub(input.first_correction),
+        _ => input.correction,
     }
 }
 
@@ -203,8 +227,13 @@ fn halves(bytes: &[u8]) -> __m512 {
 
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn times_bytes(scales: __m512, bytes: &[u8]) -> __m512 {
-    let factors = _mm512_cvtepi8_epi32(pod_read_unaligned(&bytes[..PANEL_ROWS]));
+fn widened(bytes: &[u8]) -> __m512i {
+    _mm512_cvtepi8_epi32(pod_read_unaligned(&bytes[..PANEL_ROWS]))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn times(scales: __m512, factors: __m512i) -> __m512 {
     _mm512_mul_ps(scales, _mm512_cvtepi32_ps(factors))
 }
 

@@ -184,7 +184,15 @@ macro_rules! vector_kernels {
             }
 
             fn swiglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
-                $crate::kernels::lanes::rows::swiglu(lanes, gate, up, out);
+                $crate::kernels::lanes::rows::gated::<_, false>(lanes, gate, up, out);
+            }
+
+            fn geglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
+                $crate::kernels::lanes::rows::gated::<_, true>(lanes, gate, up, out);
+            }
+
+            fn soft_cap(values: &mut [f32], cap: f32) {
+                $crate::kernels::lanes::rows::soft_cap(lanes, values, cap);
             }
 
             fn read_through(bytes: &[u8]) -> f32 {

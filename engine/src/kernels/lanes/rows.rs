@@ -1,7 +1,9 @@
 //! Operations on one token's row: normalisation and the exponentials.
 
 use super::Lanes;
-use crate::kernels::scalar::inverse_rms;
+use crate::kernels::scalar::{GELU, inverse_rms};
+
+const FLOOR: f32 = -64.0;
 
 /// The compiler vectorises this one.
 #[inline(always)]
@@ -26,22 +28,47 @@ pub fn rms_norm(_: impl Lanes, input: &[f32], weight: &[f32], epsilon: f32, out:
 }
 
 #[inline(always)]
-pub fn swiglu<L: Lanes>(lanes: L, gate: &[f32], up: &[f32], out: &mut [f32]) {
+pub fn gated<L: Lanes, const IS_GELU: bool>(lanes: L, gate: &[f32], up: &[f32], out: &mut [f32]) {
     let whole = out.len() - out.len() % L::COUNT;
     let inputs = gate.chunks_exact(L::COUNT).zip(up.chunks_exact(L::COUNT));
     for (out, (gate, up)) in out.chunks_exact_mut(L::COUNT).zip(inputs) {
-        lanes.store(lanes.mul(silu(lanes, lanes.load(gate)), lanes.load(up)), out);
+        lanes
+            .store(lanes.mul(activate::<L, IS_GELU>(lanes, lanes.load(gate)), lanes.load(up)), out);
     }
     if whole < out.len() {
-        let gate = silu(lanes, lanes.load_padded(&gate[whole..], 0.0));
+        let gate = activate::<L, IS_GELU>(lanes, lanes.load_padded(&gate[whole..], 0.0));
         lanes.store(lanes.mul(gate, lanes.load_padded(&up[whole..], 0.0)), &mut out[whole..]);
     }
 }
 
 #[inline(always)]
-fn silu<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
-    let decay = exp(lanes, lanes.min(lanes.splat(88.0), lanes.mul(x, lanes.splat(-1.0))));
+fn activate<L: Lanes, const IS_GELU: bool>(lanes: L, x: L::Vector) -> L::Vector {
+    let slope = match IS_GELU {
+        true => lanes.mul_add(lanes.mul(x, x), lanes.splat(-GELU[1]), lanes.splat(-GELU[0])),
+        false => lanes.splat(-1.0),
+    };
+    let decay = exp(lanes, lanes.min(lanes.splat(88.0), lanes.mul(x, slope)));
     lanes.div(x, lanes.add(lanes.splat(1.0), decay))
+}
+
+#[inline(always)]
+pub fn soft_cap<L: Lanes>(lanes: L, values: &mut [f32], cap: f32) {
+    let (whole, rest) = values.split_at_mut(values.len() - values.len() % L::COUNT);
+    for values in whole.chunks_exact_mut(L::COUNT) {
+        lanes.store(capped(lanes, lanes.load(values), cap), values);
+    }
+    if !rest.is_empty() {
+        lanes.store(capped(lanes, lanes.load_padded(rest, 0.0), cap), rest);
+    }
+}
+
+/// `tanh(y)` is `m / (m + 2)` for `m = e^2y − 1`, which is found without cancellation.
+#[inline(always)]
+fn capped<L: Lanes>(lanes: L, x: L::Vector, cap: f32) -> L::Vector {
+    let doubled = lanes.min(lanes.splat(40.0), lanes.mul(x, lanes.splat(2.0 / cap)));
+    let (power, rest, series) = exp_parts(lanes, doubled);
+    let m = lanes.mul_add(power, lanes.mul(series, rest), lanes.add(power, lanes.splat(-1.0)));
+    lanes.mul(lanes.splat(cap), lanes.div(m, lanes.add(m, lanes.splat(2.0))))
 }
 
 #[inline(always)]
@@ -76,13 +103,19 @@ pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
 /// subnormal, which some CPUs take a hundred times longer over.
 #[inline(always)]
 fn exp<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
-    const FLOOR: f32 = -64.0;
+    let (power, rest, series) = exp_parts(lanes, x);
+    lanes.zero_below(lanes.mul(lanes.mul_add(series, rest, lanes.splat(1.0)), power), x, FLOOR)
+}
+
+/// `(power, rest, series)` such that `e^x = power × (1 + rest × series)`.
+#[inline(always)]
+fn exp_parts<L: Lanes>(lanes: L, x: L::Vector) -> (L::Vector, L::Vector, L::Vector) {
     // Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // ln 2 in two parts, so that `x − n ln 2` loses nothing.
     const LN_2_HIGH: f32 = std::f32::consts::LN_2;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    const TAYLOR: [f32; 6] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0];
     let bounded = lanes.max(lanes.splat(FLOOR), x);
     let biased =
         lanes.mul_add(bounded, lanes.splat(std::f32::consts::LOG2_E), lanes.splat(ROUNDER));
@@ -93,5 +126,5 @@ fn exp<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
     for coefficient in TAYLOR {
         series = lanes.mul_add(series, rest, lanes.splat(coefficient));
     }
-    lanes.zero_below(lanes.mul(series, lanes.low_bits_to_exponent(biased)), x, FLOOR)
+    (lanes.low_bits_to_exponent(biased), rest, series)
 }

@@ -20,8 +20,8 @@ fn in_run<B: Block>(step: usize, run: usize) -> bool {
 
 /// Widening multiplies into 16-bit lanes, for Cortex-A53 and A72.
 ///
-/// Two lanes of a row together hold a whole run of short codes: at most 16 × 16 × 127, or
-/// 8 × 32 × 127. A lane holds only two products of 8-bit codes.
+/// A lane holds its share of a whole run of short codes, and for most formats so do two lanes
+/// added. It holds only two products of 8-bit levels.
 #[derive(Clone, Copy)]
 pub struct Plain;
 
@@ -34,7 +34,7 @@ impl Products for Plain {
         run: usize,
     ) -> [int32x4_t; 2] {
         let (mut narrow, mut wide) = ([[int16x8_t::zeroed(); 2]; 2], [[int32x4_t::zeroed(); 2]; 2]);
-        let narrow_steps = if B::SCHEME.bits == 8 { 2 } else { B::SCHEME.run_len() / 4 };
+        let narrow_steps = if B::SCHEME.fills_a_byte() { 2 } else { B::SCHEME.run_len() / 4 };
         // SAFETY: every 64-bit ARM CPU has NEON.
         unsafe {
             unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -44,7 +44,7 @@ impl Products for Plain {
                         let is_first = step.is_multiple_of(narrow_steps);
                         let so_far = (!is_first).then_some(narrow[vector]);
                         narrow[vector] = widening_products(so_far, rows[vector].steps[step], four);
-                        if B::SCHEME.bits == 8 && !is_first {
+                        if B::SCHEME.fills_a_byte() && !is_first {
                             let ([low, high], [wide_low, wide_high]) = (narrow[vector], wide[vector]);
                             wide[vector] = [vpadalq_s16(wide_low, low), vpadalq_s16(wide_high, high)];
                         }
@@ -53,9 +53,13 @@ impl Products for Plain {
             });
             let mut products = [correction::<B>(input, run); 2];
             unrolled!(vector in [0, 1] {
-                products[vector] = match B::SCHEME.bits {
-                    8 => vpaddq_s32(wide[vector][0], wide[vector][1]),
-                    _ => vpadalq_s16(products[vector], vpaddq_s16(narrow[vector][0], narrow[vector][1])),
+                let [low, high] = narrow[vector];
+                products[vector] = if B::SCHEME.fills_a_byte() {
+                    vpaddq_s32(wide[vector][0], wide[vector][1])
+                } else if B::SCHEME.has_short_sums() {
+                    vpadalq_s16(products[vector], vpaddq_s16(low, high))
+                } else {
+                    vaddq_s32(products[vector], vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)))
                 };
             });
             products

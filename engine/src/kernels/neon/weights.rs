@@ -5,7 +5,7 @@ use std::arch::aarch64::*;
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::vector::widen_halves;
-use crate::blocks::{Block, Scales};
+use crate::blocks::{Block, CURVE, Scales};
 use crate::kernels::isa::Int8Group;
 use crate::kernels::lanes::panels::Group;
 use crate::kernels::lanes::unrolled;
@@ -20,7 +20,7 @@ pub struct Weights {
     pub steps: [int8x16_t; STEPS],
     /// For each run.
     scales: [float32x4_t; 2],
-    min: float32x4_t,
+    mins: [float32x4_t; 2],
 }
 
 impl Weights {
@@ -31,16 +31,25 @@ impl Weights {
             weights.steps[step] = unpack_step::<B>(&codes[4 * first_row..], step);
         });
         let scale = halves(&header[2 * first_row..]);
+        let min =
+            if B::SCHEME.has_min { halves(&header[SCALES_BYTES + 2 * first_row..]) } else { scale };
         match B::SCHEME.scales {
-            Scales::Flat => weights.scales[0] = scale,
-            Scales::Per32WithMin => {
-                let min_scale = halves(&header[SCALES_BYTES + 2 * first_row..]);
-                weights.scales[0] = times_bytes(scale, &runs[first_row..]);
-                weights.min = times_bytes(min_scale, &runs[PANEL_ROWS + first_row..]);
+            Scales::Flat => (weights.scales[0], weights.mins[0]) = (scale, min),
+            Scales::Per32 => {
+                weights.scales[0] = times_bytes(scale, four_bytes(runs, first_row));
+                if B::SCHEME.has_min {
+                    weights.mins[0] = times_bytes(min, four_bytes(runs, PANEL_ROWS + first_row));
+                }
             }
             Scales::Per16 => {
-                weights.scales[0] = times_bytes(scale, &runs[first_row..]);
-                weights.scales[1] = times_bytes(scale, &runs[PANEL_ROWS + first_row..]);
+                unrolled!(run in [0, 1] {
+                    let mut bytes = four_bytes(runs, run * PANEL_ROWS + first_row);
+                    if B::SCHEME.has_min {
+                        weights.mins[run] = times_bytes(min, bytes >> 4 & 0x0f0f_0f0f);
+                        bytes &= 0x0f0f_0f0f;
+                    }
+                    weights.scales[run] = times_bytes(scale, bytes);
+                });
             }
         }
         weights
@@ -59,8 +68,12 @@ impl Weights {
         unsafe {
             let scale = vmulq_n_f32(self.scales[run], input.scale);
             *sum = vfmaq_f32(*sum, vcvtq_f32_s32(products), scale);
-            if B::SCHEME.scales == Scales::Per32WithMin {
-                *sum = vfmsq_n_f32(*sum, self.min, input.sum);
+            if B::SCHEME.has_min {
+                let run_sum = match B::SCHEME.scales {
+                    Scales::Per16 => code_sum::<B>(input, run) as f32 * input.scale,
+                    _ => input.sum,
+                };
+                *sum = vfmsq_n_f32(*sum, self.mins[run], run_sum);
             }
         }
     }
@@ -69,13 +82,18 @@ impl Weights {
 /// What a run's products start from, to take off a zero point that the codes still have.
 #[inline(always)]
 pub fn correction<B: Block>(input: &Int8Group, run: usize) -> int32x4_t {
-    let codes = match (B::SCHEME.scales, run) {
-        _ if const { B::SCHEME.planes().1.is_some() } => 0,
+    let codes =
+        if const { B::SCHEME.planes().1.is_some() } { 0 } else { code_sum::<B>(input, run) };
+    cast([codes.wrapping_mul(-i32::from(B::SCHEME.zero)); ROWS])
+}
+
+#[inline(always)]
+fn code_sum<B: Block>(input: &Int8Group, run: usize) -> i32 {
+    match (B::SCHEME.scales, run) {
         (Scales::Per16, 0) => input.first_correction,
         (Scales::Per16, _) => input.correction.wrapping_sub(input.first_correction),
         _ => input.correction,
-    };
-    cast([codes.wrapping_mul(-i32::from(B::SCHEME.zero)); ROWS])
+    }
 }
 
 #[inline(always)]
@@ -85,20 +103,24 @@ fn unpack_step<B: Block>(codes: &[u8], step: usize) -> int8x16_t {
     // SAFETY: every 64-bit ARM CPU has NEON.
     unsafe {
         let Some(high) = high else {
-            let moved = vshlq_u8(packed, vdupq_n_s8(-shift));
-            return cast(vandq_u8(moved, vdupq_n_u8(low.mask())));
+            let code = vandq_u8(vshlq_u8(packed, vdupq_n_s8(-shift)), vdupq_n_u8(low.mask()));
+            return if B::SCHEME.is_curved { vqtbl1q_s8(cast(CURVE), code) } else { cast(code) };
         };
-        debug_assert!(low.width == 4 && B::SCHEME.zero == 1 << (B::SCHEME.bits - 1));
         // With its top bit flipped and sign-extended, a code has lost its zero point.
         let (high_bytes, high_shift) = plane_bytes(codes, high, step);
-        let top = if high.width == 1 {
+        let top = if B::SCHEME.has_min {
+            vandq_u8(vshlq_u8(high_bytes, vdupq_n_s8(4 - high_shift)), vdupq_n_u8(0x10))
+        } else if high.width == 1 {
             spread_bit(vmvnq_u8(high_bytes), vdupq_n_u8(1 << high_shift))
         } else {
             let flipped = cast(veorq_u8(high_bytes, vdupq_n_u8(0b1010_1010)));
             cast(vshrq_n_s8::<2>(vshlq_s8(flipped, vdupq_n_s8(6 - high_shift))))
         };
         cast(match shift {
-            0 if high.width == 1 => vsliq_n_u8::<4>(packed, top),
+            _ if low.width == 2 => {
+                vbslq_u8(vdupq_n_u8(3), vshlq_u8(packed, vdupq_n_s8(-shift)), top)
+            }
+            0 if high.width == 1 && !B::SCHEME.has_min => vsliq_n_u8::<4>(packed, top),
             0 => vbslq_u8(vdupq_n_u8(0x0f), packed, top),
             _ => vsriq_n_u8::<4>(top, packed),
         })
@@ -131,8 +153,13 @@ fn halves(bytes: &[u8]) -> float32x4_t {
 }
 
 #[inline(always)]
-fn times_bytes(scales: float32x4_t, bytes: &[u8]) -> float32x4_t {
-    let four = cast([pod_read_unaligned::<u32>(&bytes[..ROWS]); 2]);
+fn four_bytes(bytes: &[u8], at: usize) -> u32 {
+    pod_read_unaligned(&bytes[at..][..ROWS])
+}
+
+#[inline(always)]
+fn times_bytes(scales: float32x4_t, bytes: u32) -> float32x4_t {
+    let four = cast([bytes; 2]);
     // SAFETY: every 64-bit ARM CPU has NEON.
     unsafe { vmulq_f32(scales, vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(four))))) }
 }

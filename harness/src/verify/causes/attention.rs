@@ -48,12 +48,33 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Attention) -> Vec<
         ("hidden size over the heads", config.hidden_size / config.heads),
     ] {
         let text = format!(
-            "the attention scale comes from the {name}, {size}, instead of the head size, {}",
-            right.dim
+            "the attention scale comes from the {name}, {size}, instead of {}",
+            tidy(right.scale.powi(-2), 5)
         );
         all.push(changed(&text, &|it| it.scale = (size as f64).sqrt().recip()));
     }
-    for cap in [30.0, 50.0] {
+    let usual = (right.dim as f64).sqrt().recip();
+    if (right.scale / usual - 1.0).abs() > 1e-6 {
+        let text = format!(
+            "the attention scale comes from the head size, {}, instead of the model's own setting",
+            right.dim
+        );
+        all.push(changed(&text, &|it| it.scale = usual));
+    }
+    if right.score_cap.is_some() {
+        all.push(changed("the scores are not soft-capped", &|it| it.score_cap = None));
+    }
+    if right.window < usize::MAX {
+        all.push(changed("the sliding window is one token too wide", &|it| it.window += 1));
+        all.push(changed("the sliding window is one token too narrow", &|it| it.window -= 1));
+        all.push(changed("this layer's sliding window is not applied", &|it| {
+            it.window = usize::MAX
+        }));
+    } else if let Some(window) = &config.window {
+        let text = "the sliding window is applied in this layer, which has none";
+        all.push(changed(text, &|it| it.window = window.tokens));
+    }
+    for cap in [30.0, 50.0].into_iter().chain(config.logit_cap.map(f64::from)) {
         all.push(changed(&format!("the scores are soft-capped at {cap}"), &|it| {
             it.score_cap = Some(cap)
         }));

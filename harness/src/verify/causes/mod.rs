@@ -7,6 +7,7 @@ mod attention;
 mod generic;
 pub mod layouts;
 mod location;
+mod misreadings;
 mod pointwise;
 mod projection;
 mod rotation;
@@ -93,7 +94,7 @@ impl<'a> Evidence<'a> {
 
     fn hypotheses(&self) -> Vec<Hypothesis<'a>> {
         let mut all = match &self.site.operation {
-            Operation::Lookup(table) => pointwise::for_lookup(self, table),
+            Operation::Lookup(table, scale) => pointwise::for_lookup(self, table, *scale),
             Operation::Norm(norm) => pointwise::for_norm(self, norm),
             Operation::Gate(activation) => pointwise::for_gate(self, *activation),
             Operation::Add(_) => pointwise::for_sum(self),

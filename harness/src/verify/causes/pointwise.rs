@@ -5,25 +5,32 @@ use tokscope_engine::{Hook, Point, Tensor};
 use super::{Evidence, Freedom, Hypothesis, best_factor, tidy};
 use crate::verify::graph;
 use crate::verify::oracle::pointwise::{Activation, Norm};
-use crate::verify::oracle::{Operation, vector_of};
+use crate::verify::oracle::rounding::Rounding;
+use crate::verify::oracle::{Operation, Site, vector_of};
 
-pub(super) fn for_lookup<'a>(evidence: &Evidence<'a>, table: &'a Tensor) -> Vec<Hypothesis<'a>> {
+pub(super) fn for_lookup<'a>(
+    evidence: &Evidence<'a>,
+    table: &'a Tensor,
+    scale: f64,
+) -> Vec<Hypothesis<'a>> {
     let root = (table.columns() as f64).sqrt();
-    let mut all = vec![
-        evidence.followed_by(
+    let scaled = |text: &str, scale| evidence.changed(text, Operation::Lookup(table, scale));
+    let mut all = vec![match scale {
+        1.0 => scaled(
             "the embedding is scaled by the square root of the hidden size, as Gemma's is",
-            move |rows| rows * root,
+            root,
         ),
-        evidence.followed_by(
-            "the embedding is not scaled by the square root of the hidden size",
-            move |rows| rows / root,
-        ),
-    ];
+        _ => scaled("the embedding is not scaled by the square root of the hidden size", 1.0),
+    }];
+    if scale != 1.0 {
+        all.push(scaled("the embedding is scaled twice", scale * scale));
+        all.push(scaled("the embedding's scale is rounded to bf16", Rounding::BF16.value(scale)));
+    }
     if let Some(output) = evidence.site.model.weight(Hook::LOGITS) {
-        all.push(
-            evidence
-                .changed("the output matrix is used for the embedding", Operation::Lookup(output)),
-        );
+        all.push(evidence.changed(
+            "the output matrix is used for the embedding",
+            Operation::Lookup(output, scale),
+        ));
     }
     all
 }
@@ -50,14 +57,28 @@ pub(super) fn for_norm<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypothes
     ];
     let (model, hook) = (evidence.site.model, evidence.site.hook);
     let layer = hook.layer().unwrap_or(model.config().layers);
+    let is_of_heads = matches!(hook.point(), Point::QNorm | Point::KNorm);
+    if is_of_heads {
+        all.push(changed(
+            "the norm spans all heads together, not each alone",
+            Norm { span: usize::MAX, ..norm.clone() },
+        ));
+    }
+    let points = match is_of_heads {
+        true => &[Point::QNorm, Point::KNorm][..],
+        false => &[Point::AttnNorm, Point::AttnOutNorm, Point::FfnNorm, Point::FfnOutNorm],
+    };
     let nearby = (layer.saturating_sub(1)..=layer + 1)
-        .flat_map(|layer| [Point::AttnNorm.at(layer), Point::FfnNorm.at(layer)]);
+        .flat_map(|layer| points.iter().map(move |point| point.at(layer)));
     for (other, weight) in nearby
         .filter(|&other| other != hook)
         .filter_map(|other| Some((other, model.weight(other)?)))
     {
         all.push(weighted(&format!("the weights of {other} are used"), vector_of(weight)));
     }
+    let input = evidence.site.inputs[0];
+    let skipped = Site { inputs: vec![input; 2], ..evidence.site.with(Operation::Add([1.0, 0.0])) };
+    all.push(Hypothesis { site: skipped, ..changed("the norm is left out", norm.clone()) });
     let epsilon = fitted_epsilon(evidence, norm);
     if epsilon > 1e-3 * norm.epsilon {
         let text = format!(
@@ -74,8 +95,11 @@ pub(super) fn for_norm<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypothes
 fn fitted_epsilon(evidence: &Evidence<'_>, norm: &Norm) -> f64 {
     let input = evidence.site.input(0, evidence.tokens);
     let (mut sum, mut total) = (0.0, 0.0);
-    for (index, row) in input.rows().into_iter().enumerate() {
-        let (healthy, observed) = (evidence.healthy.row(index), evidence.observed.row(index));
+    let [input, healthy, observed] =
+        [&input, &evidence.healthy, evidence.observed].map(|rows| rows.flatten());
+    let [inputs, healthy, observed] =
+        [&input, &healthy, &observed].map(|all| all.exact_chunks(norm.span).into_iter());
+    for ((row, healthy), observed) in inputs.zip(healthy).zip(observed) {
         let (mean_square, ratio) =
             (row.dot(&row) / row.len() as f64, healthy.dot(&observed) / healthy.dot(&healthy));
         let weight = (mean_square + norm.epsilon).powi(-2);
@@ -124,7 +148,7 @@ pub(super) fn for_sum<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
     let layer_input = graph::inputs(site.model.config(), Point::AttnNorm.at(layer))[0];
     let normed =
         if site.hook.point() == Point::ResidMid { Point::AttnNorm } else { Point::FfnNorm };
-    vec![
+    let mut all = vec![
         evidence.changed("the residual stream is not added", Operation::Add([0.0, 1.0])),
         evidence.changed("the block's output is not added", Operation::Add([1.0, 0.0])),
         evidence.changed(scaled, Operation::Add([1.0, factor])).fitted(Freedom::OneNumber),
@@ -136,5 +160,15 @@ pub(super) fn for_sum<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
             "the residual is the layer's input, without attention's output",
             vec![layer_input, site.inputs[1]],
         ),
-    ]
+    ];
+    if site.model.config().has(Point::AttnOutNorm) {
+        let plain = graph::inputs(site.model.config(), site.inputs[1])[0];
+        all.push(
+            evidence.fed_by(
+                "the block's output is added without its norm",
+                vec![site.inputs[0], plain],
+            ),
+        );
+    }
+    all
 }

@@ -1,11 +1,12 @@
 //! Hypotheses about a matrix product.
 
 use ndarray::Axis;
-use tokscope_engine::{DType, Hook, Point};
+use tokscope_engine::{Hook, Point};
 
+use super::misreadings::misreadings;
 use super::{Evidence, Hypothesis, layouts};
 use crate::verify::oracle::Operation;
-use crate::verify::oracle::projection::{Misreading, Projection};
+use crate::verify::oracle::projection::Projection;
 use crate::verify::oracle::rounding::Rounding;
 
 pub(super) fn hypotheses<'a>(
@@ -20,6 +21,13 @@ pub(super) fn hypotheses<'a>(
     if let Some(bias) = &right.bias {
         all.push(changed("the bias is dropped", &|it| it.bias = None));
         all.push(changed("the bias is added twice", &|it| it.bias = Some(bias * 2.0)));
+    }
+    if right.cap.is_some() {
+        all.push(changed("the logits are not soft-capped", &|it| it.cap = None));
+        let text = "the logits are soft-capped with attention's cap";
+        all.extend(
+            model.config().score_cap.map(|cap| changed(text, &|it| it.cap = Some(cap.into()))),
+        );
     }
     for (text, order) in layouts::wrong_orders(model.config(), hook) {
         all.push(evidence.followed_by(text, move |rows| rows.select(Axis(1), &order)));
@@ -40,8 +48,10 @@ pub(super) fn hypotheses<'a>(
             }
             _ => format!("the weights of {other} are used"),
         };
-        let swapped = Projection::new(found, model.bias(other))
-            .but(|it| (it.rounding, it.ties_in_doubt) = (right.rounding, right.ties_in_doubt));
+        let swapped = Projection::new(found, model.bias(other)).but(|it| {
+            (it.rounding, it.ties_in_doubt, it.cap) =
+                (right.rounding, right.ties_in_doubt, right.cap)
+        });
         all.push(evidence.changed(text, Operation::Project(swapped)));
     }
     // A loop that stops short: at the last whole vector or block, or one before it.
@@ -87,50 +97,4 @@ fn look_alikes(hook: Hook) -> Vec<Hook> {
     let layers =
         [Some(layer + 1), layer.checked_sub(1), (layer > 1).then_some(0)].into_iter().flatten();
     layers.map(|layer| hook.point().at(layer)).chain([sibling.at(layer)]).collect()
-}
-
-fn misreadings(dtype: DType) -> Vec<(&'static str, Misreading)> {
-    fn top_bits(block: &mut [u8], change: fn(u32) -> u32) {
-        let bits = change(u32::from_le_bytes([block[2], block[3], block[4], block[5]]));
-        block[2..6].copy_from_slice(&bits.to_le_bytes());
-    }
-    fn swap_nibbles(bytes: &mut [u8]) {
-        bytes.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
-    }
-    fn nibbles_as_neighbours(bytes: &mut [u8]) {
-        let code = |i: usize| bytes[i / 2] >> (i % 2 * 4) & 15;
-        let reordered: [u8; 16] = std::array::from_fn(|i| code(i) | code(i + 16) << 4);
-        bytes.copy_from_slice(&reordered);
-    }
-    const SWAPPED: &str = "the two nibbles of each byte of weights are swapped";
-    const NEIGHBOURS: &str = "the two nibbles of a byte are taken for neighbouring weights";
-    const OFF_BY_ONE: &str = "the high bit of each Q5_0 weight is read one place off";
-    match dtype {
-        DType::Q4_0 => vec![
-            (SWAPPED, |block| swap_nibbles(&mut block[2..])),
-            (NEIGHBOURS, |block| nibbles_as_neighbours(&mut block[2..])),
-        ],
-        DType::Q5_0 => vec![
-            (SWAPPED, |block| swap_nibbles(&mut block[6..])),
-            (OFF_BY_ONE, |block| top_bits(block, |bits| bits >> 1)),
-            (OFF_BY_ONE, |block| top_bits(block, |bits| bits << 1)),
-            ("the high bit of each Q5_0 weight is lost", |block| top_bits(block, |_| 0)),
-        ],
-        DType::Q4_K => vec![
-            (SWAPPED, |block| swap_nibbles(&mut block[16..])),
-            ("the Q4_K scales are unpacked without their top two bits", |block| {
-                block[4..12].iter_mut().for_each(|byte| *byte &= 63)
-            }),
-            (
-                "the Q4_K scales, but not the minimums, are unpacked without their top two bits",
-                |block| block[4..8].iter_mut().for_each(|byte| *byte &= 63),
-            ),
-            ("the Q4_K minimums are left out", |block| block[2..4].fill(0)),
-        ],
-        DType::Q6_K => vec![
-            (SWAPPED, |block| swap_nibbles(&mut block[..128])),
-            ("the top two bits of each Q6_K weight are lost", |block| block[128..192].fill(0)),
-        ],
-        _ => Vec::new(),
-    }
 }

@@ -2,9 +2,11 @@
 
 use std::f64::consts::TAU;
 
+use tokscope_engine::{Point, RopeScaling};
+
 use super::{Evidence, Freedom, Hypothesis, tidy};
 use crate::verify::oracle::Operation;
-use crate::verify::oracle::rotation::{Rotation, frequencies};
+use crate::verify::oracle::rotation::{Rotation, frequencies, rope_at, scaled_frequencies};
 use crate::verify::oracle::rounding::Rounding;
 
 pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a>> {
@@ -15,8 +17,8 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
     };
     let scaled =
         |factor: f64| right.frequencies.iter().map(|frequency| frequency * factor).collect();
-    let (base, pairs) =
-        (f64::from(evidence.site.model.config().rope_base), right.frequencies.len());
+    let rope = rope_at(evidence.site.model.config(), evidence.site.hook.layer().unwrap_or(0));
+    let (base, pairs) = (f64::from(rope.base), right.frequencies.len());
     let mut all = vec![
         changed(
             "neighbouring channels are rotated instead of halves",
@@ -27,6 +29,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
         at("only the first half of each head is rotated", frequencies(base, pairs / 2)),
         at("only the first quarter of each head is rotated", frequencies(base, pairs / 4)),
     ];
+    all.extend(of_family(evidence, right));
     for position_offset in [-1.0, 1.0, 2.0] {
         all.push(changed(
             &format!("every position is off by {position_offset:+}"),
@@ -78,6 +81,69 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
             "the frequencies from pair {first} on are changed, as when RoPE scaling is applied on one side only"
         );
         all.push(at(&text, measured).fitted(Freedom::PerChannel));
+    }
+    all
+}
+
+/// Settings that only some models have, left out or mixed up.
+fn of_family<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a>> {
+    let (config, hook) = (evidence.site.model.config(), evidence.site.hook);
+    let (layer, reach) = (hook.layer().unwrap_or(0), evidence.site.values.sequence().reach());
+    let (rope, mut all) = (rope_at(config, layer), Vec::new());
+    let mut add = |text: &str, frequencies: Vec<f64>, amplitude: f64| {
+        if (&frequencies, amplitude) != (&right.frequencies, right.amplitude) {
+            let rotation = Rotation { frequencies, amplitude, ..right.clone() };
+            all.push(evidence.changed(text, Operation::Rotate(rotation)));
+        }
+    };
+    let (base, pairs) = (f64::from(rope.base), rope.channels / 2);
+    if rope.scaling != RopeScaling::None {
+        add("the model's RoPE scaling is not applied", frequencies(base, pairs), 1.0);
+        add("the attention factor of the RoPE scaling is left out", right.frequencies.clone(), 1.0);
+        add(
+            "the attention factor of the RoPE scaling is applied twice",
+            right.frequencies.clone(),
+            right.amplitude.powi(2),
+        );
+        add(
+            "LongRoPE's short factors are used for a long sequence",
+            scaled_frequencies(rope, 0),
+            right.amplitude,
+        );
+        add(
+            "LongRoPE's long factors are used for a short sequence",
+            scaled_frequencies(rope, usize::MAX),
+            right.amplitude,
+        );
+    }
+    if rope.channels < config.head_dim {
+        let text = format!("all of each head is rotated, not its first {} channels", rope.channels);
+        add(&text, frequencies(base, config.head_dim / 2), right.amplitude);
+    }
+    if let Some(window) = config.window.as_ref().filter(|window| window.rope != config.rope) {
+        let (other, kind) =
+            if *rope == config.rope { (&window.rope, "local") } else { (&config.rope, "global") };
+        let text = format!(
+            "the RoPE base of the {kind} layers, {}, is used in this one too",
+            tidy(other.base.into(), 6)
+        );
+        add(&text, frequencies(other.base.into(), pairs), 1.0);
+        add(&text, scaled_frequencies(other, reach), other.amplitude.into());
+        let mut mixed = other.clone();
+        mixed.base = rope.base;
+        if kind == "global" {
+            add(
+                "the RoPE scaling of the global layers is applied in a local one",
+                scaled_frequencies(&mixed, reach),
+                mixed.amplitude.into(),
+            );
+        }
+    }
+    if config.has(Point::QNorm) {
+        let plain = if hook.point() == Point::QRope { Point::Q } else { Point::K };
+        all.push(
+            evidence.fed_by("the heads are rotated without their norm", vec![plain.at(layer)]),
+        );
     }
     all
 }

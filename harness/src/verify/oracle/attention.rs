@@ -41,17 +41,17 @@ struct Head<'a> {
 }
 
 impl Attention {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, layer: usize) -> Self {
         Self {
             heads: config.heads,
             kv_heads: config.kv_heads,
             dim: config.head_dim,
-            scale: (config.head_dim as f64).sqrt().recip(),
+            scale: config.attention_scale.into(),
             tiled: false,
-            window: usize::MAX,
+            window: config.window_at(layer).map_or(usize::MAX, |window| window.tokens),
             lookahead: 0,
             lost: (0, 0..0),
-            score_cap: None,
+            score_cap: config.score_cap.map(f64::from),
             cache_rounding: Rounding::None,
             score_rounding: Rounding::None,
         }

@@ -78,7 +78,8 @@ impl<'a> Values<'a> {
 
 #[derive(Clone)]
 pub enum Operation<'a> {
-    Lookup(&'a Tensor),
+    /// The table, and the factor for its rows.
+    Lookup(&'a Tensor, f64),
     Norm(Norm),
     Project(Projection<'a>),
     Rotate(Rotation),
@@ -100,16 +101,25 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     pub fn new(model: &'a Model, hook: Hook, values: Values<'a>) -> Self {
-        let config = model.config();
+        let (config, layer) = (model.config(), hook.layer().unwrap_or(0));
         let operation = match (hook.point(), model.weight(hook)) {
-            (Point::Embed, Some(table)) => Operation::Lookup(table),
-            (Point::AttnNorm | Point::FfnNorm | Point::FinalNorm, Some(weight)) => {
+            (Point::Embed, Some(table)) => {
+                Operation::Lookup(table, config.embedding_scale().into())
+            }
+            (point, Some(weight)) if point.name().ends_with("_norm") => {
                 Operation::Norm(Norm::new(config, weight))
             }
-            (_, Some(weights)) => Operation::Project(Projection::new(weights, model.bias(hook))),
-            (Point::QRope | Point::KRope, _) => Operation::Rotate(Rotation::new(config)),
-            (Point::Attn, _) => Operation::Attend(Attention::new(config)),
-            (Point::FfnAct, _) => Operation::Gate(Activation::Silu),
+            (_, Some(weights)) => {
+                let cap = config.logit_cap.filter(|_| hook == Hook::LOGITS).map(f64::from);
+                Operation::Project(
+                    Projection::new(weights, model.bias(hook)).but(|it| it.cap = cap),
+                )
+            }
+            (Point::QRope | Point::KRope, _) => {
+                Operation::Rotate(Rotation::new(config, layer, values.sequence()))
+            }
+            (Point::Attn, _) => Operation::Attend(Attention::new(config, layer)),
+            (Point::FfnAct, _) => Operation::Gate(Activation::of(config)),
             _ => Operation::Add([1.0, 1.0]),
         };
         Self { model, hook, inputs: graph::inputs(config, hook), values, operation }
@@ -126,9 +136,9 @@ impl<'a> Site<'a> {
     pub fn evaluate(&self, tokens: &[usize]) -> Rows {
         let input = |index| self.input(index, tokens);
         match &self.operation {
-            Operation::Lookup(table) => {
+            Operation::Lookup(table, scale) => {
                 let ids = tokens.iter().map(|&token| self.values.sequence().tokens[token] as usize);
-                projection::matrix_rows(table, ids, None)
+                projection::matrix_rows(table, ids, None) * *scale
             }
             Operation::Norm(norm) => norm.apply(input(0)),
             Operation::Project(projection) => projection.apply(&input(0)),
@@ -145,14 +155,20 @@ impl<'a> Site<'a> {
     pub fn allowance(&self, tolerance: Tolerance, tokens: &[usize], output: &Rows) -> Vec<f64> {
         let input = |index| self.input(index, tokens);
         let allowed = match &self.operation {
-            Operation::Lookup(_) => tolerance.roundings(2.0, output),
+            Operation::Lookup(_, 1.0) => tolerance.roundings(2.0, output),
+            // The factor is rounded too, which moves every channel the same way.
+            Operation::Lookup(..) => {
+                tolerance.roundings(2.0, output) + tolerance::lengths(output) * tolerance.unit
+            }
             Operation::Norm(_) => Norm::allowance(tolerance, output),
             Operation::Project(projection) => projection.allowance(tolerance, &input(0), output),
             Operation::Rotate(rotation) => {
                 rotation.allowance(tolerance, &input(0), &self.positions(tokens))
             }
             Operation::Attend(attention) => attention.allowance(tolerance, self, tokens),
-            Operation::Gate(_) => Activation::allowance(tolerance, &input(0), &input(1), output),
+            Operation::Gate(activation) => {
+                activation.allowance(tolerance, &input(0), &input(1), output)
+            }
             Operation::Add(_) => [&input(0), &input(1), output]
                 .map(|rows| tolerance.roundings(1.0, rows))
                 .into_iter()

@@ -21,6 +21,8 @@ pub type Misreading = fn(&mut [u8]);
 pub struct Projection<'a> {
     pub weights: &'a Tensor,
     pub bias: Option<Array1<f64>>,
+    /// The result becomes `cap × tanh(result / cap)`.
+    pub cap: Option<f64>,
     pub rounding: Rounding,
     /// Whether the producer may break ties in its rounding differently from us.
     pub ties_in_doubt: bool,
@@ -57,6 +59,7 @@ impl<'a> Projection<'a> {
         Self {
             weights,
             bias: bias.map(vector_of),
+            cap: None,
             rounding: Rounding::None,
             ties_in_doubt: false,
             columns: weights.columns(),
@@ -77,15 +80,22 @@ impl<'a> Projection<'a> {
         let mut input = self.rounded(input);
         input.slice_axis_mut(Axis(1), (self.columns..).into()).fill(0.0);
         let product = self.multiply(&input);
-        match &self.bias {
+        let result = match &self.bias {
             Some(bias) => product + bias,
             None => product,
+        };
+        match self.cap {
+            Some(cap) => result.mapv_into(|value| cap * (value / cap).tanh()),
+            None => result,
         }
     }
 
     /// What rounding the input adds to the exact product.
     pub fn effect_of_rounding(&self, input: &Rows) -> Rows {
-        self.multiply(&(self.rounded(input) - input))
+        match self.cap {
+            Some(_) => self.apply(input) - self.but(|it| it.rounding = Rounding::None).apply(input),
+            None => self.multiply(&(self.rounded(input) - input)),
+        }
     }
 
     fn rounded(&self, input: &Rows) -> Rows {

@@ -1,11 +1,12 @@
 //! The rotary embedding.
 
 use ndarray::Array1;
-use tokscope_engine::Config;
+use tokscope_engine::{Config, Rope, RopeScaling};
 
 use super::Rows;
 use super::rounding::Rounding;
 use super::tolerance::{F32_UNIT, Tolerance};
+use crate::trace::Sequence;
 
 #[derive(Clone)]
 pub struct Rotation {
@@ -14,6 +15,7 @@ pub struct Rotation {
     pub frequencies: Vec<f64>,
     /// Channel `2i` turns with `2i + 1`, not `i` with `i + pairs`.
     pub neighbours: bool,
+    pub amplitude: f64,
     pub position_offset: f64,
     pub position_rounding: Rounding,
     pub angle_rounding: Rounding,
@@ -23,11 +25,52 @@ pub fn frequencies(base: f64, pairs: usize) -> Vec<f64> {
     (0..pairs).map(|pair| base.powf(-(pair as f64) / pairs as f64)).collect()
 }
 
+pub fn rope_at(config: &Config, layer: usize) -> &Rope {
+    config.window_at(layer).map_or(&config.rope, |window| &window.rope)
+}
+
+/// For a sequence that spans `reach` positions.
+pub fn scaled_frequencies(rope: &Rope, reach: usize) -> Vec<f64> {
+    let (base, pairs) = (f64::from(rope.base), rope.channels / 2);
+    let factor = |pair: usize| match &rope.scaling {
+        RopeScaling::Linear(factor) => f64::from(*factor).recip(),
+        RopeScaling::LongRope { original_context, long, .. } if reach > *original_context => {
+            f64::from(long[pair]).recip()
+        }
+        RopeScaling::Divided(each) | RopeScaling::LongRope { short: each, .. } => {
+            f64::from(each[pair]).recip()
+        }
+        &RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, truncate } => {
+            let turning = |turns: f32| {
+                pairs as f64
+                    * (original_context as f64 / std::f64::consts::TAU / f64::from(turns)).ln()
+                    / base.ln()
+            };
+            let (mut first, mut last) =
+                (turning(beta_fast).max(0.0), turning(beta_slow).min((2 * pairs - 1) as f64));
+            if truncate {
+                (first, last) = (first.floor(), last.ceil());
+            }
+            let slowed = ((pair as f64 - first) / if last == first { 1e-3 } else { last - first })
+                .clamp(0.0, 1.0);
+            1.0 - slowed + slowed / f64::from(factor)
+        }
+        _ => 1.0,
+    };
+    frequencies(base, pairs)
+        .into_iter()
+        .enumerate()
+        .map(|(pair, frequency)| frequency * factor(pair))
+        .collect()
+}
+
 impl Rotation {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, layer: usize, sequence: &Sequence) -> Self {
+        let rope = rope_at(config, layer);
         Self {
             head_dim: config.head_dim,
-            frequencies: frequencies(config.rope_base.into(), config.head_dim / 2),
+            frequencies: scaled_frequencies(rope, sequence.reach()),
+            amplitude: rope.amplitude.into(),
             neighbours: false,
             position_offset: 0.0,
             position_rounding: Rounding::None,
@@ -54,6 +97,7 @@ impl Rotation {
             let position = self.position_rounding.value(position + self.position_offset);
             for (pair, frequency) in self.frequencies.iter().enumerate() {
                 let (sin, cos) = self.angle_rounding.value(position * frequency).sin_cos();
+                let (sin, cos) = (sin * self.amplitude, cos * self.amplitude);
                 for (x, y) in self.channels(pair, row.len()) {
                     (row[x], row[y]) = (row[x] * cos - row[y] * sin, row[y] * cos + row[x] * sin);
                 }
@@ -76,6 +120,6 @@ impl Rotation {
             });
             squares.sum::<f64>().sqrt()
         });
-        tolerance.roundings(4.0, input) + Array1::from_iter(from_angles)
+        (tolerance.roundings(4.0, input) + Array1::from_iter(from_angles)) * self.amplitude.max(1.0)
     }
 }

@@ -18,6 +18,8 @@ pub struct Tolerance {
     pub attention_unit: f64,
     /// The relative error of one addition in attention's weighted sum.
     pub attention_sum_unit: f64,
+    /// The unit of a table that GELU is looked up in; 0 if it is computed.
+    pub gelu_table_unit: f64,
 }
 
 impl Tolerance {
@@ -40,6 +42,7 @@ impl Tolerance {
             },
             attention_unit: if uses_half_cache { unit.max(half) } else { unit },
             attention_sum_unit: if computed == Precision::LlamaCpp { half / 2.0 } else { F32_UNIT },
+            gelu_table_unit: if computed == Precision::LlamaCpp { half } else { 0.0 },
         }
     }
 

@@ -1,0 +1,119 @@
+//! The rotary embedding in `config.json`, in the spellings of transformers 4 and 5.
+
+use std::f64::consts::TAU;
+
+use super::gguf_rope::USUAL_BETAS;
+use super::json::Fields;
+use super::unimplemented;
+use crate::model::family::Family;
+use crate::model::rope::{Rope, RopeScaling};
+
+/// Those of the layers without a window, and of the layers with one.
+pub(super) fn read(fields: &Fields, family: Family, head_dim: usize) -> Result<[Rope; 2], String> {
+    let scaling = fields.object("rope_scaling")?.filter(|it| !it.0.is_empty());
+    let parameters = fields.object("rope_parameters")?.unwrap_or_default();
+    let reader = Reader { fields, family, head_dim };
+    if family != Family::Gemma3 {
+        let rope = reader.rope(&scaling.unwrap_or(parameters), "rope_theta")?;
+        return Ok([rope.clone(), rope]);
+    }
+    let mut global = parameters.object("full_attention")?.unwrap_or_default();
+    global.0.extend(scaling.unwrap_or_default().0);
+    let local = parameters.object("sliding_attention")?.unwrap_or_default();
+    let ropes = [reader.rope(&global, "rope_theta")?, reader.rope(&local, "rope_local_base_freq")?];
+    match parameters.0.iter().find(|(_, value)| !value.is_object() && !value.is_null()) {
+        Some((key, _)) => Err(format!(
+            "`rope_parameters` has `{key}`, expected one object for each kind of layer"
+        )),
+        None if ropes[1].scaling != RopeScaling::None => {
+            Err(unimplemented("rope_parameters", "scaled in sliding layers"))
+        }
+        None => Ok(ropes),
+    }
+}
+
+struct Reader<'a> {
+    fields: &'a Fields,
+    family: Family,
+    head_dim: usize,
+}
+
+impl Reader<'_> {
+    fn rope(&self, given: &Fields, base_key: &str) -> Result<Rope, String> {
+        if let Some((key, _)) = given
+            .0
+            .iter()
+            .find(|(key, value)| value.is_object() || UNIMPLEMENTED.contains(&key.as_str()))
+        {
+            return Err(unimplemented(key, "among the RoPE parameters"));
+        }
+        let base = given.number("rope_theta")?.or(self.fields.number(base_key)?).unwrap_or(1e4);
+        let share = given
+            .number("partial_rotary_factor")?
+            .or(self.fields.number("partial_rotary_factor")?);
+        let channels = match share {
+            Some(share) if self.family == Family::Phi3 => (self.head_dim as f64 * share) as usize,
+            Some(1.0) | None => self.head_dim,
+            Some(share) => return Err(unimplemented("partial_rotary_factor", share)),
+        };
+        let mut rope = Rope::plain(base as f32, channels);
+        rope.check(self.head_dim)?;
+
+        let context = self.fields.need("max_position_embeddings", Fields::count)?;
+        let original = |fields: &Fields| fields.count("original_max_position_embeddings");
+        let original_context = original(self.fields)?.or(original(given)?).unwrap_or(context);
+        let stretch = given.number("factor")?.unwrap_or(context as f64 / original_context as f64);
+        let need = |key| given.need(key, Fields::number);
+        let nonzero = |key| Ok::<_, String>(given.number(key)?.filter(|it| *it != 0.0));
+        let mut amplitude = |usual: f64| {
+            given.number("attention_factor").map(|it| rope.amplitude = it.unwrap_or(usual) as f32)
+        };
+        let scaling = match (
+            given.text("rope_type")?.or(given.text("type")?).unwrap_or("default"),
+            self.family,
+        ) {
+            ("default", _) => RopeScaling::None,
+            ("linear", _) if need("factor")? == 1.0 => RopeScaling::None,
+            ("linear", _) => RopeScaling::Linear(need("factor")? as f32),
+            ("llama3", _) => {
+                let (factor, low, high) =
+                    (need("factor")?, need("low_freq_factor")?, need("high_freq_factor")?);
+                let divisor = |pair: usize| {
+                    let turns = original_context as f64
+                        / TAU
+                        / base.powf((2 * pair) as f64 / channels as f64);
+                    let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                    ((1.0 - kept) / factor + kept).recip() as f32
+                };
+                RopeScaling::Divided((0..channels / 2).map(divisor).collect())
+            }
+            ("longrope", _) | ("su" | "yarn", Family::Phi3) => {
+                amplitude((1.0 + stretch.max(1.0).log(original_context as f64)).sqrt())?;
+                let [short, long] =
+                    ["short_factor", "long_factor"].map(|key| given.need(key, Fields::numbers));
+                RopeScaling::LongRope { original_context, short: short?, long: long? }
+            }
+            ("yarn", _) => {
+                let (above, below) =
+                    nonzero("mscale")?.zip(nonzero("mscale_all_dim")?).unwrap_or((1.0, 0.0));
+                amplitude(
+                    Rope::yarn_amplitude(stretch, above) / Rope::yarn_amplitude(stretch, below),
+                )?;
+                RopeScaling::Yarn {
+                    factor: stretch as f32,
+                    original_context,
+                    beta_fast: nonzero("beta_fast")?.map_or(USUAL_BETAS[0], |it| it as f32),
+                    beta_slow: nonzero("beta_slow")?.map_or(USUAL_BETAS[1], |it| it as f32),
+                    // transformers does not look for this inside Gemma 3's object for a kind of layer.
+                    truncate: self.family == Family::Gemma3
+                        || given.flag("truncate")?.unwrap_or(true),
+                }
+            }
+            (other, _) => return Err(unimplemented("rope_type", format!("{other:?}"))),
+        };
+        Ok(Rope { scaling, ..rope })
+    }
+}
+
+const UNIMPLEMENTED: [&str; 4] =
+    ["mrope_section", "llama_4_scaling_beta", "short_mscale", "long_mscale"];

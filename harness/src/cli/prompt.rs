@@ -1,0 +1,159 @@
+//! The options that say what a model is given to continue.
+
+use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tokscope_engine::{ChatTemplate, Message, Tokenizer};
+
+use super::options::TokenizerChoice;
+use crate::models::{self, Located};
+use crate::{console, storage};
+
+pub const LONGEST_PROMPT: usize = 16 << 20;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct PromptChoice {
+    /// The text to continue, or with --chat the user's message [default: standard input]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Read it from a file, or with - from all of standard input
+    #[arg(short, long, value_name = "FILE", conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// Use the model's chat template. Without a prompt, each line of input is a turn
+    #[arg(long)]
+    chat: bool,
+    /// Chat with another template: smollm, llama, default, or a Jinja file
+    #[arg(long, value_name = "NAME_OR_FILE")]
+    template: Option<String>,
+    /// Chat with this system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Chat on from these: a JSON list of {"role": ..., "content": ...}
+    #[arg(long, value_name = "FILE")]
+    messages: Option<PathBuf>,
+    /// A variable for the template, such as enable_thinking=false; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    template_var: Vec<(String, serde_json::Value)>,
+    #[command(flatten)]
+    tokenizer: TokenizerChoice,
+}
+
+/// A value that is not JSON is text.
+fn variable(text: &str) -> Result<(String, serde_json::Value), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    let python = ["True", "False"].contains(&value).then(|| value.to_lowercase());
+    Ok((
+        name.into(),
+        serde_json::from_str(python.as_deref().unwrap_or(value)).unwrap_or(value.into()),
+    ))
+}
+
+pub enum Prompt {
+    Text(String),
+    Conversation(Vec<Message>),
+    /// The user's turns are still to come.
+    Opening(Vec<Message>),
+}
+
+impl PromptChoice {
+    fn is_chat(&self) -> bool {
+        self.chat
+            || self.template.is_some()
+            || self.system.is_some()
+            || self.messages.is_some()
+            || !self.template_var.is_empty()
+    }
+
+    pub fn read(&self) -> Result<Prompt> {
+        let text = match (&self.prompt, &self.file) {
+            (Some(text), _) => Some(text.clone()),
+            (_, Some(path)) => Some(read_prompt(path)?),
+            _ if self.is_chat() => None,
+            _ if std::io::stdin().is_terminal() => {
+                bail!("found no prompt; give -p TEXT, -f FILE or --chat")
+            }
+            _ => Some(read_prompt("-".as_ref())?),
+        };
+        if !self.is_chat() {
+            return Ok(Prompt::Text(text.unwrap_or_default()));
+        }
+        let mut messages =
+            Vec::from_iter(self.system.iter().map(|text| Message::new("system", text)));
+        messages
+            .extend(self.messages.as_deref().map(read_messages).transpose()?.unwrap_or_default());
+        messages.extend(text.map(|text| Message::new("user", text)));
+        Ok(match messages.last() {
+            Some(last) if !["system", "assistant"].contains(&last.role.as_str()) => {
+                Prompt::Conversation(messages)
+            }
+            _ => Prompt::Opening(messages),
+        })
+    }
+
+    pub fn tokenizer(&self, model: &Located) -> Result<Tokenizer> {
+        model.tokenizer(self.tokenizer.tokenizer.as_deref())
+    }
+
+    pub fn template(&self, model: &Located, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
+        let mut template = model.base.as_deref().unwrap_or(model).model.chat_template()?;
+        if let Some(chosen) = self.tokenizer.tokenizer.as_ref().filter(|_| template.is_built_in()) {
+            template = ChatTemplate::open(models::tokenizer_file(chosen)?)?;
+        }
+        match &self.template {
+            Some(chosen) => template = template.replaced_by(chosen, tokenizer)?,
+            None if template.is_built_in() => console::warn(
+                "the model has no chat template, so the one called default is used; choose with --template",
+            ),
+            None => {}
+        }
+        self.template_var.iter().for_each(|(name, value)| template.set(name, value.clone()));
+        Ok(template)
+    }
+}
+
+pub fn encode_text(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    let tokens = tokenizer.encode(text)?;
+    if tokenizer.first_token().is_some_and(|first| tokens.starts_with(&[first; 2])) {
+        console::warn(
+            "the prompt starts with a beginning token and the tokenizer adds another; leave it out, or use --chat",
+        );
+    }
+    Ok(tokens)
+}
+
+/// A pipe will do. Line ends become newlines.
+fn read_prompt(path: &Path) -> Result<String> {
+    let is_input = path == Path::new("-");
+    let name = if is_input { "standard input".into() } else { path.display().to_string() };
+    let source: Box<dyn Read> = match is_input {
+        true => Box::new(std::io::stdin()),
+        false => Box::new(std::fs::File::open(path).context(name.clone())?),
+    };
+    let mut bytes = Vec::new();
+    source.take(LONGEST_PROMPT as u64 + 1).read_to_end(&mut bytes).context(name.clone())?;
+    ensure!(
+        bytes.len() <= LONGEST_PROMPT,
+        "{name}: expected a prompt of at most {}",
+        console::size(LONGEST_PROMPT)
+    );
+    Ok(storage::text_of(&bytes, &name)?.replace("\r\n", "\n"))
+}
+
+fn read_messages(path: &Path) -> Result<Vec<Message>> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Turn {
+        role: String,
+        content: String,
+    }
+    let turns: Vec<Turn> = serde_json::from_str(&read_prompt(path)?).with_context(|| {
+        format!(
+            r#"{}: expected a list such as [{{"role": "user", "content": "Hello"}}]"#,
+            path.display()
+        )
+    })?;
+    Ok(turns.into_iter().map(|turn| Message::new(turn.role, turn.content)).collect())
+}

@@ -1,0 +1,80 @@
+//! A conversation with one turn for each line of standard input.
+
+use std::io::{BufRead, IsTerminal, Read};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tokscope_engine::{ChatTemplate, Finish, Message};
+
+use super::Writer;
+use crate::cli::prompt::LONGEST_PROMPT;
+use crate::{console, storage};
+
+pub(super) fn hold(
+    writer: &mut Writer,
+    template: &ChatTemplate,
+    mut messages: Vec<Message>,
+) -> Result<()> {
+    let (is_terminal, opening, mut turns) =
+        (std::io::stdin().is_terminal(), messages.len(), Vec::new());
+    if is_terminal {
+        console::note(
+            "End a line with \\ to go on in the next. /clear forgets the conversation; /exit or Ctrl-D leaves.",
+        );
+    }
+    while let Some(text) = next_turn(is_terminal)? {
+        match text.trim() {
+            "" => continue,
+            "/exit" => break,
+            "/clear" => {
+                messages.truncate(opening);
+                continue;
+            }
+            _ => messages.push(Message::new("user", text)),
+        }
+        let (tokens, limit) =
+            (template.encode(&messages, &writer.tokenizer)?, writer.cache.limit());
+        if tokens.len() > limit {
+            let problem = format!(
+                "the context of {limit} tokens is full: with this message the conversation has {}",
+                tokens.len()
+            );
+            ensure!(is_terminal, "{problem}; shorten it");
+            console::warn(format_args!("{problem}; type a shorter one, or /clear"));
+            messages.pop();
+            continue;
+        }
+        let generation = writer.write(tokens)?;
+        if generation.finish == Finish::Cancelled {
+            break;
+        }
+        turns.extend((!writer.streams).then(|| writer.described(&generation)));
+        messages.push(Message::new("assistant", generation.text));
+        writer.options.sampling.seed = writer.options.sampling.seed.wrapping_add(1);
+    }
+    if !writer.streams {
+        let mut last = turns.last().cloned().unwrap_or(json!({}));
+        last["turns"] = turns.into();
+        console::print_json(&last)?;
+    }
+    Ok(())
+}
+
+/// `None` at the end of the input.
+fn next_turn(is_terminal: bool) -> Result<Option<String>> {
+    let mut turn = String::new();
+    loop {
+        if is_terminal {
+            eprint!("{}", if turn.is_empty() { "> " } else { ". " });
+        }
+        let mut bytes = Vec::new();
+        if std::io::stdin().lock().take(LONGEST_PROMPT as u64).read_until(b'\n', &mut bytes)? == 0 {
+            return Ok(Some(turn).filter(|turn| !turn.is_empty()));
+        }
+        let line = storage::text_of(&bytes, "standard input")?.trim_end_matches(['\r', '\n']);
+        match line.strip_suffix('\\').filter(|_| turn.len() < LONGEST_PROMPT) {
+            Some(start) => turn += &format!("{start}\n"),
+            None => return Ok(Some(turn + line)),
+        }
+    }
+}
