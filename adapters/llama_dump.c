@@ -1,6 +1,7 @@
 // Dumps llama.cpp's activations as a folder of .npy files, under the names of its own graph.
 //
 //   llama_dump MODEL.gguf FOLDER TEXT [flash]
+//   llama_dump MODEL.gguf FOLDER --tokens=1,2,3 [flash]
 //   tokscope verify -m MODEL.gguf --reference FOLDER --names llama.cpp
 
 #include <errno.h>
@@ -47,11 +48,13 @@ static bool is_wanted(const struct ggml_tensor *tensor) {
 }
 
 // Nodes may share a name, and then the last wins: a projection with its bias, split into heads.
-// The rotation's output keeps the name of its input, so it gets a suffix.
+// Q keeps its name when it is rotated and when it is scaled, so those get a suffix.
 static bool on_node(struct ggml_tensor *tensor, bool ask, void *folder) {
     if (ask || !is_wanted(tensor)) return !ask || is_wanted(tensor);
     char name[GGML_MAX_NAME + 8], shape[64];
-    snprintf(name, sizeof name, "%s%s", tensor->name, tensor->op == GGML_OP_ROPE ? ".rope" : "");
+    bool is_scaled_q = tensor->op == GGML_OP_SCALE && tensor->name[0] == 'Q';
+    const char *suffix = tensor->op == GGML_OP_ROPE ? ".rope" : is_scaled_q ? ".scale" : "";
+    snprintf(name, sizeof name, "%s%s", tensor->name, suffix);
     long long width = tensor->ne[0], rows = tensor->ne[1], planes = tensor->ne[2];
     snprintf(shape, sizeof shape, "%lld, %lld, %lld", planes, rows, width);
     void *data = allocate(ggml_nbytes(tensor));
@@ -81,7 +84,11 @@ int main(int count, char **arguments) {
     int32_t length = (int32_t)strlen(text), room = length + 8;
     struct llama_batch batch = llama_batch_init(room, 0, 1);
     const struct llama_vocab *vocab = llama_model_get_vocab(model);
-    batch.n_tokens = llama_tokenize(vocab, text, length, batch.token, room, true, true);
+    if (strncmp(text, "--tokens=", 9))
+        batch.n_tokens = llama_tokenize(vocab, text, length, batch.token, room, true, true);
+    else
+        for (char *id = strtok(text + 9, ","); id; id = strtok(NULL, ","))
+            batch.token[batch.n_tokens++] = atoi(id);
     if (batch.n_tokens < 1) fail("the text has no tokens", "llama_dump");
     for (int32_t i = 0; i < batch.n_tokens; i++) {
         batch.pos[i] = i;

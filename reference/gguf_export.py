@@ -43,10 +43,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: Any) ->
 
 
 def export(
-    model: Any, tokenizer: Tokenizer | None, path: Path, matrix_type: Callable[[str], Type]
+    model: Any, tokenizer: Tokenizer | None, path: Path, matrix_type: Callable[[str], Type], tensors_per_part: int = 0
 ) -> None:
     config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_per_part)
     add_settings(writer, config)
     if tokenizer is None:
         writer.add_tokenizer_model("none")

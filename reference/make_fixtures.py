@@ -78,8 +78,10 @@ def make_models() -> None:
     ).to(torch.bfloat16)
     biased.save_pretrained(FIXTURES / "llama-biased")
     types = {"attn_q": Type.Q5_0, "attn_k": Type.BF16, "attn_output": Type.F16, "ffn_up": Type.Q4_0}
-    mixed = FIXTURES / "llama-mixed.gguf"
-    export(biased, None, mixed, lambda name: types.get(name.split(".")[-2], Type.Q8_0))
+    for folder, tensors_per_part in [(FIXTURES, 0), (FIXTURES / "split", 20)]:
+        folder.mkdir(exist_ok=True)
+        mixed = folder / "llama-mixed.gguf"
+        export(biased, None, mixed, lambda name: types.get(name.split(".")[-2], Type.Q8_0), tensors_per_part)
     odd = random_model(
         "llama",
         **two_layers,

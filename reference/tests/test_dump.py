@@ -8,8 +8,15 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from sentencepiece import SentencePieceProcessor
+
 import dump
+import unpickle
+from gguf_model import GgufModel
+from gguf_tokenizer import encoder
 from loading import open_model
+from problems import InputError
+from text_fixtures import awkward_texts
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -84,3 +91,38 @@ def test_bad_input_is_status_2_and_writes_nothing(run, capsys, arguments, reason
     status, output = run(*arguments)
     assert (status, output.exists()) == (2, False)
     assert reason in capsys.readouterr().err
+
+
+def test_pickled_weights_dump_and_convert_like_safetensors(run, tmp_path):
+    folder = Path(shutil.copytree(FIXTURES / "qwen2", tmp_path / "model"))
+    state = load_file(FIXTURES / "qwen2/model.safetensors")
+    (folder / "model.safetensors").unlink()
+    pickled = folder / "pytorch_model.bin"
+    torch.save(state | {"lm_head.weight": state["model.embed_tokens.weight"]}, pickled)
+    logits = [
+        load_file(run("-m", model, "--tokens", "1,2,3")[1])["logits"].clone()
+        for model in [folder, FIXTURES / "qwen2"]
+    ]
+    assert torch.equal(*logits)
+    unpickle.convert([pickled], folder)
+    converted = load_file(folder / "model-00001-of-00001.safetensors")
+    torch.testing.assert_close(converted, state, atol=0, rtol=0)
+
+
+def test_code_in_a_checkpoint_is_not_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"weight": Trap()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match="more than weights"):
+        unpickle.read_pickle(tmp_path / "pytorch_model.bin")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_dumps_sentencepiece_agrees_with_the_library():
+    library = SentencePieceProcessor(model_file=str(FIXTURES / "tokenizers/sentencepiece.model"))
+    path = FIXTURES / "tokenizers/sentencepiece.gguf"
+    encode = encoder(path, GgufModel(path).get)
+    for text in awkward_texts(300, ["x"]):
+        assert encode(text) == library.encode(text, add_bos=True)

@@ -46,6 +46,7 @@ fn environment<'a>(messages: usize) -> Result<Environment<'a>, Error> {
     environment.set_debug(false);
     environment.set_unknown_method_callback(python_method);
     environment.add_filter("tojson", super::json::tojson);
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |reason: String| Err::<(), _>(invalid(reason)));
     environment.add_function("strftime_now", |format: &str| {
         let mut text = String::new();

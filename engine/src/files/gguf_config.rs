@@ -165,7 +165,9 @@ pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), Stri
     if (config.window.is_some() || family == Family::Gemma2)
         && slides != periodic(implied_period(family), layers)
     {
-        settings.push((PATTERN, Value::bools(&slides)));
+        // Older versions of llama.cpp take only a period.
+        let period = (0..=layers).find(|&period| periodic(period, layers) == slides);
+        settings.push((PATTERN, period.map_or_else(|| Value::bools(&slides), Value::u32)));
     }
     if let Some(window) = &config.window {
         settings.push(("attention.sliding_window", Value::u32(window.tokens)));

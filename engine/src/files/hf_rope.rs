@@ -1,6 +1,6 @@
 //! The rotary embedding in `config.json`, in the spellings of transformers 4 and 5.
 
-use std::f64::consts::TAU;
+use std::f32::consts::TAU;
 
 use super::gguf_rope::USUAL_BETAS;
 use super::json::Fields;
@@ -76,15 +76,9 @@ impl Reader<'_> {
             ("linear", _) if need("factor")? == 1.0 => RopeScaling::None,
             ("linear", _) => RopeScaling::Linear(need("factor")? as f32),
             ("llama3", _) => {
-                let (factor, low, high) =
-                    (need("factor")?, need("low_freq_factor")?, need("high_freq_factor")?);
-                let divisor = |pair: usize| {
-                    let turns = original_context as f64
-                        / TAU
-                        / base.powf((2 * pair) as f64 / channels as f64);
-                    let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                    ((1.0 - kept) / factor + kept).recip() as f32
-                };
+                let band = [need("low_freq_factor")?, need("high_freq_factor")?];
+                let (factor, plain) = (need("factor")? as f32, Rope::plain(base as f32, channels));
+                let divisor = |pair| llama3_divisor(plain.frequency(pair, false), factor, band, original_context);
                 RopeScaling::Divided((0..channels / 2).map(divisor).collect())
             }
             ("longrope", _) | ("su" | "yarn", Family::Phi3) => {
@@ -112,6 +106,18 @@ impl Reader<'_> {
             (other, _) => return Err(unimplemented("rope_type", format!("{other:?}"))),
         };
         Ok(Rope { scaling, ..rope })
+    }
+}
+
+/// Pairs that turn under `low` times in the original context are slowed by `factor`, and those that
+/// turn over `high` times not at all. The f32 steps are those of transformers, for far positions.
+fn llama3_divisor(frequency: f32, factor: f32, [low, high]: [f64; 2], context: usize) -> f32 {
+    let turns = (frequency.recip() * TAU).recip() * context as f32;
+    let kept = (turns - low as f32) / (high - low) as f32;
+    match kept {
+        ..=0.0 => factor,
+        1.0.. => 1.0,
+        _ => frequency / ((1.0 - kept) * frequency / factor + kept * frequency),
     }
 }
 

@@ -96,7 +96,7 @@ impl Rope {
 
     /// Rounded to f32 at the same steps as in transformers: models were trained on those angles,
     /// and at far positions the difference shows.
-    fn frequency(&self, pair: usize, is_long: bool) -> f32 {
+    pub(crate) fn frequency(&self, pair: usize, is_long: bool) -> f32 {
         let exponent = f64::from((2 * pair) as f32 / self.channels as f32);
         let period = f64::from(self.base).powf(exponent) as f32;
         match &self.scaling {

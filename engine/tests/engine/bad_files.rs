@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 use tokscope_engine::{Kernels, Model};
 
-use crate::{edit_json, engine, fixture, scratch_copy};
+use crate::{FAMILIES, edit_json, engine, fixture, scratch_copy};
 
 #[test]
 fn settings_that_are_wrong_or_not_implemented_are_named() {
@@ -69,6 +69,36 @@ proptest! {
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
+
+    #[test]
+    fn a_cut_gguf_file_is_refused(len in prop_oneof![0..3000usize, 0..222_000usize]) {
+        let bytes = fs::read(fixture("llama-mixed.gguf")).unwrap();
+        let error = Model::from_gguf_bytes("cut.gguf", bytes[..len].to_vec()).unwrap_err();
+        prop_assert!(error.to_string().contains("cut.gguf"));
+    }
+
+    #[test]
+    fn a_damaged_configuration_is_refused_or_still_runs(
+        name in prop::sample::select(&FAMILIES[..]),
+        line in any::<prop::sample::Index>(),
+        value in prop::sample::select(&["0", "1", "3", "-1", "0.5", "1e300", "4294967297", "null", "true", "[]", "{}", "\"x\"", ""][..]),
+    ) {
+        let folder = scratch_copy(name);
+        let path = folder.path().join("config.json");
+        let text = fs::read_to_string(&path).unwrap();
+        let line = *line.get(&text.lines().collect::<Vec<_>>());
+        let (key, comma) = (line.split_inclusive(':').next().unwrap(), if line.ends_with(',') { "," } else { "" });
+        let cut = &text[..text.find(line).unwrap()];
+        fs::write(&path, if value.is_empty() { cut.into() } else { text.replace(line, &format!("{key}{value}{comma}")) }).unwrap();
+        match Model::open(folder.path()) {
+            Err(error) => prop_assert!(error.to_string().contains(folder.path().to_str().unwrap())),
+            Ok(model) => {
+                let mut engine = engine(&model, Kernels::default(), 1, false);
+                let logits = engine.forward(&mut engine.new_cache().with_limit(2), &[0, 1]).unwrap();
+                prop_assert_eq!(logits.len(), 101);
+            }
+        }
+    }
 
     #[test]
     fn a_damaged_gguf_header_is_refused_or_still_runs(changes in prop::collection::vec((0..2600usize, any::<u8>()), 1..4)) {

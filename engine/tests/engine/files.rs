@@ -3,14 +3,7 @@ use std::fs;
 use serde_json::json;
 use tokscope_engine::{DType, Engine, EngineOptions, Hook, Model, Point, Quant};
 
-use crate::{all_logits, edit_json, exact_logits, fixture, open, scratch_copy};
-
-fn converted(model: &Model, quant: Quant) -> Model {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("model.gguf");
-    model.write_gguf(quant, &path, |_, _| {}).unwrap();
-    Model::from_gguf_bytes("converted", fs::read(path).unwrap()).unwrap()
-}
+use crate::{all_logits, converted, edit_json, exact_logits, fixture, open, scratch_copy};
 
 #[test]
 fn lossless_conversion_keeps_every_bit_of_the_logits() {
@@ -56,6 +49,9 @@ fn recipes_mix_types_and_fall_back_as_llama_cpp_does() {
         ("builtin/model.gguf", Quant::Q4_0, [Q6_K, Q4_0, Q4_0, Q4_0, Q6_K, F32]),
         ("builtin/model.gguf", Quant::Q8_0, [Q8_0, Q8_0, Q8_0, Q8_0, Q8_0, F32]),
         ("llama-biased", Quant::Q4_K_M, [Q5_0, Q5_0, Q8_0, F16, Q8_0, F32]),
+        ("builtin/model.gguf", Quant::Q3_K_L, [Q6_K, Q5_K, Q5_K, Q5_K, Q6_K, F32]),
+        ("llama-biased", Quant::Q5_K_M, [Q5_1, Q5_1, Q8_0, F16, Q8_0, F32]),
+        ("llama-biased", Quant::IQ4_XS, [IQ4_NL, IQ4_NL, IQ4_NL, F16, Q8_0, F32]),
         ("llama-biased", Quant::Q6_K, [Q8_0, Q8_0, Q8_0, F16, Q8_0, F32]),
     ] {
         let model = converted(&open(name), quant);
@@ -65,6 +61,32 @@ fn recipes_mix_types_and_fall_back_as_llama_cpp_does() {
             "{name} {quant}"
         );
     }
+}
+
+#[test]
+fn a_label_says_nothing_about_a_tensors_type() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    for quant in [Quant::Q4_1, Quant::IQ4_NL] {
+        open("llama-biased").write_gguf(quant, &path, |_, _| {}).unwrap();
+        let (key, mut bytes) = (b"general.file_type", fs::read(&path).unwrap());
+        let at = bytes.windows(key.len()).position(|window| window == key).unwrap();
+        bytes[at + key.len() + 4] = 2;
+        let relabelled = Model::from_gguf_bytes("relabelled", bytes).unwrap();
+        assert_eq!(relabelled.quant_label(), "Q4_0");
+        assert_eq!(exact_logits(&relabelled), exact_logits(&Model::open(&path).unwrap()));
+    }
+}
+
+#[test]
+fn a_split_file_reads_like_the_whole() {
+    let parts = ["split/llama-mixed-00001-of-00002.gguf", "split/llama-mixed-00002-of-00002.gguf"];
+    assert_eq!(exact_logits(&open(parts[0])), exact_logits(&open("llama-mixed.gguf")));
+    assert!(Model::open(fixture(parts[1])).unwrap_err().to_string().contains("name the first"));
+    let folder = scratch_copy("split");
+    let [first, second] = parts.map(|part| folder.path().join(&part["split/".len()..]));
+    fs::remove_file(second).unwrap();
+    assert!(Model::open(first).unwrap_err().to_string().contains("part 2 of 2 is missing"));
 }
 
 #[test]

@@ -1,17 +1,40 @@
 //! The engine through its public API. Expected values come from PyTorch, by way of `fixtures/`.
 
 mod bad_files;
+mod chat;
 mod determinism;
+mod families;
 mod files;
 mod hooks;
 mod text;
+mod tokenizers;
 
 use std::path::{Path, PathBuf};
 
-use tokscope_engine::{Engine, EngineOptions, Feed, Kernels, Logits, Model};
+use tokscope_engine::{Engine, EngineOptions, Feed, Kernels, Logits, Model, Quant};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
+}
+
+const FAMILIES: [&str; 9] = ["llama3", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3", "gemma3-images"];
+
+fn json_fixture(name: &str) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
+}
+
+fn converted(model: &Model, quant: Quant) -> Model {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    model.write_gguf(quant, &path, |_, _| {}).unwrap();
+    Model::from_gguf_bytes("converted", std::fs::read(path).unwrap()).unwrap()
+}
+
+/// Replaces the first `old` by as many other bytes.
+fn patched(mut bytes: Vec<u8>, old: &[u8], new: &[u8]) -> Vec<u8> {
+    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
+    bytes[at..][..old.len()].copy_from_slice(new);
+    bytes
 }
 
 fn open(name: &str) -> Model {

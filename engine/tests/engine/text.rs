@@ -5,10 +5,10 @@ use tokscope_engine::{
     Finish, GenerateOptions, Kernels, Model, Quant, Sampling, TextStream, Tokenizer,
 };
 
-use crate::{edit_json, engine, fixture, open, scratch_copy};
+use crate::{edit_json, engine, fixture, json_fixture, open, scratch_copy};
 
 fn expected() -> Value {
-    serde_json::from_slice(&std::fs::read(fixture("builtin/expected.json")).unwrap()).unwrap()
+    json_fixture("builtin/expected.json")
 }
 
 #[test]

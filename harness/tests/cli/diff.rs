@@ -108,6 +108,13 @@ proptest! {
     })]
 
     #[test]
+    fn a_cut_trace_is_refused_by_name(len in prop_oneof![0..3400usize, 0..160_000usize]) {
+        let sandbox = Sandbox::new();
+        sandbox.write("cut", &std::fs::read(fixture(TRACE)).unwrap()[..len]);
+        prop_assert!(tokscope::Trace::open(sandbox.path("cut")).is_err_and(|error| error.to_string().contains("cut")));
+    }
+
+    #[test]
     fn a_damaged_trace_is_judged_or_refused_by_name(at in 0..3400usize, byte in b' '..b'~') {
         let (sandbox, mut bytes) = (Sandbox::new(), std::fs::read(fixture(TRACE)).unwrap());
         bytes[at] = byte;

@@ -1,11 +1,16 @@
 //! The `tokscope` command, run as a user runs it, on the fixtures and with no network.
 
 #[cfg(target_os = "linux")]
+mod bad_files;
+#[cfg(target_os = "linux")]
 mod boards;
+mod chat;
 mod commands;
 mod diff;
 #[cfg(unix)]
 mod gate;
+#[cfg(feature = "hub")]
+mod downloads;
 mod hub;
 mod other_engines;
 mod plans;

@@ -1,3 +1,4 @@
+use proptest::prelude::*;
 use serde_json::json;
 
 use crate::support::{Sandbox, finish, fixture};
@@ -149,4 +150,22 @@ fn a_hot_throttled_board_is_waited_for_retried_and_marked() {
         );
     }
     assert!(sandbox.read("asked").starts_with("get_throttled\npmic_read_adc\nmeasure_temp\n"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 150,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_damaged_plan_is_listed_or_refused_by_name(at in 0..SMALL.len(), byte in any::<u8>(), is_cut in any::<bool>()) {
+        let (sandbox, mut bytes) = (Sandbox::new(), SMALL.as_bytes().to_vec());
+        bytes[at] = byte;
+        sandbox.write("plan.toml", if is_cut { &bytes[..at] } else { &bytes });
+        let finished = sandbox.run_line("bench --plan plan.toml --dry-run");
+        prop_assert!(finished.status == 0 || (finished.status == 2 && finished.errors.contains("plan.toml")), "{}", finished.errors);
+    }
 }

@@ -50,6 +50,10 @@ fn every_fixture_passes_on_every_kernel_set() {
             (MODEL, TRACE),
             ("llama-mixed.gguf", "traces/llama-mixed.safetensors"),
             ("llama-odd", "traces/llama-odd.safetensors"),
+            ("qwen2", "traces/qwen2.safetensors"),
+            ("phi3", "traces/phi3.safetensors"),
+            ("gemma2", "traces/gemma2.safetensors"),
+            ("gemma3", "traces/gemma3.safetensors"),
         ] {
             let report = sandbox.json(
                 &[

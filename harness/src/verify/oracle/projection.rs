@@ -77,9 +77,9 @@ impl<'a> Projection<'a> {
     }
 
     pub fn apply(&self, input: &Rows) -> Rows {
-        let mut input = self.rounded(input);
-        input.slice_axis_mut(Axis(1), (self.columns..).into()).fill(0.0);
-        let product = self.multiply(&input);
+        let mut rounded = self.rounded(input);
+        rounded.slice_axis_mut(Axis(1), (self.columns..).into()).fill(0.0);
+        let product = self.with_rounded_sums(self.multiply(&rounded), input);
         let result = match &self.bias {
             Some(bias) => product + bias,
             None => product,
@@ -94,8 +94,22 @@ impl<'a> Projection<'a> {
     pub fn effect_of_rounding(&self, input: &Rows) -> Rows {
         match self.cap {
             Some(_) => self.apply(input) - self.but(|it| it.rounding = Rounding::None).apply(input),
-            None => self.multiply(&(self.rounded(input) - input)),
+            None => self.with_rounded_sums(self.multiply(&(self.rounded(input) - input)), input),
         }
+    }
+
+    /// Q4_1 and Q5_1 keep each block's offset after its scale.
+    fn with_rounded_sums(&self, product: Rows, input: &Rows) -> Rows {
+        if self.rounding != Rounding::Q8_1 {
+            return product;
+        }
+        let (weights, blocks) = (self.weights, self.weights.columns() / 32);
+        let offsets = Rows::from_shape_fn((blocks, weights.rows()), |(block, row)| {
+            let bytes = &weights.row(row)[block * weights.dtype().block_bytes()..];
+            half::f16::from_le_bytes([bytes[2], bytes[3]]).to_f64()
+        });
+        let errors = Rounding::errors_of_sums(input.as_slice().expect("rows are contiguous")).collect();
+        product + Rows::from_shape_vec((input.nrows(), blocks), errors).expect("blocks divide a row").dot(&offsets)
     }
 
     fn rounded(&self, input: &Rows) -> Rows {

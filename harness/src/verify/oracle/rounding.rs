@@ -15,15 +15,18 @@ pub enum Rounding {
     Int8 {
         block: usize,
         half_scale: bool,
+        /// The block's sum, which meets the weights' offset, is kept in f16 too.
+        half_sum: bool,
     },
 }
 
 impl Rounding {
     /// What tokscope's integer kernels declare.
-    pub const GROUPS_OF_32: Self = Self::Int8 { block: 32, half_scale: false };
-    pub const Q8_0: Self = Self::Int8 { block: 32, half_scale: true };
-    pub const Q8_K: Self = Self::Int8 { block: 256, half_scale: false };
-    pub const WHOLE_ROW: Self = Self::Int8 { block: usize::MAX, half_scale: false };
+    pub const GROUPS_OF_32: Self = Self::Int8 { block: 32, half_scale: false, half_sum: false };
+    pub const Q8_0: Self = Self::Int8 { block: 32, half_scale: true, half_sum: false };
+    pub const Q8_1: Self = Self::Int8 { block: 32, half_scale: true, half_sum: true };
+    pub const Q8_K: Self = Self::Int8 { block: 256, half_scale: false, half_sum: false };
+    pub const WHOLE_ROW: Self = Self::Int8 { block: usize::MAX, half_scale: false, half_sum: false };
 
     /// What a producer of this precision may do before a product with weights of this type.
     pub fn candidates(precision: Precision, weights: DType) -> Vec<Self> {
@@ -31,6 +34,7 @@ impl Rounding {
             (Precision::LlamaCpp, DType::F32) => vec![Self::None],
             (Precision::LlamaCpp, DType::F16) => vec![Self::F16, Self::None],
             (Precision::LlamaCpp, DType::BF16) => vec![Self::BF16, Self::None],
+            (Precision::LlamaCpp, DType::Q4_1 | DType::Q5_1) => vec![Self::Q8_1, Self::None],
             (Precision::LlamaCpp, _) if weights.block_len() == 256 => vec![Self::Q8_K, Self::None],
             (Precision::LlamaCpp, _) => vec![Self::Q8_0, Self::None],
             (Precision::Int8, _) => {
@@ -50,7 +54,7 @@ impl Rounding {
     }
 
     pub fn apply(self, mut row: ArrayViewMut1<f64>) {
-        let Self::Int8 { block, half_scale } = self else {
+        let Self::Int8 { block, half_scale, .. } = self else {
             return row.mapv_inplace(|value| self.value(value));
         };
         for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
@@ -65,6 +69,15 @@ impl Rounding {
                 *value = f64::from((*value as f32 * inverse).round_ties_even()) * scale;
             }
         }
+    }
+
+    /// For each block of 32, its sum as Q8_1 stores it, less the sum of its rounded values.
+    pub fn errors_of_sums(row: &[f64]) -> impl Iterator<Item = f64> {
+        row.chunks(32).map(|block| {
+            let (scale, inverse) = (peak(block) / 127.0, 127.0 / peak(block).max(1e-36));
+            let codes: f32 = block.iter().map(|&value| (value as f32 * inverse).round_ties_even()).sum();
+            Self::F16.value((scale * codes).into()) - Self::F16.value(scale.into()) * f64::from(codes)
+        })
     }
 
     /// Replaces each value by how differently another implementation could round it: a whole step

@@ -1,0 +1,119 @@
+"""Holds each family's fixture against transformers, and its GGUF files against llama.cpp."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from common import FIXTURES, build, markdown_table, publish, run, run_json
+from check_llama_cpp import build_adapter
+from family_fixtures import FAMILIES, family_model
+from loading import open_model
+from recording import record
+from trace_file import describe, write_trace
+
+LIMIT = 1e-4
+TOKENS = [index * index * 7 % 101 for index in range(1, 25)]
+# Wide enough for every block format.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
+QUANTS = ["Q2_K", "Q3_K_S", "Q4_1", "Q5_1", "Q5_K_M", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q4_K_S"]
+
+
+def listed(numbers: list[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def worst_error(tokscope: Path, model: Path, expected: Path, folder: Path) -> float:
+    """Over every hook and token of a whole run in exact mode, as prefill and as decode."""
+    theirs, errors, trace = load_file(expected), [], folder / "ours.safetensors"
+    tokens, positions = (listed(theirs.pop(name).tolist()) for name in ["tokens", "positions"])
+    for chunk in [99, 1]:
+        options = ["--tokens", tokens, "--last-positions", positions, "--chunk", chunk, "--exact"]
+        run(tokscope, "trace", "-m", model, *options, "-o", trace)
+        ours = load_file(trace)
+        errors += [((ours[hook] - it).norm(dim=1) / it.norm(dim=1)).max() for hook, it in theirs.items()]
+    return float(torch.stack(errors).max())
+
+
+def verdict(tokscope: Path, model: Path, *options: object) -> str:
+    report = run_json(tokscope, "verify", "-m", model, *options)
+    failure = report["first_failure"]
+    return f"FAIL {json.dumps(failure)}" if failure else f"pass ({len(report['hooks'])} hooks)"
+
+
+def against_pytorch(tokscope: Path, model: Path, base: Path, folder: Path) -> str:
+    """PyTorch reads the GGUF file by itself, settings included."""
+    loaded, trace = open_model(str(model)).load(), folder / "pytorch.safetensors"
+    positions = [*range(len(TOKENS) - 1), 4000]
+    metadata = describe(loaded, model.name, None, "f32")
+    write_trace(trace, TOKENS, positions, record(loaded, TOKENS, positions), metadata)
+    return verdict(tokscope, model, "--reference", trace, "--base", base)
+
+
+def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, folder: Path) -> str:
+    if name == "gemma3-images":
+        return "not run: it ignores the attention scale"
+    # It ignores the windows of these two, so the text stays inside them.
+    tokens = TOKENS[:8] if name in ("mistral", "phi3") else TOKENS
+    dump = Path(tempfile.mkdtemp(dir=folder), "dump")
+    run(adapter, model, dump, f"--tokens={listed(tokens)}")
+    return verdict(tokscope, model, "--reference", dump, "--names", "llama.cpp")
+
+
+def wide_model(name: str, folder: Path) -> Path:
+    factors = {"type": "longrope", "short_factor": [1.1] * 12, "long_factor": [*range(1, 13)]}
+    changes = {
+        "phi3": {"rope_scaling": factors},
+        "gemma2": {"query_pre_attn_scalar": 32},
+        "gemma3": {"query_pre_attn_scalar": 32},
+    }
+    family_model(name, **WIDE | changes.get(name, {})).save_pretrained(folder / name)
+    return folder / name
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix", type=Path, nargs="?", help="llama.cpp, with lib/ and include/")
+    parser.add_argument("-o", "--output", type=Path, help="also write the table here")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    tokscope, rows, passed = build(), [], True
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        adapter = arguments.prefix and build_adapter(arguments.prefix.resolve(), folder)
+        for name, quant in zip(FAMILIES, QUANTS, strict=True):
+            expected, row = FIXTURES / f"traces/{name}.safetensors", [name]
+            for source, recipe in [(FIXTURES / name, "F32"), (wide_model(name, folder), quant)]:
+                file = folder / f"{name}-{recipe}.gguf"
+                run(tokscope, "quantize", "-m", source, "-q", recipe, "-o", file)
+                if recipe == "F32":
+                    error = max(worst_error(tokscope, it, expected, folder) for it in [source, file])
+                    passed &= error <= LIMIT
+                row.append(f"{error:.1e}" if recipe == "F32" else recipe)
+                row.append(against_pytorch(tokscope, file, source, folder))
+                row.append(against_llama_cpp(tokscope, adapter, file, name, folder) if adapter else "")
+            passed &= not any(cell.startswith("FAIL") for cell in row)
+            rows.append(row)
+            print(*row, sep=" | ", file=sys.stderr)
+    header = ["Fixture", "Worst error", "F32 file: PyTorch", "llama.cpp", "Recipe", "PyTorch", "llama.cpp"]
+    text = f"""# Families
+
+`python scripts/check_families.py LLAMA_PREFIX`, on random weights.
+
+{markdown_table(header, rows)}
+- The worst error is against transformers, over every hook and token of a whole run in exact mode:
+  prefill and decode, from safetensors and from GGUF. The limit is {LIMIT}.
+- The other cells are `tokscope verify` on a GGUF file that tokscope wrote, against a trace from
+  that program. A recipe is tried on a wider model of the same family.
+- llama.cpp ignores the sliding windows of Mistral and Phi-3, so its text stays inside them.
+"""
+    publish(arguments.output, text)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
