@@ -43,7 +43,11 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: Any) ->
 
 
 def export(
-    model: Any, tokenizer: Tokenizer | None, path: Path, matrix_type: Callable[[str], Type], tensors_per_part: int = 0
+    model: Any,
+    tokenizer: Tokenizer | None,
+    path: Path,
+    matrix_type: Callable[[str], Type],
+    tensors_per_part: int = 0,
 ) -> None:
     config = model.config
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_per_part)

@@ -81,7 +81,13 @@ def make_models() -> None:
     for folder, tensors_per_part in [(FIXTURES, 0), (FIXTURES / "split", 20)]:
         folder.mkdir(exist_ok=True)
         mixed = folder / "llama-mixed.gguf"
-        export(biased, None, mixed, lambda name: types.get(name.split(".")[-2], Type.Q8_0), tensors_per_part)
+        export(
+            biased,
+            None,
+            mixed,
+            lambda name: types.get(name.split(".")[-2], Type.Q8_0),
+            tensors_per_part,
+        )
     odd = random_model(
         "llama",
         **two_layers,

@@ -35,7 +35,9 @@ def worst_error(tokscope: Path, model: Path, expected: Path, folder: Path) -> fl
         options = ["--tokens", tokens, "--last-positions", positions, "--chunk", chunk, "--exact"]
         run(tokscope, "trace", "-m", model, *options, "-o", trace)
         ours = load_file(trace)
-        errors += [((ours[hook] - it).norm(dim=1) / it.norm(dim=1)).max() for hook, it in theirs.items()]
+        errors += [
+            ((ours[hook] - it).norm(dim=1) / it.norm(dim=1)).max() for hook, it in theirs.items()
+        ]
     return float(torch.stack(errors).max())
 
 
@@ -91,15 +93,27 @@ def main() -> int:
                 file = folder / f"{name}-{recipe}.gguf"
                 run(tokscope, "quantize", "-m", source, "-q", recipe, "-o", file)
                 if recipe == "F32":
-                    error = max(worst_error(tokscope, it, expected, folder) for it in [source, file])
+                    error = max(
+                        worst_error(tokscope, it, expected, folder) for it in [source, file]
+                    )
                     passed &= error <= LIMIT
                 row.append(f"{error:.1e}" if recipe == "F32" else recipe)
                 row.append(against_pytorch(tokscope, file, source, folder))
-                row.append(against_llama_cpp(tokscope, adapter, file, name, folder) if adapter else "")
+                row.append(
+                    against_llama_cpp(tokscope, adapter, file, name, folder) if adapter else ""
+                )
             passed &= not any(cell.startswith("FAIL") for cell in row)
             rows.append(row)
             print(*row, sep=" | ", file=sys.stderr)
-    header = ["Fixture", "Worst error", "F32 file: PyTorch", "llama.cpp", "Recipe", "PyTorch", "llama.cpp"]
+    header = [
+        "Fixture",
+        "Worst error",
+        "F32 file: PyTorch",
+        "llama.cpp",
+        "Recipe",
+        "PyTorch",
+        "llama.cpp",
+    ]
     text = f"""# Families
 
 `python scripts/check_families.py LLAMA_PREFIX`, on random weights.

@@ -32,7 +32,9 @@ def compare_vocabulary(tokscope: Path, program: Path, file: Path, name: str, fol
     texts = [text.replace("\r\n", "\r \n") for text in awkward_texts(COUNT, markers)]
     prompt.write_bytes("".join(text + separator for text in texts).encode())
     ours = json.loads(f"[{run(tokscope, 'tokenize', '--tokenizer', file, '-f', prompt)}]")
-    theirs = json.loads(run(program, "-m", file, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
+    theirs = json.loads(
+        run(program, "-m", file, "-f", prompt, "--ids", "--no-escape", "--log-disable")
+    )
     ours, theirs = (
         [list(ids) for is_end, ids in groupby(all_ids, theirs[-1].__eq__) if not is_end]
         for all_ids in [ours, theirs]

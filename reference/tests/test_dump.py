@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-
 from sentencepiece import SentencePieceProcessor
 
 import dump

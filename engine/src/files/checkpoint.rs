@@ -132,7 +132,9 @@ fn text_model_name(name: String) -> Option<String> {
 fn explain(bytes: &[u8], cause: &SafeTensorError) -> String {
     match cause {
         _ if bytes.get(8) != Some(&b'{') => describe(bytes, "a safetensors file"),
-        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength | SafeTensorError::HeaderTooLarge => {
+        SafeTensorError::MetadataIncompleteBuffer
+        | SafeTensorError::InvalidHeaderLength
+        | SafeTensorError::HeaderTooLarge => {
             format!(
                 "the file has {} bytes, which is not what its header says; it is cut short or damaged, so download it again",
                 bytes.len()

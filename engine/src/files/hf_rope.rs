@@ -78,7 +78,9 @@ impl Reader<'_> {
             ("llama3", _) => {
                 let band = [need("low_freq_factor")?, need("high_freq_factor")?];
                 let (factor, plain) = (need("factor")? as f32, Rope::plain(base as f32, channels));
-                let divisor = |pair| llama3_divisor(plain.frequency(pair, false), factor, band, original_context);
+                let divisor = |pair| {
+                    llama3_divisor(plain.frequency(pair, false), factor, band, original_context)
+                };
                 RopeScaling::Divided((0..channels / 2).map(divisor).collect())
             }
             ("longrope", _) | ("su" | "yarn", Family::Phi3) => {

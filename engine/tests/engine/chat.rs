@@ -1,7 +1,9 @@
 use std::ops::ControlFlow;
 
 use serde_json::{Value, json};
-use tokscope_engine::{ChatTemplate, Finish, GenerateOptions, Kernels, Message, Sampling, Tokenizer};
+use tokscope_engine::{
+    ChatTemplate, Finish, GenerateOptions, Kernels, Message, Sampling, Tokenizer,
+};
 
 use crate::{engine, fixture, json_fixture, open};
 
@@ -12,7 +14,8 @@ fn template_in(files: &[(&str, String)]) -> tokscope_engine::Result<ChatTemplate
 }
 
 fn settings(template: Value) -> (&'static str, String) {
-    let settings = json!({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template});
+    let settings =
+        json!({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template});
     ("tokenizer_config.json", settings.to_string())
 }
 
@@ -23,18 +26,26 @@ fn hello() -> [Message; 1] {
 #[test]
 fn templates_render_as_in_transformers_wherever_they_are_kept() {
     let expected = json_fixture("templates/expected.json");
-    let conversations: Vec<Vec<(String, String)>> = serde_json::from_value(expected["conversations"].clone()).unwrap();
+    let conversations: Vec<Vec<(String, String)>> =
+        serde_json::from_value(expected["conversations"].clone()).unwrap();
     for (name, rendered) in expected["rendered"].as_object().unwrap() {
         let text = std::fs::read_to_string(fixture(&format!("templates/{name}"))).unwrap();
         let from_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         for files in [
             vec![settings(json!(text))],
-            vec![settings(json!([{"name": "tool_use", "template": "x"}, {"name": "default", "template": text}]))],
+            vec![settings(
+                json!([{"name": "tool_use", "template": "x"}, {"name": "default", "template": text}]),
+            )],
             vec![settings(json!("outranked")), ("chat_template.jinja", from_windows)],
         ] {
             for (index, turns) in conversations.iter().enumerate() {
-                let messages: Vec<_> = turns.iter().map(|(role, text)| Message::new(role, text)).collect();
-                assert_eq!(template_in(&files).unwrap().render(&messages).unwrap(), rendered[index], "{name}");
+                let messages: Vec<_> =
+                    turns.iter().map(|(role, text)| Message::new(role, text)).collect();
+                assert_eq!(
+                    template_in(&files).unwrap().render(&messages).unwrap(),
+                    rendered[index],
+                    "{name}"
+                );
             }
         }
     }
@@ -44,13 +55,23 @@ fn templates_render_as_in_transformers_wherever_they_are_kept() {
 fn a_template_that_fails_or_never_ends_is_an_error() {
     for (text, expected) in [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "does not end"),
+        (
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+            "does not end",
+        ),
         ("{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "does not end"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{% if %}", "syntax error"),
     ] {
-        let message = template_in(&[settings(json!(text))]).unwrap().render(&hello()).unwrap_err().to_string();
-        assert!(message.contains(expected) && message.contains("tokenizer_config.json"), "{message}");
+        let message = template_in(&[settings(json!(text))])
+            .unwrap()
+            .render(&hello())
+            .unwrap_err()
+            .to_string();
+        assert!(
+            message.contains(expected) && message.contains("tokenizer_config.json"),
+            "{message}"
+        );
     }
 }
 
@@ -62,11 +83,15 @@ fn a_conversation_never_starts_with_two_beginning_tokens() {
         tokens.into_iter().take_while(|&token| Some(token) == tokenizer.id_of("<s>")).count()
     };
     let own = |text: &str| template_in(&[settings(json!(text))]).unwrap();
-    assert_eq!(["{{ bos_token }}x", "{{ bos_token }}<s>x", "x"].map(|text| starts(own(text))), [1, 1, 0]);
+    assert_eq!(
+        ["{{ bos_token }}x", "{{ bos_token }}<s>x", "x"].map(|text| starts(own(text))),
+        [1, 1, 0]
+    );
     for name in ["smollm", "llama", "default"] {
         assert_eq!(starts(own("x").replaced_by(name, &tokenizer).unwrap()), 1);
     }
-    let turns = [("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c")].map(|(role, text)| Message::new(role, text));
+    let turns = [("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c")]
+        .map(|(role, text)| Message::new(role, text));
     let llama_2 = own("x").replaced_by("llama", &tokenizer).unwrap().render(&turns).unwrap();
     assert_eq!(llama_2, "[INST] <<SYS>>\nS\n<</SYS>>\n\na [/INST] b </s><s>[INST] c [/INST]");
 }
@@ -74,7 +99,8 @@ fn a_conversation_never_starts_with_two_beginning_tokens() {
 #[test]
 fn a_kept_cache_changes_no_token_and_a_stop_string_is_never_shown() {
     let model = open("builtin/model.gguf");
-    let (tokenizer, mut engine) = (model.tokenizer().unwrap(), engine(&model, Kernels::default(), 1, false));
+    let (tokenizer, mut engine) =
+        (model.tokenizer().unwrap(), engine(&model, Kernels::default(), 1, false));
     let (mut options, mut cache) = (GenerateOptions::default(), engine.new_cache());
     (options.sampling, options.max_tokens) = (Sampling::greedy(), 30);
     let mut write = |cache: &mut _, prompt: &str, options: &GenerateOptions| {
@@ -92,5 +118,8 @@ fn a_kept_cache_changes_no_token_and_a_stop_string_is_never_shown() {
 
     options.stop = vec!["never said".into(), fresh.text[14..23].into()];
     let (stopped, streamed) = write(&mut cache, "Once upon a time, a clever", &options);
-    assert_eq!((&stopped.text[..], &streamed[..], stopped.finish), (&fresh.text[..14], &fresh.text[..14], Finish::StopString));
+    assert_eq!(
+        (&stopped.text[..], &streamed[..], stopped.finish),
+        (&fresh.text[..14], &fresh.text[..14], Finish::StopString)
+    );
 }

@@ -13,16 +13,21 @@ fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f3
     };
     let tokens = ids("tokens").unwrap();
     let positions = ids("positions").unwrap_or((0..tokens.len() as u32).collect());
-    assert_eq!(model.config().hooks().len(), trace.names().iter().filter(|name| name.parse::<Hook>().is_ok()).count());
+    assert_eq!(
+        model.config().hooks().len(),
+        trace.names().iter().filter(|name| name.parse::<Hook>().is_ok()).count()
+    );
 
     let (mut engine, mut worst) = (engine(model, kernels, 2, true), 0.0f32);
     let mut cache = engine.new_cache().reaching(positions[tokens.len() - 1] as usize + 1);
     for (tokens, positions) in tokens.chunks(chunk).zip(positions.chunks(chunk)) {
         let (first, feed) = (cache.len(), Feed::new(&mut cache, tokens).positions(positions));
         let compare = |hook: Hook, rows: &mut [f32]| {
-            let expected: Vec<f32> = bytemuck::pod_collect_to_vec(trace.tensor(&hook.to_string()).unwrap().data());
+            let expected: Vec<f32> =
+                bytemuck::pod_collect_to_vec(trace.tensor(&hook.to_string()).unwrap().data());
             let width = rows.len() / tokens.len();
-            for (found, expected) in rows.chunks(width).zip(expected[first * width..].chunks(width)) {
+            for (found, expected) in rows.chunks(width).zip(expected[first * width..].chunks(width))
+            {
                 let gap: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
                 let error = (gap / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
                 worst = std::cmp::max_by(worst, error.abs(), f32::total_cmp);
@@ -35,7 +40,9 @@ fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f3
 
 #[test]
 fn every_family_matches_transformers_from_both_formats() {
-    for (name, trace) in FAMILIES.map(|name| (name, name)).into_iter().chain([("phi3", "phi3-short")]) {
+    for (name, trace) in
+        FAMILIES.map(|name| (name, name)).into_iter().chain([("phi3", "phi3-short")])
+    {
         let (original, copy) = (open(name), converted(&open(name), Quant::F32));
         assert_eq!(copy.config(), original.config());
         for kernels in Kernels::available() {
@@ -53,7 +60,14 @@ fn windows_give_the_same_bits_in_any_chunks() {
     for model in ["mistral", "gemma2", "gemma3"].map(open) {
         let whole = all_logits(&mut engine(&model, Kernels::default(), 1, false), &tokens, 999);
         for (threads, chunk) in [(2, 1), (3, 50)] {
-            assert!(whole == all_logits(&mut engine(&model, Kernels::default(), threads, false), &tokens, chunk));
+            assert!(
+                whole
+                    == all_logits(
+                        &mut engine(&model, Kernels::default(), threads, false),
+                        &tokens,
+                        chunk
+                    )
+            );
         }
     }
 }
@@ -85,7 +99,8 @@ fn with_settings(name: &str, settings: Value) -> tokscope_engine::Result<Model> 
 
 #[test]
 fn the_spellings_of_transformers_4_mean_the_same() {
-    let yarn = |key: &str| json!({key: "yarn", "factor": 4, "original_max_position_embeddings": 1024});
+    let yarn =
+        |key: &str| json!({key: "yarn", "factor": 4, "original_max_position_embeddings": 1024});
     let su = json!({"type": "su", "short_factor": [1, 1.1, 1.3], "long_factor": [1.2, 5, 31]});
     for (name, mut settings) in [
         ("qwen2", json!({"rope_theta": 200, "rope_scaling": yarn("type"), "sliding_window": 5})),
@@ -93,8 +108,11 @@ fn the_spellings_of_transformers_4_mean_the_same() {
         ("phi3", json!({"rope_scaling": su, "partial_rotary_factor": 0.75})),
         ("gemma", json!({"hidden_act": "gelu", "hidden_activation": null})),
         ("gemma2", json!({})),
-        ("gemma3", json!({"rope_theta": 3e4, "rope_local_base_freq": 300, "sliding_window_pattern": 2,
-            "rope_scaling": {"rope_type": "linear", "factor": 8}})),
+        (
+            "gemma3",
+            json!({"rope_theta": 3e4, "rope_local_base_freq": 300, "sliding_window_pattern": 2,
+            "rope_scaling": {"rope_type": "linear", "factor": 8}}),
+        ),
     ] {
         (settings["rope_parameters"], settings["layer_types"]) = (json!(null), json!(null));
         assert_eq!(with_settings(name, settings).unwrap().config(), open(name).config());
@@ -106,10 +124,22 @@ fn a_familys_unimplemented_settings_are_named() {
     for (name, settings, expected) in [
         ("llama3", json!({"sliding_window": 9}), "`sliding_window`"),
         ("qwen2", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
-        ("qwen3", json!({"rope_scaling": {"type": "default", "mrope_section": [1, 2]}}), "`mrope_section`"),
-        ("phi3", json!({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}), "expected 3"),
+        (
+            "qwen3",
+            json!({"rope_scaling": {"type": "default", "mrope_section": [1, 2]}}),
+            "`mrope_section`",
+        ),
+        (
+            "phi3",
+            json!({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}),
+            "expected 3",
+        ),
         ("gemma2", json!({"hidden_activation": "gelu"}), "`hidden_activation`"),
-        ("gemma2", json!({"layer_types": ["chunked_attention", "full_attention"]}), "`layer_types`"),
+        (
+            "gemma2",
+            json!({"layer_types": ["chunked_attention", "full_attention"]}),
+            "`layer_types`",
+        ),
         ("gemma3", json!({"use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
         ("gemma3", json!({"attn_logit_softcapping": 50}), "`attn_logit_softcapping`"),
         ("qwen3", json!({"model_type": "llama"}), "has no place"),

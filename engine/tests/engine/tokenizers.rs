@@ -26,7 +26,8 @@ fn gguf_tokenizers_give_the_ids_of_tokenizers_and_sentencepiece() {
 
 #[test]
 fn pieces_stream_back_whole_characters_and_every_space() {
-    let (expected, tokenizer) = (json_fixture("tokenizers/expected.json"), tokenizer("sentencepiece"));
+    let (expected, tokenizer) =
+        (json_fixture("tokenizers/expected.json"), tokenizer("sentencepiece"));
     for text in texts(&expected).filter(|text| !text.contains('<')) {
         let tokens = tokenizer.encode(text).unwrap();
         let mut stream = TextStream::new(&tokenizer, &tokens[..1]).unwrap();
@@ -38,7 +39,9 @@ fn pieces_stream_back_whole_characters_and_every_space() {
 #[test]
 fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
     let original = std::fs::read(fixture("builtin/model.gguf")).unwrap();
-    let with = |old: &[u8], new: &[u8]| Model::from_gguf_bytes("m", patched(original.clone(), old, new)).unwrap().tokenizer();
+    let with = |old: &[u8], new: &[u8]| {
+        Model::from_gguf_bytes("m", patched(original.clone(), old, new)).unwrap().tokenizer()
+    };
     let off = b"add_bos_token\x07\0\0\0\0";
     assert_eq!(with(off, off).unwrap().first_token(), None);
     assert_eq!(with(off, b"add_bos_token\x07\0\0\0\x01").unwrap().first_token(), Some(0));
@@ -50,10 +53,12 @@ fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
 fn a_sentencepiece_tokenizer_json_keeps_its_ids_in_gguf() {
     let bytes = "é🦊\u{301}\n\t".bytes().map(|byte| format!("<0x{byte:02X}>"));
     let words = ["<unk>", "<s>", "▁", "a", "b", "▁a", "ab", "▁ab"].map(String::from);
-    let vocab: serde_json::Map<_, _> = words.into_iter().chain(bytes).zip((0..).map(Value::from)).collect();
+    let vocab: serde_json::Map<_, _> =
+        words.into_iter().chain(bytes).zip((0..).map(Value::from)).collect();
     let prepend = json!({"type": "Sequence", "normalizers": [
         {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]});
-    let first_only = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
+    let first_only =
+        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
     for (key, step, merges, warnings) in [
         ("normalizer", &prepend, json!([["a", "b"], ["▁", "a"], ["▁", "ab"], ["▁a", "b"]]), 0),
         ("pre_tokenizer", &first_only, json!(["▁ a", "a b", "▁a b"]), 1),
@@ -62,15 +67,21 @@ fn a_sentencepiece_tokenizer_json_keeps_its_ids_in_gguf() {
         let (file, out) = (folder.path().join("tokenizer.json"), folder.path().join("out.gguf"));
         std::fs::write(&file, "{}").unwrap();
         edit_json(&file, |tokenizer| {
-            let added = |id: usize, text| json!({"id": id, "content": text, "special": true, "normalized": false,
-                "single_word": false, "lstrip": false, "rstrip": false});
+            let added = |id: usize, text| {
+                json!({"id": id, "content": text, "special": true, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": false})
+            };
             tokenizer["added_tokens"] = json!([added(0, "<unk>"), added(1, "<s>")]);
             tokenizer["model"] = json!({"type": "BPE", "byte_fallback": true, "unk_token": "<unk>", "vocab": vocab, "merges": merges});
             tokenizer[key] = step.clone();
         });
         let original = Model::open(folder.path()).unwrap();
         let found = original.write_gguf(Quant::F16, &out, |_, _| {}).unwrap();
-        assert_eq!(found.iter().filter(|it| it.contains("tokenizer.json")).count(), warnings, "{found:?}");
+        assert_eq!(
+            found.iter().filter(|it| it.contains("tokenizer.json")).count(),
+            warnings,
+            "{found:?}"
+        );
         let tokens = |model: Model| model.tokenizer().unwrap().encode(" abab<s>a é🦊 ab").unwrap();
         assert_eq!(tokens(Model::open(&out).unwrap()), tokens(original));
     }

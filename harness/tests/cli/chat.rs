@@ -17,14 +17,22 @@ fn json_of(line: &str, input: &str) -> Value {
 #[test]
 fn a_prompt_reads_the_same_from_anywhere() {
     let expected = &Sandbox::new().json(&["tokenize", "-p", "Once\nupon"], 0)["tokens"];
-    for line in ["run -n 1", "run -n 1 -f -", "run -n 1 -f input", "run -n 1 --template echo.jinja -f input"] {
+    for line in [
+        "run -n 1",
+        "run -n 1 -f -",
+        "run -n 1 -f input",
+        "run -n 1 --template echo.jinja -f input",
+    ] {
         assert_eq!(&json_of(line, "\u{feff}Once\r\nupon")["prompt_tokens"], expected, "{line}");
     }
 }
 
 #[test]
 fn a_chat_keeps_its_cache_until_it_is_cleared() {
-    let found = json_of("run --template echo.jinja -n 5 --temp 0", "Once upon\r\n\n and then\n/clear\nThe fox\n/exit\nunread\n");
+    let found = json_of(
+        "run --template echo.jinja -n 5 --temp 0",
+        "Once upon\r\n\n and then\n/clear\nThe fox\n/exit\nunread\n",
+    );
     let [first, second, third] = &found["turns"].as_array().unwrap()[..] else { panic!("{found}") };
     let len = |turn: &Value| turn["prompt_tokens"].as_array().unwrap().len();
     assert_eq!(second["cached_tokens"], len(first) + 4);
@@ -45,7 +53,10 @@ fn messages_and_variables_reach_the_template() {
     let turns = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]);
     let found = json_of("tokenize --system S --messages input -p c", &turns.to_string());
     assert_eq!(found["text"], "System: S\nUser: a\nAssistant: b\nUser: c\nAssistant:");
-    let found = json_of("tokenize --template input --template-var on=false --template-var name=x -p c", "{{ on is false }} {{ name }}");
+    let found = json_of(
+        "tokenize --template input --template-var on=false --template-var name=x -p c",
+        "{{ on is false }} {{ name }}",
+    );
     assert_eq!(found["text"], "True x");
     with_input("run --template chatty -p a", "").refused_for("smollm, llama or default");
 }

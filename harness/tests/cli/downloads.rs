@@ -31,21 +31,29 @@ struct Hub {
 fn answer(mut stream: TcpStream, state: &mut State) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap);
     let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let header = |name| lines.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()));
+    let header = |name| {
+        lines.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()))
+    };
     let (method, path) = lines[0].trim_end_matches(" HTTP/1.1").split_once(' ').unwrap();
-    let (commit, model) = if path.contains("/v1") { ("1".repeat(40), "qwen3") } else { ("2".repeat(40), "llama-biased") };
+    let (commit, model) = if path.contains("/v1") {
+        ("1".repeat(40), "qwen3")
+    } else {
+        ("2".repeat(40), "llama-biased")
+    };
     let name = path.rsplit('/').next().unwrap();
     let (status, extra, mut body) = if !path.contains("owner/tiny") {
         (404, String::new(), Vec::new())
     } else if path.starts_with("/api/") {
-        let names = ["config.json", WEIGHTS, "pytorch_model.bin", "onnx/model.onnx"].map(|name| json!({"rfilename": name}));
+        let names = ["config.json", WEIGHTS, "pytorch_model.bin", "onnx/model.onnx"]
+            .map(|name| json!({"rfilename": name}));
         (200, String::new(), json!({"sha": commit, "siblings": names}).to_string().into())
     } else if state.is_gated && header("authorization: ").as_deref() != Some("bearer secret") {
         (401, "X-Error-Code: GatedRepo\r\n".into(), Vec::new())
     } else {
         let bytes = std::fs::read(fixture(&format!("{model}/{name}"))).unwrap();
         let tag: String = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
-        let start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+        let start =
+            header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
         state.sent.extend((method == "GET").then(|| (name.into(), start)));
         (if start > 0 { 206 } else { 200 }, format!("ETag: \"{tag}\"\r\n"), bytes[start..].to_vec())
     };
@@ -60,9 +68,15 @@ fn answer(mut stream: TcpStream, state: &mut State) {
 
 impl Hub {
     fn new(state: State) -> Self {
-        let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(state)));
-        let (endpoint, shared) = (format!("http://{}", listener.local_addr().unwrap()), state.clone());
-        std::thread::spawn(move || listener.incoming().for_each(|stream| answer(stream.unwrap(), &mut shared.lock().unwrap())));
+        let (listener, state) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(state)));
+        let (endpoint, shared) =
+            (format!("http://{}", listener.local_addr().unwrap()), state.clone());
+        std::thread::spawn(move || {
+            listener
+                .incoming()
+                .for_each(|stream| answer(stream.unwrap(), &mut shared.lock().unwrap()))
+        });
         Self { sandbox: Sandbox::new(), endpoint, state }
     }
 
@@ -93,9 +107,13 @@ fn revisions_lie_side_by_side() {
     let hub = Hub::new(State::default());
     hub.run("pull -m owner/tiny --revision v1").with_status(0);
     hub.run("pull -m owner/tiny").with_status(0);
-    let family = |model: &str| hub.sandbox.json(&["inspect", "-m", model], 0)["config"]["family"].clone();
+    let family =
+        |model: &str| hub.sandbox.json(&["inspect", "-m", model], 0)["config"]["family"].clone();
     let by_commit = format!("owner/tiny@{}", "1".repeat(40));
-    assert_eq!(["owner/tiny@v1", "owner/tiny", &by_commit].map(family), ["qwen3", "llama", "qwen3"]);
+    assert_eq!(
+        ["owner/tiny@v1", "owner/tiny", &by_commit].map(family),
+        ["qwen3", "llama", "qwen3"]
+    );
     hub.run("pull -m owner/tiny --revision ../x").refused_for("expected a branch");
 }
 
@@ -118,7 +136,8 @@ fn wrong_bytes_never_enter_the_cache() {
 #[test]
 fn a_gated_model_needs_a_token() {
     let hub = Hub::new(State { is_gated: true, ..State::default() });
-    hub.run("pull -m owner/tiny").refused_for("gated; accept its terms on its page, and set HF_TOKEN");
+    hub.run("pull -m owner/tiny")
+        .refused_for("gated; accept its terms on its page, and set HF_TOKEN");
     hub.sandbox.write("hf/token", "secret\r\n");
     hub.run("pull -m owner/tiny").with_status(0);
 }

@@ -7,10 +7,10 @@ mod boards;
 mod chat;
 mod commands;
 mod diff;
-#[cfg(unix)]
-mod gate;
 #[cfg(feature = "hub")]
 mod downloads;
+#[cfg(unix)]
+mod gate;
 mod hub;
 mod other_engines;
 mod plans;

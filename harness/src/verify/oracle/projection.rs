@@ -108,8 +108,12 @@ impl<'a> Projection<'a> {
             let bytes = &weights.row(row)[block * weights.dtype().block_bytes()..];
             half::f16::from_le_bytes([bytes[2], bytes[3]]).to_f64()
         });
-        let errors = Rounding::errors_of_sums(input.as_slice().expect("rows are contiguous")).collect();
-        product + Rows::from_shape_vec((input.nrows(), blocks), errors).expect("blocks divide a row").dot(&offsets)
+        let errors =
+            Rounding::errors_of_sums(input.as_slice().expect("rows are contiguous")).collect();
+        product
+            + Rows::from_shape_vec((input.nrows(), blocks), errors)
+                .expect("blocks divide a row")
+                .dot(&offsets)
     }
 
     fn rounded(&self, input: &Rows) -> Rows {

@@ -26,7 +26,8 @@ impl Rounding {
     pub const Q8_0: Self = Self::Int8 { block: 32, half_scale: true, half_sum: false };
     pub const Q8_1: Self = Self::Int8 { block: 32, half_scale: true, half_sum: true };
     pub const Q8_K: Self = Self::Int8 { block: 256, half_scale: false, half_sum: false };
-    pub const WHOLE_ROW: Self = Self::Int8 { block: usize::MAX, half_scale: false, half_sum: false };
+    pub const WHOLE_ROW: Self =
+        Self::Int8 { block: usize::MAX, half_scale: false, half_sum: false };
 
     /// What a producer of this precision may do before a product with weights of this type.
     pub fn candidates(precision: Precision, weights: DType) -> Vec<Self> {
@@ -75,8 +76,10 @@ impl Rounding {
     pub fn errors_of_sums(row: &[f64]) -> impl Iterator<Item = f64> {
         row.chunks(32).map(|block| {
             let (scale, inverse) = (peak(block) / 127.0, 127.0 / peak(block).max(1e-36));
-            let codes: f32 = block.iter().map(|&value| (value as f32 * inverse).round_ties_even()).sum();
-            Self::F16.value((scale * codes).into()) - Self::F16.value(scale.into()) * f64::from(codes)
+            let codes: f32 =
+                block.iter().map(|&value| (value as f32 * inverse).round_ties_even()).sum();
+            Self::F16.value((scale * codes).into())
+                - Self::F16.value(scale.into()) * f64::from(codes)
         })
     }
 
