@@ -68,7 +68,7 @@ def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, fol
 
 def wide_model(name: str, folder: Path) -> Path:
     factors = {"type": "longrope", "short_factor": [1.1] * 12, "long_factor": [*range(1, 13)]}
-    changes = {
+    changes: dict[str, dict[str, object]] = {
         "phi3": {"rope_scaling": factors},
         "gemma2": {"query_pre_attn_scalar": 32},
         "gemma3": {"query_pre_attn_scalar": 32},

@@ -51,7 +51,7 @@ fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
 
 #[test]
 fn a_sentencepiece_tokenizer_json_keeps_its_ids_in_gguf() {
-    let bytes = "é🦊\u{301}\n\t".bytes().map(|byte| format!("<0x{byte:02X}>"));
+    let bytes = "é🦊\u{301}\n\t-<x>0123456789ABCDEF".bytes().map(|byte| format!("<0x{byte:02X}>"));
     let words = ["<unk>", "<s>", "▁", "a", "b", "▁a", "ab", "▁ab"].map(String::from);
     let vocab: serde_json::Map<_, _> =
         words.into_iter().chain(bytes).zip((0..).map(Value::from)).collect();
