@@ -23,11 +23,12 @@ SHAPE = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="gets 2.2 GB")
-    folder = parser.parse_args().folder
+    parser.add_argument("folder", type=Path, help="gets 2.2 GB, with all the layers")
+    parser.add_argument("--layers", type=int, default=SHAPE["num_hidden_layers"])
+    arguments = parser.parse_args()
     torch.manual_seed(0)
-    config = LlamaConfig.from_dict(SHAPE)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    config = LlamaConfig.from_dict(SHAPE | {"num_hidden_layers": arguments.layers})
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(arguments.folder)
 
 
 if __name__ == "__main__":

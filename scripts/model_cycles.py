@@ -21,7 +21,7 @@ CORES = [
     ("dotprod", "neoverse-n1"),
     ("i8mm", "cortex-a710"),
 ]
-TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"]
+TYPES = "Q4_0,Q4_1,Q5_0,Q5_1,Q8_0,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,IQ4_NL,IQ4_XS"
 # Blocks of 32 weights in a kernel case's matrix, and its tokens.
 BLOCKS = 128 * 768 // 32
 TOKENS = {"decode": 1, "prefill": 64}
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=BINARY, help="from `cargo build-pi`")
     parser.add_argument("--llvm", default="-19", help="what follows the names of LLVM's tools")
     parser.add_argument("-p", "--phases", default=",".join(TOKENS))
-    parser.add_argument("-q", "--types", default=",".join(TYPES))
+    parser.add_argument("-q", "--types", default=TYPES)
     parser.add_argument("-o", "--output", type=Path, help="also write the table here")
     arguments, rows = parser.parse_args(), []
     ranges, code = kernel_code(arguments.binary, arguments.llvm)
