@@ -95,12 +95,15 @@ def rope_of(file: "GgufModel", head_dim: int) -> dict[str, Any]:
             "attention_factor": scaling("attn_factor", 1.0),
         }
     if kind == "yarn":
-        usual = (1 + 0.1 * math.log(max(factor, 1))) * scaling("attn_factor", 1.0)
+        usual, stated = 1 + 0.1 * math.log(max(factor, 1)), scaling("yarn_attn_factor", None)
+        # The inverse comes from a configuration's `attn_factor`, which transformers does not apply.
+        if stated is None or abs(stated * usual - 1) <= 1e-4:
+            stated = usual * scaling("attn_factor", 1.0)
         return rope | {
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": original,
-            "attention_factor": scaling("yarn_attn_factor", usual),
+            "attention_factor": stated,
             "beta_fast": scaling("yarn_beta_fast", 32.0),
             "beta_slow": scaling("yarn_beta_slow", 1.0),
             "truncate": scaling("yarn_truncate", True),

@@ -21,6 +21,7 @@ transformers.logging.disable_progress_bar()
 
 ARCHITECTURES = ["llama", "mistral", "ministral", "qwen2", "qwen3", "phi3"]
 ARCHITECTURES += ["gemma", "gemma2", "gemma3_text"]
+EMBEDDING = "model.embed_tokens.weight"
 NOT_FOR_TEXT = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 
 
@@ -94,6 +95,8 @@ class Source:
     def load(self) -> Any:
         """The model in f32."""
         state = self.weights.state()
+        if self.config.tie_word_embeddings and EMBEDDING not in state and "lm_head.weight" in state:
+            state[EMBEDDING] = state.pop("lm_head.weight")
         # A converted file may store a copy of a tied matrix, and is then what runs.
         if "lm_head.weight" in state:
             self.config.tie_word_embeddings = False

@@ -57,8 +57,10 @@ fn weight_files(folder: &Path, chosen: Option<&Path>) -> Result<Vec<PathBuf>> {
         return Ok(vec![file.to_owned()]);
     }
     let entries = folder.read_dir().in_file(folder)?.filter_map(|entry| Some(entry.ok()?.path()));
-    let found: Vec<_> =
-        entries.filter(|path| path.extension().is_some_and(|e| e == "safetensors")).collect();
+    let is_weights = |name: &str| name.ends_with(".safetensors") && !name.starts_with("._");
+    let found: Vec<_> = entries
+        .filter(|path| is_weights(&path.file_name().unwrap_or_default().to_string_lossy()))
+        .collect();
     if found.len() != 1 {
         let problem = format!(
             "found {} .safetensors files, expected {SINGLE} or {INDEX}; download those, or name the weights file itself",

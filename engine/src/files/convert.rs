@@ -57,13 +57,10 @@ impl Model {
         let (entries, contents): (Vec<_>, Vec<_>) =
             self.gguf_tensors(quant, &vectors).into_iter().unzip();
         let requantized = |(parts, to): (&Parts<'_>, &TensorEntry)| {
-            !to.dtype.is_float()
-                && parts
-                    .iter()
-                    .any(|(from, _)| !from.dtype().is_float() && from.dtype() != to.dtype)
+            parts.iter().any(|(from, _)| !from.dtype().is_float() && from.dtype() != to.dtype)
         };
         if contents.iter().zip(&entries).any(requantized) {
-            warnings.push("the source is already quantized, so the losses add up; start from F16, BF16 or F32 weights if you can".into());
+            warnings.push("the source is already quantized, and its losses stay; start from F16, BF16 or F32 weights if you can".into());
         }
 
         let file = AtomicFile::create(path)?;

@@ -39,8 +39,11 @@ pub(super) fn read(
         ("yarn", None, None, None) => {
             let extra = settings.factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
             let usual = Rope::yarn_amplitude(factor.into(), 1.0) as f32;
-            rope.amplitude =
-                settings.factor("rope.scaling.yarn_attn_factor")?.unwrap_or(usual * extra);
+            let stated = settings.factor("rope.scaling.yarn_attn_factor")?;
+            // DeepSeek-R1-0528 has the inverse of the usual amplitude here, from a setting that
+            // neither transformers nor llama.cpp applies.
+            let stated = stated.filter(|value| (value * usual - 1.0).abs() > 1e-4);
+            rope.amplitude = stated.unwrap_or(usual * extra);
             RopeScaling::Yarn {
                 factor,
                 original_context,

@@ -80,7 +80,7 @@ fn defaults(model_type: &str) -> Option<(Family, Fields)> {
 pub(super) struct HfConfig {
     pub config: Config,
     pub stop_tokens: Vec<u32>,
-    tied: bool,
+    pub tied: bool,
     attention_bias: bool,
     mlp_bias: bool,
 }

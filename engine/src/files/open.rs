@@ -90,7 +90,11 @@ impl Model {
         let mut stop_tokens = hf.stop_tokens.clone();
         let generation = Fields::read_optional(&generation_path)?;
         stop_tokens.extend(generation.token_ids("eos_token_id").in_file(&generation_path)?);
-        let (tensors, files) = checkpoint::read(folder, chosen)?;
+        let (mut tensors, files) = checkpoint::read(folder, chosen)?;
+        if hf.tied {
+            let name = |hook| Naming::Transformers.name(weight_of(hook), hf.config.family);
+            tensors.rename_if_missing(&name(Hook::LOGITS), &name(Hook::EMBED));
+        }
         let network = tensors
             .into_network(hf.config.clone(), Naming::Transformers, &|slot| hf.declares(slot))?;
         Ok(Self::new(network, Origin::Folder(folder.to_owned()), files, stop_tokens))

@@ -46,6 +46,15 @@ impl StoredTensors {
         self.by_name.get(name)
     }
 
+    /// Of two tensors that are tied, a checkpoint may store either.
+    pub fn rename_if_missing(&mut self, other: &str, wanted: &str) {
+        if self.get(wanted).is_none()
+            && let Some(tensor) = self.by_name.remove(other)
+        {
+            self.by_name.insert(wanted.into(), tensor);
+        }
+    }
+
     /// Removes a short vector that is a setting, not weights.
     pub fn take_vector(&mut self, name: &str) -> std::result::Result<Option<Vec<f32>>, String> {
         match self.by_name.remove(name) {

@@ -109,6 +109,27 @@ fn any_shard_names_the_whole_checkpoint_and_strays_are_ignored() {
 }
 
 #[test]
+fn a_tied_checkpoint_may_store_only_its_output_matrix() {
+    let folder = scratch_copy("qwen2");
+    let path = folder.path().join("model.safetensors");
+    let (old, new) = (br#""model.embed_tokens.weight""#, br#""lm_head.weight"           "#);
+    fs::write(&path, crate::patched(fs::read(&path).unwrap(), old, new)).unwrap();
+    assert_eq!(exact_logits(&Model::open(path).unwrap()), exact_logits(&open("qwen2")));
+}
+
+#[test]
+fn the_inverse_yarn_amplitude_of_deepseeks_files_is_not_applied() {
+    let (model, folder) = (open("qwen2"), tempfile::tempdir().unwrap());
+    let (path, usual) = (folder.path().join("model.gguf"), model.config().rope.amplitude);
+    model.write_gguf(Quant::F32, &path, |_, _| {}).unwrap();
+    for (stated, expected) in [(0.878_248_9, usual), (1.25, 1.25)] {
+        let [old, new] = [usual, stated].map(f32::to_le_bytes);
+        let bytes = crate::patched(fs::read(&path).unwrap(), &old, &new);
+        assert_eq!(Model::from_gguf_bytes("m", bytes).unwrap().config().rope.amplitude, expected);
+    }
+}
+
+#[test]
 fn unaligned_safetensors_data_is_read() {
     let folder = scratch_copy("llama-biased");
     let path = folder.path().join("model.safetensors");

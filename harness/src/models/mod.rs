@@ -121,8 +121,14 @@ impl ModelSpec {
                 Some(repository.model(self.quant(), |folder| self.is_derived_from(folder))?)
             }
         };
-        let path = path.as_deref().map(pickle::readable).transpose()?;
-        let found = Located::open(self.name(), path)?;
+        let readable = path.as_deref().map(pickle::readable).transpose()?;
+        let found = Located::open(self.name(), readable.clone());
+        let found = match path.filter(|path| Some(path) != readable.as_ref()) {
+            Some(source) => {
+                found.with_context(|| format!("{}, once converted", source.display()))?
+            }
+            None => found?,
+        };
         match self.quant() {
             Some(label) if !found.is_gguf_of(label) => found.quantized(label.parse()?),
             _ => Ok(found),
@@ -161,6 +167,9 @@ impl Located {
             console::note(format_args!("quantizing {} to {quant}, once", self.name));
             write_gguf(&self.model, quant, &path)?;
             derived::note_source(&path, &format!("{}:{quant}", self.name));
+        } else if self.model.tensors().any(|tensor| tensor.dtype().block_len() > 1) {
+            let source = self.title();
+            console::warn(format_args!("this {quant} was made from {source}, whose losses stay"));
         }
         Ok(Self { base: Some(Box::new(self.clone())), ..Self::open(self.name, Some(path))? })
     }

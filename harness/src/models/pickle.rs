@@ -52,7 +52,11 @@ fn check_container(path: &Path) -> Result<()> {
         // A zip archive ends with its table of contents.
         [b'P', b'K', ..] if tail.windows(4).any(|four| four == b"PK\x05\x06") => return Ok(()),
         [b'P', b'K', ..] => "the archive is cut short; download it again".into(),
-        [0x80, ..] => return Ok(()),
+        [0x80, ..] => {
+            "found the format of PyTorch before 1.6, which cannot be read without running \
+                       its code; use a safetensors copy, or save it again with a newer PyTorch"
+                .into()
+        }
         other => describe_unexpected(other, "a PyTorch checkpoint"),
     };
     Err(anyhow::Error::msg(problem)).with_context(|| path.display().to_string())

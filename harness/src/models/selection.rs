@@ -35,7 +35,7 @@ impl Format {
             Self::Safetensors => name.ends_with(".safetensors"),
             Self::Pickle => name.starts_with("pytorch_model") && name.ends_with(".bin"),
         };
-        suits && !name.contains('/')
+        suits && !name.contains('/') && !is_stray(name)
     }
 
     /// Those of `names` that the model needs. `find` gives the path of an index.
@@ -68,6 +68,11 @@ impl Format {
     }
 }
 
+/// macOS's notes on a file, or a fine-tuning's adapter.
+fn is_stray(name: &str) -> bool {
+    name.starts_with("._") || name.starts_with("adapter_model.")
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Choice {
     /// The parts of one GGUF model, in order.
@@ -79,6 +84,7 @@ pub enum Choice {
 pub fn choose(names: &[String], quant: Option<&str>) -> Result<Choice> {
     let is_model = |name: &&String| {
         name.to_lowercase().ends_with(".gguf")
+            && !is_stray(name)
             && !name.contains("mmproj")
             && !name.contains("imatrix.gguf")
     };
@@ -191,6 +197,10 @@ mod tests {
         assert_eq!(choose(&names, Some("Q4_0")).unwrap(), chosen(&[4]));
         assert_eq!(choose(&names, Some("Q8_0")).unwrap(), chosen(&[6, 5]));
         assert!(choose(&names, Some("Q6_K")).is_err() && choose(&names, None).is_err());
+        let among = |names: [&str; 2]| choose(&names.map(String::from), None).unwrap();
+        assert_eq!(among(["._a.gguf", "a.gguf"]), Choice::Gguf(vec!["a.gguf".into()]));
+        let with_adapter = ["adapter_model.safetensors", "pytorch_model.bin"];
+        assert_eq!(among(with_adapter), Choice::Checkpoint(Format::Pickle));
         let with_checkpoint = [&names[..], &["model.safetensors".into()]].concat();
         assert_eq!(
             choose(&with_checkpoint, Some("Q6_K")).unwrap(),

@@ -44,6 +44,8 @@ fn a_full_context_is_reported() {
     let line = "run --template echo.jinja -c 12 --ignore-eos";
     let finished = with_input(line, "Once upon\nand then\n").with_status(2);
     assert_eq!(finished.errors.matches("context of 12 tokens is full").count(), 2);
+    let finished = with_input(&format!("{line} --json"), "Once upon\nand then\n").with_status(2);
+    assert!(finished.out.contains("context_full"), "the first turn is kept");
     assert_eq!(json_of("run -c 12 --ignore-eos -p Once", "")["finish"], "context_full");
     with_input("run -c 2", "Once upon a time").refused_for("do not fit in a context of 2");
 }

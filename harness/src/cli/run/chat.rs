@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, IsTerminal, Read};
 
-use anyhow::{Result, ensure};
-use serde_json::json;
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
 use tokscope_engine::{ChatTemplate, Finish, Message};
 
 use super::Writer;
@@ -39,7 +39,10 @@ pub(super) fn hold(
                 "the context of {limit} tokens is full: with this message the conversation has {}",
                 tokens.len()
             );
-            ensure!(is_terminal, "{problem}; shorten it");
+            if !is_terminal {
+                print_turns(writer, turns)?;
+                bail!("{problem}; shorten it");
+            }
             console::warn(format_args!("{problem}; type a shorter one, or /clear"));
             messages.pop();
             continue;
@@ -52,6 +55,10 @@ pub(super) fn hold(
         messages.push(Message::new("assistant", generation.text));
         writer.options.sampling.seed = writer.options.sampling.seed.wrapping_add(1);
     }
+    print_turns(writer, turns)
+}
+
+fn print_turns(writer: &Writer, turns: Vec<Value>) -> Result<()> {
     if !writer.streams {
         let mut last = turns.last().cloned().unwrap_or(json!({}));
         last["turns"] = turns.into();

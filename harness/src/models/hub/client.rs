@@ -71,7 +71,7 @@ impl Client {
             }
             (401 | 403 | 404, _) => bail!(
                 "no such file or folder here, and the hub has no such model or refuses it ({}); \
-                 check the spelling, and {fix} if it is private or gated",
+                 check its name and any revision, and {fix} if it is private or gated",
                 response.status()
             ),
             _ => bail!("the hub answered {}; try again later", response.status()),
