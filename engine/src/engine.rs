@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::disk_cache::default_cache_dir;
 use crate::error::{Error, Result};
 use crate::files::Model;
+use crate::kernels::kv::Census;
 use crate::kernels::matmul::rounds_input;
 use crate::kernels::team::Team;
 use crate::kernels::{Compute, Kernels};
@@ -65,6 +66,7 @@ pub struct Engine {
     team: Team,
     activations: Activations,
     scratch: Scratch,
+    pub(crate) census: Census,
     warnings: Vec<String>,
 }
 
@@ -87,6 +89,7 @@ impl Engine {
             team,
             activations: Activations::default(),
             scratch: Scratch::default(),
+            census: Census::default(),
             warnings,
         })
     }
@@ -130,7 +133,7 @@ impl Engine {
 
     /// An empty cache for a new sequence: f16, or f32 in exact mode.
     pub fn new_cache(&self) -> KvCache {
-        KvCache::new(self.model.config(), self.exact)
+        KvCache::new(self.model.config(), self.exact, &self.census)
     }
 
     /// Appends any number of tokens to a sequence and returns the last one's logits.
@@ -189,6 +192,16 @@ impl Engine {
         Ok(&self.activations.logits)
     }
 
+    /// Gives each task its row of the last step's logits, on all threads.
+    pub(crate) fn with_each_row<T: Send>(&self, tasks: Vec<T>, run: impl Fn(T, &[f32]) + Sync) {
+        let rows = self.activations.logits.chunks(self.model.config().vocab_size);
+        let (pairs, run) = (tasks.into_iter().zip(rows), |(task, row)| run(task, row));
+        match pairs.len() {
+            0 | 1 => pairs.for_each(run),
+            _ => self.team.work(|crew| crew.for_each(pairs, run)),
+        }
+    }
+
     fn run_pass(&mut self, feeds: &mut [Feed<'_>], hooks: &mut dyn FnMut(Hook, &mut [f32])) {
         self.team.work(|crew| {
             let compute = Compute { isa: self.kernels.0, crew, exact: self.exact };
@@ -200,15 +213,15 @@ impl Engine {
 
     /// Computes the cache again if the feed takes it across LongRoPE's original context.
     fn choose_rotation(&mut self, Feed { cache, tokens, positions, .. }: &mut Feed<'_>) {
-        let RopeScaling::LongRope { original_context, .. } = self.model.config().rope.scaling
-        else {
+        let rope = &self.model.config().rope;
+        if !matches!(rope.scaling, RopeScaling::LongRope { .. }) {
             return;
-        };
+        }
         let known = cache.positions.iter().chain(positions.unwrap_or_default());
         let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
         let reach =
             known.map(|&position| position as usize + 1).fold(cache.reach.max(counted), usize::max);
-        if cache.is_long == (reach > original_context) {
+        if cache.is_long == rope.is_long(reach) {
             return;
         }
         cache.is_long = !cache.is_long;
@@ -222,7 +235,7 @@ impl Engine {
         }
     }
 
-    fn validate(&self, feed: &Feed<'_>) -> Result<()> {
+    pub(crate) fn validate(&self, feed: &Feed<'_>) -> Result<()> {
         let (config, count) = (self.model.config(), feed.tokens.len());
         let refuse = |problem: String| Err(Error::Argument(problem));
         if count == 0 {

@@ -4,16 +4,16 @@
 //!
 //! ```
 //! use std::ops::ControlFlow;
-//! use tokscope_engine::{Engine, EngineOptions, GenerateOptions, Model};
+//! use tokscope_engine::{Engine, EngineOptions, GenerateOptions, Model, Session, SessionOptions};
 //!
 //! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/builtin/model.gguf");
 //! let model = Model::open(path)?;
-//! let tokenizer = model.tokenizer()?;
-//! let mut engine = Engine::new(&model, &EngineOptions::default())?;
+//! let engine = Engine::new(&model, &EngineOptions::default())?;
+//! let mut session = Session::new(engine, model.tokenizer()?, &SessionOptions::default())?;
 //!
 //! let mut options = GenerateOptions::default();
 //! options.max_tokens = 20;
-//! let generation = engine.generate(&tokenizer, "Once upon a time", &options, |token| {
+//! let generation = session.generate("Once upon a time", &options, |token| {
 //!     print!("{}", token.text);
 //!     ControlFlow::Continue(())
 //! })?;
@@ -44,7 +44,7 @@
 //! # Ok::<(), tokscope_engine::Error>(())
 //! ```
 //!
-//! [`Engine::step_with_hooks`] reads and replaces activations.
+//! [`Session::submit`] runs many requests together. [`Engine::step_with_hooks`] reads and replaces activations.
 
 #[cfg(target_endian = "big")]
 compile_error!("model files are read in place, which needs a little-endian CPU");
@@ -61,13 +61,12 @@ mod disk_cache;
 mod engine;
 mod error;
 mod files;
-mod generate;
 mod kernels;
 pub mod measure;
 mod model;
 mod panel_store;
 mod sampler;
-mod stop_strings;
+mod session;
 mod tokenizer;
 
 pub use blocks::DType;
@@ -78,7 +77,6 @@ pub use engine::{Engine, EngineOptions, Rounding};
 pub use error::{Error, Result};
 pub use files::recipe::Quant;
 pub use files::{Model, describe_unexpected};
-pub use generate::{Finish, GenerateOptions, Generation, Token};
 pub use kernels::Kernels;
 pub use kernels::tensor::Tensor;
 pub use model::cache::KvCache;
@@ -88,4 +86,8 @@ pub use model::hook::{Hook, Point};
 pub use model::pass::{Feed, Logits};
 pub use model::rope::{Rope, RopeScaling};
 pub use sampler::{Sampler, Sampling};
+pub use session::{
+    Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Session,
+    SessionOptions, Token, Usage,
+};
 pub use tokenizer::{TextStream, Tokenizer};

@@ -154,7 +154,7 @@ impl Sampler {
         let broken = logits
             .iter()
             .fold(false, |any, &logit| any | logit.is_nan() | (logit == f32::INFINITY));
-        self.keep_best(logits, if temperature == 0.0 { 1 } else { top_k });
+        keep_best(&mut self.candidates, logits, if temperature == 0.0 { 1 } else { top_k });
         if broken || self.candidates.is_empty() {
             let problem =
                 "the model's logits are not finite; `tokscope verify` finds where that starts";
@@ -180,26 +180,6 @@ impl Sampler {
         Ok(picked.unwrap_or(&self.candidates[0]).1)
     }
 
-    /// One pass over the logits, which rarely finds one above the worst kept so far.
-    fn keep_best(&mut self, logits: &[f32], count: usize) {
-        let count = if count == 0 { logits.len() } else { count.min(logits.len()) };
-        let mut floor = f32::NEG_INFINITY;
-        self.candidates.clear();
-        for (&logit, token) in logits.iter().zip(0..) {
-            if logit > floor {
-                self.candidates.push((logit, token));
-                if self.candidates.len() == 2 * count {
-                    floor = self.candidates.select_nth_unstable_by(count - 1, likeliest_first).1.0;
-                    self.candidates.truncate(count);
-                }
-            }
-        }
-        if count < logits.len() {
-            self.candidates.sort_unstable_by(likeliest_first);
-            self.candidates.truncate(count);
-        }
-    }
-
     fn keep_nucleus(&mut self, top_p: f32) {
         let total = self.total();
         // Tokens this unlikely cannot add up to the excluded share, so they need no sorting.
@@ -216,6 +196,41 @@ impl Sampler {
 
     fn total(&self) -> f64 {
         self.candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
+    }
+}
+
+/// What is taken off every logit to give a log-probability.
+pub(crate) fn log_sum(logits: &[f32]) -> f64 {
+    let peak = logits.iter().copied().fold(f32::MIN, f32::max);
+    f64::from(peak) + logits.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln()
+}
+
+/// The greatest logits with their tokens, in order.
+pub(crate) fn likeliest(logits: &[f32], count: usize) -> Vec<(f32, u32)> {
+    let mut best = Vec::new();
+    keep_best(&mut best, logits, count.max(1));
+    best.sort_unstable_by(likeliest_first);
+    best.truncate(count);
+    best
+}
+
+/// One pass over the logits, which rarely finds one above the worst kept so far.
+fn keep_best(candidates: &mut Vec<(f32, u32)>, logits: &[f32], count: usize) {
+    let count = if count == 0 { logits.len() } else { count.min(logits.len()) };
+    let mut floor = f32::NEG_INFINITY;
+    candidates.clear();
+    for (&logit, token) in logits.iter().zip(0..) {
+        if logit > floor {
+            candidates.push((logit, token));
+            if candidates.len() == 2 * count {
+                floor = candidates.select_nth_unstable_by(count - 1, likeliest_first).1.0;
+                candidates.truncate(count);
+            }
+        }
+    }
+    if count < logits.len() {
+        candidates.sort_unstable_by(likeliest_first);
+        candidates.truncate(count);
     }
 }
 

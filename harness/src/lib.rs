@@ -16,6 +16,7 @@ mod models;
 mod reference;
 mod report;
 mod sensors;
+mod serve;
 mod settings;
 mod statistics;
 mod storage;

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, InFile, Result};
-use crate::generate::GenerateOptions;
+use crate::session::GenerateOptions;
 use crate::tokenizer::Tokenizer;
 use built_in::BuiltIn;
 

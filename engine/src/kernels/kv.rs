@@ -1,6 +1,6 @@
 //! Pages of keys and values, in the layout that attention reads.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -55,6 +55,22 @@ impl KvElement for f16 {
     }
 }
 
+/// Counts the pages that exist, whoever holds them.
+#[derive(Default)]
+pub(crate) struct Census(Arc<()>);
+
+impl Census {
+    pub fn pages(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+}
+
+#[derive(Clone)]
+struct Page<T> {
+    values: Vec<T>,
+    _counted: Option<Arc<()>>,
+}
+
 /// One sequence's pages. Clones share a page until one of them writes to it.
 ///
 /// A page holds, for each layer and head, the keys as `[channel][token]` and then the values as
@@ -62,19 +78,36 @@ impl KvElement for f16 {
 #[derive(Clone)]
 pub(crate) struct Pages<T> {
     shape: KvShape,
-    pages: Vec<Arc<Vec<T>>>,
+    pages: Vec<Arc<Page<T>>>,
+    census: Weak<()>,
 }
 
 impl<T: KvElement> Pages<T> {
-    pub fn new(shape: KvShape) -> Self {
-        Self { shape, pages: Vec::new() }
+    pub fn new(shape: KvShape, census: &Census) -> Self {
+        Self { shape, pages: Vec::new(), census: Arc::downgrade(&census.0) }
+    }
+
+    pub fn page_bytes(&self) -> usize {
+        self.shape.head_start(self.shape.layers, 0) * size_of::<T>()
+    }
+
+    /// Equal for pages that are shared.
+    pub fn addresses(&self) -> Vec<usize> {
+        self.pages.iter().map(|page| Arc::as_ptr(page).addr()).collect()
+    }
+
+    /// The pages that storing these slots would add or copy.
+    pub fn cost(&self, slots: std::ops::Range<usize>) -> usize {
+        let first = slots.start / PAGE_TOKENS;
+        let is_own = self.pages.get(first).is_some_and(|page| Arc::strong_count(page) == 1);
+        slots.end.div_ceil(PAGE_TOKENS) - first - usize::from(is_own)
     }
 
     /// Adds or drops pages until there are just enough for `tokens`.
     pub fn fit(&mut self, tokens: usize) {
         let len = self.shape.head_start(self.shape.layers, 0);
-        self.pages
-            .resize_with(tokens.div_ceil(PAGE_TOKENS), || Arc::new(bytemuck::zeroed_vec(len)));
+        let blank = || Page { values: bytemuck::zeroed_vec(len), _counted: self.census.upgrade() };
+        self.pages.resize_with(tokens.div_ceil(PAGE_TOKENS), || blank().into());
     }
 
     /// Stores whole rows of keys and values from slot `first` on.
@@ -83,7 +116,7 @@ impl<T: KvElement> Pages<T> {
         let (dim, width) = (shape.head_dim, shape.heads * shape.head_dim);
         let mut narrowed = vec![T::zeroed(); width];
         for (slot, (key, value)) in (first..).zip(keys.chunks(width).zip(values.chunks(width))) {
-            let page = Arc::make_mut(&mut self.pages[slot / PAGE_TOKENS]);
+            let page = &mut Arc::make_mut(&mut self.pages[slot / PAGE_TOKENS]).values;
             let token = slot % PAGE_TOKENS;
             T::narrow(key, &mut narrowed);
             for (head, (key, value)) in narrowed.chunks(dim).zip(value.chunks(dim)).enumerate() {
@@ -100,7 +133,7 @@ impl<T: KvElement> Pages<T> {
     /// The keys and the values of one head in one page.
     pub fn head(&self, page: usize, layer: usize, head: usize) -> (&[T], &[T]) {
         let len = self.shape.head_len();
-        self.pages[page][self.shape.head_start(layer, head)..][..2 * len].split_at(len)
+        self.pages[page].values[self.shape.head_start(layer, head)..][..2 * len].split_at(len)
     }
 }
 

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
 use super::attention::{Heads, Sequence, attend};
-use super::kv::{KvShape, KvStore, Pages, with_pages};
+use super::kv::{Census, KvShape, KvStore, Pages, with_pages};
 use super::matmul::{RoundedInput, multiply, rounds_input};
 use super::team::Team;
 use super::tensor::Tensor;
@@ -245,8 +245,11 @@ impl AttentionCase {
 
     fn run(&self, kernels: Kernels, threads: usize, chunk: usize, narrow: bool) -> Vec<f32> {
         let shape = KvShape { layers: 2, heads: self.heads.key_value, head_dim: self.heads.dim };
-        let mut store =
-            if narrow { KvStore::F16(Pages::new(shape)) } else { KvStore::F32(Pages::new(shape)) };
+        let mut store = if narrow {
+            KvStore::F16(Pages::new(shape, &Census::default()))
+        } else {
+            KvStore::F32(Pages::new(shape, &Census::default()))
+        };
         with_pages!(&mut store, pages => {
             pages.fit(self.tokens);
             pages.store(1, 0, &self.keys, &self.values);

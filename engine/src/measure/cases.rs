@@ -13,7 +13,7 @@ use crate::kernels::Compute;
 use crate::kernels::attention::{Heads, Sequence, attend};
 use crate::kernels::buffer::Buffer;
 use crate::kernels::isa::{Int8Group, Isa};
-use crate::kernels::kv::{KvShape, KvStore, Pages, with_pages};
+use crate::kernels::kv::{Census, KvShape, KvStore, Pages, with_pages};
 use crate::kernels::matmul::{RoundedInput, multiply_rounded};
 use crate::kernels::team::Team;
 
@@ -200,11 +200,11 @@ fn product(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Operation {
 const SHAPE: KvShape = KvShape { layers: 1, heads: HEADS.key_value, head_dim: HEADS.dim };
 
 fn f16_store() -> KvStore {
-    KvStore::F16(Pages::new(SHAPE))
+    KvStore::F16(Pages::new(SHAPE, &Census::default()))
 }
 
 fn f32_store() -> KvStore {
-    KvStore::F32(Pages::new(SHAPE))
+    KvStore::F32(Pages::new(SHAPE, &Census::default()))
 }
 
 fn attention(mut store: KvStore, tokens: usize) -> Operation {

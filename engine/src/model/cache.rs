@@ -1,7 +1,7 @@
 //! What the model remembers of one sequence.
 
 use super::config::Config;
-use crate::kernels::kv::{KvShape, KvStore, Pages, with_pages};
+use crate::kernels::kv::{Census, KvShape, KvStore, Pages, with_pages};
 
 /// The keys and values of the tokens fed so far. Get one from
 /// [`Engine::new_cache`](crate::Engine::new_cache).
@@ -22,10 +22,12 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    pub(crate) fn new(config: &Config, exact: bool) -> Self {
+    pub(crate) fn new(config: &Config, exact: bool, census: &Census) -> Self {
         let shape = shape_of(config);
-        let store =
-            if exact { KvStore::F32(Pages::new(shape)) } else { KvStore::F16(Pages::new(shape)) };
+        let store = match exact {
+            true => KvStore::F32(Pages::new(shape, census)),
+            false => KvStore::F16(Pages::new(shape, census)),
+        };
         let (tokens, positions, limit) = (Vec::new(), Vec::new(), config.context_length);
         Self { store, shape, tokens, positions, limit, reach: 0, is_long: false }
     }
@@ -79,6 +81,19 @@ impl KvCache {
         }
         self.tokens.extend(tokens);
         with_pages!(&mut self.store, pages => pages.fit(self.tokens.len()));
+    }
+
+    pub(crate) fn page_bytes(&self) -> usize {
+        with_pages!(&self.store, pages => pages.page_bytes())
+    }
+
+    pub(crate) fn page_addresses(&self) -> Vec<usize> {
+        with_pages!(&self.store, pages => pages.addresses())
+    }
+
+    /// The pages that at least one more token, and up to `len` in all, would add or copy.
+    pub(crate) fn pages_to_reach(&self, len: usize) -> usize {
+        with_pages!(&self.store, pages => pages.cost(self.len()..len))
     }
 
     pub(crate) fn suits(&self, config: &Config) -> bool {

@@ -53,6 +53,11 @@ impl Rope {
         Self { base, channels, scaling: RopeScaling::None, amplitude: 1.0 }
     }
 
+    /// Whether a sequence of this span gets LongRoPE's long divisors.
+    pub(crate) fn is_long(&self, reach: usize) -> bool {
+        matches!(self.scaling, RopeScaling::LongRope { original_context, .. } if reach > original_context)
+    }
+
     /// The usual amplitude for YaRN.
     pub(crate) fn yarn_amplitude(factor: f64, strength: f64) -> f64 {
         1.0 + 0.1 * strength * factor.max(1.0).ln()

@@ -94,6 +94,26 @@ impl Tokenizer {
         }
     }
 
+    /// What one token adds to a text, which may be part of a character. A special token gives its name.
+    pub fn bytes_of(&self, token: u32) -> Vec<u8> {
+        let spelling = match &self.0 {
+            Inner::Library(library) => library.id_to_token(token),
+            Inner::Pieces(pieces) => pieces.spelling(token).map(String::from),
+        };
+        let spelling = spelling.unwrap_or_default();
+        // Said twice, since a text's first token may lose its space.
+        let [once, twice] =
+            [1, 2].map(|count| self.decode(&[token; 2][..count]).unwrap_or_default());
+        let bytes = match twice.strip_prefix(&once) {
+            Some("") => None,
+            Some(text) if !text.contains(char::REPLACEMENT_CHARACTER) => Some(text.into()),
+            _ => pieces::byte_of(&spelling)
+                .map(|byte| vec![byte])
+                .or_else(|| spelling.chars().map(byte_spelt_as).collect()),
+        };
+        bytes.unwrap_or_else(|| spelling.into())
+    }
+
     /// The token that the vocabulary spells exactly so, such as `<|im_end|>`.
     pub fn id_of(&self, spelling: &str) -> Option<u32> {
         match &self.0 {
@@ -107,6 +127,12 @@ impl Tokenizer {
         let (framed, plain) = (self.encode("a").ok()?, self.encode_plain("a").ok()?);
         framed.first().copied().filter(|_| !framed.starts_with(&plain) || plain.is_empty())
     }
+}
+
+/// A byte-level vocabulary spells visible bytes as Latin-1, and numbers the rest from U+0100.
+fn byte_spelt_as(character: char) -> Option<u8> {
+    let mut invisible = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
+    u8::try_from(character).ok().or_else(|| invisible.nth(character as usize - 0x100))
 }
 
 impl std::fmt::Debug for Tokenizer {

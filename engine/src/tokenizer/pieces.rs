@@ -80,6 +80,10 @@ impl Pieces {
         self.ids.get(text).copied()
     }
 
+    pub fn spelling(&self, token: u32) -> Option<&str> {
+        self.pieces.get(token as usize).map(|piece| &*piece.text)
+    }
+
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
         let (mut tokens, mut done) = (Vec::new(), 0);
         while let Some(found) = self.whole.find(&text[done..]) {

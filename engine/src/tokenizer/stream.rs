@@ -8,19 +8,23 @@ const CONTEXT: usize = 6;
 
 /// Gives the text of each new token, holding back a character until all of its bytes have come.
 #[derive(Debug)]
-pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
+pub struct TextStream {
+    tokenizer: Tokenizer,
     /// Some tokens whose text has been given, then those held back.
     window: Vec<u32>,
     given_tokens: usize,
     given_text: String,
 }
 
-impl<'a> TextStream<'a> {
+impl TextStream {
     /// A stream of the text that follows `prompt`.
-    pub fn new(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Result<Self> {
-        let mut stream =
-            Self { tokenizer, window: prompt.to_vec(), given_tokens: 0, given_text: String::new() };
+    pub fn new(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<Self> {
+        let mut stream = Self {
+            tokenizer: tokenizer.clone(),
+            window: prompt.to_vec(),
+            given_tokens: 0,
+            given_text: String::new(),
+        };
         stream.mark_given()?;
         Ok(stream)
     }
@@ -39,11 +43,7 @@ impl<'a> TextStream<'a> {
     }
 
     /// What is still held back, with U+FFFD for an unfinished character.
-    pub fn finish(self) -> Result<String> {
-        self.held_back()
-    }
-
-    fn held_back(&self) -> Result<String> {
+    pub fn held_back(&self) -> Result<String> {
         let text = self.tokenizer.decode(&self.window)?;
         match text.strip_prefix(&self.given_text) {
             Some(new) => Ok(new.to_owned()),

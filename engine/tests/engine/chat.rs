@@ -1,11 +1,7 @@
-use std::ops::ControlFlow;
-
 use serde_json::{Value, json};
-use tokscope_engine::{
-    ChatTemplate, Finish, GenerateOptions, Kernels, Message, Sampling, Tokenizer,
-};
+use tokscope_engine::{ChatTemplate, Message, Tokenizer};
 
-use crate::{engine, fixture, json_fixture, open};
+use crate::{fixture, json_fixture};
 
 fn template_in(files: &[(&str, String)]) -> tokscope_engine::Result<ChatTemplate> {
     let folder = tempfile::tempdir().unwrap();
@@ -94,32 +90,4 @@ fn a_conversation_never_starts_with_two_beginning_tokens() {
         .map(|(role, text)| Message::new(role, text));
     let llama_2 = own("x").replaced_by("llama", &tokenizer).unwrap().render(&turns).unwrap();
     assert_eq!(llama_2, "[INST] <<SYS>>\nS\n<</SYS>>\n\na [/INST] b </s><s>[INST] c [/INST]");
-}
-
-#[test]
-fn a_kept_cache_changes_no_token_and_a_stop_string_is_never_shown() {
-    let model = open("builtin/model.gguf");
-    let (tokenizer, mut engine) =
-        (model.tokenizer().unwrap(), engine(&model, Kernels::default(), 1, false));
-    let (mut options, mut cache) = (GenerateOptions::default(), engine.new_cache());
-    (options.sampling, options.max_tokens) = (Sampling::greedy(), 30);
-    let mut write = |cache: &mut _, prompt: &str, options: &GenerateOptions| {
-        let (tokens, mut streamed) = (tokenizer.encode(prompt).unwrap(), String::new());
-        let generation = engine.generate_in(cache, &tokenizer, tokens, options, |token| {
-            streamed += token.text;
-            ControlFlow::Continue(())
-        });
-        (generation.unwrap(), streamed)
-    };
-    let (fresh, _) = write(&mut cache.clone(), "Once upon a time, a clever", &options);
-    write(&mut cache, "Once upon a time, a small", &options);
-    let (kept, _) = write(&mut cache, "Once upon a time, a clever", &options);
-    assert!(kept.cached_tokens > 3 && kept.tokens == fresh.tokens);
-
-    options.stop = vec!["never said".into(), fresh.text[14..23].into()];
-    let (stopped, streamed) = write(&mut cache, "Once upon a time, a clever", &options);
-    assert_eq!(
-        (&stopped.text[..], &streamed[..], stopped.finish),
-        (&fresh.text[..14], &fresh.text[..14], Finish::StopString)
-    );
 }

@@ -6,12 +6,15 @@ mod determinism;
 mod families;
 mod files;
 mod hooks;
+mod sessions;
 mod text;
 mod tokenizers;
 
 use std::path::{Path, PathBuf};
 
-use tokscope_engine::{Engine, EngineOptions, Feed, Kernels, Logits, Model, Quant};
+use tokscope_engine::{
+    Engine, EngineOptions, Feed, Kernels, Logits, Model, Quant, Session, SessionOptions, Tokenizer,
+};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
@@ -46,6 +49,14 @@ fn engine(model: &Model, kernels: Kernels, threads: usize, exact: bool) -> Engin
     let mut options = EngineOptions::default();
     (options.kernels, options.threads, options.exact) = (kernels, threads, exact);
     Engine::new(model, &options).unwrap()
+}
+
+/// Any model gets the built-in one's tokenizer.
+fn session(model: &Model, exact: bool, change: impl FnOnce(&mut SessionOptions)) -> Session {
+    let mut options = SessionOptions::default();
+    change(&mut options);
+    let tokenizer = Tokenizer::open(fixture("builtin")).unwrap();
+    Session::new(engine(model, Kernels::default(), 2, exact), tokenizer, &options).unwrap()
 }
 
 fn all_logits(engine: &mut Engine, tokens: &[u32], chunk: usize) -> Vec<f32> {

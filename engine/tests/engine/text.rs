@@ -1,11 +1,9 @@
 use std::ops::ControlFlow;
 
 use serde_json::{Value, json};
-use tokscope_engine::{
-    Finish, GenerateOptions, Kernels, Model, Quant, Sampling, TextStream, Tokenizer,
-};
+use tokscope_engine::{Finish, GenerateOptions, Model, Quant, Sampling, TextStream, Tokenizer};
 
-use crate::{edit_json, engine, fixture, json_fixture, open, scratch_copy};
+use crate::{edit_json, fixture, json_fixture, open, scratch_copy, session};
 
 fn expected() -> Value {
     json_fixture("builtin/expected.json")
@@ -29,13 +27,13 @@ fn both_kinds_of_tokenizer_give_the_ids_of_the_tokenizers_library() {
 #[test]
 fn greedy_generation_gives_the_tokens_of_transformers() {
     let (model, expected) = (open("builtin/model.gguf"), &expected()["greedy"]);
-    let (tokenizer, prompt) = (model.tokenizer().unwrap(), expected["prompt"].as_str().unwrap());
-    let mut engine = engine(&model, Kernels::default(), 2, true);
+    let (mut session, prompt) =
+        (session(&model, true, |_| {}), expected["prompt"].as_str().unwrap());
     let mut options = GenerateOptions::default();
     options.sampling = Sampling::greedy();
     let mut streamed = String::new();
-    let generation = engine.generate(&tokenizer, prompt, &options, |token| {
-        streamed.push_str(token.text);
+    let generation = session.generate(prompt, &options, |token| {
+        streamed.push_str(&token.text);
         ControlFlow::Continue(())
     });
     let generation = generation.unwrap();
@@ -46,11 +44,9 @@ fn greedy_generation_gives_the_tokens_of_transformers() {
     assert_eq!([&generation.text, &streamed], [&expected["text"]; 2]);
 
     (options.ignore_eos, options.max_tokens) = (true, 90);
-    let longer =
-        engine.generate(&tokenizer, prompt, &options, |_| ControlFlow::Continue(())).unwrap();
+    let longer = session.generate(prompt, &options, |_| ControlFlow::Continue(())).unwrap();
     assert_eq!((longer.tokens.len(), longer.finish), (90, Finish::MaxTokens));
-    let cancelled =
-        engine.generate(&tokenizer, prompt, &options, |_| ControlFlow::Break(())).unwrap();
+    let cancelled = session.generate(prompt, &options, |_| ControlFlow::Break(())).unwrap();
     assert_eq!((cancelled.tokens.len(), cancelled.finish), (1, Finish::Cancelled));
 }
 
@@ -60,12 +56,10 @@ fn generation_stops_at_the_end_of_the_context() {
     edit_json(&folder.path().join("config.json"), |config| {
         config["max_position_embeddings"] = json!(6)
     });
-    let mut engine = engine(&Model::open(folder.path()).unwrap(), Kernels::default(), 1, false);
+    let mut session = session(&Model::open(folder.path()).unwrap(), false, |_| {});
     let mut options = GenerateOptions::default();
     options.ignore_eos = true;
-    let tokenizer = Tokenizer::open(fixture("builtin")).unwrap();
-    let generation =
-        engine.generate(&tokenizer, "1234", &options, |_| ControlFlow::Continue(())).unwrap();
+    let generation = session.generate("1234", &options, |_| ControlFlow::Continue(())).unwrap();
     assert_eq!((generation.tokens.len(), generation.finish), (3, Finish::ContextFull));
 }
 
@@ -83,7 +77,7 @@ fn streaming_never_splits_a_character() {
     assert_eq!(pieces[..4], ["", "", "", "🦊"]);
     assert_eq!(pieces.concat(), text);
     assert_eq!(stream.push(tokenizer.encode("🦊").unwrap()[0]).unwrap(), "");
-    assert_eq!(stream.finish().unwrap(), "\u{fffd}");
+    assert_eq!(stream.held_back().unwrap(), "\u{fffd}");
 }
 
 #[test]

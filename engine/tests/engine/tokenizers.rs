@@ -37,6 +37,20 @@ fn pieces_stream_back_whole_characters_and_every_space() {
 }
 
 #[test]
+fn the_bytes_of_tokens_join_into_their_text() {
+    let expected = json_fixture("tokenizers/expected.json");
+    for (name, prefix) in [("sentencepiece", " "), ("llama-bpe", "")] {
+        let tokenizer = tokenizer(name);
+        for text in texts(&expected).filter(|text| !text.contains('<')).take(300) {
+            let tokens = tokenizer.encode_plain(text).unwrap().into_iter();
+            let bytes = tokens.flat_map(|token| tokenizer.bytes_of(token)).collect();
+            assert_eq!(String::from_utf8(bytes).unwrap(), format!("{prefix}{text}"));
+        }
+        assert_eq!(tokenizer.bytes_of(tokenizer.id_of("</s>").unwrap()), b"</s>");
+    }
+}
+
+#[test]
 fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
     let original = std::fs::read(fixture("builtin/model.gguf")).unwrap();
     let with = |old: &[u8], new: &[u8]| {
@@ -51,7 +65,8 @@ fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
 
 #[test]
 fn a_sentencepiece_tokenizer_json_keeps_its_ids_in_gguf() {
-    let bytes = "é🦊\u{301}\n\t-<x>0123456789ABCDEF".bytes().map(|byte| format!("<0x{byte:02X}>"));
+    let bytes =
+        "é🦊\u{301}\n\t-<x>[P]0123456789ABCDEF".bytes().map(|byte| format!("<0x{byte:02X}>"));
     let words = ["<unk>", "<s>", "▁", "a", "b", "▁a", "ab", "▁ab"].map(String::from);
     let vocab: serde_json::Map<_, _> =
         words.into_iter().chain(bytes).zip((0..).map(Value::from)).collect();

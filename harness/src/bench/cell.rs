@@ -8,6 +8,7 @@ use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
 use tokscope_engine::{Engine, EngineOptions, KvCache, Model};
 
+use super::load;
 use super::profile::{self, Operation};
 use super::results::Phase;
 use crate::models::{self, ModelSpec};
@@ -68,6 +69,8 @@ pub struct Cell {
     pub tokens: usize,
     /// Tokens already in the cache.
     pub depth: usize,
+    /// Requests that the server gets at once, each with a prompt of `depth` tokens.
+    pub concurrency: Option<usize>,
     pub method: Method,
     /// Off only for the later turns of a contest.
     pub check: bool,
@@ -76,7 +79,10 @@ pub struct Cell {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub tok_s: f64,
-    /// Each call of the engine: the whole prompt, or one token.
+    pub tokens: usize,
+    /// For each request.
+    pub first_token_seconds: Vec<f64>,
+    /// Each call of the engine, for the whole prompt or one token; or each gap in a stream.
     pub step_seconds: Vec<f64>,
     pub major_faults: Option<u64>,
     pub conditions: Conditions,
@@ -112,6 +118,32 @@ impl Measurement {
             (later.load_seconds, later.profile, later.build);
     }
 
+    /// A slow board gives fewer samples rather than none, and keeps time for the check.
+    pub fn take_samples(
+        &mut self,
+        method: Method,
+        started: Instant,
+        is_watched: bool,
+        mut take: impl FnMut() -> Result<Sample>,
+    ) -> Result<()> {
+        let (has_time, mut judge) =
+            (|| started.elapsed() < method.time_limit() / 2, method.judge());
+        while self.samples.len() < method.repetitions {
+            if !self.samples.is_empty() && !has_time() {
+                self.warnings
+                    .push(format!("the time limit allowed only {} samples", self.samples.len()));
+                break;
+            }
+            let (sample, conditions) = match is_watched {
+                true => judge.sample(&mut take, || has_time() && !self.io_bound)?,
+                false => (take()?, Conditions::default()),
+            };
+            self.samples.push(Sample { conditions, ..sample });
+        }
+        self.retried = judge.retried;
+        Ok(())
+    }
+
     pub fn speeds(&self) -> Vec<f64> {
         self.samples.iter().map(|sample| sample.tok_s).collect()
     }
@@ -119,62 +151,64 @@ impl Measurement {
 
 /// To run without reading the weights from disk again and again.
 pub fn memory_needed(model: &Model, tokens: usize, exact: bool) -> usize {
-    let cache = models::kv_bytes_per_token(model.config()) * tokens * if exact { 2 } else { 1 };
+    let cache = models::kv_bytes_per_token(model.config(), exact) * tokens;
     models::weight_bytes(model) + cache + OVERHEAD_BYTES
 }
 
 impl Cell {
-    /// As llama-bench does: random tokens, no sampling, and logits for the last token of each step.
     pub fn measure(&self) -> Result<Measurement> {
         let (linux, started) = (Linux::default(), Instant::now());
-        let memory = linux.available_memory();
-        let mut engine = self.engine()?;
-        let (model, total) = (engine.model().clone(), self.depth + self.tokens);
+        let (memory, mut engine) = (linux.available_memory(), self.engine()?);
+        let held = (self.depth + self.tokens) * self.concurrency.unwrap_or(1);
+        let needed = memory_needed(engine.model(), held, self.method.exact);
         let mut found = Measurement {
             load_seconds: Some(started.elapsed().as_secs_f64()),
-            io_bound: memory
-                .is_some_and(|free| memory_needed(&model, total, self.method.exact) > free),
+            io_bound: memory.is_some_and(|free| needed > free),
             ..Measurement::default()
         };
         found.warnings = self.warnings(&engine, found.io_bound);
+        if let Some(concurrency) = self.concurrency {
+            let loaded = load::measure_own(engine, self, concurrency)?;
+            found.absorb(Measurement { load_seconds: found.load_seconds, ..loaded });
+            engine = self.engine()?;
+        } else {
+            self.run_alone(&mut engine, &mut found, started)?;
+        }
+        // Before the check, which also maps the weights as the file has them.
+        found.peak_rss_bytes = linux.peak_rss_bytes(std::process::id());
+        if self.check {
+            verify::spot_check(&mut engine)?;
+        }
+        Ok(found)
+    }
 
+    /// As llama-bench does: random tokens, no sampling, and logits for the last token of each step.
+    fn run_alone(
+        &self,
+        engine: &mut Engine,
+        found: &mut Measurement,
+        started: Instant,
+    ) -> Result<()> {
+        let (total, vocab_size) = (self.depth + self.tokens, engine.model().config().vocab_size);
         let mut random = rand_pcg::Pcg64::seed_from_u64(0);
         let tokens: Vec<u32> =
-            (0..total).map(|_| random.random_range(0..model.config().vocab_size as u32)).collect();
+            (0..total).map(|_| random.random_range(0..vocab_size as u32)).collect();
         let (past, timed) = tokens.split_at(self.depth);
         let mut cache = engine.new_cache().with_limit(total).reaching(total);
         if !past.is_empty() {
             engine.forward(&mut cache, past)?;
         }
-        let warm_up = timed.len().min(8 * self.step()).min(WARM_UP_TOKENS);
-        self.sample(&mut engine, &mut cache, &timed[..warm_up], found.io_bound)?;
-
-        // A slow board gives fewer samples rather than none, and keeps time for the check.
-        let has_time = || started.elapsed() < self.method.time_limit() / 2;
-        let mut judge = self.method.judge();
-        while found.samples.len() < self.method.repetitions {
-            if !found.samples.is_empty() && !has_time() {
-                found
-                    .warnings
-                    .push(format!("the time limit allowed only {} samples", found.samples.len()));
-                break;
-            }
-            let take = || self.sample(&mut engine, &mut cache, timed, found.io_bound);
-            let (sample, conditions) = judge.sample(take, || has_time() && !found.io_bound)?;
-            found.samples.push(Sample { conditions, ..sample });
-        }
-        found.retried = judge.retried;
+        let (warm_up, io_bound) =
+            (timed.len().min(8 * self.step()).min(WARM_UP_TOKENS), found.io_bound);
+        self.sample(engine, &mut cache, &timed[..warm_up], io_bound)?;
+        found.take_samples(self.method, started, true, || {
+            self.sample(engine, &mut cache, timed, io_bound)
+        })?;
         if self.method.profile {
             cache.truncate(self.depth);
-            found.profile = profile::measure(&mut engine, &mut cache, timed, self.step())?;
+            found.profile = profile::measure(engine, &mut cache, timed, self.step())?;
         }
-        // Before the check, which also maps the weights as the file has them.
-        found.peak_rss_bytes = linux.peak_rss_bytes(std::process::id());
-        drop(cache);
-        if self.check {
-            verify::spot_check(&mut engine)?;
-        }
-        Ok(found)
+        Ok(())
     }
 
     fn engine(&self) -> Result<Engine> {
@@ -225,6 +259,8 @@ impl Cell {
         }
         Ok(Sample {
             tok_s: (cache.len() - self.depth) as f64 / previous.as_secs_f64(),
+            tokens: cache.len() - self.depth,
+            first_token_seconds: step_seconds[..1].into(),
             step_seconds,
             major_faults: Linux::default().major_faults().zip(faults).map(|(now, then)| now - then),
             conditions: Conditions::default(),

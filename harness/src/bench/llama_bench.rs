@@ -131,6 +131,7 @@ impl Test {
         let machine = Some(self.cpu_info.trim().to_owned()).filter(|name| !name.is_empty());
         let file = self.model_filename.rsplit(['/', '\\']).next().unwrap_or_default();
         Some(Row {
+            concurrency: None,
             engine: PEER.into(),
             board: board.or(machine.as_deref()).unwrap_or("unknown").into(),
             model: file.into(),

@@ -1,9 +1,11 @@
 //! Sweeps models, quantizations and thread counts over boards.
 
+mod api;
 pub mod cell;
 mod contest;
 pub mod limit;
 pub mod llama_bench;
+mod load;
 pub mod merge;
 pub mod peer;
 pub mod plan;
@@ -11,6 +13,7 @@ pub mod preview;
 pub mod profile;
 pub mod results;
 mod runner;
+pub mod servers;
 pub mod store;
 mod subject;
 
@@ -21,6 +24,7 @@ use anyhow::{Result, ensure};
 use crate::board::Board;
 use crate::models::ModelSpec;
 use cell::Method;
+use load::Load;
 use results::{Phase, Results};
 use runner::Runner;
 use store::Store;
@@ -33,6 +37,7 @@ pub struct Sweep {
     /// Each phase with its number of tokens.
     pub workloads: Vec<(Phase, usize)>,
     pub depths: Vec<usize>,
+    loads: Vec<Load>,
     pub method: Method,
     pub divergence: bool,
     /// Which part to run, from 1, and of how many.
@@ -63,6 +68,7 @@ struct Task<'a> {
     phase: Phase,
     tokens: usize,
     depth: usize,
+    concurrency: Option<usize>,
 }
 
 impl Task<'_> {
@@ -75,7 +81,8 @@ impl Task<'_> {
         let place =
             (&board.name, board.ssh.as_ref().map(|ssh| ssh.host()), &board.launcher, emulated);
         let model = (&subject.located.name, &subject.quant, &subject.source_id);
-        let work = (self.threads, self.phase, self.tokens, self.depth, kernels, peer);
+        let work =
+            (self.threads, self.phase, self.tokens, self.depth, self.concurrency, kernels, peer);
         let text = format!(
             "{place:?} {model:?} {work:?} {:?}",
             (method.exact, method.repetitions, method.profile)
@@ -109,6 +116,17 @@ impl Sweep {
         store.finish()
     }
 
+    /// The phase, tokens, depth and concurrency of each cell of one model and thread count.
+    fn work(&self) -> impl Iterator<Item = (Phase, usize, usize, Option<usize>)> {
+        let alone = self.depths.iter().flat_map(|&depth| {
+            self.workloads.iter().map(move |&(phase, tokens)| (phase, tokens, depth, None))
+        });
+        let served = self.loads.iter();
+        alone.chain(
+            served.map(|it| (Phase::Decode, it.tokens, it.prompt_tokens, Some(it.concurrency))),
+        )
+    }
+
     /// Those of this shard, board by board.
     fn tasks(&self) -> Result<Vec<Task<'_>>> {
         let mut tasks = Vec::new();
@@ -124,22 +142,22 @@ impl Sweep {
                 .iter()
                 .flat_map(|spec| threads.clone().map(move |threads| (spec, threads)))
             {
-                for &depth in &self.depths {
-                    for &(phase, tokens) in &self.workloads {
-                        tasks.push(Task {
-                            index: tasks.len(),
-                            target,
-                            spec,
-                            threads,
-                            phase,
-                            tokens,
-                            depth,
-                        });
-                    }
+                for (phase, tokens, depth, concurrency) in self.work() {
+                    let index = tasks.len();
                     ensure!(
-                        tasks.len() <= MOST_CELLS,
+                        index < MOST_CELLS,
                         "the sweep has over {MOST_CELLS} cells; shorten its lists"
                     );
+                    tasks.push(Task {
+                        index,
+                        target,
+                        spec,
+                        threads,
+                        phase,
+                        tokens,
+                        depth,
+                        concurrency,
+                    });
                 }
             }
         }

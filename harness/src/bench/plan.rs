@@ -8,8 +8,9 @@ use serde::Deserialize;
 use tokscope_engine::Kernels;
 
 use super::cell::Method;
+use super::load::Load;
 use super::results::Phase;
-use super::{Sweep, Target, peer};
+use super::{MOST_CELLS, Sweep, Target, peer};
 use crate::board::binary::Binary;
 use crate::board::ssh::Ssh;
 use crate::board::{Board, LOCAL};
@@ -20,6 +21,7 @@ use crate::settings::{self, Within};
 const WEEK: usize = 7 * 24 * 3600;
 
 pub type Threads = Within<1, 1024>;
+pub type Concurrency = Within<1, 1024>;
 pub type Tokens = Within<0, { 1 << 20 }>;
 pub type Repetitions = Within<1, 100_000>;
 pub type TimeLimit = Within<1, WEEK>;
@@ -35,6 +37,7 @@ pub struct Plan {
     pub prompt_tokens: Vec<Tokens>,
     pub generated_tokens: Vec<Tokens>,
     pub depths: Vec<Tokens>,
+    pub concurrency: Vec<Concurrency>,
     pub repetitions: Option<Repetitions>,
     pub time_limit_seconds: Option<TimeLimit>,
     pub cooling_seconds: Option<Within<0, WEEK>>,
@@ -107,6 +110,23 @@ impl Plan {
             numbers(&self.generated_tokens, 128).into_iter().map(|tokens| (Phase::Decode, tokens));
         let workloads: Vec<_> = prefills.chain(decodes).filter(|(_, tokens)| *tokens > 0).collect();
         ensure!(!workloads.is_empty(), "-p 0 and -n 0 leave nothing to measure; raise one of them");
+        let mut loads = Vec::new();
+        for prompt_tokens in
+            distinct(numbers(&self.prompt_tokens, 512).into_iter().map(|it| it.max(1)))
+        {
+            for &(_, tokens) in workloads.iter().filter(|(phase, _)| *phase == Phase::Decode) {
+                let counts = distinct(self.concurrency.iter().map(|count| count.0)).into_iter();
+                loads.extend(counts.map(|concurrency| Load { concurrency, prompt_tokens, tokens }));
+                ensure!(
+                    loads.len() <= MOST_CELLS,
+                    "the sweep has too many cells; shorten its lists"
+                );
+            }
+        }
+        ensure!(
+            self.concurrency.is_empty() || !loads.is_empty(),
+            "a load on a server needs tokens to generate; raise -n"
+        );
 
         let candidates = Binary::candidates(binaries)?;
         let this_machine = [PlannedBoard::default()];
@@ -122,6 +142,7 @@ impl Plan {
                 .map(|board| self.target(board, &candidates))
                 .collect::<Result<_>>()?,
             workloads,
+            loads,
             depths: numbers(&self.depths, 0),
             method: Method {
                 exact: self.exact,

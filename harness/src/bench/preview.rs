@@ -15,8 +15,10 @@ const RESERVED_BYTES: usize = 96 << 20;
 pub fn describe(sweep: &Sweep) -> Result<String> {
     let tasks = sweep.tasks()?;
     let subjects = subjects(&tasks)?;
-    let header =
-        ["board", "model", "quant", "threads", "phase", "tokens", "depth", "needs", "fits"];
+    let header = [
+        "board", "model", "quant", "threads", "phase", "tokens", "depth", "at once", "needs",
+        "fits",
+    ];
     let (mut table, mut too_large) = (Table::new(header), 0);
     for tasks in tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
         let target = tasks[0].target;
@@ -26,8 +28,11 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
         });
         for task in tasks {
             let subject = task.subject(&subjects);
-            let needed =
-                memory_needed(&subject.located.model, task.depth + task.tokens, sweep.method.exact);
+            let needed = memory_needed(
+                &subject.located.model,
+                (task.depth + task.tokens) * task.concurrency.unwrap_or(1),
+                sweep.method.exact,
+            );
             let fits = match memory {
                 None => "unknown".into(),
                 Some(memory) if needed + RESERVED_BYTES <= memory => "yes".into(),
@@ -44,6 +49,7 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
                 task.phase.to_string(),
                 task.tokens.to_string(),
                 task.depth.to_string(),
+                task.concurrency.map(|count| count.to_string()).unwrap_or_default(),
                 console::size(needed),
                 fits,
             ]);
@@ -51,7 +57,7 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
     }
     Ok(format!(
         "{}\n\n{} cells, of which {too_large} will not fit in memory.",
-        table.to_terminal(),
+        table.without_empty_columns().to_terminal(),
         tasks.len()
     ))
 }

@@ -88,6 +88,9 @@ pub struct Row {
     pub phase: Phase,
     pub tokens: usize,
     pub depth: usize,
+    /// Requests at once, to a server. `depth` is then each one's prompt, and the speed is their total.
+    #[serde(default)]
+    pub concurrency: Option<usize>,
     pub status: String,
     #[serde(flatten)]
     pub figures: Figures,
@@ -111,6 +114,8 @@ pub struct Figures {
     pub io_bound: bool,
     pub load_seconds: Option<f64>,
     pub first_token_seconds: Option<f64>,
+    pub first_token_seconds_p90: Option<f64>,
+    pub first_token_seconds_p99: Option<f64>,
     pub token_seconds_p50: Option<f64>,
     pub token_seconds_p90: Option<f64>,
     pub token_seconds_p99: Option<f64>,
@@ -169,10 +174,10 @@ impl Figures {
         let doubts = doubts
             .chunk_by(|a, b| a == b)
             .map(|same| format!("{} in {} of {} samples", same[0], same.len(), samples.len()));
-        let joules_per_token = each(|sample| {
-            let tokens = sample.tok_s * sample.step_seconds.iter().sum::<f64>();
-            Some(sample.conditions.joules? / tokens)
-        });
+        let joules_per_token =
+            each(|sample| Some(sample.conditions.joules? / sample.tokens as f64));
+        let waits: Vec<_> =
+            samples.iter().flat_map(|it| &it.first_token_seconds).copied().collect();
         Self {
             peak_rss_bytes: found.peak_rss_bytes,
             warnings: found.warnings.iter().cloned().chain(doubts).collect(),
@@ -180,7 +185,9 @@ impl Figures {
             retried: found.retried,
             io_bound: found.io_bound,
             load_seconds: found.load_seconds,
-            first_token_seconds: median(&each(|sample| sample.step_seconds.first().copied())),
+            first_token_seconds: median(&waits),
+            first_token_seconds_p90: percentile(&waits, 0.9),
+            first_token_seconds_p99: percentile(&waits, 0.99),
             token_seconds_p50: percentile(&steps, 0.5),
             token_seconds_p90: percentile(&steps, 0.9),
             token_seconds_p99: percentile(&steps, 0.99),
@@ -215,6 +222,24 @@ impl Row {
             }
             Err(cause) => Self { status: format!("{cause:#}"), ..self },
         }
+    }
+
+    /// A line for the user, who is waiting.
+    pub fn progress(&self, done: usize, total: usize) -> String {
+        let Self { board, engine, model, quant, threads, phase, depth, status, .. } = self;
+        let outcome = match self.speed() {
+            Some(speed) => format!("{speed:.1} tok/s"),
+            None if self.is_ok() => "ok, emulated".into(),
+            None => status.clone(),
+        };
+        let quant = if quant.is_empty() { String::new() } else { format!(":{quant}") };
+        let threads = if *threads == 0 { String::new() } else { format!("-t {threads} ") };
+        let work = match self.concurrency {
+            Some(count) => format!("-p {depth} -c {count}"),
+            None => format!("-d {depth}, {phase}"),
+        };
+        let cell = format!("{board}, {engine}, {model}{quant}, {threads}{work}");
+        crate::console::printable(&format!("[{done}/{total}] {cell}: {outcome}"))
     }
 
     pub fn is_ok(&self) -> bool {

@@ -61,7 +61,7 @@ impl Runner<'_> {
                     Err(cause) => vec![row.with_outcome(Err(anyhow!("{cause:#}")))],
                 };
                 let done = self.store.put(&id, &rows)?;
-                rows.iter().for_each(|row| self.announce(done, row));
+                rows.iter().for_each(|row| console::note(row.progress(done, self.total)));
             }
         }
         Ok(())
@@ -87,6 +87,7 @@ impl Runner<'_> {
             phase: task.phase,
             tokens: task.tokens,
             depth: task.depth,
+            concurrency: task.concurrency,
             status: String::new(),
             figures: Figures::default(),
             origin: Origin {
@@ -115,7 +116,7 @@ impl Runner<'_> {
         let (located, is_remote) = (&subject.located, task.target.board.ssh.is_some());
         let model =
             if is_remote { subject.parcel()?.entry.clone() } else { located.argument().into() };
-        let Row { threads, phase, tokens, depth, .. } = row;
+        let Row { threads, phase, tokens, depth, concurrency, .. } = row;
         let cell = Cell {
             model,
             kernels: row.kernels.clone(),
@@ -123,14 +124,15 @@ impl Runner<'_> {
             phase,
             tokens,
             depth,
+            concurrency,
             method: self.method,
             check: true,
         };
-        let limit =
-            self.ceilings(link, &row).map(|ceilings| limit::of(&located.model, &cell, &ceilings));
+        let peer = task.target.peer.as_ref().filter(|_| concurrency.is_none());
+        let ceilings = concurrency.is_none().then(|| self.ceilings(link, &row)).flatten();
+        let limit = ceilings.map(|ceilings| limit::of(&located.model, &cell, &ceilings));
         let drops = link.drops.get();
-        let mut rows = match task.target.peer.as_ref().filter(|_| located.model.folder().is_none())
-        {
+        let mut rows = match peer.filter(|_| located.model.folder().is_none()) {
             Some(peer) => {
                 let file = if is_remote { cell.model.clone() } else { located.path_on_disk()? };
                 let contest = contest::run(link, &cell, peer, &file);
@@ -144,10 +146,7 @@ impl Runner<'_> {
             None => vec![row.with_outcome(link.ask(&Request::Measure(cell)))],
         };
         let remarks = [
-            (
-                task.target.peer.is_some() && rows.len() == 1,
-                "the peer reads only GGUF; add -q F16 to compare",
-            ),
+            (peer.is_some() && rows.len() == 1, "the peer reads only GGUF; add -q F16 to compare"),
             (
                 link.drops.get() > drops && rows[0].is_ok(),
                 "the connection dropped, and the cell was run again",
@@ -168,17 +167,6 @@ impl Runner<'_> {
     fn ceilings(&self, link: &Link<'_>, row: &Row) -> Option<Ceilings> {
         let measure = || link.ask(&Request::Ceilings { threads: row.threads }).ok();
         (!row.origin.emulated).then(|| self.store.ceilings(&row.board, row.threads, measure))?
-    }
-
-    fn announce(&self, done: usize, row: &Row) {
-        let Row { board, engine, model, quant, threads, phase, depth, status, .. } = row;
-        let outcome = match row.speed() {
-            Some(speed) => format!("{speed:.1} tok/s"),
-            None if row.is_ok() => "ok, emulated".into(),
-            None => status.clone(),
-        };
-        let cell = format!("{board}, {engine}, {model}:{quant}, -t {threads} -d {depth}, {phase}");
-        console::note(console::printable(&format!("[{done}/{}] {cell}: {outcome}", self.total)));
     }
 }
 

@@ -4,9 +4,12 @@ use anyhow::Result;
 
 use super::Outcome;
 use super::options::Arithmetic;
-use crate::bench::plan::{Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens};
-use crate::bench::preview;
+use crate::bench::plan::{
+    Concurrency, Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens,
+};
 use crate::bench::results::{Results, Row};
+use crate::bench::{preview, servers};
+use crate::settings::Within;
 use crate::{console, distinct, report};
 
 #[derive(clap::Args)]
@@ -29,6 +32,15 @@ pub struct Arguments {
     /// Tokens already in the cache [default: 0]
     #[arg(short, long = "depth", value_name = "N", value_delimiter = ',')]
     depths: Vec<Tokens>,
+    /// Also load the server with this many requests at once, each of -p and -n tokens
+    #[arg(short, long, value_name = "1,8", value_delimiter = ',')]
+    concurrency: Vec<Concurrency>,
+    /// Only load this OpenAI-compatible server; repeat it for more. -m then names its models, and
+    /// TOKSCOPE_API_KEY holds its key
+    #[arg(long = "url", value_name = "URL", conflicts_with_all = [
+        "quants", "threads", "depths", "boards", "binaries", "plan", "shard", "dry_run", "peer", "profile", "kernels", "exact",
+    ])]
+    urls: Vec<String>,
     /// Samples of each measurement [default: 5]
     #[arg(short, long, value_name = "N")]
     repetitions: Option<Repetitions>,
@@ -120,6 +132,7 @@ impl Arguments {
         overrule(&mut plan.prompt_tokens, &self.prompt_tokens);
         overrule(&mut plan.generated_tokens, &self.generated_tokens);
         overrule(&mut plan.depths, &self.depths);
+        overrule(&mut plan.concurrency, &self.concurrency);
         plan.repetitions = self.repetitions.or(plan.repetitions);
         plan.time_limit_seconds = self.time_limit.or(plan.time_limit_seconds);
         plan.kl = self.no_kl.then_some(false).or(plan.kl);
@@ -130,7 +143,17 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let sweep = arguments.plan()?.sweep(&arguments.binaries, arguments.shard)?;
+    let mut plan = arguments.plan()?;
+    if let (Some(folder), [_, ..]) = (&arguments.output, &arguments.urls[..]) {
+        let names = std::mem::take(&mut plan.boards[0].models);
+        plan.concurrency.extend(plan.concurrency.is_empty().then_some(Within(1)));
+        let sweep = plan.sweep(&[], arguments.shard)?;
+        return conclude(
+            &servers::run(&sweep, &distinct(arguments.urls.clone()), &names, folder)?,
+            folder,
+        );
+    }
+    let sweep = plan.sweep(&arguments.binaries, arguments.shard)?;
     match &arguments.output {
         Some(folder) if !arguments.dry_run => {
             conclude(&sweep.run(folder, arguments.fresh)?, folder)

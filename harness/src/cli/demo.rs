@@ -2,7 +2,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use tokscope_engine::{Engine, GenerateOptions, Hook, Point};
+use tokscope_engine::{Engine, GenerateOptions, Hook, Point, Session, SessionOptions};
 
 use super::Outcome;
 use super::options::Compute;
@@ -33,12 +33,10 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     storage::prepare_folder(output)?;
 
     print_line("1. The built-in model, a Llama of a million parameters, tells a story.\n")?;
-    let story = compute.engine(model)?.generate(
-        &model.tokenizer()?,
-        PROMPT,
-        &GenerateOptions::default(),
-        |_| ControlFlow::Continue(()),
-    )?;
+    let mut session =
+        Session::new(compute.engine(model)?, model.tokenizer()?, &SessionOptions::default())?;
+    let story =
+        session.generate(PROMPT, &GenerateOptions::default(), |_| ControlFlow::Continue(()))?;
     print_line(format_args!("{PROMPT}{}", story.text))?;
 
     print_line("\n2. Every operation is checked against a trace from PyTorch.\n")?;

@@ -51,7 +51,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         )
     };
     let types: BTreeMap<_, _> = model.tensors().map(of_type).collect();
-    let per_token = crate::models::kv_bytes_per_token(config);
+    let per_token = crate::models::kv_bytes_per_token(config, false);
     let full = total.bytes.saturating_add(per_token.saturating_mul(config.context_length));
     if arguments.json {
         let describe = |tensor: &Tensor| json!({"name": tensor.name(), "type": tensor.dtype().to_string(), "shape": shape(tensor), "bytes": tensor.size_bytes()});

@@ -13,6 +13,8 @@ mod pull;
 mod quantize;
 mod report;
 mod run;
+mod serve;
+mod template;
 mod tokenize;
 mod trace;
 mod verify;
@@ -46,6 +48,8 @@ enum Command {
     Demo(demo::Arguments),
     /// Generate text, or chat
     Run(run::Arguments),
+    /// Serve a model through an OpenAI-compatible API
+    Serve(serve::Arguments),
     /// Show the tokens that `run` would start from
     Tokenize(tokenize::Arguments),
     /// Show a model's configuration, tensors and memory needs
@@ -112,6 +116,7 @@ fn execute(command: Command) -> Result<Outcome> {
     match command {
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Run(arguments) => run::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments),
         Command::Tokenize(arguments) => tokenize::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Quantize(arguments) => quantize::run(&arguments),

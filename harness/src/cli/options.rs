@@ -79,6 +79,25 @@ impl Compute {
 }
 
 #[derive(Args)]
+pub struct ContextChoice {
+    /// The most tokens in a prompt and its answer [default: the model's context length]
+    #[arg(short, long, value_name = "N", value_parser = within(1..=1 << 31))]
+    context: Option<usize>,
+}
+
+impl ContextChoice {
+    pub fn of(&self, model: &Model) -> usize {
+        let trained = model.config().context_length;
+        if self.context > Some(trained) {
+            console::warn(format_args!(
+                "the model was made for {trained} tokens, and writes poorly past them"
+            ));
+        }
+        self.context.unwrap_or(trained)
+    }
+}
+
+#[derive(Args)]
 pub struct TokenizerChoice {
     /// A tokenizer.json, its folder, a GGUF file, or a hub id; -tok also works [default: the model's own]
     #[arg(long, value_name = "ID_OR_FILE")]

@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use tokscope_engine::{ChatTemplate, Message, Tokenizer};
+use tokscope_engine::{Message, Tokenizer};
 
-use super::options::TokenizerChoice;
-use crate::models::{self, Located};
+use super::template::TextChoice;
 use crate::{console, storage};
 
 pub const LONGEST_PROMPT: usize = 16 << 20;
@@ -25,30 +24,14 @@ pub struct PromptChoice {
     /// Use the model's chat template. Without a prompt, each line of input is a turn
     #[arg(long)]
     chat: bool,
-    /// Chat with another template: smollm, llama, default, or a Jinja file
-    #[arg(long, value_name = "NAME_OR_FILE")]
-    template: Option<String>,
     /// Chat with this system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     /// Chat on from these: a JSON list of {"role": ..., "content": ...}
     #[arg(long, value_name = "FILE")]
     messages: Option<PathBuf>,
-    /// A variable for the template, such as enable_thinking=false; may be repeated
-    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
-    template_var: Vec<(String, serde_json::Value)>,
     #[command(flatten)]
-    tokenizer: TokenizerChoice,
-}
-
-/// A value that is not JSON is text.
-fn variable(text: &str) -> Result<(String, serde_json::Value), String> {
-    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
-    let python = ["True", "False"].contains(&value).then(|| value.to_lowercase());
-    Ok((
-        name.into(),
-        serde_json::from_str(python.as_deref().unwrap_or(value)).unwrap_or(value.into()),
-    ))
+    pub text: TextChoice,
 }
 
 pub enum Prompt {
@@ -60,11 +43,7 @@ pub enum Prompt {
 
 impl PromptChoice {
     fn is_chat(&self) -> bool {
-        self.chat
-            || self.template.is_some()
-            || self.system.is_some()
-            || self.messages.is_some()
-            || !self.template_var.is_empty()
+        self.chat || self.text.names_template() || self.system.is_some() || self.messages.is_some()
     }
 
     pub fn read(&self) -> Result<Prompt> {
@@ -91,26 +70,6 @@ impl PromptChoice {
             }
             _ => Prompt::Opening(messages),
         })
-    }
-
-    pub fn tokenizer(&self, model: &Located) -> Result<Tokenizer> {
-        model.tokenizer(self.tokenizer.tokenizer.as_deref())
-    }
-
-    pub fn template(&self, model: &Located, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-        let mut template = model.base.as_deref().unwrap_or(model).model.chat_template()?;
-        if let Some(chosen) = self.tokenizer.tokenizer.as_ref().filter(|_| template.is_built_in()) {
-            template = ChatTemplate::open(models::tokenizer_file(chosen)?)?;
-        }
-        match &self.template {
-            Some(chosen) => template = template.replaced_by(chosen, tokenizer)?,
-            None if template.is_built_in() => console::warn(
-                "the model has no chat template, so the one called default is used; choose with --template",
-            ),
-            None => {}
-        }
-        self.template_var.iter().for_each(|(name, value)| template.set(name, value.clone()));
-        Ok(template)
     }
 }
 

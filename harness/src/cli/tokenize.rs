@@ -19,11 +19,11 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let (prompt, located) = (arguments.prompt.read()?, arguments.model.locate()?);
-    let tokenizer = arguments.prompt.tokenizer(&located)?;
+    let tokenizer = arguments.prompt.text.tokenizer(&located)?;
     let (tokens, text) = match prompt {
         Prompt::Text(text) => (prompt::encode_text(&tokenizer, &text)?, text),
         Prompt::Conversation(messages) => {
-            let template = arguments.prompt.template(&located, &tokenizer)?;
+            let template = arguments.prompt.text.template(&located, &tokenizer)?;
             (template.encode(&messages, &tokenizer)?, template.render(&messages)?)
         }
         Prompt::Opening(_) => bail!("found no message from the user; give -p TEXT or -f FILE"),

@@ -249,9 +249,9 @@ pub fn weight_bytes(model: &Model) -> usize {
     model.tensors().map(|tensor| tensor.size_bytes()).sum()
 }
 
-/// Of the f16 cache.
-pub fn kv_bytes_per_token(config: &Config) -> usize {
-    2 * config.layers * config.width(Point::K) * size_of::<half::f16>()
+/// The cache holds f16, or f32 in exact mode.
+pub fn kv_bytes_per_token(config: &Config, exact: bool) -> usize {
+    2 * config.layers * config.width(Point::K) * size_of::<half::f16>() * if exact { 2 } else { 1 }
 }
 
 pub fn write_gguf(model: &Model, quant: Quant, path: &Path) -> Result<()> {

@@ -21,9 +21,10 @@ pub fn grouped<T: Clone, K: PartialEq>(items: &[T], key: impl Fn(&T) -> K) -> Ve
         .collect()
 }
 
-/// Emulated and failed rows are in none.
+/// Emulated and failed rows, and loads on a server, are in none.
 pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
-    let measured: Vec<_> = rows.iter().filter(|row| row.speed().is_some()).collect();
+    let measured: Vec<_> =
+        rows.iter().filter(|row| row.speed().is_some() && row.concurrency.is_none()).collect();
     let groups = grouped(&measured, |&row| {
         let kernels = (row.engine == OURS).then_some((&row.kernels, row.exact));
         (&row.board, &row.model, &row.quant, &row.engine, kernels)

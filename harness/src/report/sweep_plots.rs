@@ -12,7 +12,7 @@ const UNIT: &str = "tokens a second (median and interval)";
 pub fn charts(rows: &[Row]) -> Vec<(String, Option<Chart>)> {
     let plots =
         Plots { all: configurations(rows), quants: distinct(rows.iter().map(|row| &row.quant)) };
-    let mut charts = Vec::new();
+    let mut charts = vec![("load".into(), by_concurrency(rows))];
     for phase in [Phase::Decode, Phase::Prefill] {
         charts.extend([
             (format!("{phase}"), plots.by_quant(phase)),
@@ -23,6 +23,53 @@ pub fn charts(rows: &[Row]) -> Vec<(String, Option<Chart>)> {
         ]);
     }
     charts
+}
+
+/// A panel for each board, model and length, and in it a series for each quantization and thread count.
+fn by_concurrency(rows: &[Row]) -> Option<Chart> {
+    let loaded: Vec<_> =
+        rows.iter().filter(|row| row.concurrency.and(row.speed()).is_some()).collect();
+    let heading = |row: &&Row| {
+        format!(
+            "{}: {}, {} tokens after a prompt of {}",
+            row.board, row.model, row.tokens, row.depth
+        )
+    };
+    let name = |row: &&Row| match row.threads {
+        0 => format!("{} {}", row.engine, row.quant),
+        _ => format!("{}, {}", row.quant, threads(row)),
+    };
+    let names = distinct(loaded.iter().map(name));
+    let series = |mut rows: Vec<&Row>| {
+        rows.sort_by_key(|row| row.concurrency);
+        let (name, points) = (
+            name(&rows[0]),
+            rows.iter().filter_map(|row| point(row, row.concurrency? as f64, 0.0)),
+        );
+        let colour = names.iter().position(|other| *other == name).unwrap_or(0) % GREY;
+        Series { name, colour, is_peer: rows[0].engine != OURS, points: points.collect() }
+    };
+    let panels = grouped(&loaded, heading).into_iter().map(|rows| Panel {
+        heading: heading(&rows[0]),
+        series: grouped(&rows, name).into_iter().map(series).collect(),
+    });
+    of_panels("Total speed under load".into(), "requests at once", panels)
+}
+
+/// Leaves out the panels that have nothing to compare.
+fn of_panels(
+    title: String,
+    x_unit: &'static str,
+    panels: impl Iterator<Item = Panel>,
+) -> Option<Chart> {
+    let panels: Vec<_> =
+        panels.filter(|panel| distinct(panel.points().map(|point| point.x)).len() > 1).collect();
+    (!panels.is_empty()).then_some(Chart::Panels {
+        title,
+        x_unit,
+        y_unit: "tokens a second",
+        panels,
+    })
 }
 
 struct Plots<'a> {
@@ -120,15 +167,7 @@ impl<'a> Plots<'a> {
             heading: format!("{}: {}", group[0].any().board, group[0].any().model),
             series: group.iter().filter_map(series).collect(),
         });
-        let panels: Vec<_> = panels
-            .filter(|panel| distinct(panel.points().map(|point| point.x)).len() > 1)
-            .collect();
-        (!panels.is_empty()).then_some(Chart::Panels {
-            title,
-            x_unit,
-            y_unit: "tokens a second",
-            panels,
-        })
+        of_panels(title, x_unit, panels)
     }
 
     fn by_threads(&self, phase: Phase) -> Option<Chart> {

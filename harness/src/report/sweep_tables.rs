@@ -34,14 +34,17 @@ fn section(title: &'static str, note: impl Into<String>, table: Table) -> Sectio
 /// Those that have anything to show.
 pub fn sections(results: &Results) -> Vec<Section> {
     let (rows, configurations) = (&results.rows, configurations(&results.rows));
+    let (loaded, alone): (Vec<_>, Vec<_>) =
+        rows.iter().cloned().partition(|row| row.concurrency.is_some());
     let mut all = vec![
+        under_load(&loaded),
         recommended(&configurations),
         Section { in_terminal: false, ..devices(&configurations) },
         against_peer(rows),
         without_speed(rows),
-        Section { leads: false, ..measurements(rows) },
+        Section { leads: false, ..measurements(&alone) },
         Section { leads: false, ..profile(rows) },
-        Section { leads: false, in_terminal: false, ..conditions(rows) },
+        Section { leads: false, in_terminal: false, ..conditions(&alone) },
         Section { leads: false, in_terminal: false, ..boards(rows) },
         Section { leads: false, in_terminal: false, ..ceilings(results) },
     ];
@@ -189,12 +192,51 @@ fn measurements(rows: &[Row]) -> Section {
     section("Measurements", note, table)
 }
 
+fn under_load(rows: &[Row]) -> Section {
+    let names = ["board", "engine", "model", "quant", "threads", "prompt", "output", "at once"];
+    let figures =
+        ["tok/s", "interval", "first token, ms", "between tokens, ms", "peak memory", "remarks"];
+    let mut table = Table::new(names.into_iter().chain(figures));
+    let spread = |times: [Option<f64>; 3]| {
+        Vec::from_iter(times.into_iter().flatten().map(|seconds| figure(1e3 * seconds))).join(" / ")
+    };
+    for row in rows.iter().filter(|row| row.speed().is_some()) {
+        let (it, counts) =
+            (&row.figures, [row.threads, row.depth, row.tokens, row.concurrency.unwrap_or(1)]);
+        let names =
+            [row.board.clone(), engine(row, rows.iter()), row.model.clone(), row.quant.clone()];
+        let counts = counts.map(|count| if count == 0 { String::new() } else { count.to_string() });
+        table.push(names.into_iter().chain(counts).chain([
+            speed(row),
+            interval(row),
+            spread([
+                it.first_token_seconds,
+                it.first_token_seconds_p90,
+                it.first_token_seconds_p99,
+            ]),
+            spread([it.token_seconds_p50, it.token_seconds_p90, it.token_seconds_p99]),
+            it.peak_rss_bytes.map(console::size).unwrap_or_default(),
+            it.warnings.join("; "),
+        ]));
+    }
+    let note = "Requests with fresh prompts, sent at once over HTTP. The speed is all their generated \
+                tokens over the time until the last ends, reading the prompts included. Times are \
+                the 50th, 90th and 99th percentiles.";
+    section("Under load", note, table)
+}
+
 fn without_speed(rows: &[Row]) -> Section {
-    let mut table = Table::new(CELL.into_iter().chain(["engine", "kernels", "outcome"]));
+    let mut table = Table::new(CELL.into_iter().chain(["at once", "engine", "kernels", "outcome"]));
     for row in rows.iter().filter(|row| row.speed().is_none()) {
         let outcome =
             format!("{}{}", row.status, if row.origin.emulated { " (emulated)" } else { "" });
-        table.push(cell(row).into_iter().chain([engine(row, rows.iter()), kernels(row), outcome]));
+        let at_once = row.concurrency.map(|count| count.to_string()).unwrap_or_default();
+        table.push(cell(row).into_iter().chain([
+            at_once,
+            engine(row, rows.iter()),
+            kernels(row),
+            outcome,
+        ]));
     }
     section("Failed or emulated", "An emulator proves results, never speed.", table)
 }

@@ -12,9 +12,15 @@ mod downloads;
 #[cfg(unix)]
 mod gate;
 mod hub;
+#[cfg(unix)]
+mod load;
 mod other_engines;
 mod plans;
 mod reports;
+#[cfg(unix)]
+mod serve;
+#[cfg(unix)]
+mod server;
 #[cfg(target_os = "linux")]
 mod sshd;
 mod support;

@@ -4,17 +4,13 @@ use std::io::{BufRead, IsTerminal, Read};
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use tokscope_engine::{ChatTemplate, Finish, Message};
+use tokscope_engine::{Error, Finish, Message};
 
 use super::Writer;
 use crate::cli::prompt::LONGEST_PROMPT;
 use crate::{console, storage};
 
-pub(super) fn hold(
-    writer: &mut Writer,
-    template: &ChatTemplate,
-    mut messages: Vec<Message>,
-) -> Result<()> {
+pub(super) fn hold(writer: &mut Writer, mut messages: Vec<Message>) -> Result<()> {
     let (is_terminal, opening, mut turns) =
         (std::io::stdin().is_terminal(), messages.len(), Vec::new());
     if is_terminal {
@@ -32,12 +28,12 @@ pub(super) fn hold(
             }
             _ => messages.push(Message::new("user", text)),
         }
-        let (tokens, limit) =
-            (template.encode(&messages, &writer.tokenizer)?, writer.cache.limit());
-        if tokens.len() > limit {
+        let written = writer.write(messages[..].into());
+        if let Some(Error::ContextFull { needed, limit }) =
+            written.as_ref().err().and_then(|it| it.downcast_ref())
+        {
             let problem = format!(
-                "the context of {limit} tokens is full: with this message the conversation has {}",
-                tokens.len()
+                "the context of {limit} tokens is full: with this message the conversation has {needed}"
             );
             if !is_terminal {
                 print_turns(writer, turns)?;
@@ -47,7 +43,7 @@ pub(super) fn hold(
             messages.pop();
             continue;
         }
-        let generation = writer.write(tokens)?;
+        let generation = written?;
         if generation.finish == Finish::Cancelled {
             break;
         }

@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tokscope_engine::{Engine, Finish, GenerateOptions, Generation, KvCache, Tokenizer};
+use tokscope_engine::{Finish, GenerateOptions, Generation, Session, SessionOptions};
 
 use super::Outcome;
-use super::options::{Compute, ModelChoice, within};
+use super::options::{Compute, ContextChoice, ModelChoice};
 use super::prompt::{self, Prompt, PromptChoice};
 use crate::console;
 use sampling::GenerationChoice;
@@ -19,9 +19,8 @@ pub struct Arguments {
     model: ModelChoice,
     #[command(flatten)]
     prompt: PromptChoice,
-    /// The most tokens to hold, which bounds memory [default: the model's context length]
-    #[arg(short, long, value_name = "N", value_parser = within(1..=1 << 31))]
-    context: Option<usize>,
+    #[command(flatten)]
+    context: ContextChoice,
     /// Print one JSON object at the end instead of streaming
     #[arg(long)]
     json: bool,
@@ -31,45 +30,33 @@ pub struct Arguments {
     generation: GenerationChoice,
 }
 
-/// Generates into one cache, and shows what comes.
+/// Generates, and shows what comes.
 struct Writer {
-    engine: Engine,
-    tokenizer: Tokenizer,
-    cache: KvCache,
+    session: Session,
     options: GenerateOptions,
     streams: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
-    let (mut options, prompt) = (arguments.generation.options()?, arguments.prompt.read()?);
+    let (options, prompt) = (arguments.generation.options()?, arguments.prompt.read()?);
     let located = arguments.model.locate()?;
-    let (tokenizer, trained) =
-        (arguments.prompt.tokenizer(&located)?, located.model.config().context_length);
-    let is_chat = !matches!(prompt, Prompt::Text(_));
-    let template = is_chat.then(|| arguments.prompt.template(&located, &tokenizer)).transpose()?;
-    template.iter().for_each(|template| template.add_stops(&tokenizer, &mut options));
-    let limit = arguments.context.unwrap_or(trained);
-    if limit > trained {
-        console::warn(format_args!(
-            "the model was made for {trained} tokens, and writes poorly past them"
-        ));
+    let (tokenizer, mut settings) =
+        (arguments.prompt.text.tokenizer(&located)?, SessionOptions::default());
+    settings.context = Some(arguments.context.of(&located.model));
+    if !matches!(prompt, Prompt::Text(_)) {
+        settings.template = Some(arguments.prompt.text.template(&located, &tokenizer)?);
     }
-    let engine = arguments.compute.engine(&located.model)?;
-    let cache = engine.new_cache().with_limit(limit);
-    let mut writer = Writer { engine, tokenizer, cache, options, streams: !arguments.json };
-
-    let tokens = match (prompt, &template) {
-        (Prompt::Conversation(messages), Some(template)) => {
-            template.encode(&messages, &writer.tokenizer)?
+    let session =
+        Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &settings)?;
+    let mut writer = Writer { session, options, streams: !arguments.json };
+    let generation = match prompt {
+        Prompt::Text(text) => writer.write(prompt::encode_text(&tokenizer, &text)?[..].into())?,
+        Prompt::Conversation(messages) => writer.write(messages[..].into())?,
+        Prompt::Opening(messages) => {
+            return chat::hold(&mut writer, messages).map(|()| Outcome::Passed);
         }
-        (Prompt::Opening(messages), Some(template)) => {
-            return chat::hold(&mut writer, template, messages).map(|()| Outcome::Passed);
-        }
-        (Prompt::Text(text), _) => prompt::encode_text(&writer.tokenizer, &text)?,
-        (_, None) => unreachable!("a chat has a template"),
     };
-    let generation = writer.write(tokens)?;
     if arguments.json {
         console::print_json(&writer.described(&generation))?;
     }
@@ -77,28 +64,21 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 }
 
 impl Writer {
-    fn write(&mut self, tokens: Vec<u32>) -> Result<Generation> {
-        let (mut streamed, mut written) = (0, Ok(true));
-        let generation = self.engine.generate_in(
-            &mut self.cache,
-            &self.tokenizer,
-            tokens,
-            &self.options,
-            |token| {
-                if self.streams {
-                    streamed += token.text.len();
-                    written = console::print(token.text);
-                }
-                if matches!(written, Ok(true)) {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                }
-            },
-        )?;
+    fn write(&mut self, prompt: tokscope_engine::Prompt<'_>) -> Result<Generation> {
+        let mut written = Ok(true);
+        let generation = self.session.generate(prompt, &self.options, |token| {
+            if self.streams {
+                written = console::print(&token.text);
+            }
+            if matches!(written, Ok(true)) {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        })?;
         written?;
         if self.streams {
-            console::print_line(&generation.text[streamed..])?;
+            console::print_line("")?;
             let (cached, all) = (generation.cached_tokens, generation.prompt_tokens.len());
             console::note(format_args!(
                 "{} prompt tokens{} at {:.1} tok/s, {} generated at {:.1} tok/s (--kernels {} -t {} --seed {})",
@@ -107,15 +87,15 @@ impl Writer {
                 generation.prefill_tok_s(),
                 generation.tokens.len(),
                 generation.decode_tok_s(),
-                self.engine.kernels().name(),
-                self.engine.threads(),
+                self.session.engine().kernels().name(),
+                self.session.engine().threads(),
                 self.options.sampling.seed
             ));
         }
         if generation.finish == Finish::ContextFull {
             console::warn(format_args!(
                 "stopped, since the context of {} tokens is full",
-                self.cache.limit()
+                self.session.context()
             ));
         }
         Ok(generation)
@@ -130,8 +110,8 @@ impl Writer {
             "finish": generation.finish,
             "prefill_tok_s": generation.prefill_tok_s(),
             "decode_tok_s": generation.decode_tok_s(),
-            "kernels": self.engine.kernels().name(),
-            "threads": self.engine.threads(),
+            "kernels": self.session.engine().kernels().name(),
+            "threads": self.session.engine().threads(),
             "seed": self.options.sampling.seed,
         })
     }

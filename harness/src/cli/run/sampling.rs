@@ -1,7 +1,7 @@
 //! The options that say what is generated.
 
-use anyhow::{Result, ensure};
-use tokscope_engine::{GenerateOptions, Sampler, Sampling};
+use anyhow::Result;
+use tokscope_engine::{GenerateOptions, Sampling};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
@@ -53,7 +53,6 @@ pub struct GenerationChoice {
 impl GenerationChoice {
     /// Checks them too: a mistake should not wait for a download.
     pub fn options(&self) -> Result<GenerateOptions> {
-        ensure!(!self.stop.contains(&String::new()), "--stop is empty; expected some text");
         let mut options = GenerateOptions::default();
         (options.max_tokens, options.ignore_eos, options.stop) =
             (self.max_tokens, self.ignore_eos, self.stop.clone());
@@ -66,7 +65,7 @@ impl GenerationChoice {
             (self.presence_penalty, self.frequency_penalty);
         let clock = || std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.subsec_nanos().into());
         sampling.seed = self.seed.unwrap_or_else(clock);
-        Sampler::new(sampling)?;
+        options.check()?;
         Ok(options)
     }
 }

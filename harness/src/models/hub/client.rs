@@ -24,7 +24,7 @@ impl Client {
         let wait = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u16>().ok());
         let wait = wait.map_or(PATIENCE, |seconds| Duration::from_secs(seconds.into()));
         let config = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(system_certificates())
             .user_agent(concat!("tokscope/", env!("CARGO_PKG_VERSION")))
             // Large files are served by other hosts, which must not see the token.
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
@@ -77,6 +77,10 @@ impl Client {
             _ => bail!("the hub answered {}; try again later", response.status()),
         }
     }
+}
+
+pub fn system_certificates() -> TlsConfig {
+    TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build()
 }
 
 pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {

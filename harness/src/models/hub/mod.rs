@@ -18,6 +18,9 @@ use crate::{console, storage};
 #[cfg(feature = "hub")]
 use remote::Remote;
 
+#[cfg(feature = "hub")]
+pub use client::system_certificates;
+
 const DEFAULT_REVISION: &str = "main";
 
 #[derive(Clone, Debug, PartialEq)]

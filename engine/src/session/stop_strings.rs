@@ -1,14 +1,14 @@
 //! Ends a stream of text at a stop string, no part of which is ever given out.
 
-pub(crate) struct StopStrings<'a> {
-    stops: &'a [String],
+pub(super) struct StopStrings {
+    stops: Vec<String>,
     /// Text that may be the start of one.
     held: String,
 }
 
-impl<'a> StopStrings<'a> {
-    pub fn new(stops: &'a [String]) -> Self {
-        Self { stops, held: String::new() }
+impl StopStrings {
+    pub fn new(stops: &[String]) -> Self {
+        Self { stops: stops.into(), held: String::new() }
     }
 
     /// The text that is now safe to give out, and whether a stop string follows it.
@@ -24,9 +24,8 @@ impl<'a> StopStrings<'a> {
         (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
     }
 
-    /// The last text, with what was held back.
-    pub fn finish(mut self, text: &str) -> String {
-        self.push(text).0 + &self.held
+    pub fn held(&self) -> &str {
+        &self.held
     }
 }
 
@@ -48,7 +47,7 @@ mod tests {
                     is_stopped
                 });
                 assert_eq!(
-                    (given + &filter.finish(""), is_stopped),
+                    (given + filter.held(), is_stopped),
                     (expected.into(), expected != text)
                 );
             }

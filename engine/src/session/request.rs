@@ -1,0 +1,170 @@
+//! What is asked of a session, and what comes back.
+
+use std::time::Duration;
+
+use crate::chat::Message;
+use crate::error::{Error, Result};
+use crate::sampler::{Sampler, Sampling};
+
+/// What to continue. Text, messages and tokens each convert into it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Prompt<'a> {
+    /// A text, which gets any beginning token that the tokenizer adds.
+    Text(&'a str),
+    /// A conversation, which the chat template frames.
+    Messages(&'a [Message]),
+    /// Tokens, as they are.
+    Tokens(&'a [u32]),
+}
+
+impl<'a> From<&'a str> for Prompt<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl<'a> From<&'a [Message]> for Prompt<'a> {
+    fn from(messages: &'a [Message]) -> Self {
+        Self::Messages(messages)
+    }
+}
+
+impl<'a> From<&'a [u32]> for Prompt<'a> {
+    fn from(tokens: &'a [u32]) -> Self {
+        Self::Tokens(tokens)
+    }
+}
+
+/// What to generate. Start from the default and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The most tokens to generate. The default is 256.
+    pub max_tokens: usize,
+    /// How each token is picked.
+    pub sampling: Sampling,
+    /// Go on past the model's end tokens.
+    pub ignore_eos: bool,
+    /// End tokens besides the model's own.
+    pub end_tokens: Vec<u32>,
+    /// Generation ends when the text holds one of these, and the text ends before it.
+    pub stop: Vec<String>,
+    /// Give each token its log-probability, and those of this many of the likeliest tokens.
+    pub log_probabilities: Option<usize>,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        Self {
+            max_tokens: 256,
+            sampling: Sampling::default(),
+            ignore_eos: false,
+            end_tokens: Vec::new(),
+            stop: Vec::new(),
+            log_probabilities: None,
+        }
+    }
+}
+
+impl GenerateOptions {
+    /// Refuses a setting that is out of range, as a session would.
+    pub fn check(&self) -> Result<()> {
+        if self.stop.iter().any(String::is_empty) {
+            return Err(Error::Argument("a stop string is empty; expected some text".into()));
+        }
+        Sampler::new(&self.sampling).map(drop)
+    }
+}
+
+/// Names a request within its session. Later requests have greater ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
+
+/// What a step did for a request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// It got a token.
+    Token(Token),
+    /// It is over, and has left the session.
+    Finished(Result<Generation>),
+}
+
+/// One generated token.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// The text that it completes: empty for a special token, part of a character, or what may
+    /// be the start of a stop string. The last token brings whatever was held back.
+    pub text: String,
+    /// If they were asked for.
+    pub log_probabilities: Option<LogProbabilities>,
+}
+
+/// Natural logarithms of the model's own probabilities, before any penalty, temperature or filter.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LogProbabilities {
+    /// Of the token that was picked.
+    pub chosen: f32,
+    /// Tokens with theirs, the likeliest first.
+    pub likeliest: Vec<(u32, f32)>,
+}
+
+/// Why generation stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model wrote an end token.
+    EndToken,
+    /// The text reached a stop string.
+    StopString,
+    /// `max_tokens` were generated.
+    MaxTokens,
+    /// The model's context has no room for another token.
+    ContextFull,
+    /// The caller asked to stop.
+    Cancelled,
+}
+
+/// The outcome of a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Generation {
+    /// The prompt's tokens.
+    pub prompt_tokens: Vec<u32>,
+    /// How many of them were already in the cache.
+    pub cached_tokens: usize,
+    /// The generated tokens, an end token included.
+    pub tokens: Vec<u32>,
+    /// Their texts, joined.
+    pub text: String,
+    /// Why it stopped.
+    pub finish: Finish,
+    /// From its submission until it had a place in the batch.
+    pub queue_time: Duration,
+    /// From then to the prompt's logits.
+    pub prefill_time: Duration,
+    /// From then to the end, with sampling, detokenizing and the callback.
+    pub decode_time: Duration,
+}
+
+impl Generation {
+    /// Prompt tokens a second, without those that were cached.
+    pub fn prefill_tok_s(&self) -> f64 {
+        (self.prompt_tokens.len() - self.cached_tokens) as f64 / self.prefill_time.as_secs_f64()
+    }
+
+    /// Generated tokens a second. The first is not counted, since prefill computed it; with no
+    /// other, this is 0.
+    pub fn decode_tok_s(&self) -> f64 {
+        match self.tokens.len() {
+            0 | 1 => 0.0,
+            count => (count - 1) as f64 / self.decode_time.as_secs_f64(),
+        }
+    }
+}

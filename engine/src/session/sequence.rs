@@ -1,0 +1,144 @@
+//! One request on its way: its tokens, its cache, and the turning of logits into text.
+
+use std::time::Instant;
+
+use super::request::{
+    Event, Finish, GenerateOptions, Generation, LogProbabilities, RequestId, Token,
+};
+use super::stop_strings::StopStrings;
+use crate::error::Result;
+use crate::model::cache::KvCache;
+use crate::sampler::{self, Sampler};
+use crate::tokenizer::{TextStream, Tokenizer};
+
+pub(super) struct Sequence {
+    pub id: RequestId,
+    /// The prompt, then what has been generated. The cache holds some start of it.
+    pub tokens: Vec<u32>,
+    pub cache: KvCache,
+    /// What the last logits gave, until the step reports it.
+    pub news: Vec<Event>,
+    prompt_len: usize,
+    options: GenerateOptions,
+    sampler: Sampler,
+    stream: TextStream,
+    stops: StopStrings,
+    text: String,
+    submitted: Instant,
+    /// When it first ran, and the tokens that were cached then.
+    started: Option<(Instant, usize)>,
+    prefilled: Option<Instant>,
+}
+
+impl Sequence {
+    /// `options.end_tokens` are all that end it.
+    pub fn new(
+        id: RequestId,
+        tokens: Vec<u32>,
+        cache: KvCache,
+        options: GenerateOptions,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
+        let mut sampler = Sampler::new(&options.sampling)?;
+        sampler.note_prompt(&tokens);
+        Ok(Self {
+            stream: TextStream::new(tokenizer, &tokens)?,
+            stops: StopStrings::new(&options.stop),
+            prompt_len: tokens.len(),
+            news: Vec::new(),
+            text: String::new(),
+            submitted: Instant::now(),
+            started: None,
+            prefilled: None,
+            id,
+            tokens,
+            cache,
+            options,
+            sampler,
+        })
+    }
+
+    /// Tokens to compute before the next can be picked.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.cache.len()
+    }
+
+    pub fn with_cache(self, cache: KvCache) -> Self {
+        Self { cache, ..self }
+    }
+
+    pub fn note_start(&mut self) {
+        self.started.get_or_insert((Instant::now(), self.cache.len()));
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.news.last(), Some(Event::Finished(_)))
+    }
+
+    pub fn accept(&mut self, logits: &[f32]) {
+        self.prefilled.get_or_insert_with(Instant::now);
+        if let Some(end) = self.pick(logits).transpose() {
+            self.news.push(Event::Finished(end.map(|finish| self.generation(finish))));
+        }
+    }
+
+    fn pick(&mut self, logits: &[f32]) -> Result<Option<Finish>> {
+        if self.options.max_tokens == 0 {
+            return Ok(Some(Finish::MaxTokens));
+        }
+        let id = self.sampler.sample(logits)?;
+        self.tokens.push(id);
+        let mut finish = [
+            (self.options.end_tokens.contains(&id), Finish::EndToken),
+            (self.tokens.len() - self.prompt_len == self.options.max_tokens, Finish::MaxTokens),
+            (self.tokens.len() > self.cache.limit(), Finish::ContextFull),
+        ]
+        .into_iter()
+        .find_map(|(holds, finish)| holds.then_some(finish));
+
+        let mut piece = match finish {
+            Some(Finish::EndToken) => String::new(),
+            _ => self.stream.push(id)?,
+        };
+        if finish.is_some() {
+            piece += &self.stream.held_back()?;
+        }
+        let (mut text, is_stopped) = self.stops.push(&piece);
+        if is_stopped {
+            finish = Some(Finish::StopString);
+        } else if finish.is_some() {
+            text += self.stops.held();
+        }
+        self.text += &text;
+        let log_probabilities = self.options.log_probabilities.map(|count| odds(logits, id, count));
+        self.news.push(Event::Token(Token { id, text, log_probabilities }));
+        Ok(finish)
+    }
+
+    pub fn generation(&self, finish: Finish) -> Generation {
+        let now = Instant::now();
+        let (started, cached_tokens) = self.started.unwrap_or((now, 0));
+        let (prefilled, (prompt, generated)) =
+            (self.prefilled.unwrap_or(now), self.tokens.split_at(self.prompt_len));
+        Generation {
+            prompt_tokens: prompt.into(),
+            cached_tokens,
+            tokens: generated.into(),
+            text: self.text.clone(),
+            finish,
+            queue_time: started - self.submitted,
+            prefill_time: prefilled - started,
+            decode_time: now - prefilled,
+        }
+    }
+}
+
+fn odds(logits: &[f32], chosen: u32, count: usize) -> LogProbabilities {
+    let log_sum = sampler::log_sum(logits);
+    let of = |logit: f32| (f64::from(logit) - log_sum) as f32;
+    let likeliest = sampler::likeliest(logits, count).into_iter();
+    LogProbabilities {
+        chosen: of(logits[chosen as usize]),
+        likeliest: likeliest.map(|(logit, token)| (token, of(logit))).collect(),
+    }
+}

@@ -1,0 +1,57 @@
+//! The options that say how text and messages become tokens.
+
+use anyhow::Result;
+use tokscope_engine::{ChatTemplate, Tokenizer};
+
+use super::options::TokenizerChoice;
+use crate::console;
+use crate::models::{self, Located};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct TextChoice {
+    /// Chat with another template: smollm, llama, default, or a Jinja file
+    #[arg(long, value_name = "NAME_OR_FILE")]
+    template: Option<String>,
+    /// A variable for the template, such as enable_thinking=false; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    template_var: Vec<(String, serde_json::Value)>,
+    #[command(flatten)]
+    tokenizer: TokenizerChoice,
+}
+
+/// A value that is not JSON is text.
+fn variable(text: &str) -> Result<(String, serde_json::Value), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    let python = ["True", "False"].contains(&value).then(|| value.to_lowercase());
+    Ok((
+        name.into(),
+        serde_json::from_str(python.as_deref().unwrap_or(value)).unwrap_or(value.into()),
+    ))
+}
+
+impl TextChoice {
+    pub fn names_template(&self) -> bool {
+        self.template.is_some() || !self.template_var.is_empty()
+    }
+
+    pub fn tokenizer(&self, model: &Located) -> Result<Tokenizer> {
+        model.tokenizer(self.tokenizer.tokenizer.as_deref())
+    }
+
+    pub fn template(&self, model: &Located, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
+        let mut template = model.base.as_deref().unwrap_or(model).model.chat_template()?;
+        if let Some(chosen) = self.tokenizer.tokenizer.as_ref().filter(|_| template.is_built_in()) {
+            template = ChatTemplate::open(models::tokenizer_file(chosen)?)?;
+        }
+        match &self.template {
+            Some(chosen) => template = template.replaced_by(chosen, tokenizer)?,
+            None if template.is_built_in() => console::warn(
+                "the model has no chat template, so the one called default is used; choose with --template",
+            ),
+            None => {}
+        }
+        self.template_var.iter().for_each(|(name, value)| template.set(name, value.clone()));
+        Ok(template)
+    }
+}

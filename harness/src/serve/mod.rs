@@ -1,0 +1,135 @@
+//! An OpenAI-compatible server. One thread runs the session, and another all the connections.
+
+mod fields;
+mod guard;
+mod metrics;
+mod refusal;
+mod reply;
+mod request;
+mod routes;
+mod runner;
+pub mod signals;
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail};
+use axum::http::HeaderValue;
+use axum::serve::ListenerExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokscope_engine::{ChatTemplate, Session, Tokenizer};
+
+use metrics::Metrics;
+use runner::Job;
+
+pub const KEY_VARIABLE: &str = "TOKSCOPE_API_KEY";
+pub const USUAL_BODY_BYTES: usize = 2 << 20;
+/// How long a client may take to send its body, or leave its answer unread.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// When draining, what readers get after the last token.
+const LAST_CALL: Duration = Duration::from_secs(5);
+
+pub struct Settings {
+    pub name: String,
+    /// Refuse requests for a model of another name.
+    pub insists_on_name: bool,
+    pub api_key: Option<String>,
+    pub origins: Vec<HeaderValue>,
+    /// Running and waiting.
+    pub most_requests: usize,
+    pub body_bytes: usize,
+}
+
+/// What every connection needs.
+struct Shared {
+    settings: Settings,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    context: usize,
+    vocab_size: usize,
+    created: u64,
+    jobs: mpsc::Sender<Job>,
+    places: Arc<Semaphore>,
+    metrics: Metrics,
+}
+
+pub struct Server {
+    shared: Arc<Shared>,
+    /// Whether the session has work. It closes if the session's thread dies.
+    is_busy: watch::Receiver<bool>,
+}
+
+/// Turns true when the server should finish what it has accepted, and stop.
+pub type Stop = watch::Receiver<bool>;
+
+fn unix_seconds() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
+
+impl Server {
+    pub fn new(
+        session: Session,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        settings: Settings,
+    ) -> Result<Self> {
+        let ((jobs, inbox), (busy, is_busy)) = (mpsc::channel(), watch::channel(false));
+        let shared = Shared {
+            context: session.context(),
+            vocab_size: session.engine().model().config().vocab_size,
+            created: unix_seconds(),
+            places: Semaphore::new(settings.most_requests).into(),
+            metrics: Metrics::new()?,
+            settings,
+            tokenizer,
+            template,
+            jobs,
+        };
+        let metrics = shared.metrics.clone();
+        metrics.note_usage(session.usage());
+        std::thread::Builder::new()
+            .name("session".into())
+            .spawn(move || runner::run(session, &inbox, &metrics, &busy))?;
+        Ok(Self { shared: shared.into(), is_busy })
+    }
+
+    /// `prepare` is called inside the runtime, before the first connection is accepted.
+    pub fn run(
+        self,
+        listener: std::net::TcpListener,
+        prepare: impl FnOnce() -> Result<Stop>,
+    ) -> Result<()> {
+        listener.set_nonblocking(true)?;
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        // They tokenize, and a large prompt takes tens of times its size.
+        let runtime = runtime.max_blocking_threads(2).enable_all().build()?;
+        runtime.block_on(async { self.serve(TcpListener::from_std(listener)?, prepare()?).await })
+    }
+
+    async fn serve(self, listener: TcpListener, stop: Stop) -> Result<()> {
+        let stopped = |mut stop: Stop| async move { drop(stop.wait_for(|&stop| stop).await) };
+        let serving = axum::serve(listener.tap_io(tune), routes::router(self.shared))
+            .with_graceful_shutdown(stopped(stop.clone()));
+        let (mut is_busy, mut is_alive) = (self.is_busy.clone(), self.is_busy);
+        let drained = async {
+            stopped(stop).await;
+            while is_busy.wait_for(|&busy| !busy).await.is_ok()
+                && tokio::time::timeout(LAST_CALL, is_busy.changed()).await.is_ok()
+            {}
+        };
+        tokio::select! {
+            biased;
+            served = serving => served.context("the server failed"),
+            _ = is_alive.wait_for(|_| false) => bail!("the engine's thread has stopped"),
+            () = drained => Ok(()),
+        }
+    }
+}
+
+/// Neither setting is needed for a right answer.
+fn tune(connection: &mut TcpStream) {
+    let _ = connection.set_nodelay(true);
+    #[cfg(target_os = "linux")]
+    let _ = rustix::net::sockopt::set_tcp_user_timeout(connection, PATIENCE.as_millis() as u32);
+}

@@ -1,0 +1,125 @@
+//! The paths, and the life of one request.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{self, Path, State};
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::{self, Next};
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use super::refusal::Refusal;
+use super::reply::Reply;
+use super::request::{Endpoint, Request};
+use super::runner::Job;
+use super::{Shared, guard};
+
+type App = State<Arc<Shared>>;
+type Result<T> = std::result::Result<T, Refusal>;
+
+pub(super) fn router(shared: Arc<Shared>) -> Router {
+    let completing =
+        |endpoint| post(move |State(shared): App, body: Body| complete(shared, endpoint, body));
+    let router = Router::new()
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/v1/completions", completing(Endpoint::Completions))
+        .route("/v1/chat/completions", completing(Endpoint::Chat))
+        .route("/metrics", get(metrics))
+        .fallback(|method, uri, body| unknown(StatusCode::NOT_FOUND, method, uri, body))
+        .method_not_allowed_fallback(|method, uri, body| {
+            unknown(StatusCode::METHOD_NOT_ALLOWED, method, uri, body)
+        })
+        .layer(middleware::from_fn_with_state(shared.clone(), guard::check_key))
+        .layer(middleware::from_fn_with_state(shared.clone(), count))
+        .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .with_state(shared.clone());
+    let origins = match &shared.settings.origins[..] {
+        [] => return router,
+        some if some.iter().any(|origin| origin == "*") => AllowOrigin::any(),
+        some => AllowOrigin::list(some.to_vec()),
+    };
+    let cors = CorsLayer::new().allow_origin(origins).allow_methods([Method::GET, Method::POST]);
+    router.layer(cors.allow_headers(AllowHeaders::mirror_request()))
+}
+
+async fn count(State(shared): App, request: extract::Request, next: Next) -> Response {
+    let counts = request.uri().path().starts_with("/v1/");
+    let response = next.run(request).await;
+    if counts {
+        shared.metrics.note_response(response.status());
+    }
+    response
+}
+
+async fn unknown(status: StatusCode, method: Method, uri: Uri, body: Body) -> Refusal {
+    guard::discard(body);
+    let known =
+        "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics";
+    Refusal::new(
+        status,
+        "unknown_url",
+        format!("found {method} {:.80}, expected {known}", uri.path()),
+    )
+}
+
+async fn metrics(State(shared): App) -> Result<impl IntoResponse> {
+    let text = shared.metrics.text().map_err(Refusal::internal)?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+fn described(Shared { settings, created, context, .. }: &Shared) -> Value {
+    json!({"id": settings.name, "object": "model", "created": created, "owned_by": "tokscope", "max_model_len": context})
+}
+
+async fn models(State(shared): App) -> Json<Value> {
+    Json(json!({"object": "list", "data": [described(&shared)]}))
+}
+
+async fn model(State(shared): App, Path(name): Path<String>) -> Result<Json<Value>> {
+    check_name(&shared, &name).map(|()| Json(described(&shared)))
+}
+
+fn check_name(Shared { settings, .. }: &Shared, name: &str) -> Result<()> {
+    if name == settings.name {
+        return Ok(());
+    }
+    let message = format!("there is no model `{name:.80}`; this server has `{}`", settings.name);
+    Err(Refusal::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
+}
+
+/// When the client leaves, this future or its stream is dropped, and with it the reply.
+async fn complete(shared: Arc<Shared>, endpoint: Endpoint, body: Body) -> Result<Response> {
+    let mut request =
+        Request::parse(endpoint, &guard::read_body(body, shared.settings.body_bytes).await?)?;
+    if let Some(name) = request.model.as_ref().filter(|_| shared.settings.insists_on_name) {
+        check_name(&shared, name)?;
+    }
+    let place = shared.places.clone().try_acquire_owned().map_err(|_| {
+        let most = shared.settings.most_requests;
+        let message = format!("the queue is full, with {most} requests; try again later");
+        Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+    })?;
+    let encoding =
+        tokio::task::spawn_blocking(move || (request.encode(&shared), request, shared, place));
+    let (prompts, request, shared, place) = encoding.await.map_err(Refusal::internal)?;
+    let (prompts, (outbox, events)) = (prompts?, tokio::sync::mpsc::unbounded_channel());
+
+    let reply = Reply::new(&shared, &request, prompts.len() * request.copies, events, place);
+    let job = Job { prompts, copies: request.copies, options: request.options, outbox };
+    shared.jobs.send(job).map_err(Refusal::internal)?;
+    if !request.streams {
+        return Ok(Json(reply.whole().await?).into_response());
+    }
+    let lines =
+        reply.chunks().map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
+    let events = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
+}
