@@ -75,6 +75,7 @@ def test_a_later_turn_finds_the_earlier_ones_cached(client):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_stop_and_are_the_same_among_others(client):
     def complete(prompt, **options):
         return client.completions.create(model="smol/lm", prompt=prompt, seed=1, **options).choices

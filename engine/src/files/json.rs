@@ -18,6 +18,14 @@ pub(crate) const SETTINGS_BYTES: usize = 1 << 20;
 
 /// serde_json limits nesting to 128.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path, most_bytes: usize) -> Result<T> {
+    read_with(path, most_bytes, |text| serde_json::from_slice(text))
+}
+
+pub(crate) fn read_with<T, E: std::fmt::Display>(
+    path: &Path,
+    most_bytes: usize,
+    parse: impl FnOnce(&[u8]) -> std::result::Result<T, E>,
+) -> Result<T> {
     let bytes = Bytes::map(path)?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
@@ -33,7 +41,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, most_bytes: usize) -> Resul
         );
         return Err(Error::file(path, problem));
     }
-    serde_json::from_slice(text).map_err(|cause| {
+    parse(text).map_err(|cause| {
         Error::file(path, format!("{cause}; correct the file or download it again"))
     })
 }

@@ -9,12 +9,12 @@ use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
 
 use super::pieces::Pieces;
 use super::splitters::{self, Splitter};
-use super::{EMBEDDED_JSON, Inner, token_type};
+use super::{EMBEDDED_JSON, Inner, outline, token_type};
 use crate::files::gguf::value::Metadata;
 
 pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
     if let Some(text) = metadata.text(EMBEDDED_JSON)? {
-        return text.parse().map(Inner::library).map_err(damaged);
+        return outline::parse(text.as_bytes()).map(Inner::library).map_err(damaged);
     }
     match metadata.text("tokenizer.ggml.model")? {
         Some("gpt2") => byte_level(metadata).map(Inner::library),

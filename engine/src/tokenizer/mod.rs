@@ -3,6 +3,7 @@
 
 pub(crate) mod export;
 mod import;
+mod outline;
 mod pieces;
 mod splitters;
 mod stream;
@@ -50,7 +51,7 @@ impl Tokenizer {
         if let Some(metadata) = gguf::reader::metadata_of(&file)? {
             return Self::from_gguf(&metadata).in_file(&file);
         }
-        Ok(Self(Inner::library(json::read(&file, json::TOKENIZER_BYTES)?)))
+        Ok(Self(Inner::library(json::read_with(&file, json::TOKENIZER_BYTES, outline::parse)?)))
     }
 
     pub(crate) fn from_gguf(metadata: &Metadata) -> std::result::Result<Self, String> {

@@ -51,6 +51,29 @@ fn the_bytes_of_tokens_join_into_their_text() {
 }
 
 #[test]
+fn a_damaged_tokenizer_json_is_refused() {
+    let (folder, whole) = (tempfile::tempdir().unwrap(), json_fixture("builtin/tokenizer.json"));
+    let with = |pointer: &str, value: Value| {
+        let mut changed = whole.clone();
+        *changed.pointer_mut(pointer).unwrap() = value;
+        changed.to_string()
+    };
+    let longest = whole["model"]["vocab"].as_object().unwrap().keys().max_by_key(|it| it.len());
+    let undefined = json!({"type": "TemplateProcessing", "pair": [], "special_tokens": {},
+        "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}]});
+    for text in [
+        r#"{"decoder": {"type": "Byte"#.into(),
+        with("/model/merges", json!([[longest, longest]])),
+        with("/model/continuing_subword_prefix", json!("####")),
+        with("/normalizer", json!({"type": "Sequence", "normalizers": [{"type": "Precompiled"}]})),
+        with("/post_processor", undefined),
+    ] {
+        std::fs::write(folder.path().join("tokenizer.json"), text).unwrap();
+        assert!(Tokenizer::open(folder.path()).unwrap_err().to_string().contains("tokenizer.json"));
+    }
+}
+
+#[test]
 fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
     let original = std::fs::read(fixture("builtin/model.gguf")).unwrap();
     let with = |old: &[u8], new: &[u8]| {
