@@ -112,6 +112,11 @@ impl Session {
         self.context
     }
 
+    /// The most requests in one step.
+    pub fn max_batch(&self) -> usize {
+        self.scheduler.max_batch
+    }
+
     /// Continues one prompt, calling `on_token` with each token as it comes. Breaking cancels it.
     /// No submitted request may be under way.
     pub fn generate<'a>(

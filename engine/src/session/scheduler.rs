@@ -15,7 +15,7 @@ const MOST_KEPT: usize = 32;
 const WORTH_WAITING: usize = 16;
 
 pub(super) struct Scheduler {
-    max_batch: usize,
+    pub max_batch: usize,
     step_tokens: usize,
     pub page_limit: usize,
     /// Both are in the order of submission.
@@ -115,8 +115,10 @@ impl Scheduler {
         let donors = donors.filter(|donor| donor.is_long == cache.is_long);
         let best = donors.map(|it| (common_start(it.tokens(), wanted), it)).max_by_key(|it| it.0);
         let (held, donor) = best.unwrap_or((0, cache));
-        let is_coming = self.running.iter().any(|other| {
-            other.cache.is_long == cache.is_long
+        let is_coming = self.running.iter().zip(self.share_step()).any(|(other, count)| {
+            // A short prompt does not wait for one that is itself held up.
+            (count > 0 || other.pending() <= tokens.len() - held)
+                && other.cache.is_long == cache.is_long
                 && common_start(&other.tokens, wanted) >= held + WORTH_WAITING
         });
         (!is_coming).then(|| {

@@ -84,6 +84,15 @@ fn a_short_request_joins_at_the_next_step_of_a_long_prompt() {
 }
 
 #[test]
+fn a_short_request_does_not_wait_to_share_with_a_prompt_that_is_held_up() {
+    let mut session = session(&open("llama3"), false, |_| {});
+    for prompt in [&[7; 900][..], &[8; 1000], &[8; 30]] {
+        session.submit(prompt, &options(1, 0)).unwrap();
+    }
+    assert_eq!(tokens_in_step(&mut session), 1);
+}
+
+#[test]
 fn copies_of_a_prompt_share_its_pages() {
     let mut session = session(&open("llama3"), false, |_| {});
     for seed in 0..4 {

@@ -15,7 +15,6 @@ pub struct Api {
     agent: Agent,
     /// Up to `/v1`, or whatever stands for it.
     base: String,
-    pub host: String,
     pub is_chat: bool,
     key: Option<String>,
 }
@@ -78,10 +77,15 @@ impl Api {
         Ok(Self {
             agent: config.build().into(),
             base: format!("{scheme}://{host}{}", if path.is_empty() { "/v1" } else { base }),
-            host: host.to_string(),
             is_chat: path.ends_with("/chat/completions"),
             key,
         })
+    }
+
+    /// Short, but different for each endpoint.
+    pub fn name(&self) -> String {
+        let place = self.base.split_once("://").map_or("", |(_, place)| place);
+        format!("{}{}", place.trim_end_matches("/v1"), if self.is_chat { " chat" } else { "" })
     }
 
     fn signed<T>(&self, request: RequestBuilder<T>) -> RequestBuilder<T> {

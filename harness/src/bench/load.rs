@@ -28,7 +28,7 @@ pub struct Load {
 }
 
 pub struct Loader {
-    api: Api,
+    pub api: Api,
     /// Every field of a request but its prompt and its length.
     body: Value,
     /// If it is known, prompts are token ids. Otherwise they are words.
@@ -47,20 +47,18 @@ impl Loader {
 
     /// Drops what the server refuses: plain completions, and the fields that not all servers know.
     pub fn adapt(&mut self) -> Result<()> {
-        let mut optional = ["ignore_eos", "stream_options"].into_iter();
+        let (full, mut tried) = (self.body.clone(), 0);
+        let droppable: [&[&str]; 4] =
+            [&[], &["ignore_eos"], &["stream_options"], &["ignore_eos", "stream_options"]];
         loop {
-            let Err(cause) =
-                self.wave(Load { concurrency: 1, prompt_tokens: 8, tokens: WARM_UP_TOKENS })
-            else {
-                return Ok(());
-            };
-            match (cause.downcast_ref(), self.body.as_object_mut()) {
-                (Some(Refused(404 | 405 | 501, _)), _) if !self.api.is_chat => {
-                    self.api.is_chat = true
-                }
-                (Some(Refused(400 | 422, _)), Some(body)) => {
-                    drop(body.remove(optional.next().ok_or(cause)?))
-                }
+            let kept = full.as_object().into_iter().flatten();
+            let kept = kept.filter(|(name, _)| !droppable[tried].contains(&name.as_str()));
+            self.body = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+            let probe = Load { concurrency: 1, prompt_tokens: 8, tokens: WARM_UP_TOKENS };
+            let Err(cause) = self.wave(probe) else { return Ok(()) };
+            match cause.downcast_ref() {
+                Some(Refused(404 | 405 | 501, _)) if !self.api.is_chat => self.api.is_chat = true,
+                Some(Refused(400 | 422, _)) if tried + 1 < droppable.len() => tried += 1,
                 _ => return Err(cause),
             }
         }

@@ -72,7 +72,7 @@ fn contact(api: &Api, names: &[String]) -> Result<Vec<Served>> {
         let (model, quant) = name.rsplit_once(':').filter(|_| engine == OURS).unwrap_or((name, ""));
         let row = Row {
             engine: engine.into(),
-            board: api.host.clone(),
+            board: loader.api.name(),
             model: model.into(),
             quant: quant.into(),
             kernels: String::new(),

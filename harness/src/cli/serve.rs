@@ -110,7 +110,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         console::warn(format_args!("anyone who can reach {address} can use it; set --api-key"));
     }
     let settings = Settings {
-        name: name.clone().unwrap_or_else(|| located.title()),
+        name: name
+            .clone()
+            .unwrap_or_else(|| format!("{}:{}", located.name, located.model.quant_label())),
         insists_on_name: name.is_some(),
         api_key: api_key.clone(),
         origins: arguments.cors.clone(),

@@ -6,9 +6,7 @@ use std::ops::RangeInclusive;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::refusal::Refusal;
-
-type Result<T> = std::result::Result<T, Refusal>;
+use super::refusal::{Refusal, Result};
 
 /// A field that is `null` counts as absent.
 pub struct Fields {
@@ -62,6 +60,10 @@ impl Fields {
             let problem = format!("is missing, expected {expected}");
             Refusal::of(&self.path(name), "missing_required_parameter", problem)
         })
+    }
+
+    pub fn pass_over(&mut self, name: &str, neutral: bool) {
+        self.left.retain(|key, value| key != name || *value != neutral);
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool> {

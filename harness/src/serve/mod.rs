@@ -1,8 +1,10 @@
 //! An OpenAI-compatible server. One thread runs the session, and another all the connections.
 
+mod encoding;
 mod fields;
 mod guard;
 mod metrics;
+mod odds;
 mod refusal;
 mod reply;
 mod request;
@@ -17,7 +19,7 @@ use anyhow::{Context, Result, bail};
 use axum::http::HeaderValue;
 use axum::serve::ListenerExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokscope_engine::{ChatTemplate, Session, Tokenizer};
 
 use metrics::Metrics;
@@ -51,13 +53,15 @@ struct Shared {
     created: u64,
     jobs: mpsc::Sender<Job>,
     places: Arc<Semaphore>,
+    /// Has a receiver for each request whose answer is not yet computed.
+    duties: watch::Sender<()>,
     metrics: Metrics,
 }
 
 pub struct Server {
     shared: Arc<Shared>,
-    /// Whether the session has work. It closes if the session's thread dies.
-    is_busy: watch::Receiver<bool>,
+    /// Closes if the session's thread dies.
+    lifeline: oneshot::Receiver<()>,
 }
 
 /// Turns true when the server should finish what it has accepted, and stop.
@@ -74,12 +78,13 @@ impl Server {
         template: ChatTemplate,
         settings: Settings,
     ) -> Result<Self> {
-        let ((jobs, inbox), (busy, is_busy)) = (mpsc::channel(), watch::channel(false));
+        let ((jobs, inbox), (alive, lifeline)) = (mpsc::channel(), oneshot::channel());
         let shared = Shared {
             context: session.context(),
             vocab_size: session.engine().model().config().vocab_size,
             created: unix_seconds(),
             places: Semaphore::new(settings.most_requests).into(),
+            duties: watch::Sender::new(()),
             metrics: Metrics::new()?,
             settings,
             tokenizer,
@@ -88,10 +93,11 @@ impl Server {
         };
         let metrics = shared.metrics.clone();
         metrics.note_usage(session.usage());
-        std::thread::Builder::new()
-            .name("session".into())
-            .spawn(move || runner::run(session, &inbox, &metrics, &busy))?;
-        Ok(Self { shared: shared.into(), is_busy })
+        std::thread::Builder::new().name("session".into()).spawn(move || {
+            runner::run(session, &inbox, &metrics);
+            drop(alive);
+        })?;
+        Ok(Self { shared: shared.into(), lifeline })
     }
 
     /// `prepare` is called inside the runtime, before the first connection is accepted.
@@ -109,19 +115,22 @@ impl Server {
 
     async fn serve(self, listener: TcpListener, stop: Stop) -> Result<()> {
         let stopped = |mut stop: Stop| async move { drop(stop.wait_for(|&stop| stop).await) };
-        let serving = axum::serve(listener.tap_io(tune), routes::router(self.shared))
+        let serving = axum::serve(listener.tap_io(tune), routes::router(self.shared.clone()))
             .with_graceful_shutdown(stopped(stop.clone()));
-        let (mut is_busy, mut is_alive) = (self.is_busy.clone(), self.is_busy);
         let drained = async {
             stopped(stop).await;
-            while is_busy.wait_for(|&busy| !busy).await.is_ok()
-                && tokio::time::timeout(LAST_CALL, is_busy.changed()).await.is_ok()
-            {}
+            loop {
+                self.shared.duties.closed().await;
+                tokio::time::sleep(LAST_CALL).await;
+                if self.shared.duties.is_closed() {
+                    break;
+                }
+            }
         };
         tokio::select! {
             biased;
             served = serving => served.context("the server failed"),
-            _ = is_alive.wait_for(|_| false) => bail!("the engine's thread has stopped"),
+            _ = self.lifeline => bail!("the engine's thread has stopped"),
             () = drained => Ok(()),
         }
     }

@@ -5,6 +5,8 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+pub type Result<T> = std::result::Result<T, Refusal>;
+
 #[derive(Debug)]
 pub struct Refusal {
     status: StatusCode,

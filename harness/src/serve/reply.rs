@@ -1,17 +1,16 @@
 //! Turns a request's events into OpenAI's objects, whole or in chunks.
 
 use futures_util::{Stream, StreamExt, stream};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokscope_engine::{Event, Finish, Token, Tokenizer};
 
-use super::refusal::Refusal;
+use super::odds::Odds;
+use super::refusal::{Refusal, Result};
 use super::request::{Endpoint, Request, random};
 use super::{Shared, unix_seconds};
-
-/// JSON has no infinity; OpenAI gives this for a token that is all but impossible.
-const LEAST_LOG_PROBABILITY: f32 = -9999.0;
 
 pub struct Reply {
     /// The fields that the whole answer and every chunk start with.
@@ -44,6 +43,20 @@ struct Usage {
     generated: usize,
 }
 
+#[derive(Serialize)]
+struct Object {
+    #[serde(flatten)]
+    fields: Value,
+    choices: Vec<ChoiceBody>,
+}
+
+#[derive(Serialize)]
+struct ChoiceBody {
+    #[serde(flatten)]
+    fields: Value,
+    logprobs: Option<Odds>,
+}
+
 impl Reply {
     pub(super) fn new(
         shared: &Shared,
@@ -74,21 +87,24 @@ impl Reply {
         }
     }
 
-    pub async fn whole(mut self) -> Result<Value, Refusal> {
+    pub async fn whole(mut self) -> Result<String> {
         while self.place.is_some() {
             self.receive().await?;
         }
-        let choices = (0..self.choices.len()).map(|index| self.take_choice(index)).collect();
-        Ok(self.object(choices, true))
+        // With log-probabilities this can take seconds.
+        let writing = tokio::task::spawn_blocking(move || {
+            let choices = (0..self.choices.len()).map(|index| self.take_choice(index)).collect();
+            self.object(choices, true)
+        });
+        writing.await.map_err(Refusal::internal)
     }
 
     /// One for each token, and one for each finish reason. An error is the last.
-    pub fn chunks(self) -> impl Stream<Item = Value> {
+    pub fn chunks(self) -> impl Stream<Item = String> {
         let delta = json!({"role": "assistant", "content": ""});
         let opening = (0..self.choices.len()).filter(|_| self.is_chat).map(|index| {
-            let choice =
-                json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
-            self.object(vec![choice], false)
+            let fields = json!({"index": index, "delta": delta, "finish_reason": null});
+            self.object(vec![ChoiceBody { fields, logprobs: None }], false)
         });
         stream::iter(opening.collect::<Vec<_>>()).chain(stream::unfold(Some(self), async |reply| {
             let mut reply = reply?;
@@ -98,13 +114,13 @@ impl Reply {
             let choice = reply.receive().await.map(|index| reply.take_choice(index));
             Some(match choice {
                 Ok(choice) => (reply.object(vec![choice], false), Some(reply)),
-                Err(refusal) => (refusal.body(), None),
+                Err(refusal) => (refusal.body().to_string(), None),
             })
         }))
     }
 
     /// Returns the index of the choice that has news.
-    async fn receive(&mut self) -> Result<usize, Refusal> {
+    async fn receive(&mut self) -> Result<usize> {
         let received = self.events.recv().await;
         let (index, event) = received.ok_or_else(|| Refusal::internal("the engine has stopped"))?;
         match event {
@@ -125,9 +141,8 @@ impl Reply {
         Ok(index)
     }
 
-    fn object(&self, choices: Vec<Value>, has_usage: bool) -> Value {
+    fn object(&self, choices: Vec<ChoiceBody>, has_usage: bool) -> String {
         let (mut object, Usage { prompt, cached, generated }) = (self.heading.clone(), &self.usage);
-        object["choices"] = choices.into();
         if has_usage {
             object["usage"] = json!({
                 "prompt_tokens": prompt,
@@ -138,15 +153,14 @@ impl Reply {
         } else if self.streams_usage {
             object["usage"] = Value::Null;
         }
-        object
+        serde_json::to_string(&Object { fields: object, choices }).expect("every key is a text")
     }
 
     /// What a choice has gained since the last call.
-    fn take_choice(&mut self, index: usize) -> Value {
+    fn take_choice(&mut self, index: usize) -> ChoiceBody {
         let Choice { tokens, characters_sent, finish } = &mut self.choices[index];
-        let (tokens, offset) = (std::mem::take(tokens), *characters_sent);
+        let tokens = std::mem::take(tokens);
         let text: String = tokens.iter().map(|token| &*token.text).collect();
-        *characters_sent += text.chars().count();
         let (key, content) = match (self.is_chat, self.streams) {
             (false, _) => ("text", json!(text)),
             (true, false) => {
@@ -155,52 +169,11 @@ impl Reply {
             (true, true) if tokens.is_empty() => ("delta", json!({})),
             (true, true) => ("delta", json!({"content": text})),
         };
-        let odds =
-            (self.has_odds && !(self.streams && tokens.is_empty())).then(|| match self.is_chat {
-                true => chat_odds(&self.tokenizer, &tokens),
-                false => completion_odds(&self.tokenizer, &tokens, offset),
-            });
-        json!({"index": index, key: content, "logprobs": odds, "finish_reason": finish})
+        let logprobs = (self.has_odds && !(self.streams && tokens.is_empty()))
+            .then(|| Odds::new(&self.tokenizer, tokens, self.is_chat, characters_sent));
+        ChoiceBody {
+            fields: json!({"index": index, key: content, "finish_reason": finish}),
+            logprobs,
+        }
     }
-}
-
-/// A part of a character is spelt as OpenAI spells it, so that different tokens stay different.
-fn spelt(bytes: &[u8]) -> String {
-    let escaped =
-        || bytes.iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}"));
-    str::from_utf8(bytes).map_or_else(|_| escaped(), String::from)
-}
-
-fn chat_odds(tokenizer: &Tokenizer, tokens: &[Token]) -> Value {
-    let entry = |&(token, value): &(u32, f32)| {
-        let bytes = tokenizer.bytes_of(token);
-        json!({"token": spelt(&bytes), "logprob": value.max(LEAST_LOG_PROBABILITY), "bytes": bytes})
-    };
-    let content = tokens.iter().filter_map(|token| {
-        let odds = token.log_probabilities.as_ref()?;
-        let mut chosen = entry(&(token.id, odds.chosen));
-        chosen["top_logprobs"] = odds.likeliest.iter().map(entry).collect();
-        Some(chosen)
-    });
-    json!({"content": content.collect::<Value>(), "refusal": null})
-}
-
-/// `offset` is the characters that the choice had before these tokens.
-fn completion_odds(tokenizer: &Tokenizer, tokens: &[Token], mut offset: usize) -> Value {
-    let entry = |&(token, value): &(u32, f32)| {
-        (spelt(&tokenizer.bytes_of(token)), json!(value.max(LEAST_LOG_PROBABILITY)))
-    };
-    let [mut names, mut values, mut likeliest, mut offsets]: [Vec<Value>; 4] = Default::default();
-    for token in tokens {
-        let Some(odds) = &token.log_probabilities else { continue };
-        let (name, value) = entry(&(token.id, odds.chosen));
-        let mut top: Map<_, _> = odds.likeliest.iter().map(entry).collect();
-        top.insert(name.clone(), value.clone());
-        names.push(name.into());
-        values.push(value);
-        likeliest.push(top.into());
-        offsets.push(offset.into());
-        offset += token.text.chars().count();
-    }
-    json!({"tokens": names, "token_logprobs": values, "top_logprobs": likeliest, "text_offset": offsets})
 }

@@ -7,11 +7,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokscope_engine::{GenerateOptions, Message, Sampling};
 
-use super::Shared;
 use super::fields::{Fields, wrong};
-use super::refusal::Refusal;
-
-type Result<T> = std::result::Result<T, Refusal>;
+use super::refusal::{Refusal, Result};
 
 const MOST_CHOICES: i32 = 128;
 const MOST_LIKELIEST: i32 = 20;
@@ -34,10 +31,10 @@ pub struct Request {
     pub options: GenerateOptions,
     pub streams: bool,
     pub streams_usage: bool,
-    input: Input,
+    pub input: Input,
 }
 
-enum Input {
+pub enum Input {
     Prompts(Vec<Prompt>),
     /// With variables for the template.
     Messages(Vec<Message>, Map<String, Value>),
@@ -45,7 +42,7 @@ enum Input {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Prompt {
+pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -108,52 +105,6 @@ impl Request {
         })?;
         Ok(request)
     }
-
-    /// Each prompt's tokens, known to fit. A chat also gets its format's stops.
-    pub(super) fn encode(&mut self, shared: &Shared) -> Result<Vec<Vec<u32>>> {
-        let Shared { tokenizer, context, vocab_size, .. } = shared;
-        let (name, encoded) = match &self.input {
-            Input::Prompts(prompts) => {
-                let each = prompts.iter().map(|prompt| match prompt {
-                    Prompt::Text(text) => tokenizer.encode(text),
-                    Prompt::Tokens(tokens) => Ok(tokens.clone()),
-                });
-                ("prompt", each.collect())
-            }
-            Input::Messages(messages, variables) => {
-                let mut template = shared.template.clone();
-                template.add_stops(tokenizer, &mut self.options);
-                variables.iter().for_each(|(name, value)| template.set(name, value.clone()));
-                ("messages", template.encode(messages, tokenizer).map(|tokens| vec![tokens]))
-            }
-        };
-        let invalid = |problem: &str| Refusal::of(name, "invalid_value", problem);
-        let prompts = encoded.map_err(|cause| match cause {
-            // The server's paths are not the client's business.
-            tokscope_engine::Error::File { problem, .. } => {
-                invalid(&format!("was refused: {problem}"))
-            }
-            other => invalid(&format!("was refused: {other}")),
-        })?;
-        for tokens in &prompts {
-            if tokens.len() > *context {
-                let problem = format!(
-                    "has {} tokens, but this model's maximum context length is {context} tokens; shorten it",
-                    tokens.len()
-                );
-                return Err(Refusal::of(name, "context_length_exceeded", problem));
-            }
-            if tokens.is_empty() {
-                return Err(invalid("has no tokens; give some text to continue"));
-            }
-            if let Some(token) = tokens.iter().find(|&&token| token as usize >= *vocab_size) {
-                return Err(invalid(&format!(
-                    "has token {token}, expected ids below {vocab_size}"
-                )));
-            }
-        }
-        Ok(prompts)
-    }
 }
 
 fn options(fields: &mut Fields, endpoint: Endpoint) -> Result<GenerateOptions> {
@@ -173,6 +124,9 @@ fn options(fields: &mut Fields, endpoint: Endpoint) -> Result<GenerateOptions> {
     })?;
     options.stop = stops.into_iter().flatten().filter(|stop| !stop.is_empty()).collect();
 
+    if !is_chat {
+        fields.pass_over("logprobs", false);
+    }
     let likeliest =
         fields.whole(if is_chat { "top_logprobs" } else { "logprobs" }, 0, MOST_LIKELIEST)?;
     let is_wanted = if is_chat { fields.flag("logprobs")? } else { likeliest.is_some() };
@@ -195,7 +149,11 @@ fn sampling(fields: &mut Fields) -> Result<Sampling> {
     let [ours, theirs] =
         ["repetition_penalty", "repeat_penalty"].map(|it| fields.number(it, 0.01..=100.0));
     sampling.repetition_penalty = ours?.or(theirs?).unwrap_or(1.0);
-    let whole = |seed: &Value| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+    let whole = |seed: &Value| {
+        let signed =
+            seed.as_i64().or(seed.as_f64().filter(|it| it.fract() == 0.0).map(|it| it as i64));
+        seed.as_u64().or(signed.map(i64::cast_unsigned))
+    };
     sampling.seed = fields.read("seed", "a whole number", whole)?.unwrap_or_else(random);
     Ok(sampling)
 }
@@ -253,7 +211,7 @@ fn message(mut fields: Fields) -> Result<Message> {
     let path = fields.path("content");
     let content = fields.get::<Value>("content", "anything");
     // An answer that is sent back has these empty, and no template reads a name.
-    fields.finish(|name, value| name == "name" || *value == json!([]))?;
+    fields.finish(|name, value| name == "name" || value == "" || *value == json!([]))?;
     let content = match content?.unwrap_or_default() {
         Value::String(text) => text,
         Value::Array(parts) => {

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::body::Body;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{self, Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
@@ -15,18 +16,19 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::refusal::Refusal;
+use super::refusal::{Refusal, Result};
 use super::reply::Reply;
 use super::request::{Endpoint, Request};
 use super::runner::Job;
 use super::{Shared, guard};
 
 type App = State<Arc<Shared>>;
-type Result<T> = std::result::Result<T, Refusal>;
 
 pub(super) fn router(shared: Arc<Shared>) -> Router {
     let completing =
         |endpoint| post(move |State(shared): App, body: Body| complete(shared, endpoint, body));
+    let wrong_method =
+        |method, uri, body| unknown(StatusCode::METHOD_NOT_ALLOWED, method, uri, body);
     let router = Router::new()
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -34,12 +36,10 @@ pub(super) fn router(shared: Arc<Shared>) -> Router {
         .route("/v1/chat/completions", completing(Endpoint::Chat))
         .route("/metrics", get(metrics))
         .fallback(|method, uri, body| unknown(StatusCode::NOT_FOUND, method, uri, body))
-        .method_not_allowed_fallback(|method, uri, body| {
-            unknown(StatusCode::METHOD_NOT_ALLOWED, method, uri, body)
-        })
+        .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(shared.clone(), guard::check_key))
         .layer(middleware::from_fn_with_state(shared.clone(), count))
-        .route("/health", get(async || Json(json!({"status": "ok"}))))
+        .route("/health", get(async || Json(json!({"status": "ok"}))).fallback(wrong_method))
         .with_state(shared.clone());
     let origins = match &shared.settings.origins[..] {
         [] => return router,
@@ -83,8 +83,12 @@ async fn models(State(shared): App) -> Json<Value> {
     Json(json!({"object": "list", "data": [described(&shared)]}))
 }
 
-async fn model(State(shared): App, Path(name): Path<String>) -> Result<Json<Value>> {
-    check_name(&shared, &name).map(|()| Json(described(&shared)))
+async fn model(
+    State(shared): App,
+    name: std::result::Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>> {
+    check_name(&shared, &name.map(|Path(name)| name).unwrap_or_default())
+        .map(|()| Json(described(&shared)))
 }
 
 fn check_name(Shared { settings, .. }: &Shared, name: &str) -> Result<()> {
@@ -97,6 +101,7 @@ fn check_name(Shared { settings, .. }: &Shared, name: &str) -> Result<()> {
 
 /// When the client leaves, this future or its stream is dropped, and with it the reply.
 async fn complete(shared: Arc<Shared>, endpoint: Endpoint, body: Body) -> Result<Response> {
+    let duty = shared.duties.subscribe();
     let mut request =
         Request::parse(endpoint, &guard::read_body(body, shared.settings.body_bytes).await?)?;
     if let Some(name) = request.model.as_ref().filter(|_| shared.settings.insists_on_name) {
@@ -113,13 +118,20 @@ async fn complete(shared: Arc<Shared>, endpoint: Endpoint, body: Body) -> Result
     let (prompts, (outbox, events)) = (prompts?, tokio::sync::mpsc::unbounded_channel());
 
     let reply = Reply::new(&shared, &request, prompts.len() * request.copies, events, place);
-    let job = Job { prompts, copies: request.copies, options: request.options, outbox };
+    let job = Job {
+        prompts,
+        copies: request.copies,
+        options: request.options,
+        outbox,
+        _duty: duty.clone(),
+    };
     shared.jobs.send(job).map_err(Refusal::internal)?;
     if !request.streams {
-        return Ok(Json(reply.whole().await?).into_response());
+        return Ok(
+            ([(header::CONTENT_TYPE, "application/json")], reply.whole().await?).into_response()
+        );
     }
-    let lines =
-        reply.chunks().map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
+    let lines = reply.chunks().chain(stream::iter(["[DONE]".into()]));
     let events = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }

@@ -1,6 +1,8 @@
 //! The thread that owns the session. It never waits for a client.
 
+use std::cell::Cell;
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
@@ -10,72 +12,77 @@ use tokscope_engine::{Event, GenerateOptions, RequestId, Session};
 
 use super::metrics::Metrics;
 
-/// Takes each event with the index of its choice. It closes when the client leaves.
-pub type Outbox = UnboundedSender<(usize, Event)>;
-
 pub struct Job {
     pub prompts: Vec<Vec<u32>>,
     pub copies: usize,
     pub options: GenerateOptions,
-    pub outbox: Outbox,
+    /// Takes each event with the index of its choice. It closes when the client leaves.
+    pub outbox: UnboundedSender<(usize, Event)>,
+    pub _duty: watch::Receiver<()>,
 }
 
 struct Choice {
+    /// With the index of its next choice to submit.
+    job: Rc<(Job, Cell<usize>)>,
     index: usize,
-    outbox: Outbox,
     last_token: Option<Instant>,
 }
 
+struct Runner<'a> {
+    session: Session,
+    choices: HashMap<RequestId, Choice>,
+    metrics: &'a Metrics,
+}
+
 /// Returns when nobody is left to send jobs.
-pub fn run(
-    mut session: Session,
-    inbox: &Receiver<Job>,
-    metrics: &Metrics,
-    busy: &watch::Sender<bool>,
-) {
-    let mut choices = HashMap::new();
-    loop {
-        let awaited = if session.is_idle() { Some(inbox.recv()) } else { None };
-        let Ok(awaited) = awaited.transpose() else { return };
+pub fn run(session: Session, inbox: &Receiver<Job>, metrics: &Metrics) {
+    let mut runner = Runner { session, choices: HashMap::new(), metrics };
+    while let Ok(awaited) = runner.session.is_idle().then(|| inbox.recv()).transpose() {
         for job in awaited.into_iter().chain(inbox.try_iter()) {
-            submit(&mut session, job, &mut choices);
+            // The rest follow as these end, behind whoever has come meanwhile.
+            let job = Rc::new((job, Cell::new(0)));
+            (0..runner.session.max_batch()).for_each(|_| runner.submit_next(&job));
         }
-        for (id, _) in choices.extract_if(|_, choice| choice.outbox.is_closed()) {
-            session.cancel(id).inspect(|generation| metrics.note_end(generation));
+        runner.step();
+    }
+}
+
+impl Runner<'_> {
+    fn submit_next(&mut self, job: &Rc<(Job, Cell<usize>)>) {
+        let (Job { prompts, copies, options, outbox, .. }, next) = &**job;
+        let index = next.replace(next.get() + 1);
+        let Some(prompt) = prompts.get(index / copies) else { return };
+        let mut options = options.clone();
+        options.sampling.seed = options.sampling.seed.wrapping_add((index % copies) as u64);
+        match self.session.submit(&prompt[..], &options) {
+            Ok(id) => {
+                drop(self.choices.insert(id, Choice { job: job.clone(), index, last_token: None }))
+            }
+            Err(cause) => drop(outbox.send((index, Event::Finished(Err(cause))))),
         }
-        busy.send_if_modified(|busy| !std::mem::replace(busy, true));
-        let events = session.step();
+    }
+
+    fn step(&mut self) {
+        let metrics = self.metrics;
+        for (id, _) in self.choices.extract_if(|_, choice| choice.job.0.outbox.is_closed()) {
+            self.session.cancel(id).inspect(|generation| metrics.note_end(generation));
+        }
+        let events = self.session.step();
         // Before the events, so that a client that has its answer finds it counted.
-        metrics.note_usage(session.usage());
+        metrics.note_usage(self.session.usage());
         for (id, event) in events {
-            let choice = choices.get_mut(&id).expect("every request has a choice");
-            let (index, outbox) = (choice.index, choice.outbox.clone());
+            let choice = self.choices.get_mut(&id).expect("every request has a choice");
+            let (job, index) = (choice.job.clone(), choice.index);
             match &event {
                 Event::Finished(outcome) => {
                     outcome.iter().for_each(|generation| metrics.note_end(generation));
-                    choices.remove(&id);
+                    self.choices.remove(&id);
+                    self.submit_next(&job);
                 }
                 _ => metrics.note_token(choice.last_token.replace(Instant::now())),
             }
             // A client that has left is noticed before the next step.
-            let _ = outbox.send((index, event));
-        }
-        if session.is_idle() {
-            busy.send_replace(false);
-        }
-    }
-}
-
-fn submit(session: &mut Session, job: Job, choices: &mut HashMap<RequestId, Choice>) {
-    let Job { prompts, copies, mut options, outbox } = job;
-    let seed = options.sampling.seed;
-    for index in 0..prompts.len() * copies {
-        options.sampling.seed = seed.wrapping_add((index % copies) as u64);
-        match session.submit(&prompts[index / copies][..], &options) {
-            Ok(id) => {
-                drop(choices.insert(id, Choice { index, outbox: outbox.clone(), last_token: None }))
-            }
-            Err(cause) => drop(outbox.send((index, Event::Finished(Err(cause))))),
+            let _ = job.0.outbox.send((index, event));
         }
     }
 }

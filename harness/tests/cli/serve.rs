@@ -83,6 +83,7 @@ fn what_is_wrong_or_not_implemented_is_refused_by_name() {
         ("completions", json!({"prompt": [1, 99999]}), "prompt"),
         ("completions", json!({"prompt": vec![1; 21]}), "prompt"),
         ("completions", json!({"prompt": ["a", "b"], "n": 128}), "prompt"),
+        ("completions", json!({"prompt": "ab ".repeat(500_000)}), "prompt"),
         ("completions", json!({"echo": true}), "echo"),
         ("completions", json!({"best_of": 2}), "best_of"),
         ("completions", json!({"mirostat": 2}), "mirostat"),
@@ -118,6 +119,8 @@ fn what_is_wrong_or_not_implemented_is_refused_by_name() {
         ("POST /v1/completions", r#"{"prompt": "a", "model": "other"}"#, 404),
         ("POST /v1/embeddings", "{}", 404),
         ("GET /v1/completions", "", 405),
+        ("POST /health", "{}", 405),
+        ("GET /v1/models/%ff", "", 404),
     ] {
         let response = server.send(line, &[], body);
         assert!(
@@ -170,6 +173,15 @@ fn a_full_queue_answers_429_and_clients_that_leave_free_everything() {
     server.wait_for("kv_pages_used", 0.0);
     assert_eq!(server.metric("kv_pages_cached"), 0.0);
     assert_eq!(server.post("completions", &json!({"prompt": "a"})).0, 200);
+}
+
+#[test]
+fn a_request_with_many_choices_takes_turns_with_others() {
+    let server = Server::start("--max-batch 1");
+    let _many = server.open(&with(endless(), json!({"n": 128, "max_tokens": 500})));
+    server.wait_for("sequences_running", 1.0);
+    assert_eq!(server.post("completions", &json!({"prompt": "a"})).0, 200);
+    assert!(server.metric("generated_tokens_total") < 128.0 * 500.0);
 }
 
 #[test]
