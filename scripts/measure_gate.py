@@ -119,7 +119,7 @@ def main() -> None:
     slowed, half = [slower()], (runs + 1) // 2
     trials = [
         Trial("10% more work", slowed, runs, percent=10),
-        *(Trial(f"{it}% more work", slowed, half, percent=it) for it in [6, 3]),
+        *(Trial(f"{it}% more work", slowed, (half + 1) // 2, percent=it) for it in [6, 3]),
         Trial("Unchanged", unchanged, runs),
         Trial("Unchanged, busy neighbour", unchanged, half, busy=True),
     ]

@@ -7,6 +7,9 @@ use rand_pcg::Pcg64;
 
 use crate::error::{Error, Result};
 
+/// The likeliest tokens that are weighed when nothing is filtered.
+const HEAD: usize = 128;
+
 /// How tokens are picked. Start from the default, or from [`Sampling::greedy`], and set fields.
 ///
 /// As in transformers, the penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`.
@@ -154,7 +157,9 @@ impl Sampler {
         let broken = logits
             .iter()
             .fold(false, |any, &logit| any | logit.is_nan() | (logit == f32::INFINITY));
-        keep_best(&mut self.candidates, logits, if temperature == 0.0 { 1 } else { top_k });
+        let is_unfiltered = (top_k, top_p, min_p) == (0, 1.0, 0.0) && logits.len() > HEAD;
+        let count = if is_unfiltered { HEAD } else { top_k };
+        keep_best(&mut self.candidates, logits, if temperature == 0.0 { 1 } else { count });
         if broken || self.candidates.is_empty() {
             let problem =
                 "the model's logits are not finite; `tokscope verify` finds where that starts";
@@ -164,8 +169,12 @@ impl Sampler {
             return Ok(self.candidates[0].1);
         }
         let peak = self.candidates.iter().fold(f32::MIN, |peak, (logit, _)| peak.max(*logit));
-        for (value, _) in &mut self.candidates {
-            *value = ((*value - peak) / temperature).exp();
+        let (last, weight) = (self.candidates[self.candidates.len() - 1], |logit: f32| {
+            ((logit - peak) / temperature).exp()
+        });
+        self.candidates.iter_mut().for_each(|(value, _)| *value = weight(*value));
+        if is_unfiltered && let Some(token) = self.draw_from_tail(logits, last, weight) {
+            return Ok(token);
         }
         if top_p < 1.0 {
             self.keep_nucleus(top_p);
@@ -178,6 +187,28 @@ impl Sampler {
             left < 0.0
         });
         Ok(picked.unwrap_or(&self.candidates[0]).1)
+    }
+
+    /// Rejection sampling, which spares weighing the whole vocabulary: every token after the `last`
+    /// candidate is offered at that one's weight, and kept in proportion to its own. `None` if the
+    /// draw falls among the candidates.
+    fn draw_from_tail(
+        &mut self,
+        logits: &[f32],
+        last: (f32, u32),
+        weight: impl Fn(f32) -> f32,
+    ) -> Option<u32> {
+        let (head, bound) = (self.total(), f64::from(weight(last.0)));
+        while self.random.random::<f64>() * (head + bound * logits.len() as f64) >= head {
+            let token = self.random.random_range(0..logits.len() as u32);
+            let logit = logits[token as usize];
+            if likeliest_first(&(logit, token), &last).is_gt()
+                && self.random.random::<f64>() * bound < f64::from(weight(logit))
+            {
+                return Some(token);
+            }
+        }
+        None
     }
 
     fn keep_nucleus(&mut self, top_p: f32) {
@@ -289,6 +320,20 @@ mod tests {
             assert_abs_diff_eq!(found[..], expected[..], epsilon = 0.01);
             assert_eq!(found.map(|share| share == 0.0), expected.map(|share| share == 0.0));
         }
+    }
+
+    #[test]
+    fn unfiltered_picks_reach_the_unlikely_tokens_as_often_as_they_should() {
+        // Four kinds of 100 tokens, so that the likeliest 128 end among equals.
+        let shares = [0.1, 0.6, 0.0, 0.3f32];
+        let logits: Vec<_> = (0..400).map(|token| shares[token % 4].ln()).collect();
+        let settings = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, ..Sampling::default() };
+        let (mut sampler, mut seen) = (Sampler::new(&settings).unwrap(), [0.0; 4]);
+        for _ in 0..40_000 {
+            seen[sampler.sample(&logits).unwrap() as usize % 4] += 1.0 / 40_000.0;
+        }
+        assert_abs_diff_eq!(seen[..], shares[..], epsilon = 0.01);
+        assert_eq!(seen[2], 0.0);
     }
 
     #[test]

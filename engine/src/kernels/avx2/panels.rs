@@ -17,6 +17,8 @@ use crate::kernels::lanes::panels::{Dots, Group, Sums};
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
 
 const LANES: usize = 8;
+/// From this many tokens on, [`Flipped`] repays its making.
+const MANY_TOKENS: usize = 24;
 
 // All of this must be inlined, so that a lone token's sums stay in registers, and a function
 // cannot both insist on that and enable CPU features. Hence the `unsafe` here and below.
@@ -33,9 +35,21 @@ impl Dots for Ymm {
                 // SAFETY: `self` proves the features.
                 unsafe {
                     let weights = Weights::load::<B>(group, half * LANES);
-                    for (sums, input) in sums.iter_mut().zip(input) {
-                        let sum = &mut cast_mut::<_, [__m256; 2]>(&mut sums[panel])[half];
-                        *sum = weights.add_product::<B>(input, *sum);
+                    let is_batch = input.len() >= MANY_TOKENS;
+                    let pairs = sums.iter_mut().zip(input);
+                    let pairs = pairs.map(|(sums, input)| {
+                        (&mut cast_mut::<_, [__m256; 2]>(&mut sums[panel])[half], input)
+                    });
+                    if B::SCHEME.fills_a_byte() && is_batch {
+                        let flipped = Flipped::of(&weights.steps);
+                        for (sum, input) in pairs {
+                            *sum = weights.add_scaled::<B>(flipped.product(input), input, *sum);
+                        }
+                    } else {
+                        for (sum, input) in pairs {
+                            *sum =
+                                weights.add_scaled::<B>(weights.product::<B>(input), input, *sum);
+                        }
                     }
                 }
             }
@@ -102,16 +116,15 @@ impl Weights {
     }
 
     /// # Safety
-    /// The CPU has AVX2 and FMA.
+    /// The CPU has AVX2.
     #[inline(always)]
-    unsafe fn add_product<B: Block>(&self, input: &Int8Group, sum: __m256) -> __m256 {
+    unsafe fn product<B: Block>(&self, input: &Int8Group) -> __m256i {
         let fours: &[[i8; 4]; STEPS] = bytemuck::cast_ref(&input.codes);
         // SAFETY: the caller's contract.
         unsafe {
             let ones = _mm256_set1_epi16(1);
-            let first_sums = _mm256_set1_epi32(input.first_correction);
-            let last_sums = _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first_sums);
-            let product = if B::SCHEME.fills_a_byte() {
+            let [first_sums, last_sums] = run_sums(input);
+            if B::SCHEME.fills_a_byte() {
                 // The instruction wants one side unsigned, so the weights' signs change sides.
                 let mut total = _mm256_setzero_si256();
                 for (&step, &four) in self.steps.iter().zip(fours) {
@@ -127,7 +140,21 @@ impl Weights {
             } else {
                 let pair_sums = _mm256_set1_epi32(input.correction);
                 _mm256_madd_epi16(pair_products::<B>(&self.steps, fours, pair_sums), ones)
-            };
+            }
+        }
+    }
+
+    /// # Safety
+    /// The CPU has AVX2 and FMA.
+    #[inline(always)]
+    unsafe fn add_scaled<B: Block>(
+        &self,
+        product: __m256i,
+        input: &Int8Group,
+        sum: __m256,
+    ) -> __m256 {
+        // SAFETY: the caller's contract.
+        unsafe {
             let scale = _mm256_mul_ps(self.scale, _mm256_set1_ps(input.scale));
             let sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(product), scale, sum);
             match B::SCHEME.scales {
@@ -136,7 +163,7 @@ impl Weights {
                     _mm256_fnmadd_ps(self.min, _mm256_set1_ps(input.sum), sum)
                 }
                 Scales::Per16 => {
-                    let mins = _mm256_cvtepi32_ps(weighted([first_sums, last_sums], self.run_mins));
+                    let mins = _mm256_cvtepi32_ps(weighted(run_sums(input), self.run_mins));
                     _mm256_fnmadd_ps(
                         _mm256_mul_ps(self.min, _mm256_broadcast_ss(&input.scale)),
                         mins,
@@ -146,6 +173,59 @@ impl Weights {
             }
         }
     }
+}
+
+/// Whole-byte weights as magnitudes and masks. Flipping an activation's bits negates it but for 1,
+/// and unlike a true negation does not take the multipliers' ports.
+struct Flipped {
+    magnitudes: [__m256i; STEPS],
+    masks: [__m256i; STEPS],
+    /// What those 1s come to: the magnitudes of the negative weights.
+    shortfall: __m256i,
+}
+
+impl Flipped {
+    /// # Safety
+    /// The CPU has AVX2.
+    #[inline(always)]
+    unsafe fn of(steps: &[__m256i; STEPS]) -> Self {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let (mut magnitudes, mut masks, mut negated) = (*steps, *steps, _mm256_setzero_si256());
+            for (magnitude, mask) in magnitudes.iter_mut().zip(&mut masks) {
+                *magnitude = _mm256_abs_epi8(*magnitude);
+                *mask = _mm256_cmpgt_epi8(_mm256_setzero_si256(), *mask);
+                negated = _mm256_add_epi16(negated, _mm256_maddubs_epi16(*magnitude, *mask));
+            }
+            Self { magnitudes, masks, shortfall: _mm256_madd_epi16(negated, _mm256_set1_epi16(-1)) }
+        }
+    }
+
+    /// # Safety
+    /// The CPU has AVX2.
+    #[inline(always)]
+    unsafe fn product(&self, input: &Int8Group) -> __m256i {
+        let (fours, mut total): (&[i32; STEPS], _) =
+            (bytemuck::cast_ref(&input.codes), self.shortfall);
+        for ((&magnitude, &mask), &four) in self.magnitudes.iter().zip(&self.masks).zip(fours) {
+            // SAFETY: the caller's contract.
+            unsafe {
+                let pairs = _mm256_maddubs_epi16(
+                    magnitude,
+                    _mm256_xor_si256(_mm256_set1_epi32(four), mask),
+                );
+                total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+            }
+        }
+        total
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn run_sums(input: &Int8Group) -> [__m256i; 2] {
+    let first = _mm256_set1_epi32(input.first_correction);
+    [first, _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first)]
 }
 
 /// Two 16-bit sums of `(code − zero) × activation` for each row.
