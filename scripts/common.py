@@ -33,6 +33,9 @@ def build_patched(edits: list[tuple[str, str, str]]) -> Path:
         shutil.copytree(ROOT / name, copy / name, dirs_exist_ok=True)
     for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
         shutil.copy2(ROOT / name, copy / name)
+    # The dependencies are mostly the same, and take minutes to build.
+    if (ROOT / "target/release").exists() and not (copy / "target").exists():
+        shutil.copytree(ROOT / "target/release", copy / "target/release")
     source = copy / "engine/src"
     # A file that the last build patched has its old date again, so cargo would miss the change.
     (source / "lib.rs").touch()
