@@ -1,6 +1,7 @@
 """One tiny random model of each family, with every awkward setting that the family has."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +28,18 @@ GEMMA_3 = GEMMA | {
 }
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG_ROPE = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 5.0, 31.0]}
+QWEN3_MOE = {
+    "head_dim": 14,
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 9,
+}
+MAMBA_BIASED = {"hidden_size": 14, "expand": 3, "conv_kernel": 3, "tie_word_embeddings": False}
+MAMBA_BIASED |= {"use_bias": True, "use_conv_bias": False}
+# Each pairing of a mixer with a feed-forward block is one of its layers.
+JAMBA = {"num_hidden_layers": 5, "attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 3}
+JAMBA |= {"hidden_size": 36, "intermediate_size": 20, "mamba_d_state": 6, "mamba_dt_rank": 7}
+ATTENTION_ONLY = ["intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"]
 
 # The name of each fixture, its model type and its settings.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -66,7 +79,15 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", GEMMA_3),
     "gemma3-images": ("gemma3", GEMMA_3 | {"query_pre_attn_scalar": 7}),
+    "mixtral": ("mixtral", {"head_dim": 10, "intermediate_size": 20, "num_local_experts": 5}),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
+    "mamba": ("mamba", {"hidden_size": 42, "state_size": 5}),
+    "mamba-biased": ("mamba", MAMBA_BIASED),
+    "jamba": ("jamba", JAMBA),
 }
+# Wide enough for every block format.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
 VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "image_size": 4}
 
 
@@ -78,13 +99,37 @@ def random_model(model_type: str, **settings: Any) -> Any:
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        spread = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
+        spread = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim in (2, 3) else 0.3
         is_factor = "norm" in name and not model_type.startswith("gemma")
-        torch.nn.init.normal_(parameter, mean=1.0 if is_factor else 0.0, std=spread)
+        # Short time steps give a state-space layer a long memory.
+        mean = -2.0 if name.endswith("dt_proj.bias") else 1.0 if is_factor else 0.0
+        torch.nn.init.normal_(parameter, mean=mean, std=spread)
     return model
 
 
 def family_model(name: str, **changes: Any) -> Any:
     model_type, settings = FAMILIES[name]
+    unused = ATTENTION_ONLY if model_type == "mamba" else []
+    settings = {key: it for key, it in (COMMON | settings | changes).items() if key not in unused}
     # transformers changes the nested settings that it is given.
-    return random_model(model_type, **copy.deepcopy(COMMON | settings | changes))
+    return random_model(model_type, **copy.deepcopy(settings))
+
+
+def save(model: Any, name: str, folder: Path) -> None:
+    """One fixture keeps its experts stacked, as transformers 5 holds them."""
+    model.save_pretrained(folder, save_original_format=name != "qwen3-moe-mixed")
+
+
+def wide_model(name: str, folder: Path) -> Path:
+    factors = {"type": "longrope", "short_factor": [1.1] * 12, "long_factor": [*range(1, 13)]}
+    changes: dict[str, dict[str, object]] = {
+        "phi3": {"rope_scaling": factors},
+        "gemma2": {"query_pre_attn_scalar": 32},
+        "gemma3": {"query_pre_attn_scalar": 32},
+        "mixtral": {"num_local_experts": 8},
+        "qwen3-moe": {"moe_intermediate_size": 64},
+        "qwen3-moe-mixed": {"moe_intermediate_size": 32},
+        "jamba": {"mamba_dt_rank": 32},
+    }
+    save(family_model(name, **WIDE | changes.get(name, {})), name, folder / name)
+    return folder / name

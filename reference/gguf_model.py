@@ -1,5 +1,7 @@
 """Reads a GGUF file through the gguf package, and restates it as transformers would have it."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +31,37 @@ MODULES = {
     "attn_k_norm": "self_attn.k_norm",
     "post_attention_norm": "post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
+    "ffn_gate_inp": "mlp.gate",
+    "ssm_in": "mamba.in_proj",
+    "ssm_conv1d": "mamba.conv1d",
+    "ssm_x": "mamba.x_proj",
+    "ssm_dt": "mamba.dt_proj",
+    "ssm_dt_norm": "mamba.dt_layernorm",
+    "ssm_b_norm": "mamba.b_layernorm",
+    "ssm_c_norm": "mamba.c_layernorm",
+    "ssm_a": "mamba.A_log",
+    "ssm_d": "mamba.D",
+    "ssm_out": "mamba.out_proj",
 }
 MODULES_BY_FAMILY = {
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "gemma2": {"ffn_norm": "pre_feedforward_layernorm"},
     "gemma3": {"ffn_norm": "pre_feedforward_layernorm"},
+    "mamba": {
+        "token_embd": "backbone.embeddings",
+        "attn_norm": "norm",
+        "output_norm": "backbone.norm_f",
+    },
+    "jamba": {
+        "ffn_norm": "pre_ff_layernorm",
+        "ffn_gate_inp": "mlp.router",
+        "output_norm": "model.final_layernorm",
+    },
 }
+# The layers' prefix, and a block's two names.
+BLOCKS = {"mamba": ("backbone", "mamba.", "mixer."), "jamba": ("model", "mlp.", "feed_forward.")}
+MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
+TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(?:\.(\d+))?(\.weight|\.bias)?")
 
 
 def dequantize(data: NDArray[Any], kind: gguf.GGMLQuantizationType) -> NDArray[np.float32]:
@@ -91,25 +118,45 @@ class GgufModel:
             return settings_of(self)
 
     def state(self) -> dict[str, torch.Tensor]:
-        heads = self.setting("attention.head_count")
-        reordered = {"attn_q": heads, "attn_k": self.setting("attention.head_count_kv", heads)}
-        modules = MODULES | MODULES_BY_FAMILY.get(self.family, {})
-        state = {}
+        body, usual, own = BLOCKS.get(self.family, ("model", "", ""))
+        modules, state = MODULES | MODULES_BY_FAMILY.get(self.family, {}), {}
         for tensor in self.tensors:
-            *layer, module, part = tensor.name.split(".")
-            if module.startswith("rope_f"):
+            if tensor.name.startswith("rope_f"):
                 continue
-            if module not in modules:
-                raise InputError(f"{self.path}: tensor {tensor.name} is not implemented")
+            parts = TENSOR_NAME.fullmatch(tensor.name)
+            layer, module, expert, part = parts.groups("") if parts else [""] * 4
             with reading(self.path, f"tensor {tensor.name}"):
                 values = torch.from_numpy(dequantize(tensor.data, tensor.tensor_type))
-            if module in reordered and self.family == "llama":
-                values = separate_halves(values, reordered[module])
-            if module.endswith("norm") and self.family.startswith("gemma"):
-                values = values - 1
-            prefix = f"model.layers.{layer[1]}." if layer else ""
-            state[f"{prefix}{modules[module]}.{part}"] = values
+            if expert or module.endswith("_exps"):
+                found = dict(self.experts(module, expert, values))
+            elif module in modules:
+                found = {modules[module] + part: self.restated(module + part, values)}
+            else:
+                raise InputError(f"{self.path}: tensor {tensor.name} is not implemented")
+            prefix = f"{body}.layers.{layer}." if layer else ""
+            state |= {prefix + name.replace(usual, own): it for name, it in found.items()}
         return state
+
+    def restated(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        if name.startswith(("attn_q.", "attn_k.")) and self.family == "llama":
+            heads = self.setting("attention.head_count")
+            kv_heads = self.setting("attention.head_count_kv", heads)
+            return separate_halves(values, heads if name.startswith("attn_q") else kv_heads)
+        if name.endswith("norm.weight") and self.family.startswith("gemma"):
+            return values - 1
+        if name == "ssm_a":
+            return (-values).log()
+        return values.unsqueeze(1) if name == "ssm_conv1d.weight" else values
+
+    def experts(
+        self, module: str, expert: str, values: torch.Tensor
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Older files have a tensor for each expert, and some stack gate and up."""
+        kinds = module.removeprefix("ffn_").removesuffix("_exps").split("_")
+        for number, matrix in [(expert, values)] if expert else enumerate(values):
+            for kind, part in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                name = MIXTRAL_EXPERTS[kind] if self.family == "llama" else f"{kind}_proj"
+                yield f"mlp.experts.{number}.{name}.weight", part
 
     def encode(self, text: str) -> list[int]:
         with reading(self.path, "the tokenizer"):

@@ -3,12 +3,13 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from gguf_blocks import experts_of, jamba_of, mamba_of
 from problems import InputError
 
 if TYPE_CHECKING:
     from gguf_model import GgufModel
 
-MODEL_TYPES = {"gemma3": "gemma3_text"}
+MODEL_TYPES = {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe"}
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6}
 # Known by their layer counts, these scale attention by the hidden size over the heads.
 LARGE_GEMMAS = [("gemma2", 46), ("gemma3", 62)]
@@ -20,24 +21,31 @@ def settings_of(file: "GgufModel") -> dict[str, Any]:
         raise InputError(f"{file.path}: token_embd.weight is missing; this is not a model")
     family, layers = file.family, file.setting("block_count")
     hidden, heads = file.setting("embedding_length"), file.setting("attention.head_count")
-    head_dim = file.setting("attention.key_length", hidden // heads)
-    settings = {
+    outline = {
         "model_type": MODEL_TYPES.get(family, family),
         "vocab_size": int(shapes["token_embd.weight"][1]),
         "hidden_size": hidden,
-        "intermediate_size": file.setting("feed_forward_length"),
         "num_hidden_layers": layers,
+        "tie_word_embeddings": "output.weight" not in shapes,
+        "pad_token_id": None,
+    }
+    if family == "mamba":
+        return outline | mamba_of(file)
+    head_dim = file.setting("attention.key_length", hidden // heads)
+    settings = outline | {
+        "intermediate_size": file.setting("feed_forward_length"),
         "num_attention_heads": heads,
         "num_key_value_heads": file.setting("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": file.setting("context_length"),
         "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_of(file, head_dim),
-        "tie_word_embeddings": "output.weight" not in shapes,
         "attention_bias": "blk.0.attn_output.bias" in shapes,
         "mlp_bias": "blk.0.ffn_up.bias" in shapes,
-        "pad_token_id": None,
-    } | window_of(file, layers)
+    }
+    if family == "jamba":
+        return settings | jamba_of(file)
+    settings |= {"rope_parameters": rope_of(file, head_dim)} | window_of(file, layers)
+    settings |= experts_of(file)
     scale = file.setting("attention.scale", 0)
     if family in WINDOW_PERIODS:
         usual = hidden // heads if (family, layers) in LARGE_GEMMAS else head_dim

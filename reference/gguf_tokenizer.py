@@ -28,6 +28,7 @@ GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 PATTERNS = {
     "gpt-2": [GPT_2],
+    "olmo": [GPT_2],
     "smollm": [r"\p{N}", GPT_2],
     "llama-bpe": [LLAMA_3],
     "dbrx": [LLAMA_3],
@@ -38,6 +39,7 @@ PATTERNS = {
 }
 ALIASES = {
     "phi-2": "gpt-2",
+    "mpt": "olmo",
     "starcoder": "smollm",
     "refact": "smollm",
     "llama3": "llama-bpe",
@@ -84,7 +86,7 @@ def byte_level(get: Getter, family: str) -> Encoder:
     steps: list[Any] = [pre_tokenizers.Split(Regex(it), "isolated") for it in PATTERNS[family]]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if family == "qwen2":
+    if family in ("qwen2", "olmo"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in markers(get)])
     return lambda text: list(tokenizer.encode(text).ids)

@@ -20,8 +20,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 ARCHITECTURES = ["llama", "mistral", "ministral", "qwen2", "qwen3", "phi3"]
-ARCHITECTURES += ["gemma", "gemma2", "gemma3_text"]
-EMBEDDING = "model.embed_tokens.weight"
+ARCHITECTURES += ["gemma", "gemma2", "gemma3_text", "mixtral", "qwen3_moe", "mamba", "jamba"]
 NOT_FOR_TEXT = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 
 
@@ -95,8 +94,12 @@ class Source:
     def load(self) -> Any:
         """The model in f32."""
         state = self.weights.state()
-        if self.config.tie_word_embeddings and EMBEDDING not in state and "lm_head.weight" in state:
-            state[EMBEDDING] = state.pop("lm_head.weight")
+        is_mamba = self.config.model_type == "mamba"
+        embedding = "backbone.embeddings.weight" if is_mamba else "model.embed_tokens.weight"
+        if "backbone.embedding.weight" in state:
+            state[embedding] = state.pop("backbone.embedding.weight")
+        if self.config.tie_word_embeddings and embedding not in state and "lm_head.weight" in state:
+            state[embedding] = state.pop("lm_head.weight")
         # A converted file may store a copy of a tied matrix, and is then what runs.
         if "lm_head.weight" in state:
             self.config.tie_word_embeddings = False
@@ -107,6 +110,7 @@ class Source:
             state_dict=state,
             dtype=torch.float32,
             attn_implementation="eager",
+            experts_implementation="eager",
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
-from family_fixtures import FAMILIES, family_model, random_model
+from family_fixtures import FAMILIES, family_model, random_model, save
 from gguf_export import Type, export
 from gguf_model import dequantize
 from loading import open_model, read_tokenizer
@@ -100,7 +100,7 @@ def make_models() -> None:
     )
     odd.save_pretrained(FIXTURES / "llama-odd", max_shard_size="100KB")
     for name in FAMILIES:
-        family_model(name).to(torch.bfloat16).save_pretrained(FIXTURES / name)
+        save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
     make_tokenizers(FIXTURES / "tokenizers")
 
 

@@ -11,11 +11,13 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-FAMILIES = {"mistral": "llama", "ministral": "llama", "gemma3_text": "gemma3"}
+FAMILIES = dict.fromkeys(["mistral", "ministral", "mixtral"], "llama")
+FAMILIES |= {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 
 
 def weights_hash(model: Any) -> str:
-    """The sum, and the sum of squares, of the f32 bit patterns in the model's matrices.
+    """The sum, and the sum of squares, of the f32 bit patterns in the embedding and the
+    matrices of products.
 
     It depends on the values alone, not on the format, the names or the order of rows. An output
     matrix that repeats the embedding counts once.
@@ -23,9 +25,9 @@ def weights_hash(model: Any) -> str:
     embedding = model.get_input_embeddings().weight
     output = model.get_output_embeddings().weight
     total = squares = 0
-    for matrix in model.parameters():
+    for name, matrix in model.named_parameters():
         is_copy = matrix is output and output is not embedding and torch.equal(output, embedding)
-        if matrix.ndim < 2 or is_copy:
+        if matrix.ndim < 2 or is_copy or name.endswith(("A_log", "conv1d.weight")):
             continue
         for piece in matrix.detach().flatten().split(1 << 16):
             # Adding zero turns -0 into 0.
@@ -47,15 +49,17 @@ def describe_files(paths: list[Path]) -> dict[str, str]:
 
 def settings(config: Any) -> dict[str, Any]:
     """The configuration under tokscope's names."""
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    return {
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_mamba = config.model_type == "mamba"
+    known = {
         "family": FAMILIES.get(config.model_type, config.model_type),
         "layers": config.num_hidden_layers,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "norm_epsilon": config.rms_norm_eps,
-        "rope_base": rope["rope_theta"],
+        "heads": None if is_mamba else config.num_attention_heads,
+        "kv_heads": None if is_mamba else config.num_key_value_heads,
+        "norm_epsilon": config.layer_norm_epsilon if is_mamba else config.rms_norm_eps,
+        "rope_base": rope.get("full_attention", rope).get("rope_theta"),
     }
+    return {key: value for key, value in known.items() if value is not None}
 
 
 def describe(model: Any, name: str, prompt: str | None, precision: str) -> dict[str, str]:

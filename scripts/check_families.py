@@ -11,16 +11,20 @@ from safetensors.torch import load_file
 
 from common import FIXTURES, build, markdown_table, publish, run, run_json
 from check_llama_cpp import build_adapter
-from family_fixtures import FAMILIES, family_model
+from family_fixtures import FAMILIES, wide_model
 from loading import open_model
 from recording import record
 from trace_file import describe, write_trace
 
 LIMIT = 1e-4
 TOKENS = [index * index * 7 % 101 for index in range(1, 25)]
-# Wide enough for every block format.
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
 QUANTS = ["Q2_K", "Q3_K_S", "Q4_1", "Q5_1", "Q5_K_M", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q4_K_S"]
+QUANTS += ["Q4_K_M", "Q4_0", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M"]
+NOT_FOR_LLAMA_CPP = {
+    "gemma3-images": "it ignores the attention scale",
+    "qwen3-moe-mixed": "it has no dense layers here",
+    "mamba-biased": "it needs the usual expansion",
+}
 
 
 def listed(numbers: list[int]) -> str:
@@ -57,24 +61,13 @@ def against_pytorch(tokscope: Path, model: Path, base: Path, folder: Path) -> st
 
 
 def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, folder: Path) -> str:
-    if name == "gemma3-images":
-        return "not run: it ignores the attention scale"
+    if name in NOT_FOR_LLAMA_CPP:
+        return f"not run: {NOT_FOR_LLAMA_CPP[name]}"
     # It ignores the windows of these two, so the text stays inside them.
     tokens = TOKENS[:8] if name in ("mistral", "phi3") else TOKENS
     dump = Path(tempfile.mkdtemp(dir=folder), "dump")
     run(adapter, model, dump, f"--tokens={listed(tokens)}")
     return verdict(tokscope, model, "--reference", dump, "--names", "llama.cpp")
-
-
-def wide_model(name: str, folder: Path) -> Path:
-    factors = {"type": "longrope", "short_factor": [1.1] * 12, "long_factor": [*range(1, 13)]}
-    changes: dict[str, dict[str, object]] = {
-        "phi3": {"rope_scaling": factors},
-        "gemma2": {"query_pre_attn_scalar": 32},
-        "gemma3": {"query_pre_attn_scalar": 32},
-    }
-    family_model(name, **WIDE | changes.get(name, {})).save_pretrained(folder / name)
-    return folder / name
 
 
 def main() -> int:

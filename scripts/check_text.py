@@ -20,6 +20,7 @@ VOCABULARIES = {
     "llama-bpe": ("<|end_of_text|>", ["<|eot_id|>", "<|begin_of_text|>"]),
     "qwen2": ("<|endoftext|>", ["<|im_start|>", "<|im_end|>"]),
     "gpt-2": ("<|endoftext|>", ["<|end"]),
+    "mpt": ("<|endoftext|>", ["<|padding|>"]),
     "starcoder": ("<|endoftext|>", ["<fim_prefix>"]),
     "deepseek-coder": ("<｜end▁of▁sentence｜>", ["<｜begin▁of▁sentence｜>"]),
 }

@@ -51,11 +51,16 @@ ENGINE_FAULTS = [
                 "engine matches when the rotation turns the wrong way", "model/rope.rs",
                 "angle.sin()", "-angle.sin()"),
     EngineFault("The configured epsilon ignored", "biased", ["layers.0.attn_norm", "*_norm"],
-                "engine matches when the norm's epsilon is 1e-5", "model/pass.rs",
+                "engine matches when the norm's epsilon is 1e-5", "model/pass/mod.rs",
                 "self.network.config.norm_epsilon", "1e-5"),
     EngineFault("GGUF's order of Q and K rows ignored", "mixed", ["layers.0.q", "*.[qk]"],
                 "layout", "files/names.rs", "RowOrder::InterleavedHalves(head_dim)",
                 "RowOrder::Natural"),
+    EngineFault("Grouped tokens not put back in order", "mixtral",
+                ["layers.0.expert_gate", "*.expert_up", "*.expert_out", "*.expert_gate"], None,
+                "kernels/routed.rs", "places[choice] * rows", "choice * rows"),
+    EngineFault("The scan kernel's softplus cut short", "mamba", ["*.ssm_scan"], None,
+                "kernels/lanes/scan.rs", "2.0 / odd", "if odd > 5.0 { 0.0 } else { 2.0 / odd }"),
 ]
 # fmt: on
 

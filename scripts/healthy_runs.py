@@ -13,6 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from common import (
     FIXTURES,
     SAMPLE_TEXT,
@@ -24,16 +26,20 @@ from common import (
     run,
     run_json,
 )
+from family_fixtures import wide_model
 from loading import open_model
 from problems import InputError
 from recording import record
 from trace_file import describe, write_trace
 
 SMALL_MODELS = ["builtin/model.gguf", "llama-biased", "llama-odd"]
+# Widened, so that their matrices can be quantized.
+WIDE_MODELS = ["mixtral", "qwen3-moe", "mamba", "jamba", "qwen3-moe-mixed"]
 QUANTS = ["F16", "BF16", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M", "Q4_0"]
 LENGTHS = [1, 2, 3, 7, 20, 47, 64, 65, 129, 300, 700, 2048]
 PRODUCERS = ["f32", "f32", "f32", "f64", "f16", "bf16", "tokscope"]
 SUBSETS = ["*", "*", "*", "*", "*.resid_post", "*_norm", "logits", "*.[qk]*"]
+SUBSETS += ["*.ffn_*"]
 
 
 @dataclass
@@ -53,11 +59,13 @@ def kernel_sets(tokscope: Path) -> list[str]:
     return refusal.stderr.partition("choose from: ")[2].splitlines()[0].split(", ")
 
 
-def cases(small: int, real: int, kernels: list[str]) -> list[Case]:
+def cases(small: int, real: int, kernels: list[str], folder: Path) -> list[Case]:
     chance, found = random.Random(0), []
+    models = [FIXTURES / name for name in SMALL_MODELS]
+    models += [wide_model(name, folder) for name in WIDE_MODELS]
     for index in range(small + real):
         is_real = index >= small
-        model = SMOLLM if is_real else str(FIXTURES / SMALL_MODELS[index % 3])
+        model = SMOLLM if is_real else str(models[index % len(models)])
         # On the real model a long run takes minutes, so there is one, and it is the last.
         length = chance.choice(LENGTHS[:9] if is_real else LENGTHS)
         case = Case(
@@ -92,7 +100,11 @@ def verify(case: Case, tokscope: Path, trace: Path) -> Any:
         tokens = text[chance.randrange(500) :][: case.length]
     else:
         tokens = chance.choices(range(model.config.vocab_size), k=case.length)
-    last = chance.choice([case.length - 1, model.config.max_position_embeddings - 1])
+    context = getattr(model.config, "max_position_embeddings", case.length)
+    last = chance.choice([case.length - 1, context - 1])
+    # Mamba has neither attention nor a feed-forward block.
+    if model.config.model_type == "mamba" and case.recorded in SUBSETS[-2:]:
+        case.recorded = "*.ssm_[bc]*"
     if case.producer == "tokscope":
         options = ["--tokens", ",".join(map(str, tokens)), "--last-positions", last]
         run(tokscope, "trace", "-m", path, *options, "--hooks", case.recorded, "-o", trace)
@@ -119,14 +131,15 @@ def summary_row(name: str, reports: list[Any]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", type=int, default=300, help="runs on the fixtures")
+    parser.add_argument("--small", type=int, default=300, help="runs on small models")
     parser.add_argument("--real", type=int, default=28, help="runs on SmolLM2-135M")
     parser.add_argument("-o", "--output", type=Path, help="also write the table here")
     arguments = parser.parse_args()
+    torch.manual_seed(0)
     tokscope, groups = build(), defaultdict(list)
     kernels = kernel_sets(tokscope)
     with tempfile.TemporaryDirectory() as folder:
-        for case in cases(arguments.small, arguments.real, kernels):
+        for case in cases(arguments.small, arguments.real, kernels, Path(folder)):
             report = verify(case, tokscope, Path(folder, "trace.safetensors"))
             if report["verdict"] != "pass":
                 print(f"false alarm: {case}: {report['first_failure']}", file=sys.stderr)
@@ -143,8 +156,8 @@ def main() -> int:
         summary_row("all", reports)
     ]
     method = (
-        f"`python scripts/healthy_runs.py` verified {arguments.small} healthy traces of the "
-        f"fixtures and {arguments.real} of SmolLM2-135M, over {', '.join(QUANTS)}, 1 to 5 threads, "
+        f"`python scripts/healthy_runs.py` verified {arguments.small} healthy traces of small "
+        f"models, with experts and state-space layers too, and {arguments.real} of SmolLM2-135M, over {', '.join(QUANTS)}, 1 to 5 threads, "
         f"and the kernel sets {', '.join(kernels)}. The last two columns give how close any row of "
         "any hook came to its limit."
     )

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from block_faults import BLOCK_FAULTS
 from common import SAMPLE_TEXT, build, markdown_table, model_file, publish, run, run_json
 from engine_faults import ENGINE_FAULTS, EngineFault, build_faulty_engine
 from family_faults import FAMILY_FAULTS
@@ -170,7 +171,7 @@ def main() -> int:
     tokscope, faulty = build(), cache(build_faulty_engine)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        chosen = (f for f in TORCH_FAULTS + FAMILY_FAULTS if is_chosen("PyTorch", f))
+        chosen = (f for f in TORCH_FAULTS + FAMILY_FAULTS + BLOCK_FAULTS if is_chosen("PyTorch", f))
         outcomes = [in_pytorch(fault, tokscope, folder) for fault in chosen]
         for fault in ENGINE_FAULTS:
             if is_chosen("engine", fault):

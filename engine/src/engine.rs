@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use crate::disk_cache::default_cache_dir;
 use crate::error::{Error, Result};
 use crate::files::Model;
-use crate::kernels::kv::Census;
+use crate::kernels::census::Census;
+use crate::kernels::kv::KvType;
 use crate::kernels::matmul::rounds_input;
 use crate::kernels::team::Team;
 use crate::kernels::{Compute, Kernels};
 use crate::model::cache::KvCache;
+use crate::model::feed::{Feed, Logits};
 use crate::model::hook::{Hook, Point};
-use crate::model::pass::{Activations, Feed, Logits, Pass, Scratch};
+use crate::model::pass::{Activations, Pass, Scratch};
 use crate::model::rope::RopeScaling;
 use crate::panel_store;
 
@@ -25,6 +27,8 @@ pub struct EngineOptions {
     pub kernels: Kernels,
     /// Round neither activations nor the KV cache: all arithmetic is f32. Slow on quantized weights.
     pub exact: bool,
+    /// How keys and values are stored. The default is f16; exact mode always has f32.
+    pub kv_type: KvType,
     /// Where quantized weights are kept in the kernels' layout, in a file about the size of the
     /// model. With `None`, nothing is written and each use lays them out again, which gives the
     /// same results several times more slowly. The default is [`default_cache_dir`].
@@ -37,6 +41,7 @@ impl Default for EngineOptions {
             threads: std::thread::available_parallelism().map_or(1, usize::from),
             kernels: Kernels::default(),
             exact: false,
+            kv_type: KvType::default(),
             cache_dir: Some(default_cache_dir()),
         }
     }
@@ -51,8 +56,8 @@ pub enum Rounding {
     /// Each 32 input values `x` with largest magnitude `m` become
     /// `round(x × (127 / m)) × (m / 127)`, computed in f32 with ties to even.
     Int8Input,
-    /// Keys and values become f16.
-    F16Cache,
+    /// Keys and values become what [`KvType::round`] makes of them.
+    Cache(KvType),
 }
 
 /// A model with the threads and buffers to run it.
@@ -61,20 +66,16 @@ pub enum Rounding {
 /// the cutting of the input into steps, and the other sequences in its batch.
 pub struct Engine {
     model: Model,
-    kernels: Kernels,
-    exact: bool,
+    options: EngineOptions,
     team: Team,
     activations: Activations,
     scratch: Scratch,
     pub(crate) census: Census,
+    empty_cache: KvCache,
     warnings: Vec<String>,
 }
 
 impl Engine {
-    /// Tokens in one step of [`forward`](Self::forward): enough to reuse each weight, few enough to
-    /// stay in cache. The value may change.
-    pub const PREFILL_CHUNK: usize = 128;
-
     /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
         let team = Team::new(options.threads)?;
@@ -82,14 +83,16 @@ impl Engine {
             true => Vec::new(),
             false => panel_store::prepare(model, options.cache_dir.as_deref(), &team),
         };
+        let kv_type = if options.exact { KvType::F32 } else { options.kv_type };
+        let census = Census::default();
         Ok(Self {
             model: model.clone(),
-            kernels: options.kernels,
-            exact: options.exact,
+            options: EngineOptions { kv_type, ..options.clone() },
+            empty_cache: KvCache::new(model.config(), kv_type, &census),
             team,
             activations: Activations::default(),
             scratch: Scratch::default(),
-            census: Census::default(),
+            census,
             warnings,
         })
     }
@@ -99,27 +102,24 @@ impl Engine {
         &self.model
     }
 
-    /// The kernel set in use.
-    pub fn kernels(&self) -> Kernels {
-        self.kernels
+    /// The options in use.
+    pub fn options(&self) -> &EngineOptions {
+        &self.options
     }
 
-    /// Threads in use.
-    pub fn threads(&self) -> usize {
-        self.team.threads()
-    }
-
-    /// Whether this engine runs in exact mode.
-    pub fn is_exact(&self) -> bool {
-        self.exact
+    /// Tokens in one step of [`forward`](Self::forward): enough to reuse each weight, few enough to
+    /// stay in cache. An expert sees only some of them, so a model with experts gets more.
+    pub fn prefill_chunk(&self) -> usize {
+        let experts = self.model.config().experts.as_ref();
+        experts.map_or(0, |experts| 64 * experts.count / experts.used).clamp(128, 512)
     }
 
     /// What the operation that produces `hook` rounds in this engine.
     pub fn rounding(&self, hook: Hook) -> Rounding {
+        let EngineOptions { exact, kv_type, .. } = self.options;
         match (hook.point(), self.model.weight(hook)) {
-            (Point::Attn, _) if !self.exact => Rounding::F16Cache,
-            (Point::Embed, _) => Rounding::None,
-            (_, Some(weights)) if weights.rows() > 1 && rounds_input(weights, self.exact) => {
+            (Point::Attn, _) if kv_type != KvType::F32 => Rounding::Cache(kv_type),
+            (point, Some(weights)) if point.is_product() && rounds_input(weights, exact) => {
                 Rounding::Int8Input
             }
             _ => Rounding::None,
@@ -131,18 +131,18 @@ impl Engine {
         &self.warnings
     }
 
-    /// An empty cache for a new sequence: f16, or f32 in exact mode.
+    /// An empty cache for a new sequence.
     pub fn new_cache(&self) -> KvCache {
-        KvCache::new(self.model.config(), self.exact, &self.census)
+        self.empty_cache.clone()
     }
 
     /// Appends any number of tokens to a sequence and returns the last one's logits.
     pub fn forward(&mut self, cache: &mut KvCache, tokens: &[u32]) -> Result<&[f32]> {
         self.validate(&Feed::new(cache, tokens))?;
-        let (earlier, last) =
-            tokens.split_at((tokens.len() - 1) / Self::PREFILL_CHUNK * Self::PREFILL_CHUNK);
-        self.choose_rotation(&mut Feed::new(cache, tokens));
-        for chunk in earlier.chunks(Self::PREFILL_CHUNK) {
+        let size = self.prefill_chunk();
+        let (earlier, last) = tokens.split_at((tokens.len() - 1) / size * size);
+        self.refresh(&mut Feed::new(cache, tokens));
+        for chunk in earlier.chunks(size) {
             self.run_pass(&mut [Feed::new(cache, chunk).logits(Logits::None)], &mut |_, _| {});
         }
         self.run_pass(&mut [Feed::new(cache, last)], &mut |_, _| {});
@@ -187,7 +187,7 @@ impl Engine {
             return Ok(&[]);
         }
         feeds.iter().try_for_each(|feed| self.validate(feed))?;
-        feeds.iter_mut().for_each(|feed| self.choose_rotation(feed));
+        feeds.iter_mut().for_each(|feed| self.refresh(feed));
         self.run_pass(feeds, &mut hooks);
         Ok(&self.activations.logits)
     }
@@ -204,35 +204,39 @@ impl Engine {
 
     fn run_pass(&mut self, feeds: &mut [Feed<'_>], hooks: &mut dyn FnMut(Hook, &mut [f32])) {
         self.team.work(|crew| {
-            let compute = Compute { isa: self.kernels.0, crew, exact: self.exact };
+            let compute = Compute { isa: self.options.kernels.0, crew, exact: self.options.exact };
             let pass =
                 Pass { network: self.model.network(), compute, scratch: &mut self.scratch, hooks };
             pass.run(feeds, &mut self.activations);
         });
     }
 
-    /// Computes the cache again if the feed takes it across LongRoPE's original context.
-    fn choose_rotation(&mut self, Feed { cache, tokens, positions, .. }: &mut Feed<'_>) {
+    /// Computes the cache again if it is stale, or if the feed takes it across LongRoPE's original
+    /// context.
+    fn refresh(&mut self, Feed { cache, tokens, positions, .. }: &mut Feed<'_>) {
         let rope = &self.model.config().rope;
-        if !matches!(rope.scaling, RopeScaling::LongRope { .. }) {
+        if matches!(rope.scaling, RopeScaling::LongRope { .. }) {
+            let known = cache.positions.iter().chain(positions.unwrap_or_default());
+            let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
+            let ends = known.map(|&position| position as usize + 1);
+            let is_long = rope.is_long(ends.fold(cache.reach.max(counted), usize::max));
+            cache.is_stale |= std::mem::replace(&mut cache.is_long, is_long) != is_long;
+        }
+        if !std::mem::take(&mut cache.is_stale) {
             return;
         }
-        let known = cache.positions.iter().chain(positions.unwrap_or_default());
-        let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
-        let reach =
-            known.map(|&position| position as usize + 1).fold(cache.reach.max(counted), usize::max);
-        if cache.is_long == rope.is_long(reach) {
-            return;
-        }
-        cache.is_long = !cache.is_long;
-        let (tokens, positions) = (cache.tokens().to_vec(), cache.positions.clone());
+        let (tokens, positions, size) =
+            (cache.tokens().to_vec(), cache.positions.clone(), self.prefill_chunk());
         cache.truncate(0);
-        for (tokens, positions) in
-            tokens.chunks(Self::PREFILL_CHUNK).zip(positions.chunks(Self::PREFILL_CHUNK))
-        {
+        for (tokens, positions) in tokens.chunks(size).zip(positions.chunks(size)) {
             let feed = Feed::new(cache, tokens).positions(positions).logits(Logits::None);
             self.run_pass(&mut [feed], &mut |_, _| {});
         }
+    }
+
+    /// Those of the last step.
+    pub(crate) fn logits(&self) -> &[f32] {
+        &self.activations.logits
     }
 
     pub(crate) fn validate(&self, feed: &Feed<'_>) -> Result<()> {
@@ -251,8 +255,8 @@ impl Engine {
         if let Some(positions) = feed.positions.filter(|positions| positions.len() != count) {
             return refuse(format!("found {} positions for {count} tokens", positions.len()));
         }
-        if !feed.cache.suits(config) {
-            return refuse("the cache was made for a model of another shape".into());
+        if !feed.cache.is_like(&self.empty_cache) {
+            return refuse("the cache is of another type, or for a model of another shape".into());
         }
         let (needed, limit) = (feed.cache.len() + count, feed.cache.limit());
         if needed > limit {
@@ -266,9 +270,7 @@ impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Engine")
             .field("model", &self.model)
-            .field("kernels", &self.kernels)
-            .field("threads", &self.threads())
-            .field("exact", &self.exact)
+            .field("options", &self.options)
             .finish()
     }
 }

@@ -78,16 +78,17 @@ pub use error::{Error, Result};
 pub use files::recipe::Quant;
 pub use files::{Model, describe_unexpected};
 pub use kernels::Kernels;
+pub use kernels::kv::KvType;
 pub use kernels::tensor::Tensor;
 pub use model::cache::KvCache;
-pub use model::config::{Config, Window};
+pub use model::config::{Config, Experts, StateSpace, Window};
 pub use model::family::{Activation, Family};
+pub use model::feed::{Feed, Logits};
 pub use model::hook::{Hook, Point};
-pub use model::pass::{Feed, Logits};
 pub use model::rope::{Rope, RopeScaling};
 pub use sampler::{Sampler, Sampling};
 pub use session::{
-    Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Session,
-    SessionOptions, Token, Usage,
+    Draft, Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId,
+    Session, SessionOptions, Token, Usage,
 };
 pub use tokenizer::{TextStream, Tokenizer};

@@ -2,12 +2,16 @@
 
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
+use tokscope_engine::{Hook, Point};
 
 use crate::trace::table::Table;
 use crate::trace::{Precision, Trace};
 use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::{Gap, RowScore, Score};
 use crate::verdict::{Failure, HookResult, Report, Status};
+use crate::verify::oracle::experts::Choice;
+use crate::verify::oracle::rows_of;
+use crate::verify::oracle::tolerance::Tolerance;
 
 /// Compares every hook that both traces hold, token by token.
 ///
@@ -47,13 +51,24 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             total - 2 * pairs.len()
         ));
     }
-    let limit = limit.unwrap_or(derived);
+    let (limit, mut compared) = (limit.unwrap_or(derived), ours.len());
     for (hook, expected, found) in pairs {
         let row = |token| RowScore {
             error: Gap::between(&expected.row(token), &found.row(token)).error(),
             limit,
         };
-        let score = Score((0..ours.len()).into_par_iter().map(row).collect());
+        if let Some(token) =
+            first_near_tie(&hook, [reference, candidate], compared).filter(|_| report.passed())
+        {
+            report.notes.push(format!(
+                "the runs choose other experts for token {token} at {hook}, where their scores are a near-tie, so later hooks are compared only before that token; `tokscope verify --reference` judges all"
+            ));
+            compared = token;
+        }
+        if compared == 0 {
+            break;
+        }
+        let score = Score((0..compared).into_par_iter().map(row).collect());
         let status = if score.fails() { Status::Fail } else { Status::Pass };
         if let Some(mut failure) = score.failure(&hook) {
             if report.passed() {
@@ -75,6 +90,25 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
         });
     }
     Ok(report)
+}
+
+/// The first of so many tokens whose experts differ, if each side chose rightly by its own scores.
+/// Those have passed, so their rounding tipped the choice.
+fn first_near_tie(name: &str, traces: [&Trace; 2], tokens: usize) -> Option<usize> {
+    let hook = name.parse::<Hook>().ok().filter(|hook| hook.point() == Point::Experts)?;
+    let [ours, theirs] = traces.map(|trace| &trace.hooks[&hook]);
+    let token = (0..tokens).find(|&token| ours.row(token) != theirs.row(token))?;
+    let chose_rightly = |trace: &Trace| {
+        let [scores, chosen] = [Point::Router.at(hook.layer()?), hook]
+            .map(|hook| trace.hooks.get(&hook).map(|it| rows_of(it, &[token])));
+        let (scores, tolerance) =
+            (scores?, Tolerance::new(trace.precision().ok()?, trace.storage()));
+        Some(
+            Choice::new(ours.width).regret(scores.row(0), chosen?.row(0))?
+                <= Choice::doubt(tolerance, scores.row(0)),
+        )
+    };
+    traces.into_iter().all(|trace| chose_rightly(trace) == Some(true)).then_some(token)
 }
 
 fn shared_tables<'a>(

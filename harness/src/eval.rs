@@ -117,7 +117,7 @@ pub fn evaluate(
     let finite =
         predictions.iter().all(|it| (it.surprise + it.base_surprise + it.divergence).is_finite());
     ensure!(finite, "a model's logits are not finite; `tokscope verify` finds where that starts");
-    Ok(summarize(&predictions, context, model.kernels().name()))
+    Ok(summarize(&predictions, context, model.options().kernels.name()))
 }
 
 fn compare(logits: &[f32], base_logits: &[f32], target: usize) -> Prediction {

@@ -54,3 +54,14 @@ fn engine_options(
     options.exact = exact;
     Ok(options)
 }
+
+/// The type of cache that was asked for, or else the usual one.
+fn kv_type(chosen: Option<engine::KvType>, exact: bool) -> anyhow::Result<engine::KvType> {
+    let usual = if exact { engine::KvType::F32 } else { engine::KvType::default() };
+    let kv_type = chosen.unwrap_or(usual);
+    anyhow::ensure!(
+        !exact || kv_type == usual,
+        "exact mode keeps the KV cache in f32, not {kv_type}; ask for only one of the two"
+    );
+    Ok(kv_type)
+}

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::gguf::value::{Metadata, Value};
 use super::gguf::writer::{self, TensorEntry};
-use super::names::Naming;
+use super::names::{Naming, Place};
 use super::open::Origin;
 use super::recipe::Quant;
 use super::{Model, gguf_config, gguf_rope, stop_tokens};
@@ -103,19 +103,15 @@ impl Model {
         };
         let (config, mut all) = (self.config(), vectors.iter().map(whole).collect::<Vec<_>>());
         for (slot, tensor) in &self.network().tensors {
-            let fused = Naming::Gguf.fused(*slot).filter(|_| config.family.fuses_projections());
-            let name = fused.map_or_else(|| Naming::Gguf.name(*slot, config.family), |it| it.0);
-            let (dtype, mut shape) = match (tensor.rows(), tensor.columns()) {
-                (1, len) => (DType::F32, vec![len]),
-                (rows, columns) => (quant.dtype_for(self, *slot, columns), vec![rows, columns]),
-            };
-            let mut parts = Vec::new();
+            let (point, columns) = (slot.hook.point(), tensor.columns());
+            let is_vector = slot.is_bias || point.is_norm();
+            let shape = if is_vector { vec![columns] } else { vec![tensor.rows(), columns] };
+            let Place { name, shape, .. } =
+                Naming::Gguf.places(*slot, &shape, config).swap_remove(0);
+            let dtype = if is_vector { DType::F32 } else { quant.dtype_for(self, *slot, columns) };
             // A stack gets the type of its last part.
-            if let Some(at) = all.iter().rposition(|(entry, _)| entry.name == name) {
-                let earlier;
-                (earlier, parts) = all.remove(at);
-                shape[0] += earlier.shape[0];
-            }
+            let earlier = all.iter().rposition(|(entry, _)| entry.name == name);
+            let mut parts = earlier.map(|at| all.remove(at).1).unwrap_or_default();
             parts.push((tensor, Naming::Gguf.row_order(*slot, config)));
             all.push((TensorEntry { name, dtype, shape }, parts));
         }

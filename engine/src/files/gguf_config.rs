@@ -2,6 +2,7 @@
 
 use super::gguf::settings::Settings;
 use super::gguf::value::{Metadata, Value};
+use super::gguf_blocks;
 use super::gguf_rope::{self, TakeVector, USUAL_BETAS};
 use crate::model::config::{Config, Window, inverse_root};
 use crate::model::family::Family;
@@ -19,46 +20,90 @@ pub(super) fn family(metadata: &Metadata) -> Result<Family, String> {
     })
 }
 
-/// `embedding_rows` stands in for the vocabulary size, which older files leave out.
+/// `embedding_rows` stands in for the vocabulary size, which older files leave out. `routers`
+/// are the layers that have one.
 pub(super) fn read(
     metadata: &Metadata,
     embedding_rows: Option<usize>,
+    routers: &[usize],
     take: TakeVector<'_>,
 ) -> Result<Config, String> {
     let family = family(metadata)?;
     let mut settings = Settings::of(metadata, &family.name());
     let mut need = |setting| settings.need(setting, Metadata::count);
-    let (hidden_size, heads) = (need("embedding_length")?, need("attention.head_count")?);
-    let (layers, context_length) = (need("block_count")?, need("context_length")?);
-    let (vocab_size, ffn_size) =
-        (embedding_rows.map_or_else(|| need("vocab_size"), Ok)?, need("feed_forward_length")?);
-    let head_dim = settings.get("attention.key_length", Metadata::count)?;
-    let head_dim = head_dim.unwrap_or(hidden_size / heads.max(1));
-    let channels = match family {
-        Family::Phi3 => settings.get("rope.dimension_count", Metadata::count)?,
-        _ => None,
-    };
-    let mut config = Config {
-        family,
-        vocab_size,
+    let (hidden_size, layers) = (need("embedding_length")?, need("block_count")?);
+    let sizes = [
+        embedding_rows.map_or_else(|| need("vocab_size"), Ok)?,
         hidden_size,
-        ffn_size,
         layers,
-        heads,
-        kv_heads: settings.get("attention.head_count_kv", Metadata::count)?.unwrap_or(heads),
-        head_dim,
-        context_length,
-        norm_epsilon: settings.need("attention.layer_norm_rms_epsilon", Metadata::number)? as f32,
-        rope: gguf_rope::read(&mut settings, channels.unwrap_or(head_dim), context_length, take)?,
-        window: None,
-        attention_scale: 1.0,
-        score_cap: None,
-        logit_cap: None,
+        need("context_length")?,
+    ];
+    let epsilon = settings.need("attention.layer_norm_rms_epsilon", Metadata::number)?;
+    let mut config = Config::outline(family, sizes, epsilon as f32);
+    let scanning = match family {
+        Family::Mamba => config.check().map(|()| (0..layers).collect())?,
+        _ => read_attention(&mut settings, &mut config, take)?,
     };
+    config.experts = gguf_blocks::experts(&mut settings, &config, routers)?;
+    config.state_space = gguf_blocks::state_space(&mut settings, scanning)?;
+    settings.finish(|setting, value| {
+        let is = |neutral: usize| value.as_number() == Some(neutral as f64);
+        match setting {
+            "vocab_size" | "rope.scaling.finetuned" | "tensor_data_layout" => true,
+            "attention.value_length" | "rope.dimension_count" => is(config.head_dim),
+            "attention.causal" | "rope.scaling.attn_factor" | "rope.scaling.yarn_ext_factor" => {
+                is(1)
+            }
+            "expert_weights_scale" | "expert_group_count" | "expert_group_used_count" => {
+                is(0) || is(1)
+            }
+            "expert_gating_func" => is(1),
+            "expert_count"
+            | "expert_used_count"
+            | "expert_shared_count"
+            | "expert_shared_feed_forward_length" => is(0),
+            "attn_logit_softcapping" | "final_logit_softcapping" | "pooling_type" => is(0),
+            "feed_forward_length" | "attention.head_count" | "attention.head_count_kv" => is(0),
+            "ssm.dt_b_c_rms" | "ssm.group_count" => is(0),
+            other => {
+                other.starts_with("ssm.") && family == Family::Jamba && config.state_space.is_none()
+            }
+        }
+    })?;
+    config.check().map(|()| config)
+}
+
+/// Fills in what all but Mamba have, and returns the layers without attention.
+fn read_attention(
+    settings: &mut Settings<'_>,
+    config: &mut Config,
+    take: TakeVector<'_>,
+) -> Result<Vec<usize>, String> {
+    let family = config.family;
+    config.ffn_size = settings.need("feed_forward_length", Metadata::count)?;
+    config.heads = settings.need("attention.head_count", Metadata::count)?;
+    let head_dim = settings.get("attention.key_length", Metadata::count)?;
+    config.head_dim = head_dim.unwrap_or(config.hidden_size / config.heads.max(1));
+    let without_attention;
+    (config.kv_heads, without_attention) = gguf_blocks::kv_heads(settings, config)?;
+    if !family.is_recurrent() {
+        let channels = match family {
+            Family::Phi3 => settings.get("rope.dimension_count", Metadata::count)?,
+            _ => None,
+        };
+        config.rope = gguf_rope::read(
+            settings,
+            channels.unwrap_or(config.head_dim),
+            config.context_length,
+            take,
+        )?;
+    }
     // What follows is sized by these numbers.
     config.check()?;
-    config.attention_scale = settings.factor("attention.scale")?.unwrap_or(implied_scale(&config));
-    config.window = window(&mut settings, &config)?;
+    config.attention_scale = settings.factor("attention.scale")?.unwrap_or(implied_scale(config));
+    if !family.is_recurrent() {
+        config.window = window(settings, config)?;
+    }
     let mut cap = |setting, usual| {
         let cap = settings
             .get(setting, Metadata::number)?
@@ -71,27 +116,14 @@ pub(super) fn read(
     if family.norms_outputs() {
         config.logit_cap = cap("final_logit_softcapping", 30.0)?;
     }
-    settings.finish(|setting, value| {
-        let is = |neutral: usize| value.as_number() == Some(neutral as f64);
-        match setting {
-            "vocab_size" | "rope.scaling.finetuned" | "tensor_data_layout" => true,
-            "attention.value_length" | "rope.dimension_count" => is(head_dim),
-            "attention.causal" | "rope.scaling.attn_factor" | "rope.scaling.yarn_ext_factor" => {
-                is(1)
-            }
-            "expert_count" | "expert_used_count" | "pooling_type" => is(0),
-            "attn_logit_softcapping" | "final_logit_softcapping" => is(0),
-            _ => false,
-        }
-    })?;
-    config.check().map(|()| config)
+    Ok(without_attention)
 }
 
 /// The files of the two Gemmas of 27 billion weights are known by their layer counts.
 fn implied_scale(config: &Config) -> f32 {
     inverse_root(match (config.family, config.layers) {
         (Family::Gemma2, 46) | (Family::Gemma3, 62) => config.hidden_size / config.heads,
-        _ => config.head_dim,
+        _ => config.head_dim.max(1),
     } as f64)
 }
 
@@ -144,12 +176,18 @@ pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), Stri
         ("feed_forward_length", Value::u32(config.ffn_size)),
         ("block_count", Value::u32(layers)),
         ("attention.head_count", Value::u32(config.heads)),
-        ("attention.head_count_kv", Value::u32(config.kv_heads)),
-        ("attention.key_length", Value::u32(config.head_dim)),
-        ("attention.value_length", Value::u32(config.head_dim)),
         ("attention.layer_norm_rms_epsilon", Value::f32(config.norm_epsilon)),
     ];
-    settings.extend(gguf_rope::settings(&config.rope));
+    settings.extend(gguf_blocks::settings(config));
+    if family != Family::Mamba {
+        settings.extend(
+            ["attention.key_length", "attention.value_length"]
+                .map(|setting| (setting, Value::u32(config.head_dim))),
+        );
+    }
+    if !config.rope.is_none() {
+        settings.extend(gguf_rope::settings(&config.rope));
+    }
     if config.attention_scale != implied_scale(config) {
         settings.push(("attention.scale", Value::f32(config.attention_scale)));
     }
@@ -184,7 +222,8 @@ pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), Stri
     let mut take = |name: &str| {
         Ok(vectors.iter().find(|(known, _)| *known == name).map(|(_, it)| it.to_vec()))
     };
-    match read(metadata, None, &mut take)? == *config {
+    let routers = config.experts.as_ref().map_or(&[][..], |experts| &experts.layers);
+    match read(metadata, None, routers, &mut take)? == *config {
         true => Ok(()),
         false => {
             Err("GGUF cannot express this model's RoPE settings; run the checkpoint itself".into())
@@ -208,6 +247,13 @@ pub(super) fn lost_on_llama_cpp(config: &Config) -> Vec<&'static str> {
         ("sliding window", has_window && implied_period(family) == 0),
         ("attention scale", config.attention_scale != implied_scale(config)),
         ("RoPE scaling", odd_scaling),
+        (
+            "way of weighting experts",
+            config
+                .experts
+                .as_ref()
+                .is_some_and(|it| it.normalises != gguf_blocks::usually_normalises(family)),
+        ),
         (
             "lack of soft caps",
             family == Family::Gemma2 && config.score_cap.and(config.logit_cap).is_none(),

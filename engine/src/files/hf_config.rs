@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::gguf_config::periodic;
+use super::hf_defaults::{TYPES, defaults};
 use super::json::{self, Fields};
-use super::{hf_rope, unimplemented};
+use super::{hf_blocks, hf_rope, unimplemented};
 use crate::error::{self, Error, InFile};
 use crate::model::config::{Config, Window, inverse_root};
 use crate::model::family::Family;
@@ -14,75 +15,14 @@ use crate::model::hook::Point;
 use crate::model::network::Slot;
 use crate::model::rope::Rope;
 
-const TYPES: &str = "llama, mistral, qwen2, qwen3, phi3, gemma, gemma2, gemma3_text, gemma3";
-
-/// A `model_type`'s family, and its defaults in transformers. A type has an optional setting, such
-/// as a window or a bias, only if it has a default for it here.
-fn defaults(model_type: &str) -> Option<(Family, Fields)> {
-    let qwen = || {
-        json!({"num_key_value_heads": 32, "max_position_embeddings": 32768, "use_sliding_window": false,
-        "sliding_window": 4096, "max_window_layers": 28, "layer_types": null})
-    };
-    let gemma = || {
-        json!({"head_dim": 256, "max_position_embeddings": 8192, "vocab_size": 256000,
-        "tie_word_embeddings": true, "attention_bias": false, "eos_token_id": 1})
-    };
-    let gemma2 = || {
-        json!({"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-        "num_attention_heads": 8, "num_key_value_heads": 4, "query_pre_attn_scalar": 256,
-        "sliding_window": 4096, "layer_types": null})
-    };
-    let (family, layers) = match model_type {
-        "llama" => (
-            Family::Llama,
-            vec![
-                json!({"max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false}),
-            ],
-        ),
-        "mistral" | "ministral" => (
-            Family::Llama,
-            vec![json!({"num_key_value_heads": 8, "max_position_embeddings": 131072,
-            "sliding_window": 4096, "layer_types": null})],
-        ),
-        "qwen2" => (Family::Qwen2, vec![qwen()]),
-        "qwen3" => (Family::Qwen3, vec![qwen(), json!({"head_dim": 128, "attention_bias": false})]),
-        "phi3" => (
-            Family::Phi3,
-            vec![json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
-            "rms_norm_eps": 1e-5, "sliding_window": null})],
-        ),
-        "gemma" => (Family::Gemma, vec![gemma(), json!({"num_key_value_heads": 16})]),
-        "gemma2" => (
-            Family::Gemma2,
-            vec![
-                gemma(),
-                gemma2(),
-                json!({"attn_logit_softcapping": 50, "final_logit_softcapping": 30}),
-            ],
-        ),
-        "gemma3_text" | "gemma3" => (
-            Family::Gemma3,
-            vec![
-                gemma(),
-                gemma2(),
-                json!({"vocab_size": 262208,
-            "max_position_embeddings": 131072, "rope_theta": 1e6, "sliding_window_pattern": 6, "final_logit_softcapping": null}),
-            ],
-        ),
-        _ => return None,
-    };
-    Some((
-        family,
-        Fields(layers.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect()),
-    ))
-}
-
 pub(super) struct HfConfig {
     pub config: Config,
     pub stop_tokens: Vec<u32>,
     pub tied: bool,
     attention_bias: bool,
     mlp_bias: bool,
+    state_space_bias: bool,
+    conv_bias: bool,
 }
 
 impl Config {
@@ -126,6 +66,8 @@ impl HfConfig {
             tied: fields.flag("tie_word_embeddings")?.unwrap_or(family.is_gemma()),
             attention_bias: flag("attention_bias")?,
             mlp_bias: flag("mlp_bias")?,
+            state_space_bias: flag("use_bias")? || flag("mamba_proj_bias")?,
+            conv_bias: flag("use_conv_bias")? || flag("mamba_conv_bias")?,
         })
     }
 
@@ -137,7 +79,10 @@ impl HfConfig {
             Point::Logits => (!self.tied).then_some(true),
             Point::FfnGate | Point::FfnUp | Point::FfnOut => Some(self.mlp_bias),
             Point::Q | Point::K | Point::V if self.config.family == Family::Qwen2 => Some(true),
-            _ => Some(self.attention_bias),
+            Point::Q | Point::K | Point::V | Point::AttnOut => Some(self.attention_bias),
+            Point::SsmIn | Point::SsmGate | Point::SsmOut => Some(self.state_space_bias),
+            Point::SsmConv => Some(self.conv_bias),
+            point => Some(point == Point::SsmDt),
         }
     }
 }
@@ -145,31 +90,36 @@ impl HfConfig {
 fn config(family: Family, fields: &Fields, optional: &Fields) -> Result<Config, String> {
     let need = |key| fields.need(key, Fields::count);
     let cap = |key| Ok::<_, String>(optional.number(key)?.map(|cap| cap as f32));
-    let (hidden_size, heads) = (need("hidden_size")?, need("num_attention_heads")?);
-    let head_dim = fields.count("head_dim")?.unwrap_or(hidden_size / heads.max(1));
-    let mut config = Config {
-        family,
-        vocab_size: need("vocab_size")?,
-        hidden_size,
-        ffn_size: need("intermediate_size")?,
-        layers: need("num_hidden_layers")?,
-        heads,
-        kv_heads: fields.count("num_key_value_heads")?.unwrap_or(heads),
-        head_dim,
-        context_length: need("max_position_embeddings")?,
-        norm_epsilon: fields.number("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-        rope: Rope::plain(1e4, head_dim / 2 * 2),
-        window: None,
-        attention_scale: inverse_root(
-            optional.number("query_pre_attn_scalar")?.unwrap_or(head_dim as f64),
-        ),
-        score_cap: cap("attn_logit_softcapping")?,
-        logit_cap: cap("final_logit_softcapping")?,
+    let (context_length, epsilon) = match family {
+        Family::Mamba => (hf_blocks::ENDLESS_CONTEXT, "layer_norm_epsilon"),
+        _ => (need("max_position_embeddings")?, "rms_norm_eps"),
     };
+    let sizes =
+        [need("vocab_size")?, need("hidden_size")?, need("num_hidden_layers")?, context_length];
+    let mut config = Config::outline(family, sizes, fields.number(epsilon)?.unwrap_or(1e-6) as f32);
+    if family != Family::Mamba {
+        (config.ffn_size, config.heads) =
+            (need("intermediate_size")?, need("num_attention_heads")?);
+        config.kv_heads = fields.count("num_key_value_heads")?.unwrap_or(config.heads);
+        config.head_dim =
+            fields.count("head_dim")?.unwrap_or(config.hidden_size / config.heads.max(1));
+        let scaled_for = optional.number("query_pre_attn_scalar")?;
+        config.attention_scale = inverse_root(scaled_for.unwrap_or(config.head_dim as f64));
+        (config.score_cap, config.logit_cap) =
+            (cap("attn_logit_softcapping")?, cap("final_logit_softcapping")?);
+    }
+    if !family.is_recurrent() {
+        config.rope = Rope::plain(1e4, config.head_dim / 2 * 2);
+    }
     // What follows is sized by these numbers.
     config.check()?;
+    config.experts = hf_blocks::experts(optional, &config)?;
+    config.state_space = hf_blocks::state_space(optional, &config)?;
+    if family.is_recurrent() {
+        return config.check().map(|()| config);
+    }
     let local;
-    [config.rope, local] = hf_rope::read(fields, family, head_dim)?;
+    [config.rope, local] = hf_rope::read(fields, family, config.head_dim)?;
     let is_used = optional.flag("use_sliding_window")? != Some(false);
     if let Some(tokens) = optional.count("sliding_window")?.filter(|_| is_used) {
         config.window = Window::of(tokens, sliding_layers(optional, &config)?.into_iter(), local);
@@ -226,6 +176,11 @@ fn refuse_unimplemented(fields: &Fields, optional: &Fields, config: &Config) -> 
             "sliding_window" | "attention_chunk_size" => {
                 value.as_u64().is_some_and(|window| window >= config.context_length as u64)
             }
+            "rope_scaling" | "rope_parameters" => !family.is_recurrent(),
+            // The first Mambas' own settings, which transformers does not read.
+            "ssm_cfg" => value.as_object().is_some_and(|it| it.is_empty()),
+            "rms_norm" => value == true,
+            "layer_types" if family.is_recurrent() => true,
             "layer_types" => value
                 .as_array()
                 .is_some_and(|kinds| kinds.iter().all(|kind| kind == "full_attention")),

@@ -4,9 +4,12 @@
 mod checkpoint;
 pub(crate) mod convert;
 pub(crate) mod gguf;
+mod gguf_blocks;
 mod gguf_config;
 mod gguf_rope;
+mod hf_blocks;
 mod hf_config;
+mod hf_defaults;
 mod hf_rope;
 pub(crate) mod json;
 mod names;

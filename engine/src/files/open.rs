@@ -17,9 +17,9 @@ use crate::chat::ChatTemplate;
 use crate::disk_cache::SourceFile;
 use crate::error::{Error, InFile, Result};
 use crate::kernels::tensor::Tensor;
-use crate::model::config::Config;
-use crate::model::hook::Hook;
-use crate::model::network::{Network, Slot, weight_of};
+use crate::model::config::{Config, layers_where};
+use crate::model::hook::{Hook, Point};
+use crate::model::network::{Network, Slot, bias_of, weight_of};
 use crate::tokenizer::Tokenizer;
 
 /// A model's configuration and weights, mapped from its files. Clones share them.
@@ -77,8 +77,11 @@ impl Model {
         let family = gguf_config::family(&metadata).in_file(path)?;
         let embedding = tensors.get(&Naming::Gguf.name(weight_of(Hook::EMBED), family));
         let rows = embedding.and_then(|tensor| tensor.shape.iter().rev().nth(1).copied());
-        let config = gguf_config::read(&metadata, rows, &mut |name| tensors.take_vector(name))
-            .in_file(path)?;
+        let router = |layer| Naming::Gguf.name(weight_of(Point::Router.at(layer)), family);
+        let routers = layers_where(tensors.len(), |layer| tensors.get(&router(layer)).is_some());
+        let config =
+            gguf_config::read(&metadata, rows, &routers, &mut |name| tensors.take_vector(name))
+                .in_file(path)?;
         let stop_tokens = stop_tokens::read(&metadata).in_file(path)?;
         let network = tensors.into_network(config, Naming::Gguf, &|_| None)?;
         Ok(Self::new(network, Origin::Gguf(metadata), files, stop_tokens))
@@ -143,7 +146,8 @@ impl Model {
         self.0.network.tensors.iter().map(|(_, tensor)| tensor)
     }
 
-    /// The weights of the operation that produces a hook, if it has any.
+    /// The weights of the operation that produces a hook, if it has any. Where each expert has its
+    /// own, they are the first expert's. At `ssm_scan` they are Mamba's A.
     pub fn weight(&self, hook: Hook) -> Option<&Tensor> {
         let network = &self.0.network;
         if hook == Hook::LOGITS {
@@ -153,9 +157,15 @@ impl Model {
         }
     }
 
-    /// The bias of the projection that produces a hook, if it has one.
+    /// All of them: none, one, or one for each expert.
+    pub fn weights(&self, hook: Hook) -> impl Iterator<Item = &Tensor> {
+        let of_expert = move |expert| self.0.network.tensor(Slot { expert, ..weight_of(hook) });
+        self.weight(hook).into_iter().chain((1..).map_while(of_expert))
+    }
+
+    /// The bias of the operation that produces a hook, if it has one. At `ssm_scan` it is Mamba's D.
     pub fn bias(&self, hook: Hook) -> Option<&Tensor> {
-        self.0.network.tensor(Slot { hook, is_bias: true })
+        self.0.network.tensor(bias_of(hook))
     }
 
     /// The files that hold the weights.

@@ -78,6 +78,10 @@ impl Quant {
     /// The type for one of `model`'s matrices.
     pub(super) fn dtype_for(self, model: &Model, slot: Slot, columns: usize) -> DType {
         let base = self.row().2;
+        // A router's rounding changes its choices, and the other two are no products.
+        if matches!(slot.hook.point(), Point::Router | Point::SsmConv | Point::SsmScan) {
+            return DType::F32;
+        }
         if base.is_float() {
             return base;
         }
@@ -102,10 +106,24 @@ impl Quant {
 
     /// The type of a matrix that gets more bits than the rest.
     fn finer(self, config: &Config, point: Point, layer: usize) -> Option<DType> {
-        use Point::{AttnOut, FfnOut, V};
+        use Point::{AttnOut, ExpertOut, FfnOut, K, V};
         use Quant::*;
-        let (layers, shares_values) = (config.layers, config.heads >= 4 * config.kv_heads);
-        Some(match (self, point) {
+        let (layer, layers) = match point {
+            V => (
+                (0..layer).filter(|&earlier| config.has(V.at(earlier))).count(),
+                config.attention_layers(),
+            ),
+            _ => (layer, config.layers),
+        };
+        let shares_values = config.heads >= 4 * config.kv_heads;
+        // Beside Mixtral's eight experts, attention is small.
+        let has_eight = config.width(Point::Router) == 8;
+        Some(match (self, if point == ExpertOut { FfnOut } else { point }) {
+            (_, K | V) if has_eight => DType::Q8_0,
+            (Q3_K_L, AttnOut) if has_eight => return None,
+            (Q2_K | Q3_K_S | Q3_K_M | Q4_K_S | Q4_K_M | IQ4_NL | IQ4_XS, AttnOut) if has_eight => {
+                DType::Q5_K
+            }
             (Q2_K, V) if shares_values => DType::Q4_K,
             (Q2_K, V | AttnOut | FfnOut) => DType::Q3_K,
             (Q3_K_M, V) if layer < 2 => DType::Q5_K,

@@ -1,9 +1,9 @@
 //! The tensors found in a checkpoint, before the model has claimed them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::names::Naming;
+use super::names::{Naming, Place};
 use crate::blocks::DType;
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
@@ -33,13 +33,17 @@ impl StoredTensors {
     }
 
     pub fn insert(&mut self, tensor: StoredTensor) -> Result<()> {
-        match self.by_name.insert(tensor.name.clone(), tensor) {
+        match self.by_name.insert(Naming::usual_spelling(&tensor.name), tensor) {
             None => Ok(()),
             Some(StoredTensor { name, file, .. }) => {
                 let problem = format!("tensor {name:?} appears twice; download the model again");
                 Err(Error::file(&file, problem))
             }
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_name.len()
     }
 
     pub fn get(&self, name: &str) -> Option<&StoredTensor> {
@@ -78,11 +82,17 @@ impl StoredTensors {
         naming: Naming,
         declared: &dyn Fn(Slot) -> Option<bool>,
     ) -> Result<Network> {
-        let mut source = Source { tensors: self, naming, config: config.clone(), declared };
+        let mut source = Source {
+            tensors: self,
+            naming,
+            config: config.clone(),
+            declared,
+            claimed: BTreeSet::new(),
+        };
         let network = Network::assemble(config, &mut source)?;
-        match source.tensors.by_name.into_values().next() {
+        match source.tensors.by_name.into_iter().find(|(key, _)| !source.claimed.contains(key)) {
             None => Ok(network),
-            Some(StoredTensor { name, file, .. }) => Err(Error::file(
+            Some((_, StoredTensor { name, file, .. })) => Err(Error::file(
                 &file,
                 format!(
                     "tensor {name:?} has no place in the model as configured, and ignoring it could \
@@ -99,23 +109,20 @@ struct Source<'a> {
     naming: Naming,
     config: Config,
     declared: &'a dyn Fn(Slot) -> Option<bool>,
+    claimed: BTreeSet<String>,
 }
 
 impl Source<'_> {
-    /// The stacked tensor that holds a slot in this file, and its parts.
-    fn stack(&self, slot: Slot) -> Option<(String, &'static [Point])> {
-        let (name, parts) = self.naming.fused(slot)?;
-        // In GGUF, stacked gate and up have the name that up has elsewhere.
-        let is_stacked = self.config.family.fuses_projections()
-            || (parts[0] == Point::Q && self.tensors.get(&name).is_some());
-        let is_apart = parts[0] == Point::Q
-            && self.tensors.get(&self.naming.name(slot, self.config.family)).is_some();
-        (is_stacked && !is_apart).then_some((name, parts))
+    /// The first place that the file has, or else the usual one.
+    fn place(&self, slot: Slot, shape: &[usize]) -> Place {
+        let mut places = self.naming.places(slot, shape, &self.config);
+        let found = places.iter().position(|place| self.tensors.get(&place.name).is_some());
+        places.swap_remove(found.unwrap_or(0))
     }
 
-    /// The type and the bytes of a tensor, once its shape is known to be right.
-    fn checked(&self, name: &str, expected: &[usize]) -> Result<(DType, Bytes)> {
-        let Some(StoredTensor { file, dtype, shape, data, .. }) = self.tensors.get(name) else {
+    /// The name, the type and the bytes of a tensor, once its shape is known to be right.
+    fn checked(&self, name: &str, expected: &[usize]) -> Result<(&str, DType, &Bytes)> {
+        let Some(StoredTensor { name, file, dtype, shape, data }) = self.tensors.get(name) else {
             let problem = format!(
                 "tensor {name:?} is missing, though the configuration calls for it; check that the \
                  download is complete and the configuration is this model's"
@@ -128,74 +135,60 @@ impl Source<'_> {
             Error::file(file, format!("tensor {name:?} has type {found}, {expected}"))
         })?;
         let significant =
-            |shape: &[usize]| shape.iter().copied().skip_while(|&n| n == 1).collect::<Vec<_>>();
-        if significant(shape) != significant(expected) {
+            |shape: &[usize]| shape.iter().copied().filter(|&n| n != 1).collect::<Vec<_>>();
+        let is_whole_blocks =
+            expected.last().is_some_and(|it| it.is_multiple_of(dtype.block_len()));
+        if significant(shape) != significant(expected) || !is_whole_blocks {
             let problem = format!(
                 "tensor {name:?} has shape {shape:?}, but the configuration calls for {expected:?}; \
                  check that both are from the same model"
             );
             return Err(Error::file(file, problem));
         }
-        Ok((dtype, data.clone()))
+        Ok((name, dtype, data))
     }
 
-    fn take_part(
-        &mut self,
-        slot: Slot,
-        shape: &[usize],
-        name: &str,
-        parts: &[Point],
-    ) -> Result<Tensor> {
+    /// Checkpoints store some values in another form than the pass uses.
+    fn in_final_form(&self, slot: Slot, tensor: Tensor) -> Tensor {
         let point = slot.hook.point();
-        let rows_in =
-            |parts: &[Point]| parts.iter().map(|&part| self.config.width(part)).sum::<usize>();
-        let (first, all) =
-            (rows_in(&parts[..parts.partition_point(|&part| part < point)]), rows_in(parts));
-        let (dtype, data) = self.checked(name, &[&[all], &shape[1..]].concat())?;
-        if parts.last() == Some(&point) {
-            self.tensors.by_name.remove(name);
-        }
-        let (rows, name) = (shape[0], format!("{name}[{first}:{}]", first + shape[0]));
-        Ok(match *shape {
-            [_, columns] => {
-                let row_bytes = dtype.bytes_for(columns);
-                let data =
-                    data.slice(first * row_bytes, rows * row_bytes).expect("the shape was checked");
-                Tensor::new(&name, dtype, rows, columns, data)
+        match (self.naming, point, slot.is_bias) {
+            (Naming::Transformers, Point::SsmScan, false) => tensor.mapped(|log| -log.exp()),
+            (Naming::Transformers, ..) if point.is_norm() && self.config.family.is_gemma() => {
+                tensor.mapped(|weight| 1.0 + weight)
             }
-            _ => Tensor::vector(
-                &name,
-                Tensor::new(&name, dtype, 1, all, data).to_vec().drain(first..first + rows),
-            ),
-        })
+            _ => tensor.stored_in(self.naming.row_order(slot, &self.config)),
+        }
     }
 }
 
 impl TensorSource for Source<'_> {
     fn has(&self, slot: Slot) -> bool {
-        let name = || {
-            self.stack(slot).map_or_else(|| self.naming.name(slot, self.config.family), |it| it.0)
-        };
-        (self.declared)(slot).unwrap_or_else(|| self.tensors.get(&name()).is_some())
+        (self.declared)(slot)
+            .unwrap_or_else(|| self.tensors.get(&self.place(slot, &[1]).name).is_some())
     }
 
     fn take(&mut self, slot: Slot, shape: &[usize]) -> Result<Tensor> {
-        let order = self.naming.row_order(slot, &self.config);
-        if let Some((name, parts)) = self.stack(slot) {
-            return Ok(self.take_part(slot, shape, &name, parts)?.stored_in(order));
-        }
-        let name = self.naming.name(slot, self.config.family);
-        let (dtype, data) = self.checked(&name, shape)?;
-        self.tensors.by_name.remove(&name);
-        let (&columns, rows) = shape.split_last().expect("shapes are not empty");
-        let tensor = Tensor::new(&name, dtype, rows.iter().product(), columns, data);
-        let is_norm = rows.is_empty() && !slot.is_bias;
-        if is_norm && self.naming == Naming::Transformers && self.config.family.is_gemma() {
-            return Ok(Tensor::vector(
-                &name,
-                tensor.to_vec().into_iter().map(|weight| 1.0 + weight),
-            ));
-        }
-        Ok(tensor.stored_in(order))
+        let Place { name: key, shape: whole, first } = self.place(slot, shape);
+        let (name, dtype, data) = self.checked(&key, &whole)?;
+        let (count, len) = (shape[0], shape.iter().product::<usize>());
+        let is_part = len < whole.iter().product();
+        let name = if is_part { format!("{name}[{first}:{}]", first + count) } else { name.into() };
+        let tensor = match *shape {
+            [_, columns] => {
+                let row_bytes = dtype.bytes_for(columns);
+                let data = data.slice(first * row_bytes, count * row_bytes);
+                Tensor::new(&name, dtype, count, columns, data.expect("the shape was checked"))
+            }
+            _ => {
+                let all = Tensor::new(&name, dtype, 1, whole[0], data.clone());
+                if is_part {
+                    Tensor::vector(&name, all.to_vec().drain(first..first + count))
+                } else {
+                    all
+                }
+            }
+        };
+        self.claimed.insert(key);
+        Ok(self.in_final_form(slot, tensor))
     }
 }

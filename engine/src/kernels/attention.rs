@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use super::Compute;
 use super::buffer::Buffer;
-use super::isa::{Isa, Mix, Strided};
-use super::kv::{KvElement, KvStore, PAGE_TOKENS, Pages, with_pages};
+use super::isa::{Isa, Strided};
+use super::kv::{PAGE_TOKENS, Pages};
 use super::tile::Tile;
 
 const SEGMENT: usize = 2 * PAGE_TOKENS;
@@ -30,13 +30,13 @@ pub(crate) struct Heads {
 
 /// Consecutive rows of the batch that belong to one sequence, and are already in its pages.
 pub(crate) struct Sequence<'a> {
-    pub store: &'a KvStore,
+    pub pages: &'a Pages,
     pub slots: Range<usize>,
 }
 
 /// The queries of a few tokens that share one key-value head.
 struct Queries<'a> {
-    store: &'a KvStore,
+    pages: &'a Pages,
     layer: usize,
     head: usize,
     heads: Heads,
@@ -45,7 +45,30 @@ struct Queries<'a> {
     rows: &'a [f32],
 }
 
+/// All sequences' pages are of one type.
 pub(crate) fn attend(
+    compute: Compute<'_>,
+    heads: Heads,
+    layer: usize,
+    sequences: &[Sequence<'_>],
+    rows: &[f32],
+    out: &mut [f32],
+) {
+    let Some(codec) = sequences[0].pages.layout.codec.as_ref().filter(|codec| codec.rotates())
+    else {
+        return attend_as_stored(compute, heads, layer, sequences, rows, out);
+    };
+    let (dim, width) = (heads.dim, codec.width());
+    CODED.with_borrow_mut(|(queries, mixed)| {
+        let [queries, mixed] =
+            [queries, mixed].map(|buffer| buffer.sized(rows.len() / dim * width));
+        compute.for_rows(queries, width, |head, out| codec.spread(&rows[head * dim..][..dim], out));
+        attend_as_stored(compute, Heads { dim: width, ..heads }, layer, sequences, queries, mixed);
+        compute.for_rows(out, dim, |head, out| codec.gather(&mixed[head * width..][..width], out));
+    });
+}
+
+fn attend_as_stored(
     compute: Compute<'_>,
     heads: Heads,
     layer: usize,
@@ -57,7 +80,7 @@ pub(crate) fn attend(
     let tile_tokens = (TILE_QUERIES * heads.key_value).div_ceil(heads.query);
     let mut out = Tile::new(out, width);
     let mut tasks = Vec::new();
-    for Sequence { store, slots } in sequences {
+    for Sequence { pages, slots } in sequences {
         for first in slots.clone().step_by(tile_tokens) {
             let slots = first..slots.end.min(first + tile_tokens);
             let (tile_rows, mut band);
@@ -65,7 +88,7 @@ pub(crate) fn attend(
             band = out.take_rows(slots.len());
             for head in 0..heads.key_value {
                 let slots = slots.clone();
-                let queries = Queries { store, layer, head, heads, slots, rows: tile_rows };
+                let queries = Queries { pages, layer, head, heads, slots, rows: tile_rows };
                 tasks.push((queries, band.take_columns(width / heads.key_value)));
             }
         }
@@ -123,6 +146,7 @@ fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>)
 }
 
 thread_local! {
+    static CODED: RefCell<(Buffer, Buffer)> = RefCell::default();
     static PARTIALS: RefCell<(Buffer, Buffer)> = RefCell::default();
     static SCALED_AND_SCORES: RefCell<(Buffer, Buffer)> = RefCell::default();
 }
@@ -164,7 +188,7 @@ impl Queries<'_> {
                 }
             }
             let scores = scores.zeroed(self.count() * SEGMENT);
-            with_pages!(self.store, pages => self.score(isa, pages, segment, scaled, scores));
+            self.score(isa, segment, scaled, scores);
 
             let (sums, statistics) = partial.split_at_mut(self.count() * dim);
             for (query, scores) in scores.chunks_exact_mut(SEGMENT).enumerate() {
@@ -176,53 +200,42 @@ impl Queries<'_> {
                 statistics[2 * query..][..2].copy_from_slice(&[peak, total]);
             }
             sums.fill(0.0);
-            with_pages!(self.store, pages => self.weigh(isa, pages, segment, scores, sums));
+            self.weigh(isa, segment, scores, sums);
         });
     }
 
     /// Scores every query against the segment; those for slots that it cannot see go unread.
-    fn score<T: KvElement>(
-        &self,
-        isa: &dyn Isa,
-        pages: &Pages<T>,
-        segment: usize,
-        scaled: &[f32],
-        scores: &mut [f32],
-    ) {
+    fn score(&self, isa: &dyn Isa, segment: usize, scaled: &[f32], scores: &mut [f32]) {
         let seen = self.seen(self.slots.len() - 1, segment).end;
         let mut scores = Tile::new(scores, SEGMENT).take_columns(seen.next_multiple_of(32));
         for page in (segment * SEGMENT / PAGE_TOKENS..).take(seen.div_ceil(PAGE_TOKENS)) {
-            let (keys, upcoming) = pages.head(page, self.layer, self.head);
+            let [keys, upcoming] = self.pages.head(page, self.layer, self.head);
             let left = Strided { values: scaled, stride: self.heads.dim };
-            let right = Strided { values: keys, stride: PAGE_TOKENS };
-            let out = scores.take_columns(PAGE_TOKENS);
-            T::mix(isa, Mix { left, right, depth: self.heads.dim, upcoming, out });
+            self.pages.layout.mix_keys(isa, left, keys, upcoming, scores.take_columns(PAGE_TOKENS));
         }
     }
 
     /// Sums the values that all tokens see together, and each token's own few before and after
     /// them. A weight of zero would not hide another token's NaN.
-    fn weigh<T: KvElement>(
-        &self,
-        isa: &dyn Isa,
-        pages: &Pages<T>,
-        segment: usize,
-        weights: &[f32],
-        sums: &mut [f32],
-    ) {
+    fn weigh(&self, isa: &dyn Isa, segment: usize, weights: &[f32], sums: &mut [f32]) {
         let (dim, per_token) = (self.heads.dim, self.per_token());
         let mut add = |queries: Range<usize>, mut slots: Range<usize>| {
             while !slots.is_empty() {
                 let (slot, in_page) = (segment * SEGMENT + slots.start, slots.start % PAGE_TOKENS);
                 let depth = slots.len().min(PAGE_TOKENS - in_page);
-                let (_, values) = pages.head(slot / PAGE_TOKENS, self.layer, self.head);
+                let [_, values] = self.pages.head(slot / PAGE_TOKENS, self.layer, self.head);
                 let later_page = (slot + SEGMENT).min(self.slots.end - 1) / PAGE_TOKENS;
-                let (upcoming, _) = pages.head(later_page, self.layer, self.head);
+                let [upcoming, _] = self.pages.head(later_page, self.layer, self.head);
                 let weights = &weights[queries.start * SEGMENT + slots.start..];
                 let left = Strided { values: weights, stride: SEGMENT };
-                let right = Strided { values: &values[in_page * dim..], stride: dim };
                 let out = Tile::new(&mut sums[queries.start * dim..queries.end * dim], dim);
-                T::mix(isa, Mix { left, right, depth, upcoming, out });
+                self.pages.layout.mix_values(
+                    isa,
+                    left,
+                    (values, in_page..in_page + depth),
+                    upcoming,
+                    out,
+                );
                 slots.start += depth;
             }
         };

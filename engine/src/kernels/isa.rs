@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
+use super::kv::PAGE_TOKENS;
 use super::tensor::Rows;
 use super::tile::Tile;
 use crate::blocks::{DType, GROUP};
@@ -56,6 +57,49 @@ pub(crate) struct Mix<'a, T> {
     pub out: Tile<'a>,
 }
 
+/// Turns some rows of packed codes into floats: `out[row][column] = scale × levels[code]`.
+pub(crate) struct Expansion<'a> {
+    /// Each column's codes form a stream of bits, row after row, low bits first. Its words are
+    /// `out.columns()` apart.
+    pub words: &'a [u32],
+    /// 1 to 4, or 8 for signed bytes that stand for themselves.
+    pub bits: usize,
+    /// Repeated to fill the table.
+    pub levels: &'a [f32; 16],
+    /// One for each row, or for each column.
+    pub scales: &'a [f16; PAGE_TOKENS],
+    pub scales_rows: bool,
+    pub first_row: usize,
+    pub out: Tile<'a>,
+}
+
+/// Channels that lie side by side in a scan's state.
+pub(crate) const SCAN_LANES: usize = 16;
+
+/// Some channels of a selective scan, for one token after another. With `dt = softplus(step)`:
+/// `state = exp(dt × rate) × state + dt × input × b`, and then
+/// `out = (c · state + skip × input) × silu(gate)`.
+pub(crate) struct Scan<'a> {
+    /// These two are laid out by [`Scan::place`].
+    pub rates: &'a [f32],
+    pub state: &'a mut [f32],
+    pub skip: &'a [f32],
+    pub input: Strided<'a, f32>,
+    pub steps: Strided<'a, f32>,
+    pub gate: Strided<'a, f32>,
+    /// `[token][state]`.
+    pub b: &'a [f32],
+    pub c: &'a [f32],
+    pub out: Tile<'a>,
+}
+
+impl Scan<'_> {
+    #[inline(always)]
+    pub fn place(channel: usize, index: usize, state_size: usize) -> usize {
+        (channel / SCAN_LANES * state_size + index) * SCAN_LANES + channel % SCAN_LANES
+    }
+}
+
 /// One set of kernels. A value of an implementing type proves that the CPU can run them.
 ///
 /// Every output must depend only on its own row and token, never on how many others came in the
@@ -80,6 +124,10 @@ pub(crate) trait Isa: Send + Sync {
     fn mix_f32(&self, mix: Mix<'_, f32>);
 
     fn mix_f16(&self, mix: Mix<'_, f16>);
+
+    fn expand(&self, expansion: Expansion<'_>);
+
+    fn scan(&self, scan: Scan<'_>);
 
     /// Replaces each score by `exp(score − peak)`, and returns the peak and the sum.
     fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32);

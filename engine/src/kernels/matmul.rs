@@ -1,4 +1,4 @@
-//! Multiplies one input by one or more weight matrices, as a single job for the team.
+//! Multiplies inputs by weight matrices, as a single job for the team.
 
 use std::cell::RefCell;
 
@@ -33,48 +33,58 @@ pub(crate) fn rounds_input(weights: &Tensor, exact: bool) -> bool {
     !exact && weights.dtype().scheme().is_some()
 }
 
-/// Sets each `out[token][row]` to `weights[row] · input[token]`.
-pub(crate) fn multiply<const N: usize>(
-    compute: Compute<'_>,
-    input: &[f32],
-    rounded: &mut RoundedInput,
-    products: [(&Tensor, &mut [f32]); N],
-) {
-    let columns = products[0].0.columns();
-    if products.iter().any(|(weights, _)| rounds_input(weights, compute.exact)) {
-        rounded.fill(compute, input, columns);
-    }
-    multiply_rounded(compute, input, rounded, products);
+/// Some tokens' rows, and the matrices to multiply them by, each with room for its output.
+pub(crate) struct Batch<'a, const N: usize> {
+    pub input: &'a [f32],
+    pub products: [(&'a Tensor, &'a mut [f32]); N],
 }
 
-/// [`multiply`], once `rounded` has been filled from `input`.
+/// Sets each `out[token][row]` to `weights[row] · input[token]`. All matrices are equally wide.
+pub(crate) fn multiply<const N: usize>(
+    compute: Compute<'_>,
+    rounded: &mut RoundedInput,
+    batches: &mut [Batch<'_, N>],
+) {
+    let mut matrices = batches.iter().flat_map(|batch| &batch.products);
+    if let Some((weights, _)) = matrices.find(|(weights, _)| rounds_input(weights, compute.exact)) {
+        rounded.fill(compute, batches.iter().map(|batch| batch.input), weights.columns());
+    }
+    multiply_rounded(compute, rounded, batches);
+}
+
+/// [`multiply`], once `rounded` has been filled from the inputs.
 pub(crate) fn multiply_rounded<const N: usize>(
     compute: Compute<'_>,
-    input: &[f32],
     rounded: &RoundedInput,
-    products: [(&Tensor, &mut [f32]); N],
+    batches: &mut [Batch<'_, N>],
 ) {
-    let columns = products[0].0.columns();
-    let mut outputs = products.map(|(weights, out)| (weights, Tile::new(out, weights.rows())));
-    let mut work_left =
-        outputs.iter().map(|(weights, _)| weights.rows()).sum::<usize>() * input.len();
+    let work = |Batch { input, products }: &Batch<'_, N>| {
+        products.iter().map(|(weights, _)| weights.rows()).sum::<usize>() * input.len()
+    };
+    let (mut work_left, mut groups_before) = (batches.iter().map(work).sum::<usize>(), 0);
     let mut tasks = Vec::with_capacity(32);
-    for (tile, input) in input.chunks(TILE_TOKENS * columns).enumerate() {
-        for (weights, out) in &mut outputs {
-            let rounded = match rounds_input(weights, compute.exact) {
-                true => &rounded.0[tile * TILE_TOKENS * columns / GROUP..][..input.len() / GROUP],
-                false => &[],
-            };
-            let mut band = out.take_rows(TILE_TOKENS);
-            while band.columns() > 0 {
-                // Long tasks first keep memory streaming; short ones last even out the finish.
-                let share = work_left / compute.crew.threads();
-                let rows = share.max(SMALLEST_TASK).div_ceil(input.len());
-                let first_row = weights.rows() - band.columns();
-                let out = band.take_columns(rows.next_multiple_of(PANEL_ROWS));
-                work_left -= out.columns() * input.len();
-                tasks.push(Task { weights, first_row, input, rounded, out });
+    for Batch { input, products } in batches {
+        let columns = products[0].0.columns();
+        let mut outputs =
+            products.each_mut().map(|(weights, out)| (*weights, Tile::new(out, weights.rows())));
+        for input in input.chunks(TILE_TOKENS * columns) {
+            for (weights, out) in &mut outputs {
+                let rounded = match rounds_input(weights, compute.exact) {
+                    true => &rounded.0[groups_before..][..input.len() / GROUP],
+                    false => &[],
+                };
+                let mut band = out.take_rows(TILE_TOKENS);
+                while band.columns() > 0 {
+                    // Long tasks first keep memory streaming; short ones last even out the finish.
+                    let share = work_left / compute.crew.threads();
+                    let rows = share.max(SMALLEST_TASK).div_ceil(input.len());
+                    let first_row = weights.rows() - band.columns();
+                    let out = band.take_columns(rows.next_multiple_of(PANEL_ROWS));
+                    work_left -= out.columns() * input.len();
+                    tasks.push(Task { weights, first_row, input, rounded, out });
+                }
             }
+            groups_before += input.len() / GROUP;
         }
     }
     let isa = compute.isa;
@@ -82,12 +92,20 @@ pub(crate) fn multiply_rounded<const N: usize>(
 }
 
 impl RoundedInput {
-    pub fn fill(&mut self, compute: Compute<'_>, input: &[f32], columns: usize) {
-        if self.0.len() < input.len() / GROUP {
-            self.0.resize(input.len() / GROUP, Int8Group::zeroed());
+    pub fn fill<'a>(
+        &mut self,
+        compute: Compute<'_>,
+        inputs: impl Iterator<Item = &'a [f32]> + Clone,
+        columns: usize,
+    ) {
+        let len = inputs.clone().map(<[f32]>::len).sum::<usize>() / GROUP;
+        if self.0.len() < len {
+            self.0.resize(len, Int8Group::zeroed());
         }
-        let (isa, tile_len) = (compute.isa, TILE_TOKENS * columns);
-        let tiles = input.chunks(tile_len).zip(self.0.chunks_mut(tile_len / GROUP));
+        let (isa, mut free) = (compute.isa, &mut self.0[..]);
+        let tiles = inputs.flat_map(|input| input.chunks(TILE_TOKENS * columns)).map(|input| {
+            (input, free.split_off_mut(..input.len() / GROUP).expect("there is room for all"))
+        });
         compute.crew.for_each(tiles, |(input, out)| {
             for (token, values) in input.chunks_exact(columns).enumerate() {
                 isa.round_to_int8(values, &mut out[token..], input.len() / columns);

@@ -6,6 +6,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod buffer;
+pub(crate) mod census;
 pub(crate) mod fetch;
 pub(crate) mod isa;
 pub(crate) mod kv;
@@ -15,6 +16,8 @@ pub(crate) mod matmul;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 pub(crate) mod panel;
+pub(crate) mod recurrence;
+pub(crate) mod routed;
 mod scalar;
 pub(crate) mod team;
 pub(crate) mod tensor;

@@ -6,7 +6,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::fetch::LINE_BYTES;
-use super::isa::{Int8Group, Isa, Mix, TILE_TOKENS};
+use super::isa::{Expansion, Int8Group, Isa, Mix, Scan, TILE_TOKENS};
 use super::panel::{PANEL_ROWS, read_lane};
 use super::tensor::Rows;
 use super::tile::Tile;
@@ -54,6 +54,28 @@ impl Isa for Scalar {
 
     fn mix_f16(&self, mix: Mix<'_, f16>) {
         mix_rows(mix, |from, to| from.convert_to_f32_slice(to));
+    }
+
+    fn expand(&self, mut expansion: Expansion<'_>) {
+        expand_from(0, &mut expansion);
+    }
+
+    fn scan(&self, scan: Scan<'_>) {
+        let Scan { rates, state, skip, input, steps, gate, b, c, mut out } = scan;
+        let size = b.len() / out.rows();
+        for (token, (b, c)) in b.chunks_exact(size).zip(c.chunks_exact(size)).enumerate() {
+            for (channel, out) in out.row(token).iter_mut().enumerate() {
+                let [input, step, gate] =
+                    [input, steps, gate].map(|rows| rows.values[token * rows.stride + channel]);
+                let (step, mut sum) = (step.max(0.0) + (-step.abs()).exp().ln_1p(), 0.0);
+                for (index, (b, c)) in b.iter().zip(c).enumerate() {
+                    let at = Scan::place(channel, index, size);
+                    state[at] = (step * rates[at]).exp() * state[at] + step * input * b;
+                    sum += state[at] * c;
+                }
+                *out = (sum + skip[channel] * input) * (gate / (1.0 + (-gate).exp()));
+            }
+        }
     }
 
     fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32) {
@@ -105,6 +127,24 @@ impl Isa for Scalar {
             black_box(terms.map(|(&w, &x)| i32::from(w) * i32::from(x)).sum::<i32>());
         }
         rounds / 8 * codes.len()
+    }
+}
+
+/// The columns from `first` on.
+pub(super) fn expand_from(first: usize, expansion: &mut Expansion<'_>) {
+    let &mut Expansion { words, bits, levels, scales, scales_rows, first_row, ref mut out } =
+        expansion;
+    let (columns, mut widened) = (out.columns(), [0.0; super::kv::PAGE_TOKENS]);
+    scales.convert_to_f32_slice(&mut widened);
+    for row in first_row..first_row + out.rows() {
+        let (low, high) = (row * bits / 32, (row * bits + bits - 1) / 32);
+        for (column, out) in out.row(row - first_row).iter_mut().enumerate().skip(first) {
+            let [low, high] = [low, high].map(|word| u64::from(words[word * columns + column]));
+            let code = ((high << 32 | low) >> (row * bits % 32)) as u8;
+            let level =
+                if bits == 8 { f32::from(code as i8) } else { levels[usize::from(code & 15)] };
+            *out = level * widened[if scales_rows { row } else { column }];
+        }
     }
 }
 

@@ -42,10 +42,6 @@ impl Team {
         Ok(Self { helpers: (threads > 1).then(pool).transpose()?, threads })
     }
 
-    pub fn threads(&self) -> usize {
-        self.threads
-    }
-
     /// Runs `lead` on this thread, with the helpers standing by.
     pub fn work<R>(&self, lead: impl FnOnce(&Crew<'_>) -> R) -> R {
         let board = Board::default();

@@ -94,6 +94,13 @@ impl Tensor {
         Self::new(name, DType::F32, 1, data.len() / size_of::<f32>(), data.into())
     }
 
+    /// An f32 copy with every value changed.
+    pub(crate) fn mapped(&self, change: impl Fn(f32) -> f32) -> Self {
+        let data: Vec<u8> =
+            self.to_vec().into_iter().map(change).flat_map(f32::to_le_bytes).collect();
+        Self::new(&self.name, DType::F32, self.rows, self.columns, data.into())
+    }
+
     /// The tensor's name in its file. A part of a fused matrix adds its rows, as in `[0:96]`.
     pub fn name(&self) -> &str {
         &self.name

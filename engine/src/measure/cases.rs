@@ -12,9 +12,12 @@ use crate::files::Model;
 use crate::kernels::Compute;
 use crate::kernels::attention::{Heads, Sequence, attend};
 use crate::kernels::buffer::Buffer;
+use crate::kernels::census::Census;
 use crate::kernels::isa::{Int8Group, Isa};
-use crate::kernels::kv::{Census, KvShape, KvStore, Pages, with_pages};
-use crate::kernels::matmul::{RoundedInput, multiply_rounded};
+use crate::kernels::kv::{KvShape, KvType, Pages};
+use crate::kernels::matmul::{Batch, RoundedInput, multiply_rounded};
+use crate::kernels::recurrence::{Convolution, Decay, Selection, StateShape, States};
+use crate::kernels::routed::Routes;
 use crate::kernels::team::Team;
 
 const ROWS: usize = 128;
@@ -71,10 +74,19 @@ impl KernelCase {
                     }));
                 }
             }
-            for (cache, store) in [("f16", f16_store as fn() -> _), ("f32", f32_store)] {
+            cases.push(Self::alone(format!("experts/{phase}"), move |divisor| {
+                experts(tokens.div_ceil(divisor))
+            }));
+            for (name, scans) in [("convolution", false), ("scan", true)] {
+                cases.push(Self::alone(format!("{name}/{phase}"), move |divisor| {
+                    recurrence(scans, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
+                }));
+            }
+            // The unbiased forms run these kernels twice.
+            for cache in KvType::all().filter(|cache| !cache.to_string().ends_with("-ip")) {
                 let name = format!("attention/{phase}/{cache}");
                 cases.push(Self::alone(name, move |divisor| {
-                    attention(store(), tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
+                    attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
                 }));
             }
         }
@@ -188,34 +200,59 @@ fn product(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Operation {
     let (input, mut rounded) = (random_values(tokens * COLUMNS, 3), RoundedInput::default());
     Box::new(move |compute, out| {
         let matrix = if std::mem::take(&mut is_first) {
-            rounded.fill(compute, &input, COLUMNS);
+            rounded.fill(compute, [&input[..]].into_iter(), COLUMNS);
             &hot
         } else {
             cold.as_ref().and_then(|cold| cold.next()).unwrap_or(&hot)
         };
-        multiply_rounded(compute, &input, &rounded, [(matrix, out.sized(tokens * ROWS))]);
+        let products = [(matrix, out.sized(tokens * ROWS))];
+        multiply_rounded(compute, &rounded, &mut [Batch { input: &input, products }]);
     })
 }
 
 const SHAPE: KvShape = KvShape { layers: 1, heads: HEADS.key_value, head_dim: HEADS.dim };
 
-fn f16_store() -> KvStore {
-    KvStore::F16(Pages::new(SHAPE, &Census::default()))
+/// Each token goes through two of eight.
+fn experts(tokens: usize) -> Operation {
+    let matrices: Vec<_> =
+        (0..8).map(|seed| with_panels(random_matrix(DType::Q4_0, ROWS, COLUMNS, seed))).collect();
+    let (input, mut routes, mut rounded) =
+        (random_values(tokens * COLUMNS, 3), Routes::default(), RoundedInput::default());
+    Box::new(move |compute, out| {
+        routes.plan((0..2 * tokens).map(|choice| choice * 3 % 8).collect());
+        routes.multiply(compute, &input, &mut rounded, [(&matrices, out)]);
+    })
 }
 
-fn f32_store() -> KvStore {
-    KvStore::F32(Pages::new(SHAPE, &Census::default()))
+/// The scan, or else the convolution. Each run starts from an empty memory.
+fn recurrence(scans: bool, tokens: usize) -> Operation {
+    let shape = StateShape { layers: 1, channels: COLUMNS, history: 3, state_size: 16 };
+    let matrix = |columns| random_matrix(DType::F32, COLUMNS, columns, 12);
+    let convolution = Convolution::new(&matrix(shape.history + 1), None);
+    let decay =
+        Decay::new(&matrix(shape.state_size).mapped(|rate| -40.0 * rate.abs()), vec![0.5; COLUMNS]);
+    let [input, steps, gate, b, c] =
+        [13, 14, 15, 16, 17].map(|seed| random_values(tokens * COLUMNS, seed));
+    let mut states = States::new(shape, 0, &Census::default());
+    Box::new(move |compute, out| {
+        states.clear();
+        let (memories, out) = (&mut [states.layer(0, tokens)], out.sized(input.len()));
+        let rows = Selection { input: &input, steps: &steps, gate: &gate, b: &b, c: &c };
+        match scans {
+            true => decay.scan(compute, memories, rows, out),
+            false => convolution.apply(compute, memories, &input, out),
+        }
+    })
 }
 
-fn attention(mut store: KvStore, tokens: usize) -> Operation {
-    let len = DEPTH * HEADS.key_value * HEADS.dim;
-    with_pages!(&mut store, pages => {
-        pages.fit(DEPTH);
-        pages.store(0, 0, &random_values(len, 4), &random_values(len, 5));
-    });
+fn attention(kv_type: KvType, tokens: usize) -> Operation {
+    let (len, mut pages) =
+        (DEPTH * HEADS.key_value * HEADS.dim, Pages::new(SHAPE, kv_type, &Census::default()));
+    pages.fit(DEPTH);
+    pages.store(0, 0, &random_values(len, 4), &random_values(len, 5));
     let queries = random_values(tokens * HEADS.query * HEADS.dim, 6);
     Box::new(move |compute, out| {
-        let sequence = Sequence { store: &store, slots: DEPTH - tokens..DEPTH };
+        let sequence = Sequence { pages: &pages, slots: DEPTH - tokens..DEPTH };
         attend(compute, HEADS, 0, &[sequence], &queries, out.sized(queries.len()));
     })
 }

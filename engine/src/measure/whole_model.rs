@@ -19,21 +19,13 @@ const DECODE_DEPTH: usize = 64;
 /// Two layers with the mix of types of a small Q4_K_M file.
 pub(super) fn small_model() -> Result<Model> {
     let config = Config {
-        family: Family::Llama,
-        vocab_size: 1024,
-        hidden_size: 384,
         ffn_size: 1024,
-        layers: 2,
         heads: 6,
         kv_heads: 2,
         head_dim: 64,
-        context_length: 1024,
-        norm_epsilon: 1e-5,
         rope: Rope::plain(1e4, 64),
-        window: None,
         attention_scale: 0.125,
-        score_cap: None,
-        logit_cap: None,
+        ..Config::outline(Family::Llama, [1024, 384, 2, 1024], 1e-5)
     };
     Ok(Model::in_memory("random weights", Network::assemble(config, &mut RandomWeights(0))?))
 }
@@ -82,9 +74,13 @@ fn steps(
     if depth > 0 {
         engine.forward(&mut cache, &tokens[..depth])?;
     }
+    let start = (!cache.can_go_back()).then(|| cache.clone());
     Ok(PreparedCase::new(move |times, out| {
         for left in (0..times).rev() {
-            cache.truncate(depth);
+            match &start {
+                Some(start) => cache.clone_from(start),
+                None => cache.truncate(depth),
+            }
             let logits =
                 engine.forward(&mut cache, &tokens[depth..]).expect("the tokens are valid");
             if left == 0 {

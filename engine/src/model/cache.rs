@@ -1,17 +1,19 @@
 //! What the model remembers of one sequence.
 
 use super::config::Config;
-use crate::kernels::kv::{Census, KvShape, KvStore, Pages, with_pages};
+use crate::kernels::census::Census;
+use crate::kernels::kv::{KvShape, KvType, Layout, PAGE_TOKENS, Pages};
+use crate::kernels::recurrence::{StateShape, States};
 
-/// The keys and values of the tokens fed so far. Get one from
-/// [`Engine::new_cache`](crate::Engine::new_cache).
+/// The keys and values of the tokens fed so far, and the state of any state-space layers. Get one
+/// from [`Engine::new_cache`](crate::Engine::new_cache).
 ///
 /// Memory grows with use. A clone shares memory with its original until they diverge, so forking
 /// a sequence is cheap.
 #[derive(Clone)]
 pub struct KvCache {
-    pub(crate) store: KvStore,
-    shape: KvShape,
+    pub(crate) pages: Pages,
+    pub(crate) states: States,
     tokens: Vec<u32>,
     pub(crate) positions: Vec<u32>,
     limit: usize,
@@ -19,17 +21,58 @@ pub struct KvCache {
     pub(crate) reach: usize,
     /// Whether the keys were rotated as LongRoPE rotates a long sequence's.
     pub(crate) is_long: bool,
+    /// Whether the tokens must be fed again before any other.
+    pub(crate) is_stale: bool,
+}
+
+impl Config {
+    /// Bytes of cache for each token.
+    pub fn kv_bytes_per_token(&self, kv_type: KvType) -> usize {
+        Layout::new(self.kv_shape(), kv_type).page_bytes() / PAGE_TOKENS
+    }
+
+    /// Bytes that a sequence of any length takes in state-space layers.
+    pub fn state_bytes(&self) -> usize {
+        self.state_shape().bytes()
+    }
+
+    /// What a [`Session`](crate::Session) counts for one sequence of this length: whole pages.
+    pub fn cache_bytes(&self, kv_type: KvType, tokens: usize) -> usize {
+        let cache = KvCache::new(self, kv_type, &Census::default());
+        cache.page_bytes().saturating_mul(cache.pages.needed_for(tokens) + cache.states.pages)
+    }
+
+    fn kv_shape(&self) -> KvShape {
+        KvShape { layers: self.attention_layers(), heads: self.kv_heads, head_dim: self.head_dim }
+    }
+
+    fn state_shape(&self) -> StateShape {
+        self.state_space.as_ref().map_or_else(StateShape::default, |it| StateShape {
+            layers: it.layers.len(),
+            channels: it.inner_size,
+            history: it.conv_size - 1,
+            state_size: it.state_size,
+        })
+    }
 }
 
 impl KvCache {
-    pub(crate) fn new(config: &Config, exact: bool, census: &Census) -> Self {
-        let shape = shape_of(config);
-        let store = match exact {
-            true => KvStore::F32(Pages::new(shape, census)),
-            false => KvStore::F16(Pages::new(shape, census)),
+    pub(crate) fn new(config: &Config, kv_type: KvType, census: &Census) -> Self {
+        let pages = Pages::new(config.kv_shape(), kv_type, census);
+        let state_pages = match pages.layout.page_bytes() {
+            0 => 1,
+            page_bytes => config.state_bytes().div_ceil(page_bytes),
         };
-        let (tokens, positions, limit) = (Vec::new(), Vec::new(), config.context_length);
-        Self { store, shape, tokens, positions, limit, reach: 0, is_long: false }
+        Self {
+            pages,
+            states: States::new(config.state_shape(), state_pages, census),
+            tokens: Vec::new(),
+            positions: Vec::new(),
+            limit: config.context_length,
+            reach: 0,
+            is_long: false,
+            is_stale: false,
+        }
     }
 
     /// Tokens held.
@@ -67,10 +110,22 @@ impl KvCache {
     }
 
     /// Forgets all but the first `len` tokens.
+    ///
+    /// A state-space layer cannot go back, so with such a model the next step computes those tokens
+    /// again. A clone from that length avoids it.
     pub fn truncate(&mut self, len: usize) {
+        if len < self.len() && !self.can_go_back() {
+            self.states.clear();
+            self.is_stale = len > 0;
+        }
         self.tokens.truncate(len);
         self.positions.truncate(len);
-        with_pages!(&mut self.store, pages => pages.fit(self.tokens.len()));
+        self.pages.fit(self.tokens.len());
+    }
+
+    /// Whether truncating costs nothing.
+    pub(crate) fn can_go_back(&self) -> bool {
+        self.states.shape.layers == 0
     }
 
     /// Makes room for tokens, whose keys and values are still to be stored.
@@ -80,24 +135,38 @@ impl KvCache {
             None => self.positions.extend((self.tokens.len() as u32..).take(tokens.len())),
         }
         self.tokens.extend(tokens);
-        with_pages!(&mut self.store, pages => pages.fit(self.tokens.len()));
+        self.pages.fit(self.tokens.len());
     }
 
+    /// Without attention, a sequence's state is its one page.
     pub(crate) fn page_bytes(&self) -> usize {
-        with_pages!(&self.store, pages => pages.page_bytes())
+        match self.pages.layout.page_bytes() {
+            0 => self.states.shape.bytes(),
+            bytes => bytes,
+        }
     }
 
-    pub(crate) fn page_addresses(&self) -> Vec<usize> {
-        with_pages!(&self.store, pages => pages.addresses())
+    /// The longest sequence that so many pages hold.
+    pub(crate) fn capacity(&self, pages: usize) -> usize {
+        match pages.checked_sub(self.states.pages) {
+            None => 0,
+            Some(_) if self.pages.needed_for(1) == 0 => usize::MAX,
+            Some(pages) => pages.saturating_mul(PAGE_TOKENS),
+        }
+    }
+
+    pub(crate) fn page_addresses(&self) -> impl Iterator<Item = usize> {
+        self.pages.addresses().chain(self.states.addresses())
     }
 
     /// The pages that at least one more token, and up to `len` in all, would add or copy.
     pub(crate) fn pages_to_reach(&self, len: usize) -> usize {
-        with_pages!(&self.store, pages => pages.cost(self.len()..len))
+        self.pages.cost(self.len()..len) + self.states.cost()
     }
 
-    pub(crate) fn suits(&self, config: &Config) -> bool {
-        self.shape == shape_of(config)
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let kind = |it: &Self| (it.pages.layout.shape, it.pages.layout.kv_type, it.states.shape);
+        kind(self) == kind(other)
     }
 }
 
@@ -105,8 +174,4 @@ impl std::fmt::Debug for KvCache {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "KvCache({} of {} tokens)", self.len(), self.limit)
     }
-}
-
-fn shape_of(config: &Config) -> KvShape {
-    KvShape { layers: config.layers, heads: config.kv_heads, head_dim: config.head_dim }
 }

@@ -14,11 +14,11 @@ pub struct Config {
     pub vocab_size: usize,
     /// Width of the residual stream.
     pub hidden_size: usize,
-    /// Width inside the feed-forward block.
+    /// Width inside a dense feed-forward block; 0 in Mamba, which has none.
     pub ffn_size: usize,
     /// Number of layers.
     pub layers: usize,
-    /// Query heads.
+    /// Query heads. This and the next two are 0 in Mamba.
     pub heads: usize,
     /// Key-value heads; they divide the query heads.
     pub kv_heads: usize,
@@ -29,7 +29,7 @@ pub struct Config {
     /// Added to the mean square in every norm.
     pub norm_epsilon: f32,
     /// The rotary embedding of the layers that have no window.
-    #[serde(flatten)]
+    #[serde(flatten, skip_serializing_if = "Rope::is_none")]
     pub rope: Rope,
     /// The layers that see only the latest tokens, if there are any.
     pub window: Option<Window>,
@@ -39,6 +39,42 @@ pub struct Config {
     pub score_cap: Option<f32>,
     /// The same for the logits.
     pub logit_cap: Option<f32>,
+    /// The layers whose feed-forward block is a mixture of experts, if there are any.
+    pub experts: Option<Experts>,
+    /// The layers that have a state-space block in place of attention, if there are any.
+    pub state_space: Option<StateSpace>,
+}
+
+/// A mixture of experts.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Experts {
+    /// Experts in a layer.
+    pub count: usize,
+    /// How many of them a token goes through.
+    pub used: usize,
+    /// Width inside one.
+    pub ffn_size: usize,
+    /// Whether the chosen experts' weights are scaled to add up to 1.
+    pub normalises: bool,
+    /// The layers that have them, in order.
+    pub layers: Vec<usize>,
+}
+
+/// Mamba's selective state space.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct StateSpace {
+    /// Channels inside the block.
+    pub inner_size: usize,
+    /// Values in each channel's state.
+    pub state_size: usize,
+    /// Tokens that the convolution sees.
+    pub conv_size: usize,
+    /// Width of the time step's low-rank form.
+    pub step_rank: usize,
+    /// The layers that have it, in order.
+    pub layers: Vec<usize>,
 }
 
 /// A sliding window of attention.
@@ -67,27 +103,82 @@ impl Window {
     }
 }
 
+/// The layers, of so many, for which something holds.
+pub(crate) fn layers_where(layers: usize, holds: impl Fn(usize) -> bool) -> Vec<usize> {
+    (0..layers).filter(|&layer| holds(layer)).collect()
+}
+
 /// The usual attention scale, for heads of this size.
 pub(crate) fn inverse_root(size: f64) -> f32 {
     size.sqrt().recip() as f32
 }
 
 impl Config {
+    /// What every model has. The rest is absent or neutral.
+    pub(crate) fn outline(
+        family: Family,
+        [vocab_size, hidden_size, layers, context_length]: [usize; 4],
+        norm_epsilon: f32,
+    ) -> Self {
+        Self {
+            family,
+            vocab_size,
+            hidden_size,
+            layers,
+            context_length,
+            norm_epsilon,
+            ffn_size: 0,
+            heads: 0,
+            kv_heads: 0,
+            head_dim: 0,
+            rope: Rope::none(),
+            window: None,
+            attention_scale: 1.0,
+            score_cap: None,
+            logit_cap: None,
+            experts: None,
+            state_space: None,
+        }
+    }
+
     /// Every hook, in the order of the pass.
     pub fn hooks(&self) -> Vec<Hook> {
-        let in_layer = |point: &&Point| point.is_in_layer() && self.has(**point);
+        let in_layers = Point::ALL.iter().filter(|point| point.is_in_layer());
         let layers = (0..self.layers)
-            .flat_map(|layer| Point::ALL.iter().filter(in_layer).map(move |point| point.at(layer)));
+            .flat_map(|layer| in_layers.clone().map(move |point| point.at(layer)))
+            .filter(|&hook| self.has(hook));
         [Hook::EMBED].into_iter().chain(layers).chain([Hook::FINAL_NORM, Hook::LOGITS]).collect()
     }
 
-    /// Whether the model has the operation that produces a point.
-    pub fn has(&self, point: Point) -> bool {
-        match point {
-            Point::QNorm | Point::KNorm => self.family.norms_heads(),
-            Point::AttnOutNorm | Point::FfnOutNorm => self.family.norms_outputs(),
-            _ => true,
-        }
+    /// Whether the model has the operation that produces a hook.
+    pub fn has(&self, hook: Hook) -> bool {
+        use Point::*;
+        let Some(layer) = hook.layer() else { return true };
+        let is_among = |layers: &[usize]| layers.binary_search(&layer).is_ok();
+        let scans = self.state_space.as_ref().is_some_and(|it| is_among(&it.layers));
+        let routes = self.experts.as_ref().is_some_and(|it| is_among(&it.layers));
+        let feeds_forward = self.family != Family::Mamba;
+        layer < self.layers
+            && match hook.point() {
+                Q | K | V | Attn | AttnOut => !scans,
+                QNorm | KNorm => self.family.norms_heads(),
+                QRope | KRope => !self.rope.is_none(),
+                AttnOutNorm | FfnOutNorm => self.family.norms_outputs(),
+                SsmIn | SsmGate | SsmConv | SsmDtLow | SsmB | SsmC | SsmDt | SsmScan | SsmOut => {
+                    scans
+                }
+                SsmDtNorm | SsmBNorm | SsmCNorm => scans && self.family == Family::Jamba,
+                ResidMid | FfnNorm | FfnOut => feeds_forward,
+                FfnGate | FfnUp | FfnAct => feeds_forward && !routes,
+                Router | Experts | ExpertWeights | ExpertGate | ExpertUp | ExpertAct
+                | ExpertOut => routes,
+                Embed | AttnNorm | ResidPost | FinalNorm | Logits => true,
+            }
+    }
+
+    /// How many layers have attention, and so keys and values.
+    pub fn attention_layers(&self) -> usize {
+        self.layers - self.state_space.as_ref().map_or(0, |it| it.layers.len())
     }
 
     /// A layer's window, if it has one.
@@ -103,29 +194,61 @@ impl Config {
     /// Values in one token's row at a point.
     pub fn width(&self, point: Point) -> usize {
         use Point::*;
+        let [count, used, expert_size] =
+            self.experts.as_ref().map_or([0; 3], |it| [it.count, it.used, it.ffn_size]);
+        let [inner_size, state_size, step_rank] = self
+            .state_space
+            .as_ref()
+            .map_or([0; 3], |it| [it.inner_size, it.state_size, it.step_rank]);
         match point {
             Q | QNorm | QRope | Attn => self.heads * self.head_dim,
             K | KNorm | KRope | V => self.kv_heads * self.head_dim,
             FfnGate | FfnUp | FfnAct => self.ffn_size,
+            SsmIn | SsmGate | SsmConv | SsmDt | SsmScan => inner_size,
+            SsmDtLow | SsmDtNorm => step_rank,
+            SsmB | SsmC | SsmBNorm | SsmCNorm => state_size,
+            Router => count,
+            Experts | ExpertWeights => used,
+            ExpertGate | ExpertUp | ExpertAct => used * expert_size,
+            ExpertOut => used * self.hidden_size,
             Logits => self.vocab_size,
             Embed | AttnNorm | AttnOut | ResidMid | FfnNorm | FfnOut | ResidPost | FinalNorm
-            | AttnOutNorm | FfnOutNorm => self.hidden_size,
+            | AttnOutNorm | FfnOutNorm | SsmOut => self.hidden_size,
         }
     }
 
     /// Rejects values that no real model has, before anything is allocated for them.
     pub(crate) fn check(&self) -> Result<(), String> {
-        let sizes = [
+        let mut sizes = vec![
             ("vocabulary size", self.vocab_size, 1 << 24),
             ("hidden size", self.hidden_size, 1 << 20),
-            ("feed-forward size", self.ffn_size, 1 << 22),
             ("layer count", self.layers, 1 << 12),
-            ("head count", self.heads, 1 << 12),
-            ("key-value head count", self.kv_heads, 1 << 12),
-            ("head size", self.head_dim, 1 << 14),
             ("context length", self.context_length, 1 << 31),
-            ("sliding window", self.window.as_ref().map_or(1, |window| window.tokens), 1 << 31),
         ];
+        if self.family != Family::Mamba {
+            sizes.extend([
+                ("feed-forward size", self.ffn_size, 1 << 22),
+                ("head count", self.heads, 1 << 12),
+                ("key-value head count", self.kv_heads, 1 << 12),
+                ("head size", self.head_dim, 1 << 14),
+            ]);
+        }
+        sizes.extend(self.window.iter().map(|it| ("sliding window", it.tokens, 1 << 31)));
+        sizes.extend(self.experts.iter().flat_map(|it| {
+            [
+                ("expert count", it.count, 1 << 12),
+                ("count of experts for a token", it.used, it.count),
+                ("size of an expert", it.ffn_size, 1 << 22),
+            ]
+        }));
+        sizes.extend(self.state_space.iter().flat_map(|it| {
+            [
+                ("inner size of the state space", it.inner_size, 1 << 22),
+                ("state size", it.state_size, 1 << 12),
+                ("size of the convolution", it.conv_size, 1 << 8),
+                ("rank of the time step", it.step_rank, 1 << 16),
+            ]
+        }));
         for (name, value, limit) in sizes {
             if !(1..=limit).contains(&value) {
                 return Err(format!("the {name} is {value}, expected 1 to {limit}"));
@@ -147,7 +270,9 @@ impl Config {
                 "the attention scale or a soft cap is {wrong}, expected a positive number"
             ));
         }
-        self.rope.check(head_dim)?;
+        if !self.family.is_recurrent() {
+            self.rope.check(head_dim)?;
+        }
         self.window.iter().try_for_each(|window| window.rope.check(head_dim))
     }
 }

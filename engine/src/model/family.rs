@@ -6,7 +6,7 @@
 #[allow(missing_docs)]
 #[non_exhaustive]
 pub enum Family {
-    /// Llama 1 to 3 and their descendants, and Mistral.
+    /// Llama 1 to 3 and their descendants, and Mistral and Mixtral.
     Llama,
     Qwen2,
     Qwen3,
@@ -15,6 +15,9 @@ pub enum Family {
     Gemma,
     Gemma2,
     Gemma3,
+    Qwen3Moe,
+    Mamba,
+    Jamba,
 }
 
 /// The function that the gate of a feed-forward block goes through.
@@ -28,9 +31,9 @@ pub enum Activation {
 }
 
 impl Family {
-    pub(crate) const ALL: [Self; 7] = {
+    pub(crate) const ALL: [Self; 10] = {
         use Family::*;
-        [Llama, Qwen2, Qwen3, Phi3, Gemma, Gemma2, Gemma3]
+        [Llama, Qwen2, Qwen3, Phi3, Gemma, Gemma2, Gemma3, Qwen3Moe, Mamba, Jamba]
     };
 
     /// The value of `general.architecture` in GGUF.
@@ -55,12 +58,17 @@ impl Family {
 
     /// Whether each head of Q and K has a norm.
     pub(crate) fn norms_heads(self) -> bool {
-        matches!(self, Self::Qwen3 | Self::Gemma3)
+        matches!(self, Self::Qwen3 | Self::Qwen3Moe | Self::Gemma3)
     }
 
     /// Whether a block's output has a norm before it joins the residual stream.
     pub(crate) fn norms_outputs(self) -> bool {
         matches!(self, Self::Gemma2 | Self::Gemma3)
+    }
+
+    /// Whether some layers, or all, are state-space layers. Attention then has no rotary embedding.
+    pub(crate) fn is_recurrent(self) -> bool {
+        matches!(self, Self::Mamba | Self::Jamba)
     }
 
     /// Whether files stack Q, K and V in one matrix, and gate and up in another.

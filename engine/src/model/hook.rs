@@ -27,7 +27,7 @@ macro_rules! points {
 points! {
     /// The input of layer 0.
     Embed "embed",
-    /// The normalised input of attention.
+    /// The normalised input of attention, or of a state-space block.
     AttnNorm "attn_norm",
     /// The query projection, bias included.
     Q "q",
@@ -49,7 +49,31 @@ points! {
     AttnOut "attn_out",
     /// That after a norm of its own, in models that have one.
     AttnOutNorm "attn_out_norm",
-    /// The residual stream after attention.
+    /// The half of a state-space block's input projection that is convolved.
+    SsmIn "ssm_in",
+    /// The half that gates the scan's output.
+    SsmGate "ssm_gate",
+    /// After the causal convolution, its bias and SiLU.
+    SsmConv "ssm_conv",
+    /// The low-rank form of the time step.
+    SsmDtLow "ssm_dt_low",
+    /// B, which writes the state.
+    SsmB "ssm_b",
+    /// C, which reads it.
+    SsmC "ssm_c",
+    /// The low-rank time step after its own norm, in models that have one.
+    SsmDtNorm "ssm_dt_norm",
+    /// The same for B.
+    SsmBNorm "ssm_b_norm",
+    /// The same for C.
+    SsmCNorm "ssm_c_norm",
+    /// Each channel's time step, bias included, before softplus.
+    SsmDt "ssm_dt",
+    /// `(C · state + D × input) × silu(gate)`.
+    SsmScan "ssm_scan",
+    /// After the state-space block's output projection.
+    SsmOut "ssm_out",
+    /// The residual stream between a layer's two blocks.
     ResidMid "resid_mid",
     /// The normalised input of the feed-forward block.
     FfnNorm "ffn_norm",
@@ -59,7 +83,22 @@ points! {
     FfnUp "ffn_up",
     /// `activation(gate) × up`.
     FfnAct "ffn_act",
-    /// After the down projection.
+    /// The router's score for each expert, before softmax.
+    Router "router",
+    /// The chosen experts' numbers, in rising order. The points up to `ffn_out` follow that order.
+    /// A replacement is rounded down, and kept within the model's experts.
+    Experts "experts",
+    /// Each chosen expert's share of the output.
+    ExpertWeights "expert_weights",
+    /// The chosen experts' gate projections, side by side.
+    ExpertGate "expert_gate",
+    /// Their up projections.
+    ExpertUp "expert_up",
+    /// `activation(gate) × up` in each.
+    ExpertAct "expert_act",
+    /// Their down projections, before they are weighted.
+    ExpertOut "expert_out",
+    /// After the down projection, or the weighted sum of the experts' outputs.
     FfnOut "ffn_out",
     /// That after a norm of its own, in models that have one.
     FfnOutNorm "ffn_out_norm",
@@ -72,9 +111,27 @@ points! {
 }
 
 impl Point {
-    /// Whether every layer has this point, rather than the model once.
+    /// Whether this point lies in a layer, rather than before or after them all.
     pub fn is_in_layer(self) -> bool {
         Self::Embed < self && self < Self::FinalNorm
+    }
+
+    /// Whether weights here are matrices that multiply the input.
+    pub fn is_product(self) -> bool {
+        use Point::*;
+        self.is_per_expert()
+            || matches!(self, Q | K | V | AttnOut | FfnGate | FfnUp | FfnOut | Router | Logits)
+            || matches!(self, SsmIn | SsmGate | SsmDtLow | SsmB | SsmC | SsmDt | SsmOut)
+    }
+
+    /// Whether the operation here is an RMS norm.
+    pub fn is_norm(self) -> bool {
+        self.name().ends_with("_norm")
+    }
+
+    /// Whether each expert has a matrix of its own here.
+    pub fn is_per_expert(self) -> bool {
+        matches!(self, Self::ExpertGate | Self::ExpertUp | Self::ExpertOut)
     }
 
     /// This point's hook in a layer. Points outside the layers ignore `layer`.

@@ -4,6 +4,7 @@
 pub(crate) mod cache;
 pub(crate) mod config;
 pub(crate) mod family;
+pub(crate) mod feed;
 pub(crate) mod hook;
 pub(crate) mod network;
 pub(crate) mod pass;

@@ -9,7 +9,7 @@ pub struct Rope {
     /// Base of the frequencies.
     #[serde(rename = "rope_base")]
     pub base: f32,
-    /// Channels that turn, from the start of each head.
+    /// Channels that turn, from the start of each head; 0 in a model without a rotary embedding.
     #[serde(rename = "rope_channels")]
     pub channels: usize,
     /// How the frequencies are lowered for a longer context.
@@ -51,6 +51,14 @@ pub enum RopeScaling {
 impl Rope {
     pub(crate) fn plain(base: f32, channels: usize) -> Self {
         Self { base, channels, scaling: RopeScaling::None, amplitude: 1.0 }
+    }
+
+    pub(crate) fn none() -> Self {
+        Self::plain(1.0, 0)
+    }
+
+    pub(crate) fn is_none(&self) -> bool {
+        self.channels == 0
     }
 
     /// Whether a sequence of this span gets LongRoPE's long divisors.

@@ -3,6 +3,7 @@
 mod request;
 mod scheduler;
 mod sequence;
+mod speculation;
 mod stop_strings;
 
 use std::ops::ControlFlow;
@@ -10,14 +11,15 @@ use std::ops::ControlFlow;
 use crate::chat::ChatTemplate;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::kernels::kv::PAGE_TOKENS;
-use crate::model::pass::{Feed, Logits};
+use crate::model::feed::{Feed, Logits};
 use crate::tokenizer::Tokenizer;
 pub use request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Token,
 };
 use scheduler::Scheduler;
 use sequence::Sequence;
+pub use speculation::Draft;
+use speculation::Speculator;
 
 /// How a [`Session`] shares time and memory. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -31,19 +33,32 @@ pub struct SessionOptions {
     /// The most requests in one step; the rest wait. The default is 16.
     pub max_batch: usize,
     /// The most prompt tokens in one step. Fewer keep other requests' tokens coming more evenly.
-    pub step_tokens: usize,
+    /// The default is [`Engine::prefill_chunk`].
+    pub step_tokens: Option<usize>,
     /// The default is the model's own.
     pub template: Option<ChatTemplate>,
+    /// Decode speculatively whenever a request runs alone. Its tokens stay the same.
+    pub draft: Option<Draft>,
+    /// Always guess this many tokens. By default the number adapts to what guessing gains.
+    pub draft_tokens: Option<usize>,
 }
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        let step_tokens = Engine::PREFILL_CHUNK;
-        Self { context: None, cache_bytes: None, max_batch: 16, step_tokens, template: None }
+        Self {
+            context: None,
+            cache_bytes: None,
+            max_batch: 16,
+            step_tokens: None,
+            template: None,
+            draft: None,
+            draft_tokens: None,
+        }
     }
 }
 
-/// What a [`Session`] holds. A page has the keys and values of 64 tokens.
+/// What a [`Session`] holds. A page has the keys and values of 64 tokens. A sequence's state
+/// in state-space layers counts for as many pages as it would fill, or without attention for one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
@@ -73,27 +88,35 @@ pub struct Session {
     template: Option<ChatTemplate>,
     context: usize,
     scheduler: Scheduler,
+    speculator: Option<Speculator>,
     submitted: u64,
 }
 
 impl Session {
     /// Checks the options. Memory is taken as requests need it.
     pub fn new(engine: Engine, tokenizer: Tokenizer, options: &SessionOptions) -> Result<Self> {
-        let SessionOptions { max_batch, step_tokens, cache_bytes, .. } = *options;
+        let SessionOptions { max_batch, cache_bytes, draft_tokens, .. } = *options;
+        let step_tokens = options.step_tokens.unwrap_or(engine.prefill_chunk());
         let context = options.context.unwrap_or(engine.model().config().context_length);
         if [context, max_batch, step_tokens].contains(&0) {
             let problem = "a context, a batch or a step of 0 holds nothing; expected at least 1";
             return Err(Error::Argument(problem.into()));
         }
-        let page_bytes = engine.new_cache().page_bytes();
-        let page_limit = cache_bytes.map_or(context.div_ceil(PAGE_TOKENS), |it| it / page_bytes);
-        if page_limit == 0 {
+        let cache = engine.new_cache();
+        let (page_bytes, states) = (cache.page_bytes(), cache.states.pages);
+        let usual =
+            cache.pages.needed_for(context).saturating_add(states.saturating_mul(max_batch));
+        let page_limit = cache_bytes.map_or(usual, |bytes| bytes / page_bytes);
+        if cache.capacity(page_limit) == 0 {
+            let least = cache.pages_to_reach(1) * page_bytes;
             return Err(Error::Argument(format!(
-                "the KV cache needs at least one page of {page_bytes} bytes; give it more memory"
+                "the KV cache needs at least {least} bytes; give it more memory"
             )));
         }
+        let speculator = |draft| Speculator::new(draft, draft_tokens, &engine, &tokenizer);
         Ok(Self {
-            context: context.min(page_limit.saturating_mul(PAGE_TOKENS)),
+            context: context.min(cache.capacity(page_limit)),
+            speculator: options.draft.as_ref().map(speculator).transpose()?,
             template: options.template.clone(),
             scheduler: Scheduler::new(max_batch, step_tokens, page_limit),
             submitted: 0,
@@ -130,17 +153,30 @@ impl Session {
             return Err(Error::Argument(problem.into()));
         }
         let id = self.submit(prompt, options)?;
+        let (mut tokens, mut text_len) = (0, 0);
         loop {
-            let mut is_cancelled = false;
+            let (mut is_cancelled, mut outcome) = (false, None);
             for (_, event) in self.step() {
                 match event {
-                    Event::Token(token) => is_cancelled = on_token(&token).is_break(),
-                    Event::Finished(outcome) => return outcome,
+                    Event::Token(_) if is_cancelled => {}
+                    Event::Token(token) => {
+                        (tokens, text_len) = (tokens + 1, text_len + token.text.len());
+                        is_cancelled = on_token(&token).is_break();
+                    }
+                    Event::Finished(finished) => outcome = Some(finished?),
                 }
             }
-            if is_cancelled {
-                return Ok(self.cancel(id).expect("it has not finished"));
+            let Some(mut generation) = outcome.or_else(|| is_cancelled.then(|| self.cancel(id))?)
+            else {
+                continue;
+            };
+            // A step that guessed may have gone on past the token that cancelled.
+            if generation.tokens.len() > tokens {
+                generation.tokens.truncate(tokens);
+                generation.text.truncate(text_len);
+                generation.finish = Finish::Cancelled;
             }
+            return Ok(generation);
         }
     }
 
@@ -206,13 +242,31 @@ impl Session {
         Ok(id)
     }
 
-    /// Runs one pass over the batch: a token for each request that is generating, and a chunk of
-    /// the prompts that are still being read.
+    /// Runs one pass over the batch: a token for each request that is generating, or several with a
+    /// draft, and a chunk of the prompts that are still being read.
     pub fn step(&mut self) -> Vec<(RequestId, Event)> {
         let counts = self.scheduler.plan(&self.engine);
+        match (self.speculator.take(), &counts[..]) {
+            (Some(mut speculator), &[count]) => {
+                self.advance_with_guess(&mut speculator, count);
+                self.speculator = Some(speculator);
+            }
+            (speculator, _) => {
+                self.speculator = speculator;
+                self.advance(&counts);
+            }
+        }
+        let mut over = self.scheduler.retire();
+        let sequences = over.iter_mut().chain(&mut self.scheduler.running);
+        sequences.flat_map(|Sequence { id, news, .. }| news.drain(..).map(|it| (*id, it))).collect()
+    }
+
+    /// Feeds each running sequence so many of its tokens.
+    fn advance(&mut self, counts: &[usize]) {
+        self.scheduler.make_room(&self.engine, counts);
         let running = &mut self.scheduler.running;
-        let fed = running.iter_mut().zip(counts).filter(|(_, count)| *count > 0);
-        let feeds = fed.map(|(Sequence { cache, tokens, .. }, count)| {
+        let fed = running.iter_mut().zip(counts).filter(|(_, count)| **count > 0);
+        let feeds = fed.map(|(Sequence { cache, tokens, .. }, &count)| {
             let unseen = &tokens[cache.len()..];
             let logits = if count == unseen.len() { Logits::Last } else { Logits::None };
             Feed::new(cache, &unseen[..count]).logits(logits)
@@ -220,10 +274,20 @@ impl Session {
         self.engine.step(&mut feeds.collect::<Vec<_>>()).expect("the prompts were validated");
         let ready = running.iter_mut().filter(|sequence| sequence.pending() == 0).collect();
         self.engine.with_each_row(ready, Sequence::accept);
+    }
 
-        let mut over = self.scheduler.retire();
-        let sequences = over.iter_mut().chain(&mut self.scheduler.running);
-        sequences.flat_map(|Sequence { id, news, .. }| news.drain(..).map(|it| (*id, it))).collect()
+    /// The same for a sequence that runs alone.
+    fn advance_with_guess(&mut self, speculator: &mut Speculator, count: usize) {
+        let guess = speculator.guess(&self.scheduler.running[0], count, &self.engine);
+        let before = self.scheduler.running[0].generated();
+        if guess.is_empty() {
+            self.advance(&[count]);
+        } else {
+            self.scheduler.make_room(&self.engine, &[count + guess.len()]);
+            self.scheduler.running[0].check_guess(&mut self.engine, &guess);
+        }
+        let sequence = &self.scheduler.running[0];
+        speculator.learn(sequence, count, guess.len(), sequence.generated() - before);
     }
 
     /// Ends a request and frees its pages. `None` if it is over already.
@@ -250,6 +314,10 @@ impl Session {
             preemptions: *preemptions,
         }
     }
+}
+
+fn common_start(first: &[u32], second: &[u32]) -> usize {
+    first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 
 impl std::fmt::Debug for Session {

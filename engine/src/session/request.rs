@@ -85,7 +85,7 @@ pub struct RequestId(pub(super) u64);
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// It got a token.
+    /// It got a token. With a draft, one step may bring several.
     Token(Token),
     /// It is over, and has left the session.
     Finished(Result<Generation>),
@@ -145,6 +145,10 @@ pub struct Generation {
     pub text: String,
     /// Why it stopped.
     pub finish: Finish,
+    /// Tokens that a draft guessed.
+    pub drafted_tokens: usize,
+    /// Those of them that each saved a pass.
+    pub accepted_tokens: usize,
     /// From its submission until it had a place in the batch.
     pub queue_time: Duration,
     /// From then to the prompt's logits.

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use super::common_start;
 use super::request::RequestId;
 use super::sequence::Sequence;
 use crate::engine::Engine;
@@ -24,10 +25,6 @@ pub(super) struct Scheduler {
     /// The oldest first.
     kept: VecDeque<KvCache>,
     pub preemptions: u64,
-}
-
-fn common_start(first: &[u32], second: &[u32]) -> usize {
-    first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 
 fn distinct_pages<'a>(caches: impl Iterator<Item = &'a KvCache>) -> usize {
@@ -53,7 +50,7 @@ impl Scheduler {
         Self { max_batch, step_tokens, page_limit, running, waiting, kept, preemptions: 0 }
     }
 
-    /// The tokens that each running sequence feeds in the next step, for which there is now room.
+    /// The tokens that each running sequence feeds in the next step.
     pub fn plan(&mut self, engine: &Engine) -> Vec<usize> {
         self.running.iter_mut().for_each(|sequence| choose_rotation(sequence, engine));
         while self.is_overbooked() {
@@ -62,15 +59,18 @@ impl Scheduler {
             self.preemptions += 1;
         }
         self.admit(engine);
-        let counts = self.share_step();
+        self.share_step()
+    }
+
+    /// Drops kept caches until the running sequences can grow by so many tokens.
+    pub fn make_room(&mut self, engine: &Engine, counts: &[usize]) {
         let growth = |running: &[Sequence]| -> usize {
-            let fed = running.iter().zip(&counts).filter(|(_, count)| **count > 0);
+            let fed = running.iter().zip(counts).filter(|(_, count)| **count > 0);
             fed.map(|(it, count)| it.cache.pages_to_reach(it.cache.len() + count)).sum()
         };
         while engine.census.pages() + growth(&self.running) > self.page_limit
             && self.kept.pop_front().is_some()
         {}
-        counts
     }
 
     /// A lone sequence always fits, since the context is no longer than the budget.
@@ -113,11 +113,15 @@ impl Scheduler {
         let wanted = &tokens[..tokens.len() - 1];
         let donors = self.kept.iter().chain(self.running.iter().map(|it| &it.cache));
         let donors = donors.filter(|donor| donor.is_long == cache.is_long);
-        let best = donors.map(|it| (common_start(it.tokens(), wanted), it)).max_by_key(|it| it.0);
+        let donors = donors.map(|donor| (common_start(donor.tokens(), wanted), donor));
+        // A state is of use only to a sequence that has all the tokens behind it.
+        let donors = donors.filter(|(held, donor)| donor.can_go_back() || *held == donor.len());
+        let best = donors.max_by_key(|(held, _)| *held);
         let (held, donor) = best.unwrap_or((0, cache));
         let is_coming = self.running.iter().zip(self.share_step()).any(|(other, count)| {
             // A short prompt does not wait for one that is itself held up.
-            (count > 0 || other.pending() <= tokens.len() - held)
+            cache.can_go_back()
+                && (count > 0 || other.pending() <= tokens.len() - held)
                 && other.cache.is_long == cache.is_long
                 && common_start(&other.tokens, wanted) >= held + WORTH_WAITING
         });

@@ -6,8 +6,10 @@ use super::request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, RequestId, Token,
 };
 use super::stop_strings::StopStrings;
+use crate::engine::Engine;
 use crate::error::Result;
 use crate::model::cache::KvCache;
+use crate::model::feed::{Feed, Logits};
 use crate::sampler::{self, Sampler};
 use crate::tokenizer::{TextStream, Tokenizer};
 
@@ -20,7 +22,7 @@ pub(super) struct Sequence {
     pub news: Vec<Event>,
     prompt_len: usize,
     options: GenerateOptions,
-    sampler: Sampler,
+    pub sampler: Sampler,
     stream: TextStream,
     stops: StopStrings,
     text: String,
@@ -28,6 +30,8 @@ pub(super) struct Sequence {
     /// When it first ran, and the tokens that were cached then.
     started: Option<(Instant, usize)>,
     prefilled: Option<Instant>,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
 }
 
 impl Sequence {
@@ -50,6 +54,8 @@ impl Sequence {
             submitted: Instant::now(),
             started: None,
             prefilled: None,
+            drafted_tokens: 0,
+            accepted_tokens: 0,
             id,
             tokens,
             cache,
@@ -61,6 +67,16 @@ impl Sequence {
     /// Tokens to compute before the next can be picked.
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.cache.len()
+    }
+
+    pub fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// The most tokens that can still be picked.
+    pub fn room(&self) -> usize {
+        (self.options.max_tokens - self.generated())
+            .min(self.cache.limit().saturating_add(1) - self.tokens.len())
     }
 
     pub fn with_cache(self, cache: KvCache) -> Self {
@@ -82,6 +98,29 @@ impl Sequence {
         }
     }
 
+    /// Feeds the pending tokens and `guess` together, and picks for as long as the guess holds.
+    pub fn check_guess(&mut self, engine: &mut Engine, guess: &[u32]) {
+        let (pending, vocab_size) = (self.pending(), engine.model().config().vocab_size);
+        let fed = [&self.tokens[self.cache.len()..], guess].concat();
+        let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
+        let feed = Feed::new(&mut self.cache, &fed).logits(Logits::All);
+        let logits = engine.step(&mut [feed]).expect("the guess was made to fit");
+        self.drafted_tokens += guess.len();
+        let guessed = guess.iter().map(Some).chain([None]);
+        for (logits, guessed) in logits.chunks_exact(vocab_size).skip(pending - 1).zip(guessed) {
+            self.accept(logits);
+            if self.is_over() || self.tokens.last() != guessed {
+                break;
+            }
+            self.accepted_tokens += 1;
+        }
+        let held = self.tokens.len() - 1;
+        match before {
+            Some(before) if held < self.cache.len() => self.cache = before,
+            _ => self.cache.truncate(held),
+        }
+    }
+
     fn pick(&mut self, logits: &[f32]) -> Result<Option<Finish>> {
         if self.options.max_tokens == 0 {
             return Ok(Some(Finish::MaxTokens));
@@ -90,7 +129,7 @@ impl Sequence {
         self.tokens.push(id);
         let mut finish = [
             (self.options.end_tokens.contains(&id), Finish::EndToken),
-            (self.tokens.len() - self.prompt_len == self.options.max_tokens, Finish::MaxTokens),
+            (self.generated() == self.options.max_tokens, Finish::MaxTokens),
             (self.tokens.len() > self.cache.limit(), Finish::ContextFull),
         ]
         .into_iter()
@@ -126,6 +165,8 @@ impl Sequence {
             tokens: generated.into(),
             text: self.text.clone(),
             finish,
+            drafted_tokens: self.drafted_tokens,
+            accepted_tokens: self.accepted_tokens,
             queue_time: started - self.submitted,
             prefill_time: prefilled - started,
             decode_time: now - prefilled,

@@ -82,7 +82,8 @@ fn splitter_of(tokenizer: &Json) -> Option<Splitter> {
     }
     let fitting =
         splitters::known().into_iter().filter(|it| model["type"] == "BPE" && it.steps == steps);
-    fitting.max_by_key(|it| model["ignore_merges"] == it.ignore_merges)
+    let composes = tokenizer["normalizer"]["type"] == "NFC";
+    fitting.max_by_key(|it| (model["ignore_merges"] == it.ignore_merges, composes == it.composes))
 }
 
 fn is_just_like(tokenizer: &Json, splitter: &Splitter) -> bool {

@@ -51,6 +51,7 @@ pub(super) fn known() -> Vec<Splitter> {
     let (one, three) = (r"\p{N}", r"\p{N}{1,3}");
     vec![
         plain(&["gpt-2", "phi-2"], vec![bytes(true)]),
+        Splitter { composes: true, ..plain(&["olmo", "mpt"], vec![bytes(true)]) },
         plain(&["smollm", "starcoder", "refact"], vec![digits(), bytes(true)]),
         whole_words(&["llama-bpe", "llama3", "llama-v3"], words(three)),
         plain(&["dbrx", "smaug-bpe"], words(three)),

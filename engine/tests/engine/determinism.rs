@@ -33,34 +33,38 @@ fn logits_do_not_depend_on_threads_or_chunks() {
 
 #[test]
 fn logits_do_not_depend_on_batch_mates() {
-    let mut engine = engine(&open("llama-mixed.gguf"), Kernels::default(), 2, false);
-    let (long, short, silent) = (tokens(1), &tokens(2)[..9], &tokens(3)[..4]);
-    let last_of_long = engine.forward(&mut engine.new_cache(), &long).unwrap().to_vec();
-    let all_of_short = all_logits(&mut engine, short, 9);
+    for name in ["llama-mixed.gguf", "jamba"] {
+        let mut engine = engine(&open(name), Kernels::default(), 2, false);
+        let (long, short, silent) = (tokens(1), &tokens(2)[..9], &tokens(3)[..4]);
+        let last_of_long = engine.forward(&mut engine.new_cache(), &long).unwrap().to_vec();
+        let all_of_short = all_logits(&mut engine, short, 9);
 
-    let [mut a, mut b, mut c] = [(); 3].map(|()| engine.new_cache());
-    engine.forward(&mut a, &long[..139]).unwrap();
-    let batch = &mut [
-        Feed::new(&mut c, silent).logits(Logits::None),
-        Feed::new(&mut a, &long[139..]),
-        Feed::new(&mut b, short).logits(Logits::All),
-    ];
-    assert!(engine.step(batch).unwrap() == [last_of_long, all_of_short].concat());
+        let [mut a, mut b, mut c] = [(); 3].map(|()| engine.new_cache());
+        engine.forward(&mut a, &long[..139]).unwrap();
+        let batch = &mut [
+            Feed::new(&mut c, silent).logits(Logits::None),
+            Feed::new(&mut a, &long[139..]),
+            Feed::new(&mut b, short).logits(Logits::All),
+        ];
+        assert!(engine.step(batch).unwrap() == [last_of_long, all_of_short].concat());
+    }
 }
 
 #[test]
 fn forked_and_truncated_caches_behave_like_fresh_ones() {
-    let mut engine = engine(&open("llama-biased"), Kernels::default(), 1, false);
-    let (first, second) = (tokens(1), [&tokens(1)[..70], &tokens(2)[..5]].concat());
-    let expected =
-        [&first, &second].map(|all| engine.forward(&mut engine.new_cache(), all).unwrap().to_vec());
+    for name in ["llama-biased", "mamba", "jamba"] {
+        let mut engine = engine(&open(name), Kernels::default(), 1, false);
+        let (first, second) = (tokens(1), [&tokens(1)[..70], &tokens(2)[..5]].concat());
+        let expected = [&first, &second]
+            .map(|all| engine.forward(&mut engine.new_cache(), all).unwrap().to_vec());
 
-    let mut original = engine.new_cache();
-    engine.forward(&mut original, &first[..139]).unwrap();
-    let mut fork = original.clone();
-    fork.truncate(70);
-    assert_eq!(engine.forward(&mut fork, &second[70..]).unwrap(), expected[1]);
-    assert_eq!(engine.forward(&mut original, &first[139..]).unwrap(), expected[0]);
+        let mut original = engine.new_cache();
+        engine.forward(&mut original, &first[..139]).unwrap();
+        let mut fork = original.clone();
+        fork.truncate(70);
+        assert_eq!(engine.forward(&mut fork, &second[70..]).unwrap(), expected[1]);
+        assert_eq!(engine.forward(&mut original, &first[139..]).unwrap(), expected[0]);
+    }
 }
 
 #[test]

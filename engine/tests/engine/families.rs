@@ -1,4 +1,4 @@
-use serde_json::{Value, json};
+use serde_json::json;
 use tokscope_engine::{Feed, Hook, Kernels, Logits, Model, Quant};
 
 use crate::{FAMILIES, all_logits, converted, edit_json, engine, fixture, open, scratch_copy};
@@ -55,9 +55,9 @@ fn every_family_matches_transformers_from_both_formats() {
 }
 
 #[test]
-fn windows_give_the_same_bits_in_any_chunks() {
+fn windows_experts_and_scans_give_the_same_bits_in_any_chunks() {
     let tokens: Vec<u32> = (0..270).map(|i| (i * i + 3) % 101).collect();
-    for model in ["mistral", "gemma2", "gemma3"].map(open) {
+    for model in ["mistral", "gemma2", "gemma3", "qwen3-moe", "mamba", "jamba"].map(open) {
         let whole = all_logits(&mut engine(&model, Kernels::default(), 1, false), &tokens, 999);
         for (threads, chunk) in [(2, 1), (3, 50)] {
             assert!(
@@ -89,7 +89,7 @@ fn longrope_changes_its_factors_as_a_sequence_grows_and_shrinks() {
     assert_eq!(engine.forward(&mut cache, &tokens[511..512]).unwrap(), short);
 }
 
-fn with_settings(name: &str, settings: Value) -> tokscope_engine::Result<Model> {
+fn with_settings(name: &str, settings: serde_json::Value) -> tokscope_engine::Result<Model> {
     let folder = scratch_copy(name);
     edit_json(&folder.path().join("config.json"), |config| {
         config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone())
@@ -142,6 +142,14 @@ fn a_familys_unimplemented_settings_are_named() {
         ),
         ("gemma3", json!({"use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
         ("gemma3", json!({"attn_logit_softcapping": 50}), "`attn_logit_softcapping`"),
+        ("mixtral", json!({"num_experts_per_tok": 6}), "expected 1 to 5"),
+        ("mixtral", json!({"num_local_experts": 4}), "calls for [4, 48]"),
+        ("qwen3-moe", json!({"decoder_sparse_step": 0}), "`decoder_sparse_step`"),
+        ("mamba", json!({"hidden_act": "gelu"}), "`hidden_act`"),
+        ("mamba", json!({"conv_kernel": 0}), "size of the convolution is 0"),
+        ("mamba", json!({"use_conv_bias": false}), "has no place"),
+        ("jamba", json!({"attn_layer_period": 0}), "`attn_layer_period`"),
+        ("jamba", json!({"sliding_window": 4}), "`sliding_window`"),
         ("qwen3", json!({"model_type": "llama"}), "has no place"),
     ] {
         let message = with_settings(name, settings).unwrap_err().to_string();

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use safetensors::SafeTensors;
-use tokscope_engine::{Feed, Hook, Kernels, Logits};
+use tokscope_engine::{Feed, Hook, Kernels, Logits, Point};
 
 use crate::{all_logits, engine, fixture, open};
 
@@ -84,4 +84,22 @@ fn hook_names_parse_back_and_near_misses_do_not() {
     for name in ["", "q", "layers.0", "layers.01.q", "layers.0.logits", "layers.-1.q", "x.0.q"] {
         assert!(name.parse::<Hook>().is_err(), "{name}");
     }
+}
+
+#[test]
+fn a_hook_can_choose_the_experts_and_cannot_break_the_pass() {
+    let mut engine = engine(&open("mixtral"), Kernels::default(), 2, false);
+    let mut with_choice = |choice: [f32; 2]| {
+        let force = |hook: Hook, rows: &mut [f32]| {
+            if hook.point() == Point::Experts {
+                rows.as_chunks_mut().0.fill(choice);
+            }
+        };
+        engine
+            .step_with_hooks(&mut [Feed::new(&mut engine.new_cache(), &[5, 6, 7])], force)
+            .unwrap()
+            .to_vec()
+    };
+    assert_ne!(with_choice([0.0, 4.0]), with_choice([1.0, 4.0]));
+    assert_eq!(with_choice([0.0, 4.0]), with_choice([f32::NAN, 1e9]));
 }

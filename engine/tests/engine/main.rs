@@ -6,7 +6,9 @@ mod determinism;
 mod families;
 mod files;
 mod hooks;
+mod kv_types;
 mod sessions;
+mod speculation;
 mod text;
 mod tokenizers;
 
@@ -20,8 +22,23 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
-const FAMILIES: [&str; 9] =
-    ["llama3", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3", "gemma3-images"];
+const FAMILIES: [&str; 15] = [
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "phi3",
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gemma3-images",
+    "mixtral",
+    "qwen3-moe",
+    "qwen3-moe-mixed",
+    "mamba",
+    "mamba-biased",
+    "jamba",
+];
 
 fn json_fixture(name: &str) -> serde_json::Value {
     serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()

@@ -32,14 +32,18 @@ fn tokens_in_step(session: &mut Session) -> usize {
 #[test]
 fn requests_get_their_own_tokens_through_sharing_preemption_and_cancelling() {
     // Phi-3's sequences change their rotation at 512 tokens.
-    for (name, longest, pages) in
-        [("builtin/model.gguf", 150, 6), ("gemma2", 150, 5), ("phi3", 540, 14)]
-    {
+    for (name, longest, pages) in [
+        ("builtin/model.gguf", 150, 6),
+        ("gemma2", 150, 5),
+        ("phi3", 540, 14),
+        ("mamba", 150, 3),
+        ("jamba", 150, 12),
+    ] {
         let (model, mut random) = (open(name), Pcg64::seed_from_u64(1));
         let page_bytes = session(&model, false, |_| {}).usage().page_bytes;
         let mut session = session(&model, false, |it| {
             (it.cache_bytes, it.context) = (Some(pages * page_bytes), Some(9999));
-            (it.max_batch, it.step_tokens) = (5, 50);
+            (it.max_batch, it.step_tokens) = (5, Some(50));
         });
         let stem: Vec<u32> = (0..longest).map(|_| random.random_range(0..100)).collect();
         let (mut open, mut left, mut cached) = (HashMap::new(), 40, 0);
@@ -67,7 +71,9 @@ fn requests_get_their_own_tokens_through_sharing_preemption_and_cancelling() {
         }
         let usage = session.usage();
         assert!(open.is_empty() && usage.used_pages == 0, "{name} {usage:?}");
-        assert!(usage.preemptions > 0 && cached > 0, "{name} {usage:?}");
+        // A state does not grow, and only its very end can be shared.
+        let (grows, shares) = (name != "mamba", model.config().state_space.is_none());
+        assert!((usage.preemptions > 0 || !grows) && (cached > 0 || !shares), "{name} {usage:?}");
     }
 }
 
@@ -100,6 +106,23 @@ fn copies_of_a_prompt_share_its_pages() {
     }
     assert_eq!([(); 3].map(|()| tokens_in_step(&mut session)), [0, 1, 4]);
     assert_eq!(session.usage().used_pages, 3 + 4);
+}
+
+#[test]
+fn a_state_is_reused_by_a_prompt_that_continues_it() {
+    for model in ["mamba", "jamba"].map(open) {
+        let mut session = session(&model, false, |_| {});
+        let mut write =
+            |prompt: &[u32]| session.generate(prompt, &options(9, 0), |_| Continue(())).unwrap();
+        let longer = [vec![7; 30], write(&[7; 30]).tokens, vec![3, 4]].concat();
+        for (prompt, cached) in [(&longer[..], 38), (&longer[..35], 0)] {
+            let found = write(prompt);
+            assert_eq!(
+                (found.tokens, found.cached_tokens),
+                (alone(&model, prompt, &options(9, 0)), cached)
+            );
+        }
+    }
 }
 
 #[test]

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
-use tokscope_engine::{Engine, EngineOptions, KvCache, Model};
+use tokscope_engine::{Engine, EngineOptions, KvCache, KvType, Model};
 
 use super::load;
 use super::profile::{self, Operation};
 use super::results::Phase;
+use super::speculation::{self, Guesses, Guessing};
 use crate::models::{self, ModelSpec};
 use crate::sensors::Conditions;
 use crate::sensors::judge::Judge;
@@ -71,6 +72,8 @@ pub struct Cell {
     pub depth: usize,
     /// Requests that the server gets at once, each with a prompt of `depth` tokens.
     pub concurrency: Option<usize>,
+    pub kv_type: KvType,
+    pub guessing: Option<Guessing>,
     pub method: Method,
     /// Off only for the later turns of a contest.
     pub check: bool,
@@ -85,6 +88,7 @@ pub struct Sample {
     /// Each call of the engine, for the whole prompt or one token; or each gap in a stream.
     pub step_seconds: Vec<f64>,
     pub major_faults: Option<u64>,
+    pub guesses: Option<Guesses>,
     pub conditions: Conditions,
 }
 
@@ -150,8 +154,8 @@ impl Measurement {
 }
 
 /// To run without reading the weights from disk again and again.
-pub fn memory_needed(model: &Model, tokens: usize, exact: bool) -> usize {
-    let cache = models::kv_bytes_per_token(model.config(), exact) * tokens;
+pub fn memory_needed(model: &Model, kv_type: KvType, tokens: usize, sequences: usize) -> usize {
+    let cache = model.config().cache_bytes(kv_type, tokens) * sequences;
     models::weight_bytes(model) + cache + OVERHEAD_BYTES
 }
 
@@ -159,8 +163,12 @@ impl Cell {
     pub fn measure(&self) -> Result<Measurement> {
         let (linux, started) = (Linux::default(), Instant::now());
         let (memory, mut engine) = (linux.available_memory(), self.engine()?);
-        let held = (self.depth + self.tokens) * self.concurrency.unwrap_or(1);
-        let needed = memory_needed(engine.model(), held, self.method.exact);
+        let needed = memory_needed(
+            engine.model(),
+            self.kv_type,
+            self.depth + self.tokens,
+            self.concurrency.unwrap_or(1),
+        );
         let mut found = Measurement {
             load_seconds: Some(started.elapsed().as_secs_f64()),
             io_bound: memory.is_some_and(|free| needed > free),
@@ -171,6 +179,8 @@ impl Cell {
             let loaded = load::measure_own(engine, self, concurrency)?;
             found.absorb(Measurement { load_seconds: found.load_seconds, ..loaded });
             engine = self.engine()?;
+        } else if let Some(guessing) = &self.guessing {
+            speculation::measure(&engine, self, guessing, &mut found, started)?;
         } else {
             self.run_alone(&mut engine, &mut found, started)?;
         }
@@ -200,12 +210,11 @@ impl Cell {
         }
         let (warm_up, io_bound) =
             (timed.len().min(8 * self.step()).min(WARM_UP_TOKENS), found.io_bound);
-        self.sample(engine, &mut cache, &timed[..warm_up], io_bound)?;
+        self.sample(engine, cache.clone(), &timed[..warm_up], io_bound)?;
         found.take_samples(self.method, started, true, || {
-            self.sample(engine, &mut cache, timed, io_bound)
+            self.sample(engine, cache.clone(), timed, io_bound)
         })?;
         if self.method.profile {
-            cache.truncate(self.depth);
             found.profile = profile::measure(engine, &mut cache, timed, self.step())?;
         }
         Ok(())
@@ -213,8 +222,9 @@ impl Cell {
 
     fn engine(&self) -> Result<Engine> {
         let model = ModelSpec::parse(Some(&self.model.to_string_lossy()))?.locate()?.model;
-        let options =
+        let mut options =
             crate::engine_options(Some(self.threads), Some(&self.kernels), self.method.exact)?;
+        options.kv_type = self.kv_type;
         Ok(Engine::new(&model, &options)?)
     }
 
@@ -238,15 +248,14 @@ impl Cell {
     fn sample(
         &self,
         engine: &mut Engine,
-        cache: &mut KvCache,
+        mut cache: KvCache,
         tokens: &[u32],
         io_bound: bool,
     ) -> Result<Sample> {
-        cache.truncate(self.depth);
         let (faults, mut step_seconds) = (Linux::default().major_faults(), Vec::new());
         let (started, mut previous) = (Instant::now(), Duration::ZERO);
         for tokens in tokens.chunks(self.step()) {
-            let logits = engine.forward(cache, tokens)?;
+            let logits = engine.forward(&mut cache, tokens)?;
             ensure!(
                 logits[0].is_finite(),
                 "the logits are not finite; `tokscope verify` finds where that starts"
@@ -263,7 +272,7 @@ impl Cell {
             first_token_seconds: step_seconds[..1].into(),
             step_seconds,
             major_faults: Linux::default().major_faults().zip(faults).map(|(now, then)| now - then),
-            conditions: Conditions::default(),
+            ..Sample::default()
         })
     }
 }

@@ -132,6 +132,7 @@ impl Test {
         let file = self.model_filename.rsplit(['/', '\\']).next().unwrap_or_default();
         Some(Row {
             concurrency: None,
+            variant: Default::default(),
             engine: PEER.into(),
             board: board.or(machine.as_deref()).unwrap_or("unknown").into(),
             model: file.into(),

@@ -142,9 +142,8 @@ pub fn measure_own(engine: Engine, cell: &Cell, concurrency: usize) -> Result<Me
     let (model, mut options) = (engine.model().clone(), SessionOptions::default());
     let load = Load { concurrency, prompt_tokens: cell.depth, tokens: cell.tokens };
     let context = cell.depth + cell.tokens;
-    let per_token = crate::models::kv_bytes_per_token(model.config(), cell.method.exact);
     (options.context, options.max_batch) = (Some(context), concurrency);
-    options.cache_bytes = Some(per_token * context.next_multiple_of(64) * concurrency);
+    options.cache_bytes = Some(model.config().cache_bytes(cell.kv_type, context) * concurrency);
     // Nobody reads the text, so a model without a tokenizer can borrow one.
     let borrowed = |_| crate::models::ModelSpec::parse(None)?.locate()?.tokenizer(None);
     let tokenizer = model.tokenizer().or_else(borrowed)?;

@@ -14,19 +14,23 @@ pub mod profile;
 pub mod results;
 mod runner;
 pub mod servers;
+mod speculation;
 pub mod store;
 mod subject;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use tokscope_engine::KvType;
 
 use crate::board::Board;
 use crate::models::ModelSpec;
+use crate::models::draft::{DraftSpec, LOOKUP};
 use cell::Method;
 use load::Load;
 use results::{Phase, Results};
 use runner::Runner;
+use speculation::Text;
 use store::Store;
 use subject::Subject;
 
@@ -38,6 +42,10 @@ pub struct Sweep {
     pub workloads: Vec<(Phase, usize)>,
     pub depths: Vec<usize>,
     loads: Vec<Load>,
+    kv_types: Vec<KvType>,
+    drafts: Vec<DraftSpec>,
+    /// What each draft is tried on.
+    texts: Vec<Text>,
     pub method: Method,
     pub divergence: bool,
     /// Which part to run, from 1, and of how many.
@@ -65,24 +73,56 @@ struct Task<'a> {
     target: &'a Target,
     spec: &'a ModelSpec,
     threads: Option<usize>,
+    kv_type: KvType,
+    work: Work<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Work<'a> {
     phase: Phase,
     tokens: usize,
     depth: usize,
     concurrency: Option<usize>,
+    guessing: Option<(&'a DraftSpec, &'a Text)>,
+}
+
+fn subject_of<'s>(spec: &ModelSpec, subjects: &'s [Subject]) -> &'s Subject {
+    subjects.iter().find(|subject| subject.spec == *spec).expect("each model was located")
+}
+
+fn draft_title(draft: &DraftSpec, subjects: &[Subject]) -> String {
+    draft.0.as_ref().map_or(LOOKUP.into(), |spec| subject_of(spec, subjects).located.title())
 }
 
 impl Task<'_> {
     fn subject<'s>(&self, subjects: &'s [Subject]) -> &'s Subject {
-        subjects.iter().find(|subject| subject.spec == *self.spec).expect("each model was located")
+        subject_of(self.spec, subjects)
     }
 
-    fn id(&self, subject: &Subject, method: Method) -> String {
+    fn draft_model(&self) -> Option<&ModelSpec> {
+        self.work.guessing?.0.0.as_ref()
+    }
+
+    fn id(&self, subjects: &[Subject], method: Method) -> String {
+        let (subject, Work { phase, tokens, depth, concurrency, guessing }) =
+            (self.subject(subjects), self.work);
+        let draft = self.draft_model().map(|spec| &subject_of(spec, subjects).source_id);
         let Target { board, kernels, peer, emulated, .. } = self.target;
         let place =
             (&board.name, board.ssh.as_ref().map(|ssh| ssh.host()), &board.launcher, emulated);
         let model = (&subject.located.name, &subject.quant, &subject.source_id);
-        let work =
-            (self.threads, self.phase, self.tokens, self.depth, self.concurrency, kernels, peer);
+        let work = (
+            self.threads,
+            self.kv_type,
+            phase,
+            tokens,
+            depth,
+            concurrency,
+            draft,
+            guessing.map(|(_, text)| text),
+            kernels,
+            peer,
+        );
         let text = format!(
             "{place:?} {model:?} {work:?} {:?}",
             (method.exact, method.repetitions, method.profile)
@@ -98,10 +138,13 @@ impl Sweep {
         let tasks = self.tasks()?;
         // A model that cannot be had should stop the sweep now, not hours into it.
         let mut subjects = subjects(&tasks)?;
-        subjects.iter_mut().filter(|_| self.divergence).for_each(Subject::measure_divergence);
-        let ids = tasks
-            .iter()
-            .map(|task| (task.id(task.subject(&subjects), self.method), &task.target.board));
+        let is_measured =
+            |it: &&mut Subject| self.divergence && tasks.iter().any(|task| *task.spec == it.spec);
+        subjects
+            .iter_mut()
+            .filter(is_measured)
+            .for_each(|it| it.measure_divergences(&self.kv_types));
+        let ids = tasks.iter().map(|task| (task.id(&subjects, self.method), &task.target.board));
         store.resume(ids, fresh)?;
         let runner =
             Runner { store: &store, subjects: &subjects, method: self.method, total: tasks.len() };
@@ -116,15 +159,27 @@ impl Sweep {
         store.finish()
     }
 
-    /// The phase, tokens, depth and concurrency of each cell of one model and thread count.
-    fn work(&self) -> impl Iterator<Item = (Phase, usize, usize, Option<usize>)> {
-        let alone = self.depths.iter().flat_map(|&depth| {
-            self.workloads.iter().map(move |&(phase, tokens)| (phase, tokens, depth, None))
+    /// The cells of one model, thread count and type of cache.
+    fn work(&self) -> impl Iterator<Item = Work<'_>> {
+        let plain =
+            |phase, tokens, depth| Work { phase, tokens, depth, concurrency: None, guessing: None };
+        let alone = self.depths.iter().flat_map(move |&depth| {
+            self.workloads.iter().map(move |&(phase, tokens)| plain(phase, tokens, depth))
         });
-        let served = self.loads.iter();
-        alone.chain(
-            served.map(|it| (Phase::Decode, it.tokens, it.prompt_tokens, Some(it.concurrency))),
-        )
+        let served = self.loads.iter().map(move |it| Work {
+            concurrency: Some(it.concurrency),
+            ..plain(Phase::Decode, it.tokens, it.prompt_tokens)
+        });
+        let pairs =
+            self.drafts.iter().flat_map(|draft| self.texts.iter().map(move |text| (draft, text)));
+        let guessed = pairs.flat_map(move |pair| {
+            let decodes = self.workloads.iter().filter(|(phase, _)| *phase == Phase::Decode);
+            decodes.map(move |&(phase, tokens)| Work {
+                guessing: Some(pair),
+                ..plain(phase, tokens, 0)
+            })
+        });
+        alone.chain(served).chain(guessed)
     }
 
     /// Those of this shard, board by board.
@@ -142,22 +197,15 @@ impl Sweep {
                 .iter()
                 .flat_map(|spec| threads.clone().map(move |threads| (spec, threads)))
             {
-                for (phase, tokens, depth, concurrency) in self.work() {
+                for (kv_type, work) in
+                    self.kv_types.iter().flat_map(|&it| self.work().map(move |work| (it, work)))
+                {
                     let index = tasks.len();
                     ensure!(
                         index < MOST_CELLS,
                         "the sweep has over {MOST_CELLS} cells; shorten its lists"
                     );
-                    tasks.push(Task {
-                        index,
-                        target,
-                        spec,
-                        threads,
-                        phase,
-                        tokens,
-                        depth,
-                        concurrency,
-                    });
+                    tasks.push(Task { index, target, spec, threads, kv_type, work });
                 }
             }
         }
@@ -169,5 +217,8 @@ impl Sweep {
 }
 
 fn subjects(tasks: &[Task<'_>]) -> Result<Vec<Subject>> {
-    crate::distinct(tasks.iter().map(|task| task.spec)).into_iter().map(Subject::locate).collect()
+    crate::distinct(tasks.iter().flat_map(|task| [Some(task.spec), task.draft_model()]).flatten())
+        .into_iter()
+        .map(Subject::locate)
+        .collect()
 }

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tokscope_engine::KvType;
 
 use super::cell::{Cell, Measurement, Sample};
 use super::llama_bench;
@@ -26,6 +27,10 @@ pub fn find(program: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
+pub fn has_cache(kv_type: KvType) -> bool {
+    matches!(kv_type, KvType::F32 | KvType::F16 | KvType::Q8_0)
+}
+
 /// One sample, after the peer's own warm-up.
 pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
     let (prompt, generated) =
@@ -43,6 +48,9 @@ pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Meas
     for (flag, value) in settings.into_iter().chain((cell.depth > 0).then_some(("-d", cell.depth)))
     {
         command.arg(flag).arg(value.to_string());
+    }
+    if cell.kv_type != KvType::F16 && !cell.method.exact {
+        command.args(["-ctk", "-ctv"].map(|flag| [flag.into(), cell.kv_type.to_string()]).concat());
     }
     let run = || {
         let mut running = process::start(&mut command)

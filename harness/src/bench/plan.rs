@@ -5,17 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use tokscope_engine::Kernels;
+use tokscope_engine::{Kernels, KvType};
 
 use super::cell::Method;
 use super::load::Load;
 use super::results::Phase;
+use super::speculation::Text;
 use super::{MOST_CELLS, Sweep, Target, peer};
 use crate::board::binary::Binary;
 use crate::board::ssh::Ssh;
 use crate::board::{Board, LOCAL};
 use crate::distinct;
 use crate::models::ModelSpec;
+use crate::models::draft::{DraftSpec, LOOKUP};
 use crate::settings::{self, Within};
 
 const WEEK: usize = 7 * 24 * 3600;
@@ -38,6 +40,9 @@ pub struct Plan {
     pub generated_tokens: Vec<Tokens>,
     pub depths: Vec<Tokens>,
     pub concurrency: Vec<Concurrency>,
+    pub kv_types: Vec<KvType>,
+    pub drafts: Vec<String>,
+    pub draft_texts: Vec<PathBuf>,
     pub repetitions: Option<Repetitions>,
     pub time_limit_seconds: Option<TimeLimit>,
     pub cooling_seconds: Option<Within<0, WEEK>>,
@@ -84,6 +89,8 @@ impl Plan {
             }
         };
         plan.models.iter_mut().for_each(beside_plan);
+        plan.drafts.iter_mut().filter(|name| *name != LOOKUP).for_each(beside_plan);
+        plan.draft_texts.iter_mut().for_each(|text| *text = folder.join(&text));
         for board in &mut plan.boards {
             board.models.iter_mut().for_each(beside_plan);
             board.binary = board.binary.take().map(|binary| folder.join(binary));
@@ -128,6 +135,19 @@ impl Plan {
             "a load on a server needs tokens to generate; raise -n"
         );
 
+        ensure!(
+            self.drafts.is_empty() || workloads.iter().any(|(phase, _)| *phase == Phase::Decode),
+            "a draft needs tokens to generate; raise -n"
+        );
+        ensure!(
+            self.draft_texts.is_empty() || !self.drafts.is_empty(),
+            "texts are only for drafts; name one, such as `{LOOKUP}`"
+        );
+        let chosen =
+            self.kv_types.iter().copied().map(Some).chain(self.kv_types.is_empty().then_some(None));
+        let kv_types =
+            distinct(chosen).into_iter().map(|chosen| crate::kv_type(chosen, self.exact));
+
         let candidates = Binary::candidates(binaries)?;
         let this_machine = [PlannedBoard::default()];
         let boards = if self.boards.is_empty() { &this_machine } else { &self.boards[..] };
@@ -143,6 +163,12 @@ impl Plan {
                 .collect::<Result<_>>()?,
             workloads,
             loads,
+            kv_types: kv_types.collect::<Result<_>>()?,
+            drafts: distinct(&self.drafts)
+                .into_iter()
+                .map(|name| DraftSpec::parse(name))
+                .collect::<Result<_>>()?,
+            texts: Text::all(&self.draft_texts)?,
             depths: numbers(&self.depths, 0),
             method: Method {
                 exact: self.exact,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::cell::memory_needed;
-use super::{Sweep, Target, subjects};
+use super::{Sweep, Target, draft_title, subjects};
 use crate::board::binary;
 use crate::console;
 use crate::report::table::Table;
@@ -16,8 +16,8 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
     let tasks = sweep.tasks()?;
     let subjects = subjects(&tasks)?;
     let header = [
-        "board", "model", "quant", "threads", "phase", "tokens", "depth", "at once", "needs",
-        "fits",
+        "board", "model", "quant", "threads", "phase", "tokens", "depth", "at once", "cache",
+        "draft", "needs", "fits",
     ];
     let (mut table, mut too_large) = (Table::new(header), 0);
     for tasks in tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
@@ -30,8 +30,9 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
             let subject = task.subject(&subjects);
             let needed = memory_needed(
                 &subject.located.model,
-                (task.depth + task.tokens) * task.concurrency.unwrap_or(1),
-                sweep.method.exact,
+                task.kv_type,
+                task.work.depth + task.work.tokens,
+                task.work.concurrency.unwrap_or(1),
             );
             let fits = match memory {
                 None => "unknown".into(),
@@ -46,10 +47,17 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
                 subject.located.name.clone(),
                 subject.quant.clone(),
                 task.threads.map_or("all".into(), |threads| threads.to_string()),
-                task.phase.to_string(),
-                task.tokens.to_string(),
-                task.depth.to_string(),
-                task.concurrency.map(|count| count.to_string()).unwrap_or_default(),
+                task.work.phase.to_string(),
+                task.work.tokens.to_string(),
+                task.work.depth.to_string(),
+                task.work.concurrency.map(|count| count.to_string()).unwrap_or_default(),
+                if sweep.kv_types.len() > 1 { task.kv_type.to_string() } else { String::new() },
+                task.work
+                    .guessing
+                    .map(|(draft, text)| {
+                        format!("{}: {}", draft_title(draft, &subjects), text.name)
+                    })
+                    .unwrap_or_default(),
                 console::size(needed),
                 fits,
             ]);

@@ -17,11 +17,15 @@ pub struct Operation {
 fn operation_ending_at(point: Point) -> &'static str {
     use Point::*;
     match point {
-        AttnNorm | FfnNorm | FinalNorm => "norms",
+        _ if point.is_norm() => "norms",
         Q | K | V => "q, k, v",
         QRope | KRope => "rope",
         ResidMid | ResidPost => "residual sums",
         FfnGate | FfnUp => "ffn_gate, ffn_up",
+        SsmIn | SsmGate => "ssm_in, ssm_gate",
+        SsmDtLow | SsmB | SsmC => "ssm_dt_low, ssm_b, ssm_c",
+        Router | Experts | ExpertWeights => "routing",
+        ExpertGate | ExpertUp => "expert_gate, expert_up",
         other => other.name(),
     }
 }
@@ -35,7 +39,7 @@ pub fn measure(
 ) -> Result<Vec<Operation>> {
     let (mut by_point, mut last) = (Vec::<(Point, f64)>::new(), Instant::now());
     for call in tokens.chunks(step) {
-        let mut chunks = call.chunks(Engine::PREFILL_CHUNK).peekable();
+        let mut chunks = call.chunks(engine.prefill_chunk()).peekable();
         while let Some(chunk) = chunks.next() {
             let logits = if chunks.peek().is_some() { Logits::None } else { Logits::Last };
             engine.step_with_hooks(&mut [Feed::new(cache, chunk).logits(logits)], |hook, _| {

@@ -91,11 +91,24 @@ pub struct Row {
     /// Requests at once, to a server. `depth` is then each one's prompt, and the speed is their total.
     #[serde(default)]
     pub concurrency: Option<usize>,
+    #[serde(flatten)]
+    pub variant: Variant,
     pub status: String,
     #[serde(flatten)]
     pub figures: Figures,
     #[serde(flatten)]
     pub origin: Origin,
+}
+
+/// The settings that most rows leave alone.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Variant {
+    pub kv_type: Option<String>,
+    /// `lookup` or a model, in a row of speculative decoding. `tokens` is then the most to generate.
+    pub draft: Option<String>,
+    /// What that row answered.
+    pub text: Option<String>,
 }
 
 /// What was measured.
@@ -130,6 +143,14 @@ pub struct Figures {
     pub ratio: Option<f64>,
     pub ratio_low: Option<f64>,
     pub ratio_high: Option<f64>,
+    /// With a draft: the speed without it, the ratio of the two with its interval, the share of
+    /// guesses that were right, and the share of tokens that were guessed.
+    pub plain_tok_s: Option<f64>,
+    pub speedup: Option<f64>,
+    pub speedup_low: Option<f64>,
+    pub speedup_high: Option<f64>,
+    pub acceptance: Option<f64>,
+    pub guessed_share: Option<f64>,
     /// Which build of the peer this was.
     pub build: Option<String>,
     pub conditions: Vec<Conditions>,
@@ -147,6 +168,7 @@ pub struct Origin {
     pub binary_hash: Option<String>,
     pub model_hash: Option<String>,
     pub parameters: Option<usize>,
+    pub kv_bytes_per_token: Option<usize>,
     pub kl_mean: Option<f64>,
     pub kl_mean_error: Option<f64>,
     /// A hash of the board's name, the model's contents and every setting.
@@ -203,6 +225,24 @@ impl Figures {
             profile: found.profile.clone(),
             ..Self::of_speeds(found.speeds())
         }
+        .with_guesses(samples)
+    }
+
+    fn with_guesses(self, samples: &[Sample]) -> Self {
+        let pairs = || samples.iter().filter_map(|sample| Some((sample, sample.guesses?)));
+        let speedups: Vec<_> = pairs().map(|(sample, it)| sample.tok_s / it.plain_tok_s).collect();
+        let (speedup_low, speedup_high) = median_interval(&speedups, CONFIDENCE).unzip();
+        let accepted: usize = pairs().map(|(_, it)| it.accepted).sum();
+        let share_of = |total: usize| (total > 0).then(|| accepted as f64 / total as f64);
+        Self {
+            plain_tok_s: median(&Vec::from_iter(pairs().map(|(_, it)| it.plain_tok_s))),
+            speedup: median(&speedups),
+            speedup_low,
+            speedup_high,
+            acceptance: share_of(pairs().map(|(_, it)| it.drafted).sum()),
+            guessed_share: share_of(pairs().map(|(sample, _)| sample.tokens).sum()),
+            ..self
+        }
     }
 
     /// The two engines' samples were taken in pairs.
@@ -234,12 +274,26 @@ impl Row {
         };
         let quant = if quant.is_empty() { String::new() } else { format!(":{quant}") };
         let threads = if *threads == 0 { String::new() } else { format!("-t {threads} ") };
-        let work = match self.concurrency {
-            Some(count) => format!("-p {depth} -c {count}"),
-            None => format!("-d {depth}, {phase}"),
+        let work = match (self.concurrency, &self.variant) {
+            (Some(count), _) => format!("-p {depth} -c {count}"),
+            (_, Variant { draft: Some(draft), text: Some(text), .. }) => {
+                format!("--draft {draft}, {text}")
+            }
+            _ => format!("-d {depth}, {phase}"),
         };
-        let cell = format!("{board}, {engine}, {model}{quant}, {threads}{work}");
+        let cache = self.unusual_cache().map(|it| format!("--kv-type {it} ")).unwrap_or_default();
+        let cell = format!("{board}, {engine}, {model}{quant}, {threads}{cache}{work}");
         crate::console::printable(&format!("[{done}/{total}] {cell}: {outcome}"))
+    }
+
+    /// Neither a load on a server nor speculative decoding.
+    pub fn is_plain(&self) -> bool {
+        self.concurrency.is_none() && self.variant.draft.is_none()
+    }
+
+    /// Its type of KV cache, if that had to be asked for.
+    pub fn unusual_cache(&self) -> Option<&str> {
+        self.variant.kv_type.as_deref().filter(|name| *name != "f16" && !self.exact)
     }
 
     pub fn is_ok(&self) -> bool {

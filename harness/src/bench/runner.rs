@@ -4,12 +4,14 @@ use anyhow::{Result, anyhow};
 use tokscope_engine::measure::Ceilings;
 
 use super::cell::{Cell, Method};
-use super::results::{Figures, OURS, Origin, PEER, Row};
+use super::results::{Figures, OURS, Origin, PEER, Row, Variant};
+use super::speculation::Guessing;
 use super::store::Store;
 use super::subject::Subject;
-use super::{Task, contest, limit};
+use super::{Task, Work, contest, draft_title, limit, peer, subject_of};
 use crate::board::Link;
 use crate::board::machine::Machine;
+use crate::models::draft::LOOKUP;
 use crate::worker::Request;
 use crate::{console, models};
 
@@ -40,7 +42,7 @@ impl Runner<'_> {
         for tasks in tasks.chunk_by(|a, b| a.spec == b.spec) {
             let (subject, mut delivered) = (tasks[0].subject(self.subjects), None);
             for task in tasks {
-                let id = task.id(subject, self.method);
+                let id = task.id(self.subjects, self.method);
                 if self.store.has(&id) {
                     continue;
                 }
@@ -74,7 +76,8 @@ impl Runner<'_> {
         id: &str,
         machine: Option<&Machine>,
     ) -> Row {
-        let (kl_mean, kl_mean_error) = subject.divergence.unzip();
+        let (kl_mean, kl_mean_error) = subject.divergences.get(&task.kv_type).copied().unzip();
+        let Work { phase, tokens, depth, concurrency, guessing } = task.work;
         let kernels = task.target.kernels.as_ref().or(machine.map(|machine| &machine.kernels));
         Row {
             engine: OURS.into(),
@@ -84,10 +87,15 @@ impl Runner<'_> {
             kernels: kernels.map(|name| name.to_lowercase()).unwrap_or_default(),
             exact: self.method.exact,
             threads: task.threads.or(machine.map(|machine| machine.cores)).unwrap_or(0),
-            phase: task.phase,
-            tokens: task.tokens,
-            depth: task.depth,
-            concurrency: task.concurrency,
+            phase,
+            tokens,
+            depth,
+            concurrency,
+            variant: Variant {
+                kv_type: Some(task.kv_type.to_string()),
+                draft: guessing.map(|(draft, _)| draft_title(draft, self.subjects)),
+                text: guessing.map(|(_, text)| text.name.clone()),
+            },
             status: String::new(),
             figures: Figures::default(),
             origin: Origin {
@@ -98,6 +106,9 @@ impl Runner<'_> {
                 binary_hash: machine.map(|machine| machine.binary_hash.clone()),
                 model_hash: Some(subject.hash.clone()),
                 parameters: Some(models::parameters(&subject.located.model)),
+                kv_bytes_per_token: Some(
+                    subject.located.model.config().kv_bytes_per_token(task.kv_type),
+                ),
                 kl_mean,
                 kl_mean_error,
                 cell_id: Some(id.into()),
@@ -114,11 +125,25 @@ impl Runner<'_> {
         row: Row,
     ) -> Result<Vec<Row>> {
         let (located, is_remote) = (&subject.located, task.target.board.ssh.is_some());
-        let model =
-            if is_remote { subject.parcel()?.entry.clone() } else { located.argument().into() };
+        let path_of = |it: &Subject| {
+            anyhow::Ok(if is_remote {
+                it.parcel()?.entry.clone()
+            } else {
+                it.located.argument().into()
+            })
+        };
+        let draft = match task.draft_model().map(|spec| subject_of(spec, self.subjects)) {
+            None => LOOKUP.into(),
+            Some(draft) => match deliver(link, task, draft) {
+                Ok(()) => path_of(draft)?.to_string_lossy().into_owned(),
+                Err(cause) => return Ok(vec![row.with_outcome(Err(cause))]),
+            },
+        };
         let Row { threads, phase, tokens, depth, concurrency, .. } = row;
         let cell = Cell {
-            model,
+            model: path_of(subject)?,
+            kv_type: task.kv_type,
+            guessing: task.work.guessing.map(|(_, text)| Guessing { draft, text: text.clone() }),
             kernels: row.kernels.clone(),
             threads,
             phase,
@@ -128,8 +153,9 @@ impl Runner<'_> {
             method: self.method,
             check: true,
         };
-        let peer = task.target.peer.as_ref().filter(|_| concurrency.is_none());
-        let ceilings = concurrency.is_none().then(|| self.ceilings(link, &row)).flatten();
+        let peer =
+            task.target.peer.as_ref().filter(|_| row.is_plain() && peer::has_cache(task.kv_type));
+        let ceilings = row.is_plain().then(|| self.ceilings(link, &row)).flatten();
         let limit = ceilings.map(|ceilings| limit::of(&located.model, &cell, &ceilings));
         let drops = link.drops.get();
         let mut rows = match peer.filter(|_| located.model.folder().is_none()) {
@@ -137,8 +163,10 @@ impl Runner<'_> {
                 let file = if is_remote { cell.model.clone() } else { located.path_on_disk()? };
                 let contest = contest::run(link, &cell, peer, &file);
                 let kernels = format!("-fa {}", u8::from(contest.flash_attention));
-                let theirs = Row { engine: PEER.into(), kernels, exact: false, ..row.clone() }
-                    .with_outcome(contest.theirs);
+                let variant = if row.exact { Variant::default() } else { row.variant.clone() };
+                let theirs =
+                    Row { engine: PEER.into(), kernels, exact: false, variant, ..row.clone() }
+                        .with_outcome(contest.theirs);
                 let mut ours = row.with_outcome(contest.ours);
                 ours.figures.compare_with(&theirs.figures);
                 vec![ours, theirs]

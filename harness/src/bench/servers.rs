@@ -77,6 +77,7 @@ fn contact(api: &Api, names: &[String]) -> Result<Vec<Served>> {
             quant: quant.into(),
             kernels: String::new(),
             exact: false,
+            variant: Default::default(),
             threads: 0,
             phase: Phase::Decode,
             tokens: 0,

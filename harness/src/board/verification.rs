@@ -22,6 +22,7 @@ pub struct Verification {
     pub threads: Option<usize>,
     pub kernels: Option<String>,
     pub exact: bool,
+    pub kv_type: tokscope_engine::KvType,
     pub pages: bool,
 }
 
@@ -31,7 +32,8 @@ impl Verification {
         let precision = self.precision.parse().map_err(anyhow::Error::msg)?;
         let mut trace = Trace::open(&self.reference)?.with_precision(precision);
         trace.name = "the reference".into();
-        let options = crate::engine_options(self.threads, self.kernels.as_deref(), self.exact)?;
+        let mut options = crate::engine_options(self.threads, self.kernels.as_deref(), self.exact)?;
+        options.kv_type = self.kv_type;
         let mut verifier = Verifier::new(&model).options(options);
         if let Some(base) = &base {
             verifier = verifier.base(base);

@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use tokscope_engine::KvType;
 
 use super::Outcome;
 use super::options::Arithmetic;
@@ -32,6 +33,15 @@ pub struct Arguments {
     /// Tokens already in the cache [default: 0]
     #[arg(short, long = "depth", value_name = "N", value_delimiter = ',')]
     depths: Vec<Tokens>,
+    /// Types of KV cache: f32, f16, q8_0, tq1 to tq4, tq1-ip to tq4-ip [default: f16]
+    #[arg(long = "kv-type", value_name = "f16,tq4", value_delimiter = ',')]
+    kv_types: Vec<KvType>,
+    /// Also decode real text speculatively, with look-up or a draft model; repeat it for more
+    #[arg(long = "draft", value_name = "lookup|MODEL")]
+    drafts: Vec<String>,
+    /// A message for the drafts to be tried on; repeat it for more [default: two built-in tasks]
+    #[arg(long = "draft-text", value_name = "FILE")]
+    draft_texts: Vec<PathBuf>,
     /// Also load the server with this many requests at once, each of -p and -n tokens
     #[arg(short, long, value_name = "1,8", value_delimiter = ',')]
     concurrency: Vec<Concurrency>,
@@ -39,6 +49,7 @@ pub struct Arguments {
     /// TOKSCOPE_API_KEY holds its key
     #[arg(long = "url", value_name = "URL", conflicts_with_all = [
         "quants", "threads", "depths", "boards", "binaries", "plan", "shard", "dry_run", "peer", "profile", "kernels", "exact",
+        "kv_types", "drafts", "draft_texts",
     ])]
     urls: Vec<String>,
     /// Samples of each measurement [default: 5]
@@ -133,6 +144,9 @@ impl Arguments {
         overrule(&mut plan.generated_tokens, &self.generated_tokens);
         overrule(&mut plan.depths, &self.depths);
         overrule(&mut plan.concurrency, &self.concurrency);
+        overrule(&mut plan.kv_types, &self.kv_types);
+        overrule(&mut plan.drafts, &self.drafts);
+        overrule(&mut plan.draft_texts, &self.draft_texts);
         plan.repetitions = self.repetitions.or(plan.repetitions);
         plan.time_limit_seconds = self.time_limit.or(plan.time_limit_seconds);
         plan.kl = self.no_kl.then_some(false).or(plan.kl);

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tokscope_engine::Bytes;
+use tokscope_engine::{Bytes, Engine, KvType};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
@@ -14,7 +14,8 @@ use crate::report::table::Table;
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// The model to compare with [default: the one that MODEL:QUANT is made from]
+    /// The model to compare with [default: the one that MODEL:QUANT is made from, or with
+    /// --kv-type the model itself]. Its KV cache is never compressed
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
     /// UTF-8 text to predict [default: a built-in sample of about 1,100 tokens]
@@ -44,9 +45,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let model = arguments.model.locate()?;
     let base = match &arguments.base {
         Some(base) => ModelSpec::parse(Some(base))?.locate()?,
-        None => *model
-            .base
-            .clone()
+        None => (model.base.as_deref().cloned())
+            .or_else(|| arguments.compute.kv_type.map(|_| model.clone()))
             .context("there is nothing to compare with; name the original model with --base")?,
     };
     let [ours, theirs] = [&model, &base].map(|located| located.model.config());
@@ -76,15 +76,20 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     tokens.truncate(arguments.chunks.unwrap_or(usize::MAX).saturating_mul(context));
 
-    let engines =
-        [&mut arguments.compute.engine(&model.model)?, &mut arguments.compute.engine(&base.model)?];
+    let mut base_options = arguments.compute.options()?;
+    base_options.kv_type = KvType::default();
+    let engines = [
+        &mut arguments.compute.engine(&model.model)?,
+        &mut Engine::new(&base.model, &base_options)?,
+    ];
     let evaluation = eval::evaluate(engines, &tokens, first, context)?;
     if arguments.json {
         console::print_json(&evaluation)?;
     } else {
         let heading = format!(
-            "{} against {}\n{} tokens scored, in windows of {context}",
+            "{}{} against {}\n{} tokens scored, in windows of {context}",
             model.title(),
+            arguments.compute.kv_type.map(|it| format!(" with a {it} cache")).unwrap_or_default(),
             base.title(),
             evaluation.tokens
         );

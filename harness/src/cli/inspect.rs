@@ -1,8 +1,8 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde_json::json;
-use tokscope_engine::{Model, Tensor};
+use tokscope_engine::{KvType, Model, Tensor};
 
 use super::Outcome;
 use super::options::ModelChoice;
@@ -13,7 +13,7 @@ use crate::report::table::Table;
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// List the tensors of every layer, not only the first
+    /// List every tensor, not only the first of each kind
     #[arg(long)]
     all: bool,
     /// Print one JSON object, with every tensor
@@ -44,15 +44,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let located = arguments.model.locate()?;
     let (model, config) = (&located.model, located.model.config());
     let total = share_of(model.tensors());
-    let of_type = |tensor: &Tensor| {
-        (
-            tensor.dtype().to_string(),
-            share_of(model.tensors().filter(|other| other.dtype() == tensor.dtype())),
-        )
+    let of_type = |dtype| {
+        (format!("{dtype}"), share_of(model.tensors().filter(|tensor| tensor.dtype() == dtype)))
     };
-    let types: BTreeMap<_, _> = model.tensors().map(of_type).collect();
-    let per_token = crate::models::kv_bytes_per_token(config, false);
-    let full = total.bytes.saturating_add(per_token.saturating_mul(config.context_length));
+    let types: BTreeMap<_, _> =
+        crate::distinct(model.tensors().map(Tensor::dtype)).into_iter().map(of_type).collect();
+    let (per_token, state) = (config.kv_bytes_per_token(KvType::default()), config.state_bytes());
+    let full =
+        (total.bytes + state).saturating_add(per_token.saturating_mul(config.context_length));
     if arguments.json {
         let describe = |tensor: &Tensor| json!({"name": tensor.name(), "type": tensor.dtype().to_string(), "shape": shape(tensor), "bytes": tensor.size_bytes()});
         console::print_json(&json!({
@@ -62,7 +61,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             "config": settings(model)?,
             "stop_tokens": model.stop_tokens(),
             "parameters": total.parameters,
-            "memory": {"weights_bytes": total.bytes, "kv_bytes_per_token": per_token, "full_context_bytes": full},
+            "memory": {"weights_bytes": total.bytes, "kv_bytes_per_token": per_token, "state_bytes": state, "full_context_bytes": full},
             "types": types,
             "tensors": model.tensors().map(describe).collect::<Vec<_>>(),
         }))?;
@@ -80,16 +79,22 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             format!("{:.1}%", 100.0 * bytes as f64 / total.bytes as f64),
         ]);
     }
-    let in_later_layer = |tensor: &Tensor| {
-        tensor.name().split('.').any(|part| part.parse::<usize>().is_ok_and(|layer| layer > 0))
-    };
+    let (hooks, mut points) = (config.hooks(), BTreeSet::new());
+    let firsts = hooks
+        .into_iter()
+        .filter(|&hook| model.weight(hook).is_some() && points.insert(hook.point()));
+    let firsts: BTreeSet<_> = firsts
+        .flat_map(|hook| [model.weight(hook), model.bias(hook)])
+        .flatten()
+        .map(Tensor::name)
+        .collect();
     let mut by_tensor = Table::new([
-        if arguments.all { "tensor" } else { "tensor (--all lists every layer)" },
+        if arguments.all { "tensor" } else { "tensor (--all lists every one)" },
         "type",
         "shape",
         "size",
     ]);
-    for tensor in model.tensors().filter(|tensor| arguments.all || !in_later_layer(tensor)) {
+    for tensor in model.tensors().filter(|tensor| arguments.all || firsts.contains(tensor.name())) {
         by_tensor.push([
             tensor.name().into(),
             tensor.dtype().to_string(),
@@ -99,10 +104,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     let tables = [by_setting, by_type, by_tensor].map(|table| table.to_terminal()).join("\n\n");
     console::print_line(format_args!(
-        "{}: {} parameters\n\n{tables}\n\nMemory needed: {} of weights and {} for each token of context; {} at all {} tokens.",
+        "{}: {} parameters\n\n{tables}\n\nMemory needed: {} of weights{} and {} for each token of context; {} at all {} tokens.",
         located.title(),
         indicatif::HumanCount(total.parameters as u64),
         size(total.bytes),
+        if state > 0 { format!(", {} of state", size(state)) } else { String::new() },
         size(per_token),
         size(full),
         config.context_length

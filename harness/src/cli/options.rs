@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use tokscope_engine::{Engine, EngineOptions, Model};
+use tokscope_engine::{Engine, EngineOptions, KvType, Model, SessionOptions};
 
 use super::Outcome;
+use crate::models::draft::DraftSpec;
 use crate::models::{Located, ModelSpec};
 use crate::report::verdict::Rendered;
 use crate::trace::foreign::Known;
@@ -59,11 +60,18 @@ pub struct Compute {
     pub threads: Option<usize>,
     #[command(flatten)]
     pub arithmetic: Arithmetic,
+    /// How keys and values are stored: f32, f16, q8_0, or TurboQuant's tq1 to tq4 and tq1-ip to tq4-ip
+    /// [default: f16]
+    #[arg(long, value_name = "TYPE")]
+    pub kv_type: Option<KvType>,
 }
 
 impl Compute {
     pub fn options(&self) -> Result<EngineOptions> {
-        engine_options(self.threads, self.arithmetic.kernels.as_deref(), self.arithmetic.exact)
+        let Arithmetic { kernels, exact } = &self.arithmetic;
+        let mut options = engine_options(self.threads, kernels.as_deref(), *exact)?;
+        options.kv_type = crate::kv_type(self.kv_type, *exact)?;
+        Ok(options)
     }
 
     /// A mistake here should not wait for a download.
@@ -75,6 +83,26 @@ impl Compute {
         let engine = Engine::new(model, &self.options()?)?;
         engine.warnings().iter().for_each(console::warn);
         Ok(engine)
+    }
+}
+
+#[derive(Args)]
+pub struct DraftChoice {
+    /// Decode speculatively, with the same output: `lookup` guesses from the text so far, and any
+    /// other value names a smaller model of the same family
+    #[arg(long, value_name = "lookup|MODEL")]
+    draft: Option<String>,
+    /// Always guess this many tokens [default: as many as pay]
+    #[arg(long, value_name = "N", requires = "draft", value_parser = within(1..=64))]
+    draft_tokens: Option<usize>,
+}
+
+impl DraftChoice {
+    pub fn apply(&self, options: &mut SessionOptions) -> Result<()> {
+        options.draft =
+            self.draft.as_deref().map(|name| DraftSpec::parse(name)?.open()).transpose()?;
+        options.draft_tokens = self.draft_tokens;
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@ use axum::http::HeaderValue;
 use tokscope_engine::{Model, Session, SessionOptions};
 
 use super::Outcome;
-use super::options::{Compute, ContextChoice, ModelChoice, within};
+use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, within};
 use super::template::TextChoice;
 use crate::sensors::linux::Linux;
 use crate::serve::{self, Server, Settings};
@@ -38,6 +38,8 @@ pub struct Arguments {
     text: TextChoice,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    draft: DraftChoice,
     #[command(flatten, next_help_heading = "Limits")]
     context: ContextChoice,
     /// The most memory for the KV cache [default: half of what is free beside the weights, and no
@@ -53,9 +55,10 @@ pub struct Arguments {
     /// The largest request body; more gets 413
     #[arg(long, value_name = "KIB", value_parser = within(1..=1 << 20), default_value_t = serve::USUAL_BODY_BYTES >> 10)]
     max_body: usize,
-    /// The most prompt tokens in one step. Fewer keep running streams smoother
-    #[arg(long, value_name = "N", value_parser = within(1..=1 << 16), default_value_t = SessionOptions::default().step_tokens)]
-    step_tokens: usize,
+    /// The most prompt tokens in one step. Fewer keep running streams smoother [default: 128, or up
+    /// to 512 with experts]
+    #[arg(long, value_name = "N", value_parser = within(1..=1 << 16))]
+    step_tokens: Option<usize>,
 }
 
 fn origin(text: &str) -> Result<HeaderValue, &'static str> {
@@ -67,13 +70,13 @@ fn origin(text: &str) -> Result<HeaderValue, &'static str> {
 }
 
 impl Arguments {
-    fn cache_bytes(&self, model: &Model, context: usize) -> usize {
+    fn cache_bytes(&self, model: &Model, context: usize) -> Result<usize> {
         let free = Linux::default().available_memory();
         let share = free.map(|free| free.saturating_sub(models::weight_bytes(model)) / 2);
-        let per_token = models::kv_bytes_per_token(model.config(), self.compute.arithmetic.exact);
-        let usable = per_token.saturating_mul(context.next_multiple_of(64) * self.max_batch);
+        let one = model.config().cache_bytes(self.compute.options()?.kv_type, context);
+        let usable = one.saturating_mul(self.max_batch);
         let usual = share.unwrap_or(USUAL_CACHE_BYTES).max(LEAST_CACHE_BYTES).min(usable);
-        self.kv_memory.map_or(usual, |mib| mib << 20)
+        Ok(self.kv_memory.map_or(usual, |mib| mib << 20))
     }
 }
 
@@ -97,7 +100,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let (context, mut options) = (arguments.context.of(&located.model), SessionOptions::default());
     (options.context, options.max_batch, options.step_tokens) =
         (Some(context), *max_batch, arguments.step_tokens);
-    options.cache_bytes = Some(arguments.cache_bytes(&located.model, context));
+    options.cache_bytes = Some(arguments.cache_bytes(&located.model, context)?);
+    arguments.draft.apply(&mut options)?;
     let session =
         Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &options)?;
     if session.context() < context {
@@ -125,8 +129,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         console::printable(&settings.name),
         session.context(),
         (usage.page_limit * usage.page_bytes).div_ceil(1 << 20),
-        engine.kernels().name(),
-        engine.threads()
+        engine.options().kernels.name(),
+        engine.options().threads
     );
     let server = Server::new(session, tokenizer, template, settings)?;
     server.run(listener, || {

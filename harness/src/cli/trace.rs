@@ -71,7 +71,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     for (key, value) in [
         ("producer", "tokscope"),
         ("producer_version", env!("CARGO_PKG_VERSION")),
-        ("kernels", engine.kernels().name()),
+        ("kernels", engine.options().kernels.name()),
+        (crate::trace::KV_TYPE_KEY, &engine.options().kv_type.to_string()),
         ("model", &located.title()),
         ("config", &serde_json::to_string(config)?),
         (weights_id::VALUES_KEY, &weights_id::of_values(model)),

@@ -138,6 +138,7 @@ impl Arguments {
             threads: self.compute.threads,
             kernels: self.compute.arithmetic.kernels.clone(),
             exact: self.compute.arithmetic.exact,
+            kv_type: crate::kv_type(self.compute.kv_type, self.compute.arithmetic.exact)?,
             pages: self.output.wants_pages(),
         };
         self.output.deliver_rendered(&link.ask(&worker::Request::Verify(verification))?)

@@ -1,6 +1,7 @@
 //! Turns what the user wrote after `-m` into a model.
 
 pub mod derived;
+pub mod draft;
 pub mod hub;
 mod pickle;
 pub mod selection;
@@ -8,7 +9,7 @@ pub mod selection;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use tokscope_engine::{Config, Model, Point, Quant, Tokenizer};
+use tokscope_engine::{Model, Quant, Tokenizer};
 
 use crate::trace::Trace;
 use crate::{console, storage};
@@ -247,11 +248,6 @@ pub fn parameters(model: &Model) -> usize {
 
 pub fn weight_bytes(model: &Model) -> usize {
     model.tensors().map(|tensor| tensor.size_bytes()).sum()
-}
-
-/// The cache holds f16, or f32 in exact mode.
-pub fn kv_bytes_per_token(config: &Config, exact: bool) -> usize {
-    2 * config.layers * config.width(Point::K) * size_of::<half::f16>() * if exact { 2 } else { 1 }
 }
 
 pub fn write_gguf(model: &Model, quant: Quant, path: &Path) -> Result<()> {

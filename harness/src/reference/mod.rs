@@ -19,11 +19,13 @@ macro_rules! embedded {
 
 static SCRIPTS: &[(&str, &str)] = &embedded![
     "dump.py",
+    "gguf_blocks.py",
     "gguf_model.py",
     "gguf_settings.py",
     "gguf_tokenizer.py",
     "loading.py",
     "problems.py",
+    "recorder.py",
     "recording.py",
     "trace_file.py",
     "unpickle.py"

@@ -21,19 +21,25 @@ pub fn grouped<T: Clone, K: PartialEq>(items: &[T], key: impl Fn(&T) -> K) -> Ve
         .collect()
 }
 
-/// Emulated and failed rows, and loads on a server, are in none.
+/// Emulated and failed rows, loads on a server and speculative rows are in none.
 pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
     let measured: Vec<_> =
-        rows.iter().filter(|row| row.speed().is_some() && row.concurrency.is_none()).collect();
+        rows.iter().filter(|row| row.speed().is_some() && row.is_plain()).collect();
     let groups = grouped(&measured, |&row| {
         let kernels = (row.engine == OURS).then_some((&row.kernels, row.exact));
-        (&row.board, &row.model, &row.quant, &row.engine, kernels)
+        (&row.board, &row.model, &row.quant, &row.engine, kernels, row.unusual_cache())
     });
     groups.into_iter().map(Configuration).collect()
 }
 
 pub fn kernels(row: &Row) -> String {
     row.kernels.clone() + if row.exact { ", exact" } else { "" }
+}
+
+/// The weights' type, and the cache's if it is not the usual one.
+pub fn types(row: &Row) -> String {
+    row.unusual_cache()
+        .map_or_else(|| row.quant.clone(), |cache| format!("{}, {cache} cache", row.quant))
 }
 
 /// One of our rows' kernels, if its board also ran others.

@@ -1,7 +1,9 @@
 //! Which plots a sweep gets, and what each shows.
 
 use super::charts::{Bar, Chart, Panel, Point, Series};
-use super::configurations::{Configuration, configurations, fastest, grouped, kernels_if_several};
+use super::configurations::{
+    Configuration, configurations, fastest, grouped, kernels_if_several, types,
+};
 use super::plot::GREY;
 use crate::bench::results::{OURS, Phase, Row};
 use crate::distinct;
@@ -10,8 +12,7 @@ const UNIT: &str = "tokens a second (median and interval)";
 
 /// Every plot's file name without its ending, and the plot unless it has nothing to compare.
 pub fn charts(rows: &[Row]) -> Vec<(String, Option<Chart>)> {
-    let plots =
-        Plots { all: configurations(rows), quants: distinct(rows.iter().map(|row| &row.quant)) };
+    let plots = Plots { all: configurations(rows), quants: distinct(rows.iter().map(types)) };
     let mut charts = vec![("load".into(), by_concurrency(rows))];
     for phase in [Phase::Decode, Phase::Prefill] {
         charts.extend([
@@ -37,7 +38,7 @@ fn by_concurrency(rows: &[Row]) -> Option<Chart> {
     };
     let name = |row: &&Row| match row.threads {
         0 => format!("{} {}", row.engine, row.quant),
-        _ => format!("{}, {}", row.quant, threads(row)),
+        _ => format!("{}, {}", types(row), threads(row)),
     };
     let names = distinct(loaded.iter().map(name));
     let series = |mut rows: Vec<&Row>| {
@@ -74,7 +75,7 @@ fn of_panels(
 
 struct Plots<'a> {
     all: Vec<Configuration<'a>>,
-    quants: Vec<&'a String>,
+    quants: Vec<String>,
 }
 
 fn threads(row: &Row) -> String {
@@ -88,16 +89,16 @@ fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
 impl<'a> Plots<'a> {
     fn name(&self, row: &Row) -> String {
         if row.engine != OURS {
-            return format!("{} {}", row.engine, row.quant);
+            return format!("{} {}", row.engine, types(row));
         }
         match kernels_if_several(&self.all, row) {
-            Some(kernels) => format!("{} {kernels}", row.quant),
-            None => row.quant.clone(),
+            Some(kernels) => format!("{} {kernels}", types(row)),
+            None => types(row),
         }
     }
 
     fn colour(&self, row: &Row) -> usize {
-        self.quants.iter().position(|quant| **quant == row.quant).unwrap_or(0) % GREY
+        self.quants.iter().position(|quant| *quant == types(row)).unwrap_or(0) % GREY
     }
 
     fn bars(

@@ -2,7 +2,7 @@
 
 use super::configurations::{
     ACCEPTABLE_KL, Configuration, USABLE_TOK_S, configurations, kernels, kernels_if_several,
-    recommendations,
+    recommendations, types,
 };
 use super::table::Table;
 use crate::bench::limit::Resource;
@@ -34,13 +34,15 @@ fn section(title: &'static str, note: impl Into<String>, table: Table) -> Sectio
 /// Those that have anything to show.
 pub fn sections(results: &Results) -> Vec<Section> {
     let (rows, configurations) = (&results.rows, configurations(&results.rows));
-    let (loaded, alone): (Vec<_>, Vec<_>) =
-        rows.iter().cloned().partition(|row| row.concurrency.is_some());
+    let alone: Vec<_> = rows.iter().filter(|row| row.is_plain()).cloned().collect();
+    let loaded: Vec<_> = rows.iter().filter(|row| row.concurrency.is_some()).cloned().collect();
     let mut all = vec![
         under_load(&loaded),
         recommended(&configurations),
         Section { in_terminal: false, ..devices(&configurations) },
         against_peer(rows),
+        caches(&alone),
+        speculation(rows),
         without_speed(rows),
         Section { leads: false, ..measurements(&alone) },
         Section { leads: false, ..profile(rows) },
@@ -58,7 +60,7 @@ fn cell(row: &Row) -> [String; 7] {
     [
         row.board.clone(),
         row.model.clone(),
-        row.quant.clone(),
+        types(row),
         if row.threads == 0 { "all".into() } else { row.threads.to_string() },
         row.phase.to_string(),
         row.tokens.to_string(),
@@ -102,7 +104,11 @@ fn recommended(all: &[Configuration<'_>]) -> Section {
         table.push([
             row.board.clone(),
             if index == 0 { "recommended" } else { "or" }.into(),
-            format!("-m {model} -t {}", row.threads),
+            format!(
+                "-m {model} -t {}{}",
+                row.threads,
+                row.unusual_cache().map(|it| format!(" --kv-type {it}")).unwrap_or_default()
+            ),
             row.phase.to_string(),
             speed(row),
             known(row.origin.kl_mean),
@@ -148,7 +154,7 @@ pub fn devices(all: &[Configuration<'_>]) -> Section {
         let names = [
             any.board.clone(),
             any.model.clone(),
-            any.quant.clone(),
+            types(any),
             engine(any, all.iter().map(Configuration::any)),
         ];
         table.push(names.into_iter().chain(speeds.concat()).chain([
@@ -203,8 +209,7 @@ fn under_load(rows: &[Row]) -> Section {
     for row in rows.iter().filter(|row| row.speed().is_some()) {
         let (it, counts) =
             (&row.figures, [row.threads, row.depth, row.tokens, row.concurrency.unwrap_or(1)]);
-        let names =
-            [row.board.clone(), engine(row, rows.iter()), row.model.clone(), row.quant.clone()];
+        let names = [row.board.clone(), engine(row, rows.iter()), row.model.clone(), types(row)];
         let counts = counts.map(|count| if count == 0 { String::new() } else { count.to_string() });
         table.push(names.into_iter().chain(counts).chain([
             speed(row),
@@ -225,14 +230,65 @@ fn under_load(rows: &[Row]) -> Section {
     section("Under load", note, table)
 }
 
+/// Empty unless there are types to compare.
+fn caches(rows: &[Row]) -> Section {
+    let mut table =
+        Table::new(CELL.into_iter().chain(["bytes a token", "KL", "tok/s", "interval"]));
+    let ours = rows.iter().filter(|row| row.engine == OURS && row.speed().is_some());
+    let are_several = distinct(ours.clone().map(Row::unusual_cache)).len() > 1;
+    for row in ours.filter(|_| are_several) {
+        let bytes = row.origin.kv_bytes_per_token.map_or(UNKNOWN.into(), |bytes| bytes.to_string());
+        table.push(cell(row).into_iter().chain([
+            bytes,
+            known(row.origin.kl_mean),
+            speed(row),
+            interval(row),
+        ]));
+    }
+    let note = "The cache is f16 where none is named. KL is the mean divergence from the unquantized \
+                model with an f16 cache, on a short sample text, so it includes the weights' own loss.";
+    section("Types of KV cache", note, table)
+}
+
+fn speculation(rows: &[Row]) -> Section {
+    let figures = [
+        "draft",
+        "text",
+        "plain, tok/s",
+        "with it",
+        "ratio",
+        "interval",
+        "guesses right",
+        "tokens guessed",
+    ];
+    let mut table = Table::new(CELL.into_iter().take(4).chain(figures));
+    for row in rows.iter().filter(|row| row.variant.draft.is_some() && row.speed().is_some()) {
+        let it = &row.figures;
+        let [ratio, low, high] = [it.speedup, it.speedup_low, it.speedup_high]
+            .map(|it| it.map_or(UNKNOWN.into(), |it| format!("{it:.2}")));
+        let names =
+            [&row.variant.draft, &row.variant.text].map(|name| name.clone().unwrap_or_default());
+        let shares = [it.acceptance, it.guessed_share]
+            .map(|it| it.map_or("no guess".into(), |it| format!("{:.0}%", 100.0 * it)));
+        let speeds = [known(it.plain_tok_s), speed(row), ratio, format!("{low} to {high}")];
+        table.push(cell(row).into_iter().take(4).chain(names).chain(speeds).chain(shares));
+    }
+    let note = "Greedy answers to real text, with and without the draft in turn; their tokens were the \
+                same. The ratio is the median over the turns, with its 95% interval, or its range if \
+                there were under nine. These speeds depend on the text, so no other table has them.";
+    section("Speculative decoding", note, table)
+}
+
 fn without_speed(rows: &[Row]) -> Section {
-    let mut table = Table::new(CELL.into_iter().chain(["at once", "engine", "kernels", "outcome"]));
+    let mut table =
+        Table::new(CELL.into_iter().chain(["at once", "draft", "engine", "kernels", "outcome"]));
     for row in rows.iter().filter(|row| row.speed().is_none()) {
         let outcome =
             format!("{}{}", row.status, if row.origin.emulated { " (emulated)" } else { "" });
         let at_once = row.concurrency.map(|count| count.to_string()).unwrap_or_default();
         table.push(cell(row).into_iter().chain([
             at_once,
+            row.variant.draft.clone().unwrap_or_default(),
             engine(row, rows.iter()),
             kernels(row),
             outcome,

@@ -12,7 +12,7 @@ mod writer;
 
 use std::collections::BTreeMap;
 
-use tokscope_engine::Hook;
+use tokscope_engine::{Hook, KvType};
 
 pub use precision::Precision;
 use table::Table;
@@ -20,6 +20,7 @@ pub use writer::TraceWriter;
 
 const FORMAT: &str = "tokscope-trace";
 const VERSION: &str = "1";
+pub(crate) const KV_TYPE_KEY: &str = "kv_type";
 
 /// The tokens that a trace was made from.
 #[derive(Clone, Debug, PartialEq)]
@@ -85,6 +86,13 @@ impl Trace {
                 .map_err(|problem| anyhow::anyhow!("{}: {problem} with --precision", self.name)),
             (None, None) => Ok(self.storage()),
         }
+    }
+
+    /// The type of its producer's KV cache if that was compressed, and otherwise f32.
+    pub(crate) fn compressed_cache(&self) -> anyhow::Result<KvType> {
+        let named = self.metadata.get(KV_TYPE_KEY).map(|name| name.parse::<KvType>()).transpose();
+        let named = named.map_err(|problem| anyhow::anyhow!("{}: {problem}", self.name))?;
+        Ok(named.filter(|it| it.is_compressed()).unwrap_or(KvType::F32))
     }
 
     /// The coarsest type among the tensors.

@@ -114,6 +114,8 @@ impl NameMap {
         self.interleaved.clear();
         // Its node of that name holds the gate too.
         self.names.retain(|(_, ours)| family != "phi3" || !ours.ends_with("ffn_up"));
+        // Its node of that name is the mixer's output, before the residual stream is added.
+        self.names.retain(|(_, ours)| family != "jamba" || !ours.ends_with("resid_mid"));
         self
     }
 

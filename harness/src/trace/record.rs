@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tokscope_engine::{Engine, Feed, Hook, Logits, Rounding};
+use tokscope_engine::{Engine, Feed, Hook, KvType, Logits, Rounding};
 
 use super::{Precision, Sequence};
 
@@ -48,7 +48,7 @@ pub fn precision_of(engine: &Engine) -> Precision {
     let uses = |rounding| hooks.iter().any(|&hook| engine.rounding(hook) == rounding);
     if uses(Rounding::Int8Input) {
         Precision::Int8
-    } else if uses(Rounding::F16Cache) {
+    } else if uses(Rounding::Cache(KvType::F16)) {
         Precision::F16Cache
     } else {
         Precision::F32

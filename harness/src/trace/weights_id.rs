@@ -7,7 +7,8 @@ use tokscope_engine::{Bytes, Hook, Model, Tensor};
 pub const VALUES_KEY: &str = "weights_hash";
 pub const FILES_KEY: &str = "weight_files_crc32";
 
-/// The sum, and the sum of squares, of the f32 bit patterns in the model's matrices.
+/// The sum, and the sum of squares, of the f32 bit patterns in the embedding and the matrices
+/// of products.
 ///
 /// It depends on the values alone, not on the format, the names or the order of rows. An output
 /// matrix that repeats the embedding counts once.
@@ -15,7 +16,7 @@ pub fn of_values(model: &Model) -> String {
     let [embedding, output] = [Hook::EMBED, Hook::LOGITS].map(|hook| model.weight(hook).map(sums));
     let in_layers = model.config().hooks().into_iter().filter(|hook| hook.layer().is_some());
     let matrices =
-        in_layers.filter_map(|hook| model.weight(hook)).filter(|tensor| tensor.rows() > 1);
+        in_layers.filter(|hook| hook.point().is_product()).flat_map(|hook| model.weights(hook));
     let ends = embedding.into_iter().chain(output.filter(|_| output != embedding));
     let (total, squares) = matrices.map(sums).chain(ends).fold((0, 0), add);
     format!("{total:016x}{squares:016x}")

@@ -25,7 +25,12 @@ pub fn compare(model: &Model, base: &Model) -> Result<(Vec<TensorLoss>, Vec<Blam
     let (mut losses, mut failures) = (Vec::new(), Vec::new());
     for hook in model.config().hooks() {
         let blame = |error, limit, cause| (hook, Failure::evident(hook, error, limit, cause));
-        for pair in [(model.weight(hook), base.weight(hook)), (model.bias(hook), base.bias(hook))] {
+        let mut originals = base.weights(hook);
+        let mut pairs: Vec<_> =
+            model.weights(hook).map(|ours| (Some(ours), originals.next())).collect();
+        pairs.extend([(None, originals.next()), (model.bias(hook), base.bias(hook))]);
+        let mut loss = None;
+        for pair in pairs {
             let (ours, original) = match pair {
                 (Some(ours), Some(original)) => (ours, original),
                 (Some(extra), None) => {
@@ -66,8 +71,11 @@ pub fn compare(model: &Model, base: &Model) -> Result<(Vec<TensorLoss>, Vec<Blam
                     format!("the conversion is wrong: {} {how}", ours.name()),
                 ));
             }
-            if ours.rows() > 1 {
-                losses.push(TensorLoss {
+            // Of a layer's experts, the worst stands for all.
+            if ours.rows() > 1
+                && loss.as_ref().is_none_or(|it: &TensorLoss| it.error < comparison.error())
+            {
+                loss = Some(TensorLoss {
                     hook: hook.to_string(),
                     tensor: ours.name().into(),
                     dtype: ours.dtype().to_string(),
@@ -75,6 +83,7 @@ pub fn compare(model: &Model, base: &Model) -> Result<(Vec<TensorLoss>, Vec<Blam
                 });
             }
         }
+        losses.extend(loss);
     }
     Ok((losses, failures))
 }

@@ -5,10 +5,9 @@ use tokscope_engine::{Engine, Hook};
 
 use super::causes::{self, Suspect};
 use super::finding::{Findings, non_finite_hooks};
-use super::oracle::attention::Attention;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
-use super::oracle::{Operation, Site, Values, row_scores, rows_of};
+use super::oracle::{Site, Values};
 use crate::trace::record::{DEFAULT_CHUNK, precision_of, replay, steps};
 use crate::trace::{Sequence, Trace, TraceWriter};
 use crate::verdict::{Check, Failure};
@@ -83,14 +82,7 @@ fn judge_run(
         if site.inputs.iter().any(|input| broken.contains(input)) {
             continue;
         }
-        let score = site.score(|tokens| {
-            let expected = site.evaluate(tokens);
-            row_scores(
-                &expected,
-                &rows_of(output, tokens),
-                &site.allowance(tolerance, tokens, &expected),
-            )
-        });
+        let score = site.score(|tokens| site.judge(tolerance, tokens, output));
         if let Some(failure) = score.failure(&hook.to_string()) {
             let mut failure = Failure { check: Some(Check::Kernel), ..failure };
             if findings.wants_causes() {
@@ -109,16 +101,11 @@ fn judge_run(
 
 /// The operation, rounding just what the engine says that it rounds.
 fn declared_site<'a>(engine: &'a Engine, hook: Hook, run: &'a Trace) -> Site<'a> {
-    use tokscope_engine::Rounding::{F16Cache, Int8Input};
+    use tokscope_engine::Rounding::{Cache, Int8Input};
     let site = Site::new(engine.model(), hook, Values { trace: run, fallback: run });
-    match (&site.operation, engine.rounding(hook)) {
-        (Operation::Project(projection), Int8Input) => {
-            site.with(Operation::Project(projection.but(|it| it.rounding = Rounding::GROUPS_OF_32)))
-        }
-        (Operation::Attend(attention), F16Cache) => site.with(Operation::Attend(Attention {
-            cache_rounding: Rounding::F16,
-            ..attention.clone()
-        })),
+    match engine.rounding(hook) {
+        Int8Input => site.with_products(|it| it.rounding = Rounding::GROUPS_OF_32),
+        Cache(kv_type) => site.with_cache(kv_type),
         _ => site,
     }
 }

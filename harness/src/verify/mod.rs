@@ -6,7 +6,7 @@ mod drift;
 mod finding;
 mod graph;
 mod kernel_check;
-mod oracle;
+pub(crate) mod oracle;
 mod preflight;
 pub(crate) mod probes;
 mod reference_check;
@@ -142,6 +142,7 @@ impl<'a> Verifier<'a> {
         if !same_weights && self.base.is_none() {
             refuse_other_weights(model, trace, &check, &reference)?;
         }
+        report.notes.extend(check.near_ties());
         drop(check);
         let exact_drift = drift::of_engine(&mut exact, trace)?;
         drop(exact);
@@ -233,7 +234,7 @@ fn merge_failures(
 }
 
 fn is_product(model: &Model, hook: Hook) -> bool {
-    hook != Hook::EMBED && model.weight(hook).is_some_and(|weights| weights.rows() > 1)
+    hook.point().is_product() && model.weight(hook).is_some()
 }
 
 /// Without a hash, other weights show as every product being off, for no reason that we can find,
@@ -262,7 +263,7 @@ fn refuse_other_weights(
 /// Points at a format's decoder or kernel when exactly the tensors of that format fail.
 fn pattern_by_type(model: &Model, failures: &BTreeMap<Hook, Failure>) -> Option<String> {
     let dtype_of = |hook: Hook| {
-        model.weight(hook).filter(|weights| weights.rows() > 1).map(|weights| weights.dtype())
+        model.weight(hook).filter(|_| hook.point().is_product()).map(|weights| weights.dtype())
     };
     let dtype = dtype_of(*failures.keys().next()?)?;
     let mut users = model

@@ -128,9 +128,12 @@ pub fn compare_settings(
                 .find(|&layer| config.window_at(layer).is_none())
                 .unwrap_or(0)),
             "attention_scale" | "score_cap" | "window" => Point::Attn.at(0),
+            "experts" => first_with(config, Point::ExpertWeights),
+            "state_space" => first_with(config, Point::SsmIn),
             "logit_cap" => Hook::LOGITS,
             _ => Hook::FINAL_NORM,
         };
+        let hook = if config.has(hook) { hook } else { first_with(config, Point::Attn) };
         let shown = |value: &Value| match value.as_f64().map(|number| number as f32) {
             Some(small) if small < 0.01 => format!("{small:e}"),
             Some(number) => number.to_string(),
@@ -144,6 +147,10 @@ pub fn compare_settings(
         Some((hook, Failure::evident(hook, distance(&ours, theirs).unwrap_or(1.0), 0.0, cause)))
     };
     settings_of(config).into_iter().filter_map(compare).collect()
+}
+
+fn first_with(config: &Config, point: Point) -> Hook {
+    config.hooks().into_iter().find(|hook| hook.point() == point).unwrap_or(Hook::FINAL_NORM)
 }
 
 fn distance(a: &Value, b: &Value) -> Option<f64> {

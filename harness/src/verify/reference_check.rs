@@ -1,17 +1,18 @@
 //! Exact mode against the trace, each operation on the trace's own inputs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
-use tokscope_engine::{Engine, Hook, Model};
+use tokscope_engine::{Engine, Hook, KvType, Model, Point};
 
 use super::causes::{self, Suspect};
 use super::finding::{Findings, non_finite_hooks};
 use super::graph::Span;
+use super::oracle::experts::Choice;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
-use super::oracle::{Operation, Site, Values, gaps, row_scores, rows_of};
-use super::span_noise;
+use super::oracle::{Site, Values, row_scores, rows_of};
+use super::span_noise::SpanNoise;
 use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
 use crate::trace::{Precision, Trace, TraceWriter};
 use crate::verdict::score::{RowScore, Score};
@@ -28,8 +29,9 @@ pub struct ReferenceCheck<'a> {
     isolated: Trace,
     precision: Precision,
     tolerance: Tolerance,
-    /// For hooks that end a span, how far rounding inside it may move each row.
-    span_allowances: BTreeMap<Hook, Vec<f64>>,
+    /// The producer's, if it was compressed.
+    cache: KvType,
+    noise: SpanNoise,
 }
 
 impl<'a> ReferenceCheck<'a> {
@@ -50,9 +52,45 @@ impl<'a> ReferenceCheck<'a> {
             },
         )?;
         let isolated = writer.into_trace("the engine")?;
-        let span_allowances =
-            span_noise::allowances(exact, trace, &isolated, precision, tolerance)?;
-        Ok(Self { model, trace, isolated, precision, tolerance, span_allowances })
+        let noise = SpanNoise::measure(exact, trace, &isolated, precision, tolerance)?;
+        Ok(Self {
+            model,
+            trace,
+            isolated,
+            precision,
+            tolerance,
+            cache: trace.compressed_cache()?,
+            noise,
+        })
+    }
+
+    /// What a reader should know about choices of experts that rounding could tip.
+    pub fn near_ties(&self) -> impl Iterator<Item = String> {
+        let mut tipped = Vec::new();
+        for (&hook, theirs) in
+            self.trace.hooks.iter().filter(|(hook, _)| hook.point() == Point::Experts)
+        {
+            let (site, choice) = (self.plain_site(hook), Choice::new(theirs.width));
+            tipped.extend((0..self.trace.sequence.len()).filter_map(|token| {
+                let regret = choice
+                    .regret(site.input(0, &[token]).row(0), rows_of(theirs, &[token]).row(0))?;
+                (regret >= 0.0 && !self.score_tokens(&site, &[token])[0].fails())
+                    .then_some((hook, token, regret))
+            }));
+        }
+        let recorded = tipped.first().map(|(hook, token, regret)| {
+            format!(
+                "{} choices of experts are near-ties, which is no fault; the first is token {token} at {hook}, between scores {regret:.1e} apart",
+                tipped.len()
+            )
+        });
+        let hidden = self.noise.hidden_ties.first().map(|(hook, token)| {
+            format!(
+                "{} choices of experts that the trace does not record are near-ties, such as token {token} at {hook}; the limits allow for either choice, so record that hook to tighten them",
+                self.noise.hidden_ties.len()
+            )
+        });
+        recorded.into_iter().chain(hidden)
     }
 
     pub fn judge(&self, mut progress: impl FnMut()) -> Findings {
@@ -95,18 +133,12 @@ impl<'a> ReferenceCheck<'a> {
     /// The operation once for each way in which the producer may have rounded its input.
     fn sites(&self, hook: Hook, inputs_are_recorded: bool) -> Vec<Site<'_>> {
         let site = self.plain_site(hook);
-        let (Operation::Project(projection), true) = (&site.operation, inputs_are_recorded) else {
-            return vec![site];
-        };
-        let rounding_by = |rounding| {
-            site.with(Operation::Project(
-                projection.but(|it| (it.rounding, it.ties_in_doubt) = (rounding, true)),
-            ))
-        };
-        Rounding::candidates(self.precision, projection.weights.dtype())
-            .into_iter()
-            .map(rounding_by)
-            .collect()
+        let matrix =
+            self.model.weight(hook).filter(|_| hook.point().is_product() && inputs_are_recorded);
+        let Some(matrix) = matrix else { return vec![site.with_cache(self.cache)] };
+        let rounding_by =
+            |rounding| site.with_products(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
+        Rounding::candidates(self.precision, matrix.dtype()).into_iter().map(rounding_by).collect()
     }
 
     fn likeliest<'s>(&self, sites: &'s [Site<'s>]) -> &'s Site<'s> {
@@ -127,14 +159,15 @@ impl<'a> ReferenceCheck<'a> {
 
     fn score_tokens(&self, site: &Site<'_>, tokens: &[usize]) -> Vec<RowScore> {
         let mut ours = rows_of(&self.isolated.hooks[&site.hook], tokens);
-        if let Operation::Project(projection) = &site.operation
-            && projection.rounding != Rounding::None
-        {
-            ours += &projection.effect_of_rounding(&site.input(0, tokens));
+        if let Some(effect) = site.effect_of_rounding(tokens) {
+            ours += &effect;
         }
         let theirs = rows_of(&self.trace.hooks[&site.hook], tokens);
+        site.accept_ties(self.tolerance, tokens, &mut ours, &theirs, |token| {
+            self.noise.doubt(site.hook, token)
+        });
         let mut allowed = site.allowance(self.tolerance, tokens, &ours);
-        if let Some(in_span) = self.span_allowances.get(&site.hook) {
+        if let Some(in_span) = self.noise.allowances.get(&site.hook) {
             allowed.iter_mut().zip(tokens).for_each(|(allowed, &token)| *allowed += in_span[token]);
         }
         row_scores(&theirs, &ours, &allowed)
@@ -142,14 +175,9 @@ impl<'a> ReferenceCheck<'a> {
 
     /// The oracle is the third opinion on which side is wrong.
     pub fn engine_is_wrong(&self, hook: Hook, tokens: &[usize]) -> bool {
-        let site = self.plain_site(hook);
-        let expected = site.evaluate(tokens);
-        let allowed = site.allowance(Tolerance::f32(), tokens, &expected);
-        let found = rows_of(&self.isolated.hooks[&hook], tokens);
-        gaps(&expected, &found)
-            .into_iter()
-            .zip(allowed)
-            .any(|(gap, allowed)| RowScore::new(gap, allowed).fails())
+        let rows =
+            self.plain_site(hook).judge(Tolerance::f32(), tokens, &self.isolated.hooks[&hook]);
+        rows.into_iter().any(RowScore::fails)
     }
 
     fn explain(&self, sites: &[Site<'_>], score: &Score, failure: &mut Failure) {

@@ -1,9 +1,10 @@
 //! Limits for traces that skip hooks.
 //!
 //! No formula says how much a run of operations magnifies rounding, so it is measured: the engine
-//! runs again with noise of the producer's size added at every hook.
+//! runs again with noise of the producer's size added at every hook. Choices of experts are held
+//! fixed meanwhile, and those that the noise could have tipped are then tipped in one more run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use rand::{RngExt, SeedableRng};
@@ -11,7 +12,9 @@ use rand_pcg::Pcg64;
 use tokscope_engine::{Engine, Hook, Model, Point};
 
 use super::graph::{self, Span};
+use super::oracle::experts::Choice;
 use super::oracle::tolerance::{F32_UNIT, Tolerance, summation};
+use super::oracle::{Values, rows_of};
 use crate::statistics::median;
 use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
 use crate::trace::{Precision, Trace};
@@ -21,57 +24,173 @@ const DRAWS: usize = 3;
 /// Covers the spread between one draw of the noise and another.
 const MARGIN: f64 = 5.0;
 
-/// For each hook that ends a span, the distance by which each token's row may be off.
-pub fn allowances(
-    exact: &mut Engine,
-    trace: &Trace,
-    isolated: &Trace,
-    precision: Precision,
-    tolerance: Tolerance,
-) -> Result<BTreeMap<Hook, Vec<f64>>> {
-    let (model, len) = (exact.model().clone(), trace.sequence.len());
-    let ends = trace
-        .hooks()
-        .filter(|&hook| !Span::ending_at(hook, model.config(), trace).hidden.is_empty());
-    let mut largest: BTreeMap<Hook, Vec<Option<Gap>>> =
-        ends.map(|hook| (hook, vec![None; len])).collect();
-    let mut noise = Noise {
-        random: Pcg64::seed_from_u64(0),
-        tolerance,
-        int8_blocks: int8_blocks(&model, precision),
-    };
-    for _ in 0..if largest.is_empty() { 0 } else { DRAWS } {
-        replay(exact, &trace.sequence, &steps(len, DEFAULT_CHUNK, 0), |hook, first, rows| {
-            for (token, row) in (first..).zip(rows.chunks_mut(model.config().width(hook.point()))) {
-                if let Some(gaps) = largest.get_mut(&hook) {
-                    let gap = Gap::between(&isolated.hooks[&hook].row(token), row);
-                    gaps[token] =
-                        gaps[token].filter(|old| old.distance > gap.distance).or(Some(gap));
-                }
-                if let Some(table) = trace.hooks.get(&hook) {
-                    table.read(token, row);
-                }
-                noise.add(hook, token, trace.sequence.positions[token], row);
+/// The same for the effect of one expert in place of another.
+const TIE_MARGIN: f64 = 2.0;
+
+/// For each hook, a value for each token.
+type ByToken<T> = BTreeMap<Hook, Vec<T>>;
+
+#[derive(Default)]
+pub struct SpanNoise {
+    /// For hooks that end a span, the distance by which each token's row may be off.
+    pub allowances: ByToken<f64>,
+    /// For `experts` hooks, how far the noise moved a score.
+    moved_scores: ByToken<f64>,
+    /// Choices of experts that the trace lacks, and that could have gone another way.
+    pub hidden_ties: BTreeSet<(Hook, usize)>,
+}
+
+impl SpanNoise {
+    pub fn measure(
+        exact: &mut Engine,
+        trace: &Trace,
+        isolated: &Trace,
+        precision: Precision,
+        tolerance: Tolerance,
+    ) -> Result<Self> {
+        let (model, len, mut found) =
+            (exact.model().clone(), trace.sequence.len(), Self::default());
+        let ends: Vec<_> = trace
+            .hooks()
+            .filter(|&hook| !Span::ending_at(hook, model.config(), trace).hidden.is_empty())
+            .collect();
+        if ends.is_empty() {
+            return Ok(found);
+        }
+        let values = Values { trace, fallback: isolated };
+        let mut noise = Noise {
+            random: Pcg64::seed_from_u64(0),
+            tolerance,
+            int8_blocks: int8_blocks(&model, precision),
+        };
+        let largest = disturb(exact, values, &ends, DRAWS, |hook, token, row| {
+            if hook.point() == Point::Experts {
+                return values.table(hook).read(token, row);
             }
-            Ok(())
+            noise.add(hook, token, trace.sequence.positions[token], row);
+            if let (Point::Router, Some(layer)) = (hook.point(), hook.layer()) {
+                let moved = &mut found
+                    .moved_scores
+                    .entry(Point::Experts.at(layer))
+                    .or_insert_with(|| vec![0.0; len])[token];
+                let moves = values
+                    .table(hook)
+                    .row(token)
+                    .into_iter()
+                    .zip(&*row)
+                    .map(|(old, new)| f64::from(old - new).abs());
+                *moved = moves.fold(*moved, f64::max);
+            }
         })?;
+        for (hook, gaps) in largest {
+            // A token's few draws may all have been lucky.
+            let typical =
+                median(&gaps.iter().map(|gap| gap.error()).collect::<Vec<_>>()).unwrap_or(0.0);
+            let allowed =
+                gaps.iter().map(|gap| MARGIN * gap.distance.max(typical / gap.share(1.0)));
+            found.allowances.insert(hook, allowed.collect());
+        }
+        found.allow_for_hidden_ties(exact, values, &ends, tolerance)?;
+        found.allowances.retain(|hook, _| hook.point() != Point::Experts);
+        Ok(found)
     }
-    let allowance = |gaps: Vec<Option<Gap>>| {
-        let gaps: Vec<Gap> = gaps.into_iter().flatten().collect();
-        // A token's few draws may all have been lucky.
-        let typical =
-            median(&gaps.iter().map(|gap| gap.error()).collect::<Vec<_>>()).unwrap_or(0.0);
-        gaps.iter().map(|gap| MARGIN * gap.distance.max(typical / gap.share(1.0))).collect()
-    };
-    Ok(largest.into_iter().map(|(hook, gaps)| (hook, allowance(gaps))).collect())
+
+    /// By how much more the rounding before an `experts` hook may have reordered two scores.
+    pub fn doubt(&self, hook: Hook, token: usize) -> f64 {
+        self.moved_scores.get(&hook).map_or(0.0, |moved| MARGIN * moved[token])
+    }
+
+    fn allow_for_hidden_ties(
+        &mut self,
+        exact: &mut Engine,
+        values: Values<'_>,
+        ends: &[Hook],
+        tolerance: Tolerance,
+    ) -> Result<()> {
+        let config = exact.model().config().clone();
+        let choice = Choice::new(config.width(Point::Experts));
+        let is_hidden =
+            |hook: &&Hook| !values.trace.hooks.contains_key(hook) && ends.last() > Some(hook);
+        let mut other_choices = BTreeMap::new();
+        for &hook in self.moved_scores.keys().filter(is_hidden) {
+            for token in 0..values.sequence().len() {
+                let scores = rows_of(values.table(graph::inputs(&config, hook)[0]), &[token]);
+                let (scores, mut ranking) = (scores.row(0), choice.ranking(scores.row(0)));
+                let doubt = Choice::doubt(tolerance, scores) + self.doubt(hook, token);
+                if let Some(&[last, next]) = ranking.get(choice.used - 1..=choice.used)
+                    && scores[last] - scores[next] <= doubt
+                {
+                    ranking[choice.used - 1] = next;
+                    ranking[..choice.used].sort_unstable();
+                    other_choices.insert((hook, token), ranking);
+                }
+            }
+        }
+        let tipped = disturb(
+            exact,
+            values,
+            ends,
+            usize::from(!other_choices.is_empty()),
+            |hook, token, row| {
+                let other = other_choices.get(&(hook, token)).into_iter().flatten();
+                row.iter_mut().zip(other).for_each(|(chosen, &expert)| *chosen = expert as f32);
+            },
+        )?;
+        for (allowed, gaps) in self.allowances.values_mut().zip(tipped.into_values()) {
+            allowed
+                .iter_mut()
+                .zip(gaps)
+                .for_each(|(allowed, gap)| *allowed += TIE_MARGIN * gap.distance);
+        }
+        self.hidden_ties = other_choices.into_keys().collect();
+        Ok(())
+    }
+}
+
+/// Runs the engine on the trace's values, with every row changed, and returns the furthest that
+/// each token's row strays at the `ends`.
+fn disturb(
+    exact: &mut Engine,
+    values: Values<'_>,
+    ends: &[Hook],
+    runs: usize,
+    mut change: impl FnMut(Hook, usize, &mut [f32]),
+) -> Result<ByToken<Gap>> {
+    let (Values { trace, fallback: isolated }, config) = (values, exact.model().config().clone());
+    let mut largest: ByToken<Gap> = ends.iter().map(|&hook| (hook, Vec::new())).collect();
+    for _ in 0..runs {
+        replay(
+            exact,
+            &trace.sequence,
+            &steps(trace.sequence.len(), DEFAULT_CHUNK, 0),
+            |hook, first, rows| {
+                for (token, row) in (first..).zip(rows.chunks_mut(config.width(hook.point()))) {
+                    if let Some(gaps) = largest.get_mut(&hook) {
+                        let gap = Gap::between(&isolated.hooks[&hook].row(token), row);
+                        match gaps.get_mut(token) {
+                            Some(old) if old.distance > gap.distance => {}
+                            Some(old) => *old = gap,
+                            None => gaps.push(gap),
+                        }
+                    }
+                    if let Some(table) = trace.hooks.get(&hook) {
+                        table.read(token, row);
+                    }
+                    change(hook, token, row);
+                }
+                Ok(())
+            },
+        )?;
+    }
+    Ok(largest)
 }
 
 /// The hooks that the producer rounds to int8, with the longest block that it may use.
 fn int8_blocks(model: &Model, precision: Precision) -> BTreeMap<Hook, usize> {
     let mut blocks = BTreeMap::new();
     for hook in model.config().hooks().into_iter().filter(|_| precision.rounds_to_int8()) {
-        let matrix = model.weight(hook).filter(|weights| weights.rows() > 1);
-        if let (Some(matrix), [input]) = (matrix, &graph::inputs(model.config(), hook)[..]) {
+        let matrix = model.weight(hook).filter(|_| hook.point().is_product());
+        if let (Some(matrix), [input, ..]) = (matrix, &graph::inputs(model.config(), hook)[..]) {
             let block = blocks.entry(*input).or_insert(32);
             *block = matrix.dtype().block_len().max(*block);
         }

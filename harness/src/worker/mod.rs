@@ -27,7 +27,7 @@ use crate::{console, engine_options};
 /// Sets the answer apart from what a login shell prints.
 pub const REPLY: &str = "tokscope-reply ";
 /// Change it with any request or answer.
-pub const PROTOCOL: u64 = 3;
+pub const PROTOCOL: u64 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {

@@ -49,6 +49,21 @@ impl Lanes for Ymm {
         }
     }
 
+    #[inline(always)]
+    fn look_up<const BITS: usize>(self, bits: __m256, table: [f32; 16]) -> __m256 {
+        let ([low, high], bits): ([__m256; 2], __m256i) = (cast(table), cast(bits));
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let (low, high) =
+                (_mm256_permutevar8x32_ps(low, bits), _mm256_permutevar8x32_ps(high, bits));
+            if BITS < 4 {
+                low
+            } else {
+                _mm256_blendv_ps(low, high, cast(_mm256_slli_epi32::<28>(bits)))
+            }
+        }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
@@ -60,6 +75,18 @@ impl Lanes for Ymm {
         fn low_bits_to_exponent(bits: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(bits))) }
 
         fn add_product(sum: __m256, a: __m256, b: __m256) -> __m256 { in_place(sum, a, b) }
+
+        fn bits_down(bits: __m256, count: u32) -> __m256 {
+            cast(_mm256_srlv_epi32(cast(bits), _mm256_set1_epi32(count as i32)))
+        }
+
+        fn join_bits(low: __m256, high: __m256, count: u32) -> __m256 {
+            _mm256_or_ps(low, cast(_mm256_sllv_epi32(cast(high), _mm256_set1_epi32(count as i32))))
+        }
+
+        fn low_byte(bits: __m256) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(_mm256_slli_epi32::<24>(cast(bits))))
+        }
 
         fn zero_below(value: __m256, test: __m256, limit: f32) -> __m256 {
             _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(test, _mm256_set1_ps(limit)), value)

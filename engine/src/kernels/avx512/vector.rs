@@ -41,6 +41,12 @@ impl Lanes for Zmm {
         }
     }
 
+    #[inline(always)]
+    fn look_up<const BITS: usize>(self, bits: __m512, table: [f32; 16]) -> __m512 {
+        // SAFETY: `self` proves that the CPU has the instruction.
+        unsafe { _mm512_permutexvar_ps(cast(bits), cast(table)) }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
@@ -51,6 +57,18 @@ impl Lanes for Zmm {
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn low_bits_to_exponent(bits: __m512) -> __m512 { cast(_mm512_slli_epi32::<23>(cast(bits))) }
         fn largest(vector: __m512) -> f32 { _mm512_reduce_max_ps(vector) }
+
+        fn bits_down(bits: __m512, count: u32) -> __m512 {
+            cast(_mm512_srlv_epi32(cast(bits), _mm512_set1_epi32(count as i32)))
+        }
+
+        fn join_bits(low: __m512, high: __m512, count: u32) -> __m512 {
+            _mm512_or_ps(low, cast(_mm512_sllv_epi32(cast(high), _mm512_set1_epi32(count as i32))))
+        }
+
+        fn low_byte(bits: __m512) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_srai_epi32::<24>(_mm512_slli_epi32::<24>(cast(bits))))
+        }
 
         fn zero_below(value: __m512, test: __m512, limit: f32) -> __m512 {
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(test, _mm512_set1_ps(limit)), value)

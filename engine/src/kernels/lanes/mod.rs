@@ -5,10 +5,12 @@
 #![allow(unsafe_code)]
 
 pub(super) mod ceilings;
+pub(super) mod expand;
 pub(super) mod floats;
 pub(super) mod mix;
 pub(super) mod panels;
 pub(super) mod rows;
+pub(super) mod scan;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
@@ -52,6 +54,18 @@ pub(super) trait Lanes: Copy {
 
     /// Each lane's low nine bits, moved to the sign and the exponent.
     fn low_bits_to_exponent(self, bits: Self::Vector) -> Self::Vector;
+
+    /// Each lane's bits moved down by `count`, which is below 32.
+    fn bits_down(self, bits: Self::Vector, count: u32) -> Self::Vector;
+
+    /// `low`'s bits, with those of `high` moved up by `count` and set in them.
+    fn join_bits(self, low: Self::Vector, high: Self::Vector, count: u32) -> Self::Vector;
+
+    /// The entry that each lane's low four bits name. The table repeats after `1 << BITS`.
+    fn look_up<const BITS: usize>(self, bits: Self::Vector, table: [f32; 16]) -> Self::Vector;
+
+    /// Each lane's low byte, as a signed number.
+    fn low_byte(self, bits: Self::Vector) -> Self::Vector;
 
     /// `value`, but zero where `test < limit`.
     fn zero_below(self, value: Self::Vector, test: Self::Vector, limit: f32) -> Self::Vector;
@@ -173,6 +187,14 @@ macro_rules! vector_kernels {
 
             fn mix_f16(mix: $crate::kernels::isa::Mix<'_, half::f16>) {
                 $crate::kernels::lanes::mix::mix(lanes, mix);
+            }
+
+            fn expand(expansion: $crate::kernels::isa::Expansion<'_>) {
+                $crate::kernels::lanes::expand::expand(lanes, expansion);
+            }
+
+            fn scan(scan: $crate::kernels::isa::Scan<'_>) {
+                $crate::kernels::lanes::scan::scan(lanes, scan);
             }
 
             fn exponentiate(scores: &mut [f32]) -> (f32, f32) {

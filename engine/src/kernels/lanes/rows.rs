@@ -42,7 +42,7 @@ pub fn gated<L: Lanes, const IS_GELU: bool>(lanes: L, gate: &[f32], up: &[f32], 
 }
 
 #[inline(always)]
-fn activate<L: Lanes, const IS_GELU: bool>(lanes: L, x: L::Vector) -> L::Vector {
+pub fn activate<L: Lanes, const IS_GELU: bool>(lanes: L, x: L::Vector) -> L::Vector {
     let slope = match IS_GELU {
         true => lanes.mul_add(lanes.mul(x, x), lanes.splat(-GELU[1]), lanes.splat(-GELU[0])),
         false => lanes.splat(-1.0),
@@ -102,7 +102,7 @@ pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
 /// It is zero below −64: such weights change no f32 sum, and products of smaller ones would be
 /// subnormal, which some CPUs take a hundred times longer over.
 #[inline(always)]
-fn exp<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
+pub fn exp<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
     let (power, rest, series) = exp_parts(lanes, x);
     lanes.zero_below(lanes.mul(lanes.mul_add(series, rest, lanes.splat(1.0)), power), x, FLOOR)
 }

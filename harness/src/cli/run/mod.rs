@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokscope_engine::{Finish, GenerateOptions, Generation, Session, SessionOptions};
 
 use super::Outcome;
-use super::options::{Compute, ContextChoice, ModelChoice};
+use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice};
 use super::prompt::{self, Prompt, PromptChoice};
 use crate::console;
 use sampling::GenerationChoice;
@@ -27,6 +27,8 @@ pub struct Arguments {
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
+    draft: DraftChoice,
+    #[command(flatten)]
     generation: GenerationChoice,
 }
 
@@ -44,6 +46,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let (tokenizer, mut settings) =
         (arguments.prompt.text.tokenizer(&located)?, SessionOptions::default());
     settings.context = Some(arguments.context.of(&located.model));
+    arguments.draft.apply(&mut settings)?;
     if !matches!(prompt, Prompt::Text(_)) {
         settings.template = Some(arguments.prompt.text.template(&located, &tokenizer)?);
     }
@@ -81,14 +84,19 @@ impl Writer {
             console::print_line("")?;
             let (cached, all) = (generation.cached_tokens, generation.prompt_tokens.len());
             console::note(format_args!(
-                "{} prompt tokens{} at {:.1} tok/s, {} generated at {:.1} tok/s (--kernels {} -t {} --seed {})",
+                "{} prompt tokens{} at {:.1} tok/s, {} generated at {:.1} tok/s{} (--kernels {} -t {} --seed {})",
                 all - cached,
                 if cached > 0 { format!(" after {cached} cached") } else { String::new() },
                 generation.prefill_tok_s(),
                 generation.tokens.len(),
                 generation.decode_tok_s(),
-                self.session.engine().kernels().name(),
-                self.session.engine().threads(),
+                match generation.drafted_tokens {
+                    0 => String::new(),
+                    drafted =>
+                        format!(", {} of {drafted} guesses right", generation.accepted_tokens),
+                },
+                self.session.engine().options().kernels.name(),
+                self.session.engine().options().threads,
                 self.options.sampling.seed
             ));
         }
@@ -110,8 +118,11 @@ impl Writer {
             "finish": generation.finish,
             "prefill_tok_s": generation.prefill_tok_s(),
             "decode_tok_s": generation.decode_tok_s(),
-            "kernels": self.session.engine().kernels().name(),
-            "threads": self.session.engine().threads(),
+            "drafted_tokens": generation.drafted_tokens,
+            "accepted_tokens": generation.accepted_tokens,
+            "kv_type": self.session.engine().options().kv_type,
+            "kernels": self.session.engine().options().kernels.name(),
+            "threads": self.session.engine().options().threads,
             "seed": self.options.sampling.seed,
         })
     }

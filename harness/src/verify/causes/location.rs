@@ -7,7 +7,7 @@ use super::Evidence;
 use crate::trace::table::Table;
 use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::{NOT_FINITE, Score};
-use crate::verify::oracle::Site;
+use crate::verify::oracle::{Operation, Site};
 
 /// Such as "all 9 heads" or "tokens 3, 8 to 11 (5 of 20)".
 pub(super) fn listed(noun: &str, items: &[usize], total: usize) -> String {
@@ -65,6 +65,10 @@ pub(super) fn describe(evidence: &Evidence<'_>, score: &Score) -> String {
             parts[0]
         );
     }
+    if let Operation::Choose(choice) = evidence.site.operation {
+        parts.extend(super::experts::describe_choice(evidence, choice));
+        return parts.join("; ");
+    }
     let failing: Vec<_> =
         (0..evidence.tokens.len()).filter(|&row| score.0[evidence.tokens[row]].fails()).collect();
     let misses = (evidence.observed - &evidence.healthy)
@@ -80,6 +84,17 @@ pub(super) fn describe(evidence: &Evidence<'_>, score: &Score) -> String {
     if let Some(size) = head_size(evidence.site.model.config(), evidence.site.hook.point()) {
         let by_head: Vec<f64> = misses.chunks(size).map(|head| head.iter().sum()).collect();
         parts.push(listed("head", &standing_out(&by_head), by_head.len()));
+    }
+    if let Operation::Route(routed) = &evidence.site.operation {
+        let (chosen, size) = (evidence.site.input(1, evidence.tokens), routed.0[0].weights.rows());
+        let (all, mut by_expert) =
+            ((evidence.observed - &evidence.healthy).pow2(), vec![0.0; routed.0.len()]);
+        for ((row, channel), miss) in
+            all.indexed_iter().filter(|((row, _), _)| failing.contains(row))
+        {
+            by_expert[(chosen[(row, channel / size)] as usize).min(routed.0.len() - 1)] += miss;
+        }
+        parts.push(listed("expert", &standing_out(&by_expert), by_expert.len()));
     }
     let channels = standing_out(&misses);
     parts.push(if 2 * channels.len() > misses.len() {

@@ -4,12 +4,14 @@
 //! token's error under its limit.
 
 mod attention;
+mod experts;
 mod generic;
 pub mod layouts;
 mod location;
 mod misreadings;
 mod pointwise;
 mod projection;
+mod recurrence;
 mod rotation;
 
 use super::oracle::tolerance::Tolerance;
@@ -101,6 +103,13 @@ impl<'a> Evidence<'a> {
             Operation::Project(projection) => projection::hypotheses(self, projection),
             Operation::Rotate(rotation) => rotation::hypotheses(self, rotation),
             Operation::Attend(attention) => attention::hypotheses(self, attention),
+            Operation::Convolve(convolution) => recurrence::for_convolution(self, convolution),
+            Operation::Scan(scan) => recurrence::for_scan(self, scan),
+            // Numbers of experts are not scaled, offset or rounded.
+            Operation::Choose(choice) => return experts::for_choice(self, *choice),
+            Operation::Weigh(weighting) => experts::for_weights(self, *weighting),
+            Operation::Route(routed) => experts::for_product(self, routed),
+            Operation::Combine(_) => experts::for_sum(self),
         };
         all.extend(generic::hypotheses(self));
         all.retain(|hypothesis| {
@@ -127,6 +136,9 @@ impl Hypothesis<'_> {
         let mut predicted =
             self.after.as_ref().map_or_else(|| plain.clone(), |after| after(plain.clone()));
         let mut observed = rows_of(suspect.output, tokens);
+        if self.after.is_none() {
+            self.site.accept_ties(suspect.tolerance, tokens, &mut predicted, &observed, |_| 0.0);
+        }
         for (index, allowed) in allowed.iter_mut().enumerate() {
             let is_broken = |rows: &Rows| rows.row(index).iter().any(|value| !value.is_finite());
             if is_broken(&predicted) && is_broken(&observed) {

@@ -64,9 +64,11 @@ pub(super) fn for_norm<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypothes
             Norm { span: usize::MAX, ..norm.clone() },
         ));
     }
-    let points = match is_of_heads {
-        true => &[Point::QNorm, Point::KNorm][..],
-        false => &[Point::AttnNorm, Point::AttnOutNorm, Point::FfnNorm, Point::FfnOutNorm],
+    let points = match hook.point() {
+        _ if is_of_heads => &[Point::QNorm, Point::KNorm][..],
+        Point::SsmBNorm | Point::SsmCNorm => &[Point::SsmBNorm, Point::SsmCNorm],
+        Point::SsmDtNorm => &[Point::SsmDtNorm],
+        _ => &[Point::AttnNorm, Point::AttnOutNorm, Point::FfnNorm, Point::FfnOutNorm],
     };
     let nearby = (layer.saturating_sub(1)..=layer + 1)
         .flat_map(|layer| points.iter().map(move |point| point.at(layer)));
@@ -146,8 +148,7 @@ pub(super) fn for_sum<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
     );
     let layer = site.hook.layer().unwrap_or(0);
     let layer_input = graph::inputs(site.model.config(), Point::AttnNorm.at(layer))[0];
-    let normed =
-        if site.hook.point() == Point::ResidMid { Point::AttnNorm } else { Point::FfnNorm };
+    let normed = if site.inputs[0] == layer_input { Point::AttnNorm } else { Point::FfnNorm };
     let mut all = vec![
         evidence.changed("the residual stream is not added", Operation::Add([0.0, 1.0])),
         evidence.changed("the block's output is not added", Operation::Add([1.0, 0.0])),
@@ -161,7 +162,7 @@ pub(super) fn for_sum<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
             vec![layer_input, site.inputs[1]],
         ),
     ];
-    if site.model.config().has(Point::AttnOutNorm) {
+    if site.model.config().has(Point::AttnOutNorm.at(layer)) {
         let plain = graph::inputs(site.model.config(), site.inputs[1])[0];
         all.push(
             evidence.fed_by(

@@ -48,10 +48,7 @@ pub(super) fn hypotheses<'a>(
             }
             _ => format!("the weights of {other} are used"),
         };
-        let swapped = Projection::new(found, model.bias(other)).but(|it| {
-            (it.rounding, it.ties_in_doubt, it.cap) =
-                (right.rounding, right.ties_in_doubt, right.cap)
-        });
+        let swapped = right.with_weights(found, model.bias(other));
         all.push(evidence.changed(text, Operation::Project(swapped)));
     }
     // A loop that stops short: at the last whole vector or block, or one before it.
@@ -67,6 +64,12 @@ pub(super) fn hypotheses<'a>(
     for (text, misreading) in misreadings(weights.dtype()) {
         all.push(changed(text, &|it| it.misreading = Some(misreading)));
     }
+    all.extend(other_roundings(evidence));
+    all
+}
+
+pub(super) fn other_roundings<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
+    let mut all = Vec::new();
     for (rounding, precision) in [
         (Rounding::F16, "f16"),
         (Rounding::BF16, "bf16"),
@@ -78,7 +81,9 @@ pub(super) fn hypotheses<'a>(
         let text = format!(
             "the input is rounded to {rounding}; if that is meant, pass --precision {precision}"
         );
-        all.push(changed(&text, &|it| (it.rounding, it.ties_in_doubt) = (rounding, true)));
+        let rounded =
+            evidence.site.with_products(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
+        all.push(evidence.changed(text, rounded.operation));
     }
     all
 }
@@ -92,6 +97,10 @@ fn look_alikes(hook: Hook) -> Vec<Hook> {
         Point::V => Point::K,
         Point::FfnGate => Point::FfnUp,
         Point::FfnUp => Point::FfnGate,
+        Point::SsmIn => Point::SsmGate,
+        Point::SsmGate => Point::SsmIn,
+        Point::SsmB => Point::SsmC,
+        Point::SsmC => Point::SsmB,
         _ => Point::Q,
     };
     let layers =

@@ -139,7 +139,7 @@ fn of_family<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a
             );
         }
     }
-    if config.has(Point::QNorm) {
+    if config.has(Point::QNorm.at(0)) {
         let plain = if hook.point() == Point::QRope { Point::Q } else { Point::K };
         all.push(
             evidence.fed_by("the heads are rotated without their norm", vec![plain.at(layer)]),

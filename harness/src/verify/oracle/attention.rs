@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ndarray::{Array1, ArrayView2, Axis, Slice};
 use rayon::prelude::*;
-use tokscope_engine::Config;
+use tokscope_engine::{Config, KvType};
 
 use super::rounding::Rounding;
 use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
@@ -25,6 +25,8 @@ pub struct Attention {
     /// From the token `.0` on, the slots `.1` are gone.
     pub lost: (usize, Range<usize>),
     pub score_cap: Option<f64>,
+    /// One of the engine's types, and after it a rounding that only hypotheses have.
+    pub cache: KvType,
     pub cache_rounding: Rounding,
     /// Applied to `q · k` before scaling.
     pub score_rounding: Rounding,
@@ -52,6 +54,7 @@ impl Attention {
             lookahead: 0,
             lost: (0, 0..0),
             score_cap: config.score_cap.map(f64::from),
+            cache: KvType::F32,
             cache_rounding: Rounding::None,
             score_rounding: Rounding::None,
         }
@@ -74,7 +77,13 @@ impl Attention {
         let unit = tolerance.attention_unit;
         let dot_unit = summation(self.dim, F32_UNIT);
         let heads = self.each_head(site, tokens, |head| {
-            let terms = head.queries.pow2().dot(&head.keys.pow2().t());
+            let mut terms = head.queries.pow2().dot(&head.keys.pow2().t());
+            if self.cache.is_compressed() {
+                // Rotated, every channel of a query meets every channel of a key.
+                let [queries, keys] =
+                    [head.queries, head.keys].map(|rows| rows.pow2().sum_axis(Axis(1)));
+                terms += &(queries.insert_axis(Axis(1)) / self.dim as f64 * keys);
+            }
             let overlaps = head.output.dot(&head.values.t());
             let (value_squares, results) =
                 (head.values.pow2().sum_axis(Axis(1)), lengths(&head.output));
@@ -115,7 +124,9 @@ impl Attention {
         let slots: Vec<usize> = (0..site.values.sequence().len()).take(last + 1).collect();
         let queries = site.input(0, tokens);
         let [keys, values] = [1, 2].map(|index| {
-            site.input(index, &slots).mapv_into(|value| self.cache_rounding.value(value))
+            let mut rows = site.input(index, &slots).mapv(|value| value as f32);
+            self.cache.round(rows.as_slice_mut().expect("rows are contiguous"), self.dim);
+            rows.mapv(|value| self.cache_rounding.value(value.into()))
         });
         let run = |head: usize| {
             let source =

@@ -4,23 +4,28 @@
 //! the prediction of each hypothesis about a fault.
 
 pub mod attention;
+pub mod experts;
 pub mod pointwise;
 pub mod projection;
+pub mod recurrence;
 pub mod rotation;
 pub mod rounding;
 pub mod tolerance;
 
 use ndarray::{Array1, Array2, Zip};
-use tokscope_engine::{Hook, Model, Point, Tensor};
+use tokscope_engine::{Hook, KvType, Model, Point, Tensor};
 
 use super::graph;
 use crate::trace::table::Table;
 use crate::trace::{Sequence, Trace};
 use crate::verdict::score::{Gap, RowScore, Score};
 use attention::Attention;
+use experts::{Choice, Combination, Routed, Weighting};
 use pointwise::{Activation, Norm};
 use projection::Projection;
+use recurrence::{Convolution, Scan};
 use rotation::Rotation;
+use rounding::Rounding;
 use tolerance::Tolerance;
 
 /// One row for each of some tokens.
@@ -87,6 +92,12 @@ pub enum Operation<'a> {
     Gate(Activation),
     /// The residual stream and a block's output, each times its factor.
     Add([f64; 2]),
+    Convolve(Convolution),
+    Scan(Scan),
+    Choose(Choice),
+    Weigh(Weighting),
+    Route(Routed<'a>),
+    Combine(Combination),
 }
 
 /// An operation with its inputs.
@@ -106,9 +117,14 @@ impl<'a> Site<'a> {
             (Point::Embed, Some(table)) => {
                 Operation::Lookup(table, config.embedding_scale().into())
             }
-            (point, Some(weight)) if point.name().ends_with("_norm") => {
-                Operation::Norm(Norm::new(config, weight))
+            (point, Some(weight)) if point.is_norm() => Operation::Norm(Norm::new(config, weight)),
+            (Point::SsmConv, Some(taps)) => {
+                Operation::Convolve(Convolution::new(taps, model.bias(hook)))
             }
+            (Point::SsmScan, Some(rates)) => Operation::Scan(Scan::new(rates, model.bias(hook))),
+            (point, _) if point.is_per_expert() => Operation::Route(Routed(
+                model.weights(hook).map(|it| Projection::new(it, None)).collect(),
+            )),
             (_, Some(weights)) => {
                 let cap = config.logit_cap.filter(|_| hook == Hook::LOGITS).map(f64::from);
                 Operation::Project(
@@ -119,7 +135,12 @@ impl<'a> Site<'a> {
                 Operation::Rotate(Rotation::new(config, layer, values.sequence()))
             }
             (Point::Attn, _) => Operation::Attend(Attention::new(config, layer)),
-            (Point::FfnAct, _) => Operation::Gate(Activation::of(config)),
+            (Point::FfnAct | Point::ExpertAct, _) => Operation::Gate(Activation::of(config)),
+            (Point::Experts, _) => Operation::Choose(Choice::new(config.width(Point::Experts))),
+            (Point::ExpertWeights, _) => Operation::Weigh(Weighting::new(
+                config.experts.as_ref().is_some_and(|it| it.normalises),
+            )),
+            (Point::FfnOut, _) => Operation::Combine(Combination::RIGHT),
             _ => Operation::Add([1.0, 1.0]),
         };
         Self { model, hook, inputs: graph::inputs(config, hook), values, operation }
@@ -127,6 +148,70 @@ impl<'a> Site<'a> {
 
     pub fn with(&self, operation: Operation<'a>) -> Self {
         Self { operation, ..self.clone() }
+    }
+
+    /// With every matrix product changed, if that is what the operation is.
+    pub fn with_products(&self, change: impl Fn(&mut Projection<'a>)) -> Self {
+        self.with(match &self.operation {
+            Operation::Project(projection) => Operation::Project(projection.but(change)),
+            Operation::Route(Routed(all)) => {
+                Operation::Route(Routed(all.iter().map(|it| it.but(&change)).collect()))
+            }
+            other => other.clone(),
+        })
+    }
+
+    /// With keys and values stored as this type, if the operation is attention.
+    pub fn with_cache(&self, cache: KvType) -> Self {
+        match &self.operation {
+            Operation::Attend(attention) => {
+                self.with(Operation::Attend(Attention { cache, ..attention.clone() }))
+            }
+            _ => self.clone(),
+        }
+    }
+
+    /// What the operation's rounding of its input adds to its exact output, if it has any.
+    pub fn effect_of_rounding(&self, tokens: &[usize]) -> Option<Rows> {
+        let input = |index| self.input(index, tokens);
+        match &self.operation {
+            Operation::Project(it) if it.rounding != Rounding::None => {
+                Some(it.effect_of_rounding(&input(0)))
+            }
+            Operation::Route(all) if all.0[0].rounding != Rounding::None => {
+                Some(all.each(&input(0), &input(1), Projection::effect_of_rounding))
+            }
+            Operation::Attend(it) if it.cache != KvType::F32 => {
+                Some(self.evaluate(tokens) - self.with_cache(KvType::F32).evaluate(tokens))
+            }
+            _ => None,
+        }
+    }
+
+    /// Where `found` is as right a choice of experts as `expected`, in another order or by a
+    /// near-tie, it becomes the expected one. `more_doubt` gives a token's further rounding of scores.
+    pub fn accept_ties(
+        &self,
+        tolerance: Tolerance,
+        tokens: &[usize],
+        expected: &mut Rows,
+        found: &Rows,
+        more_doubt: impl Fn(usize) -> f64,
+    ) {
+        let Operation::Choose(choice) = self.operation else { return };
+        for (row, scores) in self.input(0, tokens).rows().into_iter().enumerate() {
+            let doubt = Choice::doubt(tolerance, scores) + more_doubt(tokens[row]);
+            if choice.regret(scores, found.row(row)).is_some_and(|regret| regret <= doubt) {
+                expected.row_mut(row).assign(&found.row(row));
+            }
+        }
+    }
+
+    /// Some tokens of an output, against the operation.
+    pub fn judge(&self, tolerance: Tolerance, tokens: &[usize], output: &Table) -> Vec<RowScore> {
+        let (mut expected, found) = (self.evaluate(tokens), rows_of(output, tokens));
+        self.accept_ties(tolerance, tokens, &mut expected, &found, |_| 0.0);
+        row_scores(&expected, &found, &self.allowance(tolerance, tokens, &expected))
     }
 
     pub fn input(&self, index: usize, tokens: &[usize]) -> Rows {
@@ -148,6 +233,12 @@ impl<'a> Site<'a> {
                 .and(&input(1))
                 .map_collect(|&gate, up| activation.apply(gate) * up),
             Operation::Add([stream, branch]) => input(0) * *stream + input(1) * *branch,
+            Operation::Convolve(convolution) => convolution.apply(self, tokens),
+            Operation::Scan(scan) => scan.apply(self, tokens),
+            Operation::Choose(choice) => choice.apply(&input(0)),
+            Operation::Weigh(weighting) => weighting.apply(&input(0), input(1)),
+            Operation::Route(routed) => routed.each(&input(0), &input(1), Projection::apply),
+            Operation::Combine(combination) => combination.apply(&input(0), &input(1)),
         }
     }
 
@@ -173,6 +264,16 @@ impl<'a> Site<'a> {
                 .map(|rows| tolerance.roundings(1.0, rows))
                 .into_iter()
                 .fold(Array1::zeros(tokens.len()), |sum, part| sum + part),
+            Operation::Convolve(convolution) => {
+                convolution.allowance(tolerance, self, tokens, output)
+            }
+            Operation::Scan(scan) => scan.allowance(tolerance, self, tokens),
+            Operation::Choose(_) => Array1::zeros(tokens.len()),
+            Operation::Weigh(_) => Weighting::allowance(tolerance, &input(0), output),
+            Operation::Route(routed) => routed.allowance(tolerance, &input(0), &input(1), output),
+            Operation::Combine(combination) => {
+                combination.allowance(tolerance, &input(0), &input(1), output)
+            }
         };
         (allowed + tolerance.underflow * (output.ncols() as f64).sqrt()).to_vec()
     }

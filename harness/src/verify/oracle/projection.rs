@@ -76,6 +76,12 @@ impl<'a> Projection<'a> {
         copy
     }
 
+    /// The same operation on other weights.
+    pub fn with_weights(&self, weights: &'a Tensor, bias: Option<&Tensor>) -> Self {
+        let Self { cap, rounding, ties_in_doubt, .. } = *self;
+        Self { cap, rounding, ties_in_doubt, ..Self::new(weights, bias) }
+    }
+
     pub fn apply(&self, input: &Rows) -> Rows {
         let mut rounded = self.rounded(input);
         rounded.slice_axis_mut(Axis(1), (self.columns..).into()).fill(0.0);
@@ -161,10 +167,17 @@ impl<'a> Projection<'a> {
 
     /// Errors scale with the terms of the sums, which may be far larger than the result.
     pub fn allowance(&self, tolerance: Tolerance, input: &Rows, output: &Rows) -> Array1<f64> {
+        self.allowance_for_terms(tolerance, input) + self.allowance_for_result(tolerance, output)
+    }
+
+    pub fn allowance_for_result(&self, tolerance: Tolerance, output: &Rows) -> Array1<f64> {
+        lengths(output) * (1.25 * tolerance.unit + summation(self.weights.columns(), F32_UNIT))
+    }
+
+    pub fn allowance_for_terms(&self, tolerance: Tolerance, input: &Rows) -> Array1<f64> {
         let columns = self.column_lengths();
-        let (terms, result) = (lengths(&(input * columns)), lengths(output));
-        let mut allowed = (&terms * 2.5 + &result * 1.25) * tolerance.unit
-            + (terms + result) * summation(columns.len(), F32_UNIT)
+        let mut allowed = lengths(&(input * columns))
+            * (2.5 * tolerance.unit + summation(columns.len(), F32_UNIT))
             + tolerance.underflow * columns.dot(columns).sqrt();
         if self.ties_in_doubt {
             let mut doubts = input.clone();

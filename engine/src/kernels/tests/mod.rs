@@ -1,13 +1,13 @@
 //! Every kernel set that this CPU can run, against plain f64 arithmetic.
 
+mod attention;
+mod recurrence;
+
 use approx::assert_relative_eq;
-use half::f16;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
-use super::attention::{Heads, Sequence, attend};
-use super::kv::{Census, KvShape, KvStore, Pages, with_pages};
-use super::matmul::{RoundedInput, multiply, rounds_input};
+use super::matmul::{Batch, RoundedInput, multiply, rounds_input};
 use super::team::Team;
 use super::tensor::Tensor;
 use super::{Compute, Kernels};
@@ -58,7 +58,11 @@ fn product(
     let mut out = vec![f32::NAN; input.len() / matrix.columns() * matrix.rows()];
     Team::new(threads).unwrap().work(|crew| {
         let compute = Compute { isa: kernels.0, crew, exact };
-        multiply(compute, input, &mut RoundedInput::default(), [(matrix, &mut out)]);
+        multiply(
+            compute,
+            &mut RoundedInput::default(),
+            &mut [Batch { input, products: [(matrix, &mut out)] }],
+        );
     });
     out
 }
@@ -214,130 +218,5 @@ fn row_operations_match_their_formulas() {
             (0..len).for_each(|i| close(out[i], f64::from(input[i] - peak).exp()));
             close(total, out.iter().copied().map(f64::from).sum());
         }
-    }
-}
-
-struct AttentionCase {
-    heads: Heads,
-    tokens: usize,
-    queries: Vec<f32>,
-    keys: Vec<f32>,
-    values: Vec<f32>,
-}
-
-impl AttentionCase {
-    /// Keys and values are exact in f16, so both kinds of cache hold the same numbers.
-    fn new(query: usize, key_value: usize, dim: usize, tokens: usize) -> Self {
-        let halves = |seed| {
-            let values = random_values(tokens * key_value * dim, seed);
-            values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect()
-        };
-        let heads =
-            Heads { query, key_value, dim, scale: 0.3, window: usize::MAX, score_cap: None };
-        Self {
-            heads,
-            tokens,
-            queries: random_values(tokens * query * dim, 8),
-            keys: halves(9),
-            values: halves(10),
-        }
-    }
-
-    fn run(&self, kernels: Kernels, threads: usize, chunk: usize, narrow: bool) -> Vec<f32> {
-        let shape = KvShape { layers: 2, heads: self.heads.key_value, head_dim: self.heads.dim };
-        let mut store = if narrow {
-            KvStore::F16(Pages::new(shape, &Census::default()))
-        } else {
-            KvStore::F32(Pages::new(shape, &Census::default()))
-        };
-        with_pages!(&mut store, pages => {
-            pages.fit(self.tokens);
-            pages.store(1, 0, &self.keys, &self.values);
-        });
-        let width = self.heads.query * self.heads.dim;
-        let mut out = vec![f32::NAN; self.queries.len()];
-        Team::new(threads).unwrap().work(|crew| {
-            let steps = self.queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width));
-            for (step, (queries, out)) in steps.enumerate() {
-                let sequence = Sequence {
-                    store: &store,
-                    slots: step * chunk..step * chunk + out.len() / width,
-                };
-                attend(
-                    Compute { isa: kernels.0, crew, exact: false },
-                    self.heads,
-                    1,
-                    &[sequence],
-                    queries,
-                    out,
-                );
-            }
-        });
-        out
-    }
-
-    fn expected(&self, token: usize, head: usize) -> Vec<f64> {
-        let Heads { query, key_value, dim, scale, window, score_cap } = self.heads;
-        let at = |slot: usize| (slot * key_value + head / (query / key_value)) * dim;
-        let weight = |slot: usize| {
-            let pairs = self.queries[(token * query + head) * dim..][..dim]
-                .iter()
-                .zip(&self.keys[at(slot)..]);
-            let score =
-                pairs.map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() * f64::from(scale);
-            let score = score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
-            if token - slot < window { score.exp() } else { 0.0 }
-        };
-        let weights: Vec<_> = (0..=token).map(weight).collect();
-        let mixed = |i| {
-            (0..=token)
-                .map(|slot| weights[slot] * f64::from(self.values[at(slot) + i]))
-                .sum::<f64>()
-        };
-        (0..dim).map(|i| mixed(i) / weights.iter().sum::<f64>()).collect()
-    }
-}
-
-#[test]
-fn attention_matches_its_formula_however_it_is_divided() {
-    for (query, key_value, dim, tokens, window, score_cap) in [
-        (6, 2, 64, 270, usize::MAX, None),
-        (2, 2, 80, 140, usize::MAX, Some(2.0)),
-        (5, 1, 10, 135, usize::MAX, None),
-        (8, 2, 24, 70, 1, None),
-        (2, 2, 16, 290, 5, None),
-        (4, 2, 24, 400, 131, Some(50.0)),
-        (3, 1, 10, 300, 64, None),
-    ] {
-        let mut case = AttentionCase::new(query, key_value, dim, tokens);
-        (case.heads.window, case.heads.score_cap) = (window, score_cap);
-        for kernels in Kernels::available() {
-            let whole = case.run(kernels, 1, tokens, true);
-            for (index, found) in whole.chunks(dim).enumerate() {
-                for (&found, expected) in
-                    found.iter().zip(case.expected(index / query, index % query))
-                {
-                    assert_relative_eq!(f64::from(found), expected, epsilon = 2e-5);
-                }
-            }
-            for (threads, chunk, narrow) in
-                [(1, 1, true), (3, 1, false), (2, 7, true), (3, 100, false)]
-            {
-                assert!(
-                    whole == case.run(kernels, threads, chunk, narrow),
-                    "{kernels:?}, chunks of {chunk}"
-                );
-            }
-        }
-    }
-}
-
-#[test]
-fn a_later_nan_does_not_reach_earlier_tokens() {
-    let mut case = AttentionCase::new(2, 1, 16, 9);
-    (case.keys[5 * 16], case.values[5 * 16]) = (f32::NAN, f32::NAN);
-    for kernels in Kernels::available() {
-        let out = case.run(kernels, 1, 9, true);
-        assert_eq!(out.iter().position(|value| value.is_nan()), Some(5 * 32));
     }
 }

@@ -1,0 +1,160 @@
+use approx::assert_relative_eq;
+use half::f16;
+
+use super::random_values;
+use crate::kernels::attention::{Heads, Sequence, attend};
+use crate::kernels::census::Census;
+use crate::kernels::kv::{KvShape, KvType, Pages};
+use crate::kernels::team::Team;
+use crate::kernels::{Compute, Kernels};
+
+#[derive(Clone)]
+struct AttentionCase {
+    heads: Heads,
+    tokens: usize,
+    queries: Vec<f32>,
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+impl AttentionCase {
+    /// Keys and values are exact in f16, so both kinds of cache hold the same numbers.
+    fn new(query: usize, key_value: usize, dim: usize, tokens: usize) -> Self {
+        let halves = |seed| {
+            let values = random_values(tokens * key_value * dim, seed);
+            values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect()
+        };
+        let heads =
+            Heads { query, key_value, dim, scale: 0.3, window: usize::MAX, score_cap: None };
+        Self {
+            heads,
+            tokens,
+            queries: random_values(tokens * query * dim, 8),
+            keys: halves(9),
+            values: halves(10),
+        }
+    }
+
+    fn run(&self, kernels: Kernels, threads: usize, chunk: usize, kv_type: KvType) -> Vec<f32> {
+        let shape = KvShape { layers: 2, heads: self.heads.key_value, head_dim: self.heads.dim };
+        let mut pages = Pages::new(shape, kv_type, &Census::default());
+        pages.fit(self.tokens);
+        // What a slot held before must leave no trace.
+        pages.store(1, 0, &self.values, &self.keys);
+        pages.store(1, 0, &self.keys, &self.values);
+        let width = self.heads.query * self.heads.dim;
+        let mut out = vec![f32::NAN; self.queries.len()];
+        Team::new(threads).unwrap().work(|crew| {
+            let steps = self.queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width));
+            for (step, (queries, out)) in steps.enumerate() {
+                let sequence = Sequence {
+                    pages: &pages,
+                    slots: step * chunk..step * chunk + out.len() / width,
+                };
+                attend(
+                    Compute { isa: kernels.0, crew, exact: false },
+                    self.heads,
+                    1,
+                    &[sequence],
+                    queries,
+                    out,
+                );
+            }
+        });
+        out
+    }
+
+    fn assert_right(&self, all: &[f32]) {
+        let Heads { query, dim, .. } = self.heads;
+        for (index, found) in all.chunks(dim).enumerate() {
+            for (&found, expected) in found.iter().zip(self.expected(index / query, index % query))
+            {
+                assert_relative_eq!(f64::from(found), expected, epsilon = 2e-5);
+            }
+        }
+    }
+
+    fn expected(&self, token: usize, head: usize) -> Vec<f64> {
+        let Heads { query, key_value, dim, scale, window, score_cap } = self.heads;
+        let at = |slot: usize| (slot * key_value + head / (query / key_value)) * dim;
+        let weight = |slot: usize| {
+            let pairs = self.queries[(token * query + head) * dim..][..dim]
+                .iter()
+                .zip(&self.keys[at(slot)..]);
+            let score =
+                pairs.map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() * f64::from(scale);
+            let score = score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+            if token - slot < window { score.exp() } else { 0.0 }
+        };
+        let weights: Vec<_> = (0..=token).map(weight).collect();
+        let mixed = |i| {
+            (0..=token)
+                .map(|slot| weights[slot] * f64::from(self.values[at(slot) + i]))
+                .sum::<f64>()
+        };
+        (0..dim).map(|i| mixed(i) / weights.iter().sum::<f64>()).collect()
+    }
+}
+
+#[test]
+fn attention_matches_its_formula_however_it_is_divided() {
+    for (query, key_value, dim, tokens, window, score_cap) in [
+        (6, 2, 64, 270, usize::MAX, None),
+        (2, 2, 80, 140, usize::MAX, Some(2.0)),
+        (5, 1, 10, 135, usize::MAX, None),
+        (8, 2, 24, 70, 1, None),
+        (2, 2, 16, 290, 5, None),
+        (4, 2, 24, 400, 131, Some(50.0)),
+        (3, 1, 10, 300, 64, None),
+    ] {
+        let mut case = AttentionCase::new(query, key_value, dim, tokens);
+        (case.heads.window, case.heads.score_cap) = (window, score_cap);
+        for kernels in Kernels::available() {
+            let whole = case.run(kernels, 1, tokens, KvType::F16);
+            case.assert_right(&whole);
+            for (threads, chunk, kv_type) in [
+                (1, 1, KvType::F16),
+                (3, 1, KvType::F32),
+                (2, 7, KvType::F16),
+                (3, 100, KvType::F32),
+            ] {
+                assert!(
+                    whole == case.run(kernels, threads, chunk, kv_type),
+                    "{kernels:?}, chunks of {chunk}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_later_nan_does_not_reach_earlier_tokens() {
+    let mut case = AttentionCase::new(2, 1, 16, 9);
+    (case.keys[5 * 16], case.values[5 * 16]) = (f32::NAN, f32::NAN);
+    for kernels in Kernels::available() {
+        for kv_type in KvType::all() {
+            let out = case.run(kernels, 1, 9, kv_type);
+            assert_eq!(out.iter().position(|value| value.is_nan()), Some(5 * 32), "{kv_type}");
+        }
+    }
+}
+
+#[test]
+fn compressed_pages_give_exact_attention_on_what_they_decode_to() {
+    for (dim, tokens, window) in
+        [(64, 135, usize::MAX), (80, 70, 9), (10, 70, usize::MAX), (2, 9, 9)]
+    {
+        let mut case = AttentionCase::new(2, 1, dim, tokens);
+        case.heads.window = window;
+        for kv_type in KvType::all().filter(|it| it.is_compressed()) {
+            let mut decoded = case.clone();
+            kv_type.round(&mut decoded.keys, dim);
+            kv_type.round(&mut decoded.values, dim);
+            for kernels in Kernels::available() {
+                let whole = case.run(kernels, 1, tokens, kv_type);
+                decoded.assert_right(&whole);
+                assert!(whole == case.run(kernels, 2, 1, kv_type), "{kernels:?} {kv_type}");
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! What `--draft` names.
+
+use anyhow::{Context, Result};
+use tokscope_engine::Draft;
+
+use super::ModelSpec;
+
+pub const LOOKUP: &str = "lookup";
+
+/// A draft model, or `None` for look-up.
+#[derive(Clone, PartialEq)]
+pub struct DraftSpec(pub Option<ModelSpec>);
+
+fn advice() -> String {
+    format!("the draft must be `{LOOKUP}` or a model")
+}
+
+impl DraftSpec {
+    pub fn parse(name: &str) -> Result<Self> {
+        let model = (name != LOOKUP).then(|| ModelSpec::parse(Some(name)));
+        Ok(Self(model.transpose().with_context(advice)?))
+    }
+
+    pub fn open(&self) -> Result<Draft> {
+        let Some(spec) = &self.0 else { return Ok(Draft::Lookup) };
+        Ok(Draft::Model(spec.locate().with_context(advice)?.model))
+    }
+}

@@ -1,0 +1,71 @@
+"""Restates a GGUF file's experts and state-space layers as config.json would hold them."""
+
+from typing import TYPE_CHECKING, Any
+
+from problems import InputError
+
+if TYPE_CHECKING:
+    from gguf_model import GgufModel
+
+
+def layers_with(file: "GgufModel", name: str) -> list[int]:
+    return sorted(int(it.name.split(".")[1]) for it in file.tensors if it.name.endswith(f".{name}"))
+
+
+def experts_of(file: "GgufModel") -> dict[str, Any]:
+    if not (count := file.setting("expert_count", 0)):
+        return {}
+    used = file.setting("expert_used_count")
+    counts = {"num_local_experts": count, "num_experts_per_tok": used}
+    if file.family == "llama":
+        return counts | {"model_type": "mixtral"}
+    routers, usual_size = (
+        layers_with(file, "ffn_gate_inp.weight"),
+        file.setting("feed_forward_length"),
+    )
+    return counts | {
+        "moe_intermediate_size": file.setting("expert_feed_forward_length", usual_size // used),
+        "norm_topk_prob": file.setting("expert_weights_norm", True),
+        "mlp_only_layers": [it for it in range(file.setting("block_count")) if it not in routers],
+    }
+
+
+def mamba_of(file: "GgufModel") -> dict[str, Any]:
+    if file.setting("ssm.dt_b_c_rms", False):
+        raise InputError(f"{file.path}: this is a Falcon Mamba, which is not implemented")
+    return {
+        "layer_norm_epsilon": file.setting("attention.layer_norm_rms_epsilon"),
+        "intermediate_size": file.setting("ssm.inner_size"),
+        "state_size": file.setting("ssm.state_size"),
+        "conv_kernel": file.setting("ssm.conv_kernel"),
+        "time_step_rank": file.setting("ssm.time_step_rank"),
+        "use_bias": bool(layers_with(file, "ssm_in.bias")),
+        "use_conv_bias": bool(layers_with(file, "ssm_conv1d.bias")),
+    }
+
+
+def jamba_of(file: "GgufModel") -> dict[str, Any]:
+    layers, kv_heads = file.setting("block_count"), file.setting("attention.head_count_kv")
+    settings = {
+        "num_key_value_heads": max(kv_heads) if isinstance(kv_heads, list) else kv_heads or 1,
+        "num_experts": max(file.setting("expert_count", 0), 1),
+        "num_experts_per_tok": max(file.setting("expert_used_count", 0), 1),
+    }
+    for kind, tensor in [("attn", "attn_output.weight"), ("expert", "ffn_gate_inp.weight")]:
+        found = layers_with(file, tensor)
+        offset = found[0] if found else layers
+        period = found[1] - offset if len(found) > 1 else layers + 1
+        if found != [layer for layer in range(layers) if layer % period == offset]:
+            raise InputError(f"{file.path}: transformers needs a period in the layers {found}")
+        settings |= {f"{kind}_layer_period": period, f"{kind}_layer_offset": offset}
+    if not layers_with(file, "ssm_a"):
+        return settings
+    mamba = mamba_of(file)
+    return settings | {
+        "mamba_expand": mamba["intermediate_size"] // file.setting("embedding_length"),
+        "mamba_d_state": mamba["state_size"],
+        "mamba_d_conv": mamba["conv_kernel"],
+        "mamba_dt_rank": mamba["time_step_rank"],
+        "mamba_proj_bias": mamba["use_bias"],
+        "mamba_conv_bias": mamba["use_conv_bias"],
+    }

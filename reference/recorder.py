@@ -1,0 +1,59 @@
+"""Keeps what a transformers model computes, by listening to its modules and functions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+
+class Recorder(ExitStack):
+    """Every listener is removed when the recorder's `with` block ends."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        self.tokens = tokens
+        self.hooks: dict[str, torch.Tensor] = {}
+
+    def keep(self, name: str, value: Any) -> None:
+        rows = (value[0] if isinstance(value, tuple) else value).reshape(self.tokens, -1)
+        self.hooks[name] = rows.to(torch.float32, copy=True).contiguous()
+
+    def on_output(self, name: str, module: Any) -> None:
+        self.enter_context(module.register_forward_hook(lambda _, __, out: self.keep(name, out)))
+
+    def on_input(self, name: str, module: Any) -> None:
+        self.enter_context(module.register_forward_pre_hook(lambda _, rows: self.keep(name, rows)))
+
+    def on_parts(self, prefix: str, widths: dict[str, int], module: Any) -> None:
+        """For a module that stacks several projections."""
+
+        def keep_parts(_: Any, __: Any, output: Any) -> None:
+            for name, part in zip(widths, output.split(list(widths.values()), -1), strict=True):
+                self.keep(prefix + name, part)
+
+        self.enter_context(module.register_forward_hook(keep_parts))
+
+    def on_calls(self, module: Any, owner: Any, name: str, hear: Callable[..., None]) -> None:
+        """While `module` runs, `hear` gets the result and the arguments of `owner.name`."""
+        forward = module.forward
+
+        def forward_listening(*arguments: Any, **keywords: Any) -> Any:
+            with listening(owner, name, hear):
+                return forward(*arguments, **keywords)
+
+        self.enter_context(patch.object(module, "forward", forward_listening))
+
+
+@contextmanager
+def listening(owner: Any, name: str, hear: Callable[..., None]) -> Iterator[None]:
+    function = getattr(owner, name)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
+        hear(result, *arguments)
+        return result
+
+    with patch.object(owner, name, call):
+        yield
