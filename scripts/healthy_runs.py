@@ -157,9 +157,9 @@ def main() -> int:
     ]
     method = (
         f"`python scripts/healthy_runs.py` verified {arguments.small} healthy traces of small "
-        f"models, with experts and state-space layers too, and {arguments.real} of SmolLM2-135M, over {', '.join(QUANTS)}, 1 to 5 threads, "
-        f"and the kernel sets {', '.join(kernels)}. The last two columns give how close any row of "
-        "any hook came to its limit."
+        f"models, with experts and state-space layers too, and {arguments.real} of SmolLM2-135M, "
+        f"over {', '.join(QUANTS)}, 1 to 5 threads, and the kernel sets {', '.join(kernels)}. The "
+        "last two columns give how close any row of any hook came to its limit."
     )
     header = ["trace", "runs", "tokens", "false alarms", "reference check", "kernel check"]
     publish(arguments.output, f"# Healthy runs\n\n{method}\n\n{markdown_table(header, rows)}")

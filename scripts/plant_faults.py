@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from block_faults import BLOCK_FAULTS
 from common import SAMPLE_TEXT, build, markdown_table, model_file, publish, run, run_json
+from block_faults import BLOCK_FAULTS
 from engine_faults import ENGINE_FAULTS, EngineFault, build_faulty_engine
 from family_faults import FAMILY_FAULTS
 from fault import MODELS, Fault

@@ -62,6 +62,7 @@ mod engine;
 mod error;
 mod files;
 mod kernels;
+#[doc(hidden)]
 pub mod measure;
 mod model;
 mod panel_store;
@@ -70,13 +71,12 @@ mod session;
 mod tokenizer;
 
 pub use blocks::DType;
-pub use bytes::Bytes;
 pub use chat::{ChatTemplate, Message};
-pub use disk_cache::{AtomicFile, default_cache_dir};
+pub use disk_cache::default_cache_dir;
 pub use engine::{Engine, EngineOptions, Rounding};
 pub use error::{Error, Result};
+pub use files::Model;
 pub use files::recipe::Quant;
-pub use files::{Model, describe_unexpected};
 pub use kernels::Kernels;
 pub use kernels::kv::KvType;
 pub use kernels::tensor::Tensor;
@@ -92,3 +92,11 @@ pub use session::{
     Session, SessionOptions, Token, Usage,
 };
 pub use tokenizer::{TextStream, Tokenizer};
+
+/// Helpers that the `tokscope` command shares. Like `measure`, they are no part of the API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bytes::Bytes;
+    pub use crate::disk_cache::AtomicFile;
+    pub use crate::files::describe_unexpected;
+}

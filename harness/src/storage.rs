@@ -108,7 +108,7 @@ pub fn hash_file(path: &Path) -> Result<String> {
 
 /// A text file of at most `limit` bytes, without its byte-order mark.
 pub fn read_text(path: &Path, limit: usize) -> Result<String> {
-    let (bytes, name) = (tokscope_engine::Bytes::map(path)?, path.display());
+    let (bytes, name) = (tokscope_engine::internal::Bytes::map(path)?, path.display());
     let [size, most] = [bytes.len(), limit].map(console::size);
     anyhow::ensure!(
         bytes.len() <= limit,

@@ -2,13 +2,11 @@
 
 use super::gguf::settings::Settings;
 use super::gguf::value::{Metadata, Value};
-use super::gguf_blocks;
 use super::gguf_rope::{self, TakeVector, USUAL_BETAS};
-use crate::model::config::{Config, Window, inverse_root};
+use super::{gguf_blocks, gguf_window};
+use crate::model::config::{Config, inverse_root};
 use crate::model::family::Family;
-use crate::model::rope::{Rope, RopeScaling};
-
-const PATTERN: &str = "attention.sliding_window_pattern";
+use crate::model::rope::RopeScaling;
 
 pub(super) fn family(metadata: &Metadata) -> Result<Family, String> {
     let name = metadata.need("general.architecture", Metadata::text)?;
@@ -102,7 +100,7 @@ fn read_attention(
     config.check()?;
     config.attention_scale = settings.factor("attention.scale")?.unwrap_or(implied_scale(config));
     if !family.is_recurrent() {
-        config.window = window(settings, config)?;
+        config.window = gguf_window::read(settings, config)?;
     }
     let mut cap = |setting, usual| {
         let cap = settings
@@ -125,46 +123,6 @@ fn implied_scale(config: &Config) -> f32 {
         (Family::Gemma2, 46) | (Family::Gemma3, 62) => config.hidden_size / config.heads,
         _ => config.head_dim.max(1),
     } as f64)
-}
-
-/// The last layer of each such period has no window; with 0, all have.
-fn implied_period(family: Family) -> usize {
-    match family {
-        Family::Gemma2 => 2,
-        Family::Gemma3 => 6,
-        _ => 0,
-    }
-}
-
-pub(super) fn periodic(period: usize, layers: usize) -> Vec<bool> {
-    (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect()
-}
-
-fn window(settings: &mut Settings<'_>, config: &Config) -> Result<Option<Window>, String> {
-    let Config { family, layers, .. } = *config;
-    let tokens = settings.get("attention.sliding_window", Metadata::count)?;
-    let tokens = tokens.or((family == Family::Gemma2).then_some(4096)).filter(|&it| it > 0);
-    let slides = match settings.get(PATTERN, Metadata::numbers) {
-        Ok(Some(flags)) if flags.len() == layers => flags.iter().map(|&it| it != 0.0).collect(),
-        Ok(Some(flags)) => {
-            return Err(format!("`{PATTERN}` has {} entries, expected {layers}", flags.len()));
-        }
-        _ => periodic(
-            settings.get(PATTERN, Metadata::count)?.unwrap_or(implied_period(family)),
-            layers,
-        ),
-    };
-    let rope = match family {
-        Family::Gemma3 => {
-            Rope::plain(settings.factor("rope.freq_base_swa")?.unwrap_or(1e4), config.head_dim)
-        }
-        Family::Gemma2 => Rope {
-            base: settings.factor("rope.freq_base_swa")?.unwrap_or(config.rope.base),
-            ..config.rope.clone()
-        },
-        _ => config.rope.clone(),
-    };
-    Ok(tokens.and_then(|tokens| Window::of(tokens, slides.into_iter(), rope)))
 }
 
 pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), String> {
@@ -199,21 +157,7 @@ pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), Stri
             settings.push((setting, Value::f32(cap.unwrap_or(0.0))));
         }
     }
-    let slides: Vec<_> = (0..layers).map(|layer| config.window_at(layer).is_some()).collect();
-    if (config.window.is_some() || family == Family::Gemma2)
-        && slides != periodic(implied_period(family), layers)
-    {
-        // Older versions of llama.cpp take only a period.
-        let period = (0..=layers).find(|&period| periodic(period, layers) == slides);
-        settings.push((PATTERN, period.map_or_else(|| Value::bools(&slides), Value::u32)));
-    }
-    if let Some(window) = &config.window {
-        settings.push(("attention.sliding_window", Value::u32(window.tokens)));
-        settings.extend(
-            (family == Family::Gemma3)
-                .then(|| ("rope.freq_base_swa", Value::f32(window.rope.base))),
-        );
-    }
+    settings.extend(gguf_window::settings(config));
     metadata.set("general.architecture", Value::string(&family.name()));
     for (setting, value) in settings {
         metadata.set(&format!("{}.{setting}", family.name()), value);
@@ -244,7 +188,7 @@ pub(super) fn lost_on_llama_cpp(config: &Config) -> Vec<&'static str> {
         _ => false,
     };
     let lost = [
-        ("sliding window", has_window && implied_period(family) == 0),
+        ("sliding window", has_window && gguf_window::implied_period(family) == 0),
         ("attention scale", config.attention_scale != implied_scale(config)),
         ("RoPE scaling", odd_scaling),
         (

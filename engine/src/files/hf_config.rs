@@ -4,12 +4,11 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::gguf_config::periodic;
 use super::hf_defaults::{TYPES, defaults};
 use super::json::{self, Fields};
 use super::{hf_blocks, hf_rope, unimplemented};
 use crate::error::{self, Error, InFile};
-use crate::model::config::{Config, Window, inverse_root};
+use crate::model::config::{Config, Window, inverse_root, periodic};
 use crate::model::family::Family;
 use crate::model::hook::Point;
 use crate::model::network::Slot;

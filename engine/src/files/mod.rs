@@ -7,6 +7,7 @@ pub(crate) mod gguf;
 mod gguf_blocks;
 mod gguf_config;
 mod gguf_rope;
+mod gguf_window;
 mod hf_blocks;
 mod hf_config;
 mod hf_defaults;

@@ -1,5 +1,6 @@
 //! A model as it lies on disk.
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -63,8 +64,12 @@ impl Model {
     }
 
     /// Reads a GGUF file that is already in memory. `name` stands for it in errors.
-    pub fn from_gguf_bytes(name: &str, bytes: impl Into<Bytes>) -> Result<Self> {
-        Self::from_gguf(reader::read(SourceFile::in_memory(name.as_ref(), bytes.into()))?)
+    pub fn from_gguf_bytes(name: &str, bytes: impl Into<Cow<'static, [u8]>>) -> Result<Self> {
+        let bytes = match bytes.into() {
+            Cow::Borrowed(bytes) => Bytes::from(bytes),
+            Cow::Owned(bytes) => Bytes::from(bytes),
+        };
+        Self::from_gguf(reader::read(SourceFile::in_memory(name.as_ref(), bytes))?)
     }
 
     pub(crate) fn in_memory(name: &str, network: Network) -> Self {

@@ -4,6 +4,7 @@ mod cases;
 mod ceilings;
 mod cold;
 mod inputs;
+mod operations;
 mod whole_model;
 
 pub use cases::{KernelCase, PreparedCase};

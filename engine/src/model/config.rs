@@ -103,6 +103,11 @@ impl Window {
     }
 }
 
+/// Whether each layer slides, if the last of each period does not. With a period of 0, all do.
+pub(crate) fn periodic(period: usize, layers: usize) -> Vec<bool> {
+    (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect()
+}
+
 /// The layers, of so many, for which something holds.
 pub(crate) fn layers_where(layers: usize, holds: impl Fn(usize) -> bool) -> Vec<usize> {
     (0..layers).filter(|&layer| holds(layer)).collect()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::chat::Message;
 use crate::error::{Error, Result};
-use crate::sampler::{Sampler, Sampling};
+use crate::sampler::Sampling;
 
 /// What to continue. Text, messages and tokens each convert into it.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +73,7 @@ impl GenerateOptions {
         if self.stop.iter().any(String::is_empty) {
             return Err(Error::Argument("a stop string is empty; expected some text".into()));
         }
-        Sampler::new(&self.sampling).map(drop)
+        self.sampling.check()
     }
 }
 

@@ -10,7 +10,7 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::model::cache::KvCache;
 use crate::model::feed::{Feed, Logits};
-use crate::sampler::{self, Sampler};
+use crate::sampler::{Sampler, ranking};
 use crate::tokenizer::{TextStream, Tokenizer};
 
 pub(super) struct Sequence {
@@ -175,9 +175,9 @@ impl Sequence {
 }
 
 fn odds(logits: &[f32], chosen: u32, count: usize) -> LogProbabilities {
-    let log_sum = sampler::log_sum(logits);
+    let log_sum = ranking::log_sum(logits);
     let of = |logit: f32| (f64::from(logit) - log_sum) as f32;
-    let likeliest = sampler::likeliest(logits, count).into_iter();
+    let likeliest = ranking::likeliest(logits, count).into_iter();
     LogProbabilities {
         chosen: of(logits[chosen as usize]),
         likeliest: likeliest.map(|(logit, token)| (token, of(logit))).collect(),

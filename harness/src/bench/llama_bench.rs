@@ -4,7 +4,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::results::{Figures, OK, Origin, PEER, Phase, Row};
+use super::figures::Figures;
+use super::results::{OK, Origin, PEER, Phase, Row};
 
 /// Fields that some builds or formats lack have defaults.
 #[derive(Deserialize)]

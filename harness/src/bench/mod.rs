@@ -3,6 +3,7 @@
 mod api;
 pub mod cell;
 mod contest;
+mod figures;
 pub mod limit;
 pub mod llama_bench;
 mod load;

@@ -3,18 +3,15 @@
 use serde::{Deserialize, Serialize};
 use tokscope_engine::measure::Ceilings;
 
-use super::cell::{Measurement, Sample};
-use super::limit::Resource;
-use super::profile::Operation;
+use super::cell::Measurement;
+use super::figures::{CONFIDENCE, Figures};
 use crate::board::{LOCAL, machine};
-use crate::sensors::Conditions;
-use crate::statistics::{median, median_interval, percentile};
+use crate::statistics::median_interval;
 
 pub const VERSION: u64 = 1;
 pub const OK: &str = "ok";
 pub const OURS: &str = "tokscope";
 pub const PEER: &str = "llama.cpp";
-const CONFIDENCE: f64 = 0.95;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -111,52 +108,6 @@ pub struct Variant {
     pub text: Option<String>,
 }
 
-/// What was measured.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Figures {
-    pub tok_s: Option<f64>,
-    pub tok_s_low: Option<f64>,
-    pub tok_s_high: Option<f64>,
-    pub samples: Vec<f64>,
-    pub peak_rss_bytes: Option<usize>,
-    pub warnings: Vec<String>,
-    /// Some sample stayed doubtful.
-    pub doubtful: bool,
-    pub retried: usize,
-    pub io_bound: bool,
-    pub load_seconds: Option<f64>,
-    pub first_token_seconds: Option<f64>,
-    pub first_token_seconds_p90: Option<f64>,
-    pub first_token_seconds_p99: Option<f64>,
-    pub token_seconds_p50: Option<f64>,
-    pub token_seconds_p90: Option<f64>,
-    pub token_seconds_p99: Option<f64>,
-    pub major_faults: Option<u64>,
-    pub temperature_c: Option<f64>,
-    pub frequency_mhz: Option<f64>,
-    pub joules_per_token: Option<f64>,
-    /// What the machine's ceilings allow, and which of them sets it.
-    pub limit_tok_s: Option<f64>,
-    pub limited_by: Option<Resource>,
-    /// Our speed over the peer's, and its interval.
-    pub ratio: Option<f64>,
-    pub ratio_low: Option<f64>,
-    pub ratio_high: Option<f64>,
-    /// With a draft: the speed without it, the ratio of the two with its interval, the share of
-    /// guesses that were right, and the share of tokens that were guessed.
-    pub plain_tok_s: Option<f64>,
-    pub speedup: Option<f64>,
-    pub speedup_low: Option<f64>,
-    pub speedup_high: Option<f64>,
-    pub acceptance: Option<f64>,
-    pub guessed_share: Option<f64>,
-    /// Which build of the peer this was.
-    pub build: Option<String>,
-    pub conditions: Vec<Conditions>,
-    pub profile: Vec<Operation>,
-}
-
 /// What it was measured on.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -173,85 +124,6 @@ pub struct Origin {
     pub kl_mean_error: Option<f64>,
     /// A hash of the board's name, the model's contents and every setting.
     pub cell_id: Option<String>,
-}
-
-impl Figures {
-    pub fn of_speeds(samples: Vec<f64>) -> Self {
-        let (tok_s_low, tok_s_high) = median_interval(&samples, CONFIDENCE).unzip();
-        Self { tok_s: median(&samples), tok_s_low, tok_s_high, samples, ..Self::default() }
-    }
-
-    pub fn of(found: Measurement, phase: Phase) -> Self {
-        let samples = &found.samples;
-        let each =
-            |read: fn(&Sample) -> Option<f64>| samples.iter().filter_map(read).collect::<Vec<_>>();
-        let steps = samples
-            .iter()
-            .filter(|_| phase == Phase::Decode)
-            .flat_map(|sample| &sample.step_seconds);
-        let steps: Vec<f64> = steps.copied().collect();
-        let mut doubts: Vec<_> =
-            samples.iter().flat_map(|sample| &sample.conditions.doubts).collect();
-        doubts.sort();
-        let doubts = doubts
-            .chunk_by(|a, b| a == b)
-            .map(|same| format!("{} in {} of {} samples", same[0], same.len(), samples.len()));
-        let joules_per_token =
-            each(|sample| Some(sample.conditions.joules? / sample.tokens as f64));
-        let waits: Vec<_> =
-            samples.iter().flat_map(|it| &it.first_token_seconds).copied().collect();
-        Self {
-            peak_rss_bytes: found.peak_rss_bytes,
-            warnings: found.warnings.iter().cloned().chain(doubts).collect(),
-            doubtful: samples.iter().any(|sample| !sample.conditions.doubts.is_empty()),
-            retried: found.retried,
-            io_bound: found.io_bound,
-            load_seconds: found.load_seconds,
-            first_token_seconds: median(&waits),
-            first_token_seconds_p90: percentile(&waits, 0.9),
-            first_token_seconds_p99: percentile(&waits, 0.99),
-            token_seconds_p50: percentile(&steps, 0.5),
-            token_seconds_p90: percentile(&steps, 0.9),
-            token_seconds_p99: percentile(&steps, 0.99),
-            major_faults: samples
-                .iter()
-                .filter_map(|sample| sample.major_faults)
-                .reduce(|a, b| a + b),
-            temperature_c: percentile(&each(|sample| sample.conditions.temperature_c), 1.0),
-            frequency_mhz: percentile(&each(|sample| sample.conditions.frequency_mhz), 0.0),
-            joules_per_token: median(&joules_per_token),
-            build: found.build.clone(),
-            conditions: samples.iter().map(|sample| sample.conditions.clone()).collect(),
-            profile: found.profile.clone(),
-            ..Self::of_speeds(found.speeds())
-        }
-        .with_guesses(samples)
-    }
-
-    fn with_guesses(self, samples: &[Sample]) -> Self {
-        let pairs = || samples.iter().filter_map(|sample| Some((sample, sample.guesses?)));
-        let speedups: Vec<_> = pairs().map(|(sample, it)| sample.tok_s / it.plain_tok_s).collect();
-        let (speedup_low, speedup_high) = median_interval(&speedups, CONFIDENCE).unzip();
-        let accepted: usize = pairs().map(|(_, it)| it.accepted).sum();
-        let share_of = |total: usize| (total > 0).then(|| accepted as f64 / total as f64);
-        Self {
-            plain_tok_s: median(&Vec::from_iter(pairs().map(|(_, it)| it.plain_tok_s))),
-            speedup: median(&speedups),
-            speedup_low,
-            speedup_high,
-            acceptance: share_of(pairs().map(|(_, it)| it.drafted).sum()),
-            guessed_share: share_of(pairs().map(|(sample, _)| sample.tokens).sum()),
-            ..self
-        }
-    }
-
-    /// The two engines' samples were taken in pairs.
-    pub fn compare_with(&mut self, peer: &Self) {
-        let pairs = self.samples.iter().zip(&peer.samples);
-        let ratios: Vec<f64> = pairs.map(|(ours, theirs)| ours / theirs).collect();
-        self.ratio = median(&ratios);
-        (self.ratio_low, self.ratio_high) = median_interval(&ratios, CONFIDENCE).unzip();
-    }
 }
 
 impl Row {

@@ -4,7 +4,8 @@ use anyhow::{Result, anyhow};
 use tokscope_engine::measure::Ceilings;
 
 use super::cell::{Cell, Method};
-use super::results::{Figures, OURS, Origin, PEER, Row, Variant};
+use super::figures::Figures;
+use super::results::{OURS, Origin, PEER, Row, Variant};
 use super::speculation::Guessing;
 use super::store::Store;
 use super::subject::Subject;

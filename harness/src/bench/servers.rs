@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use super::Sweep;
 use super::api::Api;
+use super::figures::Figures;
 use super::load::Loader;
-use super::results::{Figures, OURS, Origin, PEER, Phase, Results, Row};
+use super::results::{OURS, Origin, PEER, Phase, Results, Row};
 use super::store::Store;
 use crate::{console, serve};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
-use tokscope_engine::AtomicFile;
+use tokscope_engine::internal::AtomicFile;
 use tokscope_engine::measure::Ceilings;
 
 use super::merge;

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
-use tokscope_engine::{AtomicFile, Engine, EngineOptions, KvType, default_cache_dir};
+use tokscope_engine::internal::AtomicFile;
+use tokscope_engine::{Engine, EngineOptions, KvType, default_cache_dir};
 
 use crate::board::files::Parcel;
 use crate::models::{self, Located, ModelSpec};

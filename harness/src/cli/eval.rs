@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tokscope_engine::{Bytes, Engine, KvType};
+use tokscope_engine::internal::Bytes;
+use tokscope_engine::{Engine, KvType};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};

@@ -4,8 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use tokscope_engine::internal::Bytes;
 use tokscope_engine::measure::{ColdPool, KernelCase, PreparedCase};
-use tokscope_engine::{Bytes, Kernels, Model};
+use tokscope_engine::{Kernels, Model};
 
 use super::pinning::Pin;
 use super::protocol::{Ask, CaseInfo, Catalogue, Setup, Timed, VERSION};

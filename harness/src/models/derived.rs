@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tokscope_engine::{AtomicFile, default_cache_dir};
+use tokscope_engine::default_cache_dir;
+use tokscope_engine::internal::AtomicFile;
 
 use crate::storage::{self, children, is_hex};
 

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tokscope_engine::{Bytes, Config, describe_unexpected};
+use tokscope_engine::Config;
+use tokscope_engine::internal::{Bytes, describe_unexpected};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{derived, selection};

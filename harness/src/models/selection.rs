@@ -157,7 +157,9 @@ pub fn pickles(path: &Path) -> Result<Vec<PathBuf>> {
     let is_named = path.is_file() && path.extension().is_some_and(|it| it == "bin");
     let folder = if is_named { folder_of(path) } else { path };
     // Some GGUF files are called .bin.
-    if !folder.is_dir() || (is_named && tokscope_engine::Bytes::map(path)?.starts_with(b"GGUF")) {
+    if !folder.is_dir()
+        || (is_named && tokscope_engine::internal::Bytes::map(path)?.starts_with(b"GGUF"))
+    {
         return Ok(Vec::new());
     }
     let names = file_names(folder)?;

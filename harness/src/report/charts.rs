@@ -6,7 +6,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::plot::{self, Backend, WIDTH, colour, font, label, shortened};
-use super::sweep_tables::figure;
+use super::table::figure;
 
 const BAR_HEIGHT: i32 = 24;
 const PANEL_HEIGHT: u32 = 320;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde_json::{Value, json};
-use tokscope_engine::AtomicFile;
+use tokscope_engine::internal::AtomicFile;
 
 use super::table::{Table, markdown_text};
 use crate::console::printable;
@@ -52,16 +52,19 @@ fn setting(Findings { base, head, machine, seconds, .. }: &Findings) -> String {
 }
 
 fn headline(findings: &Findings) -> String {
-    let total = findings.kernels.len();
+    let total = match findings.kernels.len() {
+        1 => "1 kernel".into(),
+        count => format!("{count} kernels"),
+    };
     let worst: Vec<_> =
         findings.kernels.iter().filter(|it| it.verdict == findings.verdict).collect();
     let names: Vec<_> = worst.iter().take(3).map(|it| it.name.as_str()).collect();
     let names = names.join(", ") + if worst.len() > names.len() { ", …" } else { "" };
     match findings.verdict {
-        Verdict::Pass => format!("PASS: none of {total} kernels is over its limit"),
-        Verdict::Fail => format!("FAIL: {} of {total} kernels ({names})", worst.len()),
+        Verdict::Pass => format!("PASS: none of {total} is over its limit"),
+        Verdict::Fail => format!("FAIL: {} of {total} ({names})", worst.len()),
         Verdict::Inconclusive => format!(
-            "INCONCLUSIVE: {} of {total} kernels could not be judged ({names}); raise --time-limit, \
+            "INCONCLUSIVE: {} of {total} could not be judged ({names}); raise --time-limit, \
              use a quieter machine, or try --instructions",
             worst.len()
         ),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::Value;
-use tokscope_engine::AtomicFile;
+use tokscope_engine::internal::AtomicFile;
 
 use super::configurations::configurations;
 use super::page::{self, Part};

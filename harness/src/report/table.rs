@@ -100,3 +100,9 @@ pub fn markdown_text(text: &str) -> String {
     };
     characters.iter().enumerate().map(escape).collect()
 }
+
+/// Three figures at least, so that a board that takes minutes for a token shows more than 0.0.
+pub fn figure(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) } else { 0.0 };
+    format!("{value:.0$}", decimals as usize)
+}

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
-use tokscope_engine::AtomicFile;
+use tokscope_engine::internal::AtomicFile;
 
 use super::page::{self, Part};
 use super::table::{Table, markdown_text};

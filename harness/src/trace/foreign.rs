@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use safetensors::Dtype;
-use tokscope_engine::{Bytes, Hook};
+use tokscope_engine::Hook;
+use tokscope_engine::internal::Bytes;
 
 use super::names::NameMap;
 use super::reader::{Metadata, read_safetensors};

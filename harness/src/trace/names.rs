@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
-use tokscope_engine::{Bytes, Hook};
+use tokscope_engine::Hook;
+use tokscope_engine::internal::Bytes;
 
 use super::Precision;
 

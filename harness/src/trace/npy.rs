@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use safetensors::Dtype;
-use tokscope_engine::Bytes;
+use tokscope_engine::internal::Bytes;
 
 use super::table::RawTensor;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use safetensors::{SafeTensorError, SafeTensors};
-use tokscope_engine::Bytes;
+use tokscope_engine::internal::Bytes;
 
 use super::table::{RawTensor, Table};
 use super::{FORMAT, Sequence, Trace, VERSION};

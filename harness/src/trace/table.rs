@@ -1,7 +1,8 @@
 //! One tensor of a trace, read from the mapping a row at a time.
 
 use safetensors::Dtype;
-use tokscope_engine::{Bytes, DType};
+use tokscope_engine::DType;
+use tokscope_engine::internal::Bytes;
 
 use super::Precision;
 

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use rayon::prelude::*;
-use tokscope_engine::{Bytes, Hook, Model, Tensor};
+use tokscope_engine::internal::Bytes;
+use tokscope_engine::{Hook, Model, Tensor};
 
 pub const VALUES_KEY: &str = "weights_hash";
 pub const FILES_KEY: &str = "weight_files_crc32";

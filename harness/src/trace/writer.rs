@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use tokscope_engine::{AtomicFile, Bytes, Hook};
+use tokscope_engine::Hook;
+use tokscope_engine::internal::{AtomicFile, Bytes};
 
 use super::{FORMAT, Precision, Sequence, Trace, VERSION};
 use crate::storage;

@@ -12,15 +12,18 @@ mod downloads;
 #[cfg(unix)]
 mod gate;
 mod hub;
+mod kv_types;
 #[cfg(unix)]
 mod load;
 mod other_engines;
 mod plans;
 mod reports;
+mod routing;
 #[cfg(unix)]
 mod serve;
 #[cfg(unix)]
 mod server;
+mod speculation;
 #[cfg(target_os = "linux")]
 mod sshd;
 mod support;

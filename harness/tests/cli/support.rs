@@ -1,5 +1,5 @@
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
@@ -123,8 +123,9 @@ pub struct Edited {
 }
 
 impl Edited {
-    pub fn of(trace: &str) -> Self {
-        let bytes = std::fs::read(fixture(trace)).unwrap();
+    /// A relative path starts at the fixtures.
+    pub fn of(trace: impl AsRef<Path>) -> Self {
+        let bytes = std::fs::read(Path::new(&fixture("")).join(trace)).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let floats = file.iter().filter(|(_, view)| view.dtype() == Dtype::F32);
         Self {

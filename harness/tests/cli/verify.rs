@@ -54,6 +54,9 @@ fn every_fixture_passes_on_every_kernel_set() {
             ("phi3", "traces/phi3.safetensors"),
             ("gemma2", "traces/gemma2.safetensors"),
             ("gemma3", "traces/gemma3.safetensors"),
+            ("qwen3-moe", "traces/qwen3-moe.safetensors"),
+            ("mamba", "traces/mamba.safetensors"),
+            ("jamba", "traces/jamba.safetensors"),
         ] {
             let report = sandbox.json(
                 &[

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use tokscope_engine::AtomicFile;
+use tokscope_engine::internal::AtomicFile;
 
 use super::client::{Client, escaped};
 use super::transfer::Transfer;

@@ -1,0 +1,169 @@
+//! Picks the next token from logits.
+
+pub(crate) mod ranking;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
+
+use crate::error::{Error, Result};
+use ranking::{keep_best, likeliest_first};
+pub use settings::Sampling;
+
+/// The likeliest tokens that are weighed when nothing is filtered.
+const HEAD: usize = 128;
+
+/// A [`Sampling`] with its random state.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    settings: Sampling,
+    random: Pcg64,
+    /// A logit, later a weight, and its token.
+    candidates: Vec<(f32, u32)>,
+    /// The prompt, then the picks.
+    history: Vec<u32>,
+    prompt_len: usize,
+}
+
+impl Sampler {
+    /// Checks the settings and seeds the generator.
+    pub fn new(settings: &Sampling) -> Result<Self> {
+        settings.check()?;
+        Ok(Self {
+            settings: settings.clone(),
+            random: Pcg64::seed_from_u64(settings.seed),
+            candidates: Vec::new(),
+            history: Vec::new(),
+            prompt_len: 0,
+        })
+    }
+
+    /// Starts a sequence, for the penalties.
+    pub fn note_prompt(&mut self, tokens: &[u32]) {
+        (self.history, self.prompt_len) = (tokens.to_vec(), tokens.len());
+    }
+
+    /// Picks a token. A logit of −∞ bans its token; NaN and +∞ are errors.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        let token = self.pick(self.penalised(logits).as_deref().unwrap_or(logits))?;
+        self.history.push(token);
+        Ok(token)
+    }
+
+    /// `None` if there are no penalties.
+    fn penalised(&self, logits: &[f32]) -> Option<Vec<f32>> {
+        let Sampling {
+            repetition_penalty,
+            repetition_window,
+            presence_penalty,
+            frequency_penalty,
+            ..
+        } = self.settings;
+        if (repetition_penalty, presence_penalty, frequency_penalty) == (1.0, 0.0, 0.0) {
+            return None;
+        }
+        let counts = |tokens: &[u32]| {
+            let mut counts = HashMap::<usize, f32>::new();
+            for &token in tokens.iter().filter(|&&token| (token as usize) < logits.len()) {
+                *counts.entry(token as usize).or_default() += 1.0;
+            }
+            counts
+        };
+        let mut logits = logits.to_vec();
+        for token in counts(&self.history[self.history.len().saturating_sub(repetition_window)..])
+            .into_keys()
+        {
+            let logit = &mut logits[token];
+            *logit = if *logit > 0.0 {
+                *logit / repetition_penalty
+            } else {
+                *logit * repetition_penalty
+            };
+        }
+        for (token, count) in counts(&self.history[self.prompt_len..]) {
+            logits[token] -= presence_penalty + count * frequency_penalty;
+        }
+        Some(logits)
+    }
+
+    fn pick(&mut self, logits: &[f32]) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let broken = logits
+            .iter()
+            .fold(false, |any, &logit| any | logit.is_nan() | (logit == f32::INFINITY));
+        let is_unfiltered = (top_k, top_p, min_p) == (0, 1.0, 0.0) && logits.len() > HEAD;
+        let count = if is_unfiltered { HEAD } else { top_k };
+        keep_best(&mut self.candidates, logits, if temperature == 0.0 { 1 } else { count });
+        if broken || self.candidates.is_empty() {
+            let problem =
+                "the model's logits are not finite; `tokscope verify` finds where that starts";
+            return Err(Error::Argument(problem.into()));
+        }
+        if self.candidates.len() == 1 {
+            return Ok(self.candidates[0].1);
+        }
+        let peak = self.candidates.iter().fold(f32::MIN, |peak, (logit, _)| peak.max(*logit));
+        let (last, weight) = (self.candidates[self.candidates.len() - 1], |logit: f32| {
+            ((logit - peak) / temperature).exp()
+        });
+        self.candidates.iter_mut().for_each(|(value, _)| *value = weight(*value));
+        if is_unfiltered && let Some(token) = self.draw_from_tail(logits, last, weight) {
+            return Ok(token);
+        }
+        if top_p < 1.0 {
+            self.keep_nucleus(top_p);
+        }
+        // The likeliest has a weight of 1.
+        self.candidates.retain(|(weight, _)| *weight >= min_p);
+        let mut left = self.random.random::<f64>() * self.total();
+        let picked = self.candidates.iter().find(|(weight, _)| {
+            left -= f64::from(*weight);
+            left < 0.0
+        });
+        Ok(picked.unwrap_or(&self.candidates[0]).1)
+    }
+
+    /// Rejection sampling, which spares weighing the whole vocabulary: every token after the `last`
+    /// candidate is offered at that one's weight, and kept in proportion to its own. `None` if the
+    /// draw falls among the candidates.
+    fn draw_from_tail(
+        &mut self,
+        logits: &[f32],
+        last: (f32, u32),
+        weight: impl Fn(f32) -> f32,
+    ) -> Option<u32> {
+        let (head, bound) = (self.total(), f64::from(weight(last.0)));
+        while self.random.random::<f64>() * (head + bound * logits.len() as f64) >= head {
+            let token = self.random.random_range(0..logits.len() as u32);
+            let logit = logits[token as usize];
+            if likeliest_first(&(logit, token), &last).is_gt()
+                && self.random.random::<f64>() * bound < f64::from(weight(logit))
+            {
+                return Some(token);
+            }
+        }
+        None
+    }
+
+    fn keep_nucleus(&mut self, top_p: f32) {
+        let total = self.total();
+        // Tokens this unlikely cannot add up to the excluded share, so they need no sorting.
+        let floor = 0.5 * total * f64::from(1.0 - top_p) / self.candidates.len() as f64;
+        self.candidates.retain(|(weight, _)| f64::from(*weight) >= floor);
+        self.candidates.sort_unstable_by(likeliest_first);
+        let mut left = total * f64::from(top_p);
+        let last = self.candidates.iter().position(|(weight, _)| {
+            left -= f64::from(*weight);
+            left <= 0.0
+        });
+        self.candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+    }
+
+    fn total(&self) -> f64 {
+        self.candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
+    }
+}

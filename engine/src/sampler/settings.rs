@@ -1,0 +1,77 @@
+//! What a sampler is asked to do.
+
+use crate::error::{Error, Result};
+
+/// How tokens are picked. Start from the default, or from [`Sampling::greedy`], and set fields.
+///
+/// As in transformers, the penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Divides the logits; 0 always picks the likeliest token. The default is 0.8.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all. The default is 40.
+    pub top_k: usize,
+    /// Keeps the fewest tokens whose probabilities reach this sum. The default is 0.95.
+    pub top_p: f32,
+    /// Keeps tokens at least this share as likely as the likeliest. The default is 0.
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens that are in the
+    /// prompt or have been picked. The default is 1.
+    pub repetition_penalty: f32,
+    /// Only this many of the latest tokens count for it. The default is all.
+    pub repetition_window: usize,
+    /// Taken once off the logit of each token that has been picked. The default is 0.
+    pub presence_penalty: f32,
+    /// Taken off once for each time that it was picked. The default is 0.
+    pub frequency_penalty: f32,
+    /// The same seed gives the same picks from the same logits. The default is 0.
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.8,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            repetition_window: usize::MAX,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 0,
+        }
+    }
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub fn greedy() -> Self {
+        Self { temperature: 0.0, ..Self::default() }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Sampling { temperature, top_p, min_p, repetition_penalty, .. } = *self;
+        if !(temperature.is_finite() && temperature >= 0.0) {
+            return Err(Error::Argument(format!(
+                "the temperature is {temperature}, expected 0 or more"
+            )));
+        }
+        for (name, value, range) in [
+            ("top-p", top_p, 0.0..=1.0),
+            ("min-p", min_p, 0.0..=1.0),
+            ("the repetition penalty", repetition_penalty, 0.001..=1000.0),
+            ("the presence penalty", self.presence_penalty, -1000.0..=1000.0),
+            ("the frequency penalty", self.frequency_penalty, -1000.0..=1000.0),
+        ] {
+            if !range.contains(&value) {
+                let (low, high) = range.into_inner();
+                return Err(Error::Argument(format!(
+                    "{name} is {value}, expected {low} to {high}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! The tables that explain a speed: the machine, its condition, and where the time went.
+
+use super::cells::{CELL, UNKNOWN, cell, known, memory};
+use super::{Section, section};
+use crate::bench::results::{OURS, Results, Row};
+use crate::distinct;
+use crate::report::table::{Table, figure};
+
+pub(super) fn conditions(rows: &[Row]) -> Section {
+    let figures = [
+        "load, s",
+        "first token, ms",
+        "p50, ms",
+        "p90, ms",
+        "p99, ms",
+        "major faults",
+        "°C",
+        "MHz",
+        "J a token",
+        "retried",
+    ];
+    let mut table = Table::new(CELL.into_iter().chain(figures));
+    for row in rows.iter().filter(|row| row.speed().is_some() && row.figures.load_seconds.is_some())
+    {
+        let it = &row.figures;
+        let times = [
+            it.first_token_seconds,
+            it.token_seconds_p50,
+            it.token_seconds_p90,
+            it.token_seconds_p99,
+        ];
+        let times = times.map(|time| time.map(|seconds| figure(1e3 * seconds)).unwrap_or_default());
+        table.push(cell(row).into_iter().chain([known(it.load_seconds)]).chain(times).chain([
+            it.major_faults.map_or(UNKNOWN.into(), |count| count.to_string()),
+            known(it.temperature_c),
+            known(it.frequency_mhz),
+            known(it.joules_per_token),
+            it.retried.to_string(),
+        ]));
+    }
+    let note = "Percentiles are of the time for one generated token. The temperature is the highest \
+                seen, and the clock the lowest.";
+    section("Latency and conditions", note, table)
+}
+
+pub(super) fn boards(rows: &[Row]) -> Section {
+    let mut table = Table::new(["board", "machine", "memory", "build"]);
+    let describe = |row: &Row| {
+        let machine =
+            row.origin.machine.clone()? + if row.origin.emulated { ", emulated" } else { "" };
+        let build = row.figures.build.as_ref().or(row
+            .origin
+            .commit
+            .as_ref()
+            .filter(|_| row.engine == OURS));
+        let build = format!("{} {}", row.engine, build.map_or("", String::as_str));
+        Some([row.board.clone(), machine, memory(row.origin.memory_bytes), build])
+    };
+    distinct(rows.iter().filter_map(describe)).into_iter().for_each(|row| table.push(row));
+    section("Boards", "As each described itself.", table)
+}
+
+pub(super) fn ceilings(results: &Results) -> Section {
+    let mut table = Table::new(["board", "threads", "read, GB/s", "int8, G/s", "f32, G/s"]);
+    for board in &results.ceilings {
+        let found = board.ceilings;
+        let rates = [found.read_bytes_per_s, found.int8_macs_per_s, found.f32_macs_per_s];
+        table.push(
+            [board.board.clone(), board.threads.to_string()]
+                .into_iter()
+                .chain(rates.map(|rate| figure(rate / 1e9))),
+        );
+    }
+    let note = "Reads from main memory, and multiply-adds in registers. A model that fits the \
+                caches, wholly or in part, can pass 100% of bandwidth.";
+    section("Limits of the machines", note, table)
+}
+
+pub(super) fn profile(rows: &[Row]) -> Section {
+    let mut table = Table::new(CELL.into_iter().chain(["operation", "µs a token", "share"]));
+    for row in rows.iter().filter(|row| row.speed().is_some()) {
+        let total: f64 = row.figures.profile.iter().map(|operation| operation.seconds).sum();
+        for (index, operation) in row.figures.profile.iter().enumerate() {
+            let heading = if index == 0 { cell(row) } else { Default::default() };
+            table.push(heading.into_iter().chain([
+                operation.name.clone(),
+                format!("{:.1}", operation.seconds * 1e6),
+                format!("{:.1}%", 100.0 * operation.seconds / total),
+            ]));
+        }
+    }
+    let note = "From one more run of each cell, summed over the layers. A projection's time \
+                includes rounding its input, and attention's includes storing keys and values.";
+    section("Time per operation", note, table)
+}

@@ -1,0 +1,45 @@
+//! The text of the cells that several tables share.
+
+use crate::bench::results::{OURS, Row};
+use crate::console;
+use crate::report::configurations::types;
+use crate::report::table::figure;
+
+pub(super) const UNKNOWN: &str = "unknown";
+pub(super) const CELL: [&str; 7] =
+    ["board", "model", "quant", "threads", "phase", "tokens", "depth"];
+
+pub(super) fn cell(row: &Row) -> [String; 7] {
+    [
+        row.board.clone(),
+        row.model.clone(),
+        types(row),
+        if row.threads == 0 { "all".into() } else { row.threads.to_string() },
+        row.phase.to_string(),
+        row.tokens.to_string(),
+        row.depth.to_string(),
+    ]
+}
+
+pub(super) fn known(value: Option<f64>) -> String {
+    value.map_or(UNKNOWN.into(), figure)
+}
+
+pub(super) fn speed(row: &Row) -> String {
+    row.speed().map(figure).unwrap_or_default()
+}
+
+pub(super) fn interval(row: &Row) -> String {
+    row.interval()
+        .map(|(low, high)| format!("{} to {}", figure(low), figure(high)))
+        .unwrap_or_default()
+}
+
+pub(super) fn memory(bytes: Option<usize>) -> String {
+    bytes.map_or(UNKNOWN.into(), console::size)
+}
+
+/// Empty where there is no other to tell it from.
+pub(super) fn engine<'a>(row: &Row, mut all: impl Iterator<Item = &'a Row>) -> String {
+    if all.any(|other| other.engine != OURS) { row.engine.clone() } else { String::new() }
+}

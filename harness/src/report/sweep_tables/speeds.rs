@@ -1,0 +1,154 @@
+//! A table for each kind of measurement.
+
+use super::cells::{CELL, UNKNOWN, cell, engine, interval, known, memory, speed};
+use super::{Section, section};
+use crate::bench::limit::Resource;
+use crate::bench::results::{OURS, PEER, Row};
+use crate::report::configurations::{kernels, types};
+use crate::report::table::{Table, figure};
+use crate::{console, distinct};
+
+fn share_of_limit(row: &Row) -> Option<String> {
+    let resource = match row.figures.limited_by? {
+        Resource::Bandwidth => "bandwidth",
+        Resource::Arithmetic => "arithmetic",
+    };
+    Some(format!("{:.0}% of {resource}", 100.0 * row.speed()? / row.figures.limit_tok_s?))
+}
+
+pub(super) fn measurements(rows: &[Row]) -> Section {
+    let figures = ["engine", "kernels", "tok/s", "interval", "limit", "peak memory", "remarks"];
+    let mut table = Table::new(CELL.into_iter().chain(figures));
+    for row in rows.iter().filter(|row| row.speed().is_some()) {
+        table.push(cell(row).into_iter().chain([
+            engine(row, rows.iter()),
+            kernels(row),
+            speed(row),
+            interval(row),
+            share_of_limit(row).unwrap_or_default(),
+            memory(row.figures.peak_rss_bytes),
+            row.figures.warnings.join("; "),
+        ]));
+    }
+    let note = "Each speed is the median of its samples, after a warm-up, with its 95% interval, or \
+                its range if there were under nine. The limit is the speed that the machine's memory \
+                or its multipliers would allow, whichever is lower.";
+    section("Measurements", note, table)
+}
+
+pub(super) fn against_peer(rows: &[Row]) -> Section {
+    let mut table = Table::new(CELL.into_iter().chain([OURS, PEER, "ratio", "interval"]));
+    for [ours, theirs] in rows.array_windows().filter(|[ours, _]| ours.speed().is_some()) {
+        let it = &ours.figures;
+        let (Some(ratio), Some(low), Some(high)) = (it.ratio, it.ratio_low, it.ratio_high) else {
+            continue;
+        };
+        let figures =
+            [speed(ours), speed(theirs), format!("{ratio:.2}"), format!("{low:.2} to {high:.2}")];
+        table.push(cell(ours).into_iter().chain(figures));
+    }
+    let note = "Tokens a second. The engines took turns on the same file, and llama.cpp is at the \
+                better of its two attention settings. The ratio is the median over the turns, with \
+                its 95% interval, or its range if there were under nine. The table of boards names \
+                the peer's build.";
+    section("Against llama.cpp", note, table)
+}
+
+pub(super) fn under_load(rows: &[Row]) -> Section {
+    let names = ["board", "engine", "model", "quant", "threads", "prompt", "output", "at once"];
+    let figures =
+        ["tok/s", "interval", "first token, ms", "between tokens, ms", "peak memory", "remarks"];
+    let mut table = Table::new(names.into_iter().chain(figures));
+    let spread = |times: [Option<f64>; 3]| {
+        Vec::from_iter(times.into_iter().flatten().map(|seconds| figure(1e3 * seconds))).join(" / ")
+    };
+    for row in rows.iter().filter(|row| row.speed().is_some()) {
+        let (it, counts) =
+            (&row.figures, [row.threads, row.depth, row.tokens, row.concurrency.unwrap_or(1)]);
+        let names = [row.board.clone(), engine(row, rows.iter()), row.model.clone(), types(row)];
+        let counts = counts.map(|count| if count == 0 { String::new() } else { count.to_string() });
+        table.push(names.into_iter().chain(counts).chain([
+            speed(row),
+            interval(row),
+            spread([
+                it.first_token_seconds,
+                it.first_token_seconds_p90,
+                it.first_token_seconds_p99,
+            ]),
+            spread([it.token_seconds_p50, it.token_seconds_p90, it.token_seconds_p99]),
+            it.peak_rss_bytes.map(console::size).unwrap_or_default(),
+            it.warnings.join("; "),
+        ]));
+    }
+    let note = "Requests with fresh prompts, sent at once over HTTP. The speed is all their generated \
+                tokens over the time until the last ends, reading the prompts included. Times are \
+                the 50th, 90th and 99th percentiles.";
+    section("Under load", note, table)
+}
+
+/// Empty unless there are types to compare.
+pub(super) fn caches(rows: &[Row]) -> Section {
+    let mut table =
+        Table::new(CELL.into_iter().chain(["bytes a token", "KL", "tok/s", "interval"]));
+    let ours = rows.iter().filter(|row| row.engine == OURS && row.speed().is_some());
+    let are_several = distinct(ours.clone().map(Row::unusual_cache)).len() > 1;
+    for row in ours.filter(|_| are_several) {
+        let bytes = row.origin.kv_bytes_per_token.map_or(UNKNOWN.into(), |bytes| bytes.to_string());
+        table.push(cell(row).into_iter().chain([
+            bytes,
+            known(row.origin.kl_mean),
+            speed(row),
+            interval(row),
+        ]));
+    }
+    let note = "The cache is f16 where none is named. KL is the mean divergence from the unquantized \
+                model with an f16 cache, on a short sample text, so it includes the weights' own loss.";
+    section("Types of KV cache", note, table)
+}
+
+pub(super) fn speculation(rows: &[Row]) -> Section {
+    let figures = [
+        "draft",
+        "text",
+        "plain, tok/s",
+        "with it",
+        "ratio",
+        "interval",
+        "guesses right",
+        "tokens guessed",
+    ];
+    let mut table = Table::new(CELL.into_iter().take(4).chain(figures));
+    for row in rows.iter().filter(|row| row.variant.draft.is_some() && row.speed().is_some()) {
+        let it = &row.figures;
+        let [ratio, low, high] = [it.speedup, it.speedup_low, it.speedup_high]
+            .map(|it| it.map_or(UNKNOWN.into(), |it| format!("{it:.2}")));
+        let names =
+            [&row.variant.draft, &row.variant.text].map(|name| name.clone().unwrap_or_default());
+        let shares = [it.acceptance, it.guessed_share]
+            .map(|it| it.map_or("no guess".into(), |it| format!("{:.0}%", 100.0 * it)));
+        let speeds = [known(it.plain_tok_s), speed(row), ratio, format!("{low} to {high}")];
+        table.push(cell(row).into_iter().take(4).chain(names).chain(speeds).chain(shares));
+    }
+    let note = "Greedy answers to real text, with and without the draft in turn; their tokens were the \
+                same. The ratio is the median over the turns, with its 95% interval, or its range if \
+                there were under nine. These speeds depend on the text, so no other table has them.";
+    section("Speculative decoding", note, table)
+}
+
+pub(super) fn without_speed(rows: &[Row]) -> Section {
+    let mut table =
+        Table::new(CELL.into_iter().chain(["at once", "draft", "engine", "kernels", "outcome"]));
+    for row in rows.iter().filter(|row| row.speed().is_none()) {
+        let outcome =
+            format!("{}{}", row.status, if row.origin.emulated { " (emulated)" } else { "" });
+        let at_once = row.concurrency.map(|count| count.to_string()).unwrap_or_default();
+        table.push(cell(row).into_iter().chain([
+            at_once,
+            row.variant.draft.clone().unwrap_or_default(),
+            engine(row, rows.iter()),
+            kernels(row),
+            outcome,
+        ]));
+    }
+    section("Failed or emulated", "An emulator proves results, never speed.", table)
+}
