@@ -119,7 +119,8 @@ class GgufModel:
 
     def state(self) -> dict[str, torch.Tensor]:
         body, usual, own = BLOCKS.get(self.family, ("model", "", ""))
-        modules, state = MODULES | MODULES_BY_FAMILY.get(self.family, {}), {}
+        modules = MODULES | MODULES_BY_FAMILY.get(self.family, {})
+        state: dict[str, torch.Tensor] = {}
         for tensor in self.tensors:
             if tensor.name.startswith("rope_f"):
                 continue

@@ -32,6 +32,8 @@ impl Dots for Zmm {
     ) {
         let ((tiles, rest), (tile_sums, rest_sums)) =
             (input.as_chunks::<TOKENS>(), sums.as_chunks_mut::<TOKENS>());
+        let ((pairs, rest), (pair_sums, rest_sums)) =
+            (rest.as_chunks::<2>(), rest_sums.as_chunks_mut::<2>());
         let mut weights = [Weights::zeroed(); PANELS];
         // SAFETY: `self` proves the features.
         unsafe {
@@ -40,6 +42,9 @@ impl Dots for Zmm {
             }
             for (input, sums) in tiles.iter().zip(tile_sums) {
                 add_tile::<B, PANELS, TOKENS>(&weights, input, sums);
+            }
+            for (input, sums) in pairs.iter().zip(pair_sums) {
+                add_tile::<B, PANELS, 2>(&weights, input, sums);
             }
             for (input, sums) in rest.iter().zip(rest_sums) {
                 let (input, sums) = (std::array::from_ref(input), std::array::from_mut(sums));

@@ -4,7 +4,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::files::Model;
 use crate::model::cache::KvCache;
-use crate::sampler::Sampler;
+use crate::sampler::{Sampler, ranking};
 use crate::session::common_start;
 use crate::tokenizer::Tokenizer;
 
@@ -13,11 +13,20 @@ const PADDING: usize = 512;
 /// What is assumed at first, and again after a long pause.
 const USUAL_CHANCE: f64 = 0.75;
 const LEARNING_RATE: f64 = 0.05;
-const FORGETTING_RATE: f64 = 0.01;
+const FORGETTING_RATE: f64 = 0.02;
+/// After a pause, only this many of the tokens that it missed are read. Reading all would cost more
+/// than the pause saved.
+const LONGEST_BACKLOG: usize = 8;
+/// A guess of adapting length ends at a token that is less likely than this.
+const LEAST_CONFIDENCE: f64 = 0.4;
 
 pub(super) struct DraftModel {
     engine: Engine,
     cache: KvCache,
+    /// The sequence as of the last guess. The cache holds it, but for what was skipped.
+    seen: Vec<u32>,
+    /// Where the first skipped token was, and how many there are.
+    skipped: Option<(usize, usize)>,
     /// Of the tokens that both models have.
     vocab_size: usize,
     /// Its weights' bytes over the target's.
@@ -56,6 +65,8 @@ impl DraftModel {
         Ok(Self {
             cache: engine.new_cache().with_limit(usize::MAX),
             engine,
+            seen: Vec::new(),
+            skipped: None,
             vocab_size: sizes[0].min(sizes[1]),
             relative_size: bytes / target_bytes,
             chance: USUAL_CHANCE,
@@ -63,40 +74,63 @@ impl DraftModel {
         })
     }
 
-    /// Brings the cache to just these tokens, and leaves their logits in the engine.
-    pub fn read(&mut self, tokens: &[u32]) {
-        let known: Vec<u32> =
-            tokens.iter().map(|&token| token.min(self.vocab_size as u32 - 1)).collect();
-        self.cache.truncate(common_start(self.cache.tokens(), &known[..known.len() - 1]));
-        let unread = &known[self.cache.len()..];
-        self.engine.forward(&mut self.cache, unread).expect("the tokens are valid");
+    /// Reads up to `most` of the latest tokens, and leaves their logits in the engine.
+    pub fn read(&mut self, tokens: &[u32], most: usize) {
+        let known = common_start(&self.seen, &tokens[..tokens.len() - 1]);
+        self.cache.truncate(known - self.skipped.map_or(0, |(_, count)| count));
+        let start = known.max(tokens.len().saturating_sub(most));
+        if start > known {
+            self.skipped.get_or_insert((known, 0)).1 += start - known;
+        }
+        let last_token = self.vocab_size as u32 - 1;
+        let unread = Vec::from_iter(tokens[start..].iter().map(|&token| token.min(last_token)));
+        self.engine.forward(&mut self.cache, &unread).expect("the tokens are valid");
+        self.seen = tokens.into();
     }
 
-    /// Tokens that were picked without it, beyond the two that any guess may have to read.
+    /// Forgets a request's skips, which mean nothing to the next one.
+    pub fn begin_request(&mut self) {
+        if let Some((first, _)) = self.skipped.take() {
+            self.seen.truncate(first);
+        }
+    }
+
+    /// Tokens to read that were picked without it, beyond the two that any guess may have to.
     pub fn backlog(&self, tokens: &[u32]) -> usize {
-        (tokens.len() - common_start(self.cache.tokens(), tokens)).saturating_sub(2)
+        (tokens.len() - common_start(&self.seen, tokens)).min(LONGEST_BACKLOG).saturating_sub(2)
     }
 
     /// A copy of the sequence's sampler has its penalties and its random numbers, and so tends to
     /// pick as it will.
-    pub fn guess(&mut self, tokens: &[u32], length: usize, sampler: &Sampler) -> Vec<u32> {
-        let mut guess = Vec::new();
+    pub fn guess(
+        &mut self,
+        tokens: &[u32],
+        length: usize,
+        sampler: &Sampler,
+        adapts: bool,
+    ) -> Vec<u32> {
         if length == 0 {
-            return guess;
+            return Vec::new();
         }
         self.caught_up = self.backlog(tokens);
-        self.read(tokens);
-        let (mut sampler, before) =
-            (sampler.clone(), (!self.cache.can_go_back()).then(|| self.cache.clone()));
-        while let Ok(token) = sampler.sample(&self.engine.logits()[..self.vocab_size]) {
+        self.read(tokens, if adapts { LONGEST_BACKLOG } else { usize::MAX });
+        let (mut sampler, mut guess) = (sampler.clone(), Vec::new());
+        let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
+        loop {
+            let logits = &self.engine.logits()[..self.vocab_size];
+            let Ok(token) = sampler.sample(logits) else { break };
             guess.push(token);
-            if guess.len() == length {
+            let confidence =
+                || (f64::from(logits[token as usize]) - ranking::log_sum(logits)).exp();
+            if guess.len() == length || (adapts && confidence() < LEAST_CONFIDENCE) {
                 break;
             }
             self.engine.forward(&mut self.cache, &[token]).expect("it has the token");
+            self.seen.push(token);
         }
         if let Some(before) = before {
             self.cache = before;
+            self.seen.truncate(tokens.len());
         }
         guess
     }
@@ -110,5 +144,28 @@ impl DraftModel {
             self.chance += FORGETTING_RATE * (USUAL_CHANCE - self.chance).max(0.0);
         }
         std::mem::take(&mut self.caught_up)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{EngineOptions, Sampling};
+
+    #[test]
+    fn a_pause_is_skipped_and_the_next_request_reads_it() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/builtin/model.gguf");
+        let model = Model::open(path).unwrap();
+        let engine = Engine::new(&model, &EngineOptions::default()).unwrap();
+        let mut draft = DraftModel::new(&model, &engine, &model.tokenizer().unwrap()).unwrap();
+        let (tokens, sampler) = (Vec::from_iter(0..60), Sampler::new(&Sampling::greedy()).unwrap());
+        draft.read(&tokens[..10], usize::MAX);
+        for len in [30, 32, 50] {
+            draft.guess(&tokens[..len], 1, &sampler, true);
+        }
+        assert_eq!(draft.cache.tokens(), Vec::from_iter((0..10).chain(22..32).chain(42..50)));
+        draft.begin_request();
+        draft.read(&tokens, usize::MAX);
+        assert_eq!(draft.cache.tokens(), tokens);
     }
 }

@@ -73,9 +73,12 @@ impl Speculator {
     pub fn guess(&mut self, sequence: &Sequence, count: usize, engine: &Engine) -> Vec<u32> {
         if self.current.is_none_or(|(id, _)| id != sequence.id) {
             self.pacer.begin_request(sequence.room());
+            if let Guesser::Model(model) = &mut self.guesser {
+                model.begin_request();
+            }
         }
         if let (Guesser::Model(model), 0) = (&mut self.guesser, sequence.generated()) {
-            model.read(&sequence.tokens[..sequence.cache.len() + count]);
+            model.read(&sequence.tokens[..sequence.cache.len() + count], usize::MAX);
         }
         self.current = Some((sequence.id, Instant::now()));
         if sequence.generated() == 0 || count < sequence.pending() || count > MOST_PENDING {
@@ -99,7 +102,7 @@ impl Speculator {
             }
             Guesser::Model(model) => {
                 let length = length(&vec![model.chance; most], model.backlog(tokens));
-                model.guess(tokens, length, &sequence.sampler)
+                model.guess(tokens, length, &sequence.sampler, self.fixed.is_none())
             }
         }
     }

@@ -5,13 +5,17 @@
 //! than the purse could pay for if all of it were wrong, so losses stay within the allowance.
 
 /// For each token, in steps.
-const ALLOWANCE: f64 = 0.025;
+const ALLOWANCE: f64 = 0.03;
 /// A request gets the allowance for up to this many tokens in advance.
 const ADVANCE_TOKENS: usize = 64;
 /// Older savings are not gambled.
 const FULL_PURSE: f64 = 12.0;
-/// What checking one more token is assumed to cost at first, and again after a long pause.
-const USUAL_CHECKING_COST: f64 = 0.15;
+/// What checking is assumed to cost at first, and again after a long pause: for any guess at all,
+/// and for each of its tokens.
+const USUAL_COSTS: [f64; 2] = [0.15, 0.12];
+/// At this length, a surprise in a guess's time is put down to those two equally.
+const BALANCED_LENGTH: f64 = 3.0;
+const PLAIN_STEPS_KEPT: usize = 5;
 /// The time of a step drifts, so it is measured again at least this often.
 const MOST_GUESSES_IN_A_ROW: usize = 24;
 
@@ -20,21 +24,24 @@ pub(super) struct Pacer {
     plain_seconds: Vec<f64>,
     /// Of one token from a draft model.
     drafting_cost: f64,
-    /// Of guessing and checking one more token.
-    cost: f64,
+    /// Of any guess, and of guessing and checking each token.
+    costs: [f64; 2],
     purse: f64,
     /// Tokens whose allowance has been paid already.
     advanced: usize,
     guesses_in_a_row: usize,
 }
 
+fn usual_costs(drafting_cost: f64) -> [f64; 2] {
+    [USUAL_COSTS[0], USUAL_COSTS[1] + drafting_cost]
+}
+
 impl Pacer {
     pub fn new(drafting_cost: f64) -> Self {
-        let cost = USUAL_CHECKING_COST + drafting_cost;
         Self {
             plain_seconds: Vec::new(),
             drafting_cost,
-            cost,
+            costs: usual_costs(drafting_cost),
             purse: 0.0,
             advanced: 0,
             guesses_in_a_row: 0,
@@ -47,14 +54,20 @@ impl Pacer {
         self.plain_seconds.clear();
     }
 
-    /// The least of the latest few, since an interruption only ever adds time, and too long a step
-    /// would make guessing look better than it is.
+    /// The lower median of the latest few, since too long a step would make guessing look better
+    /// than it is.
     fn step_seconds(&self) -> Option<f64> {
-        self.plain_seconds.iter().copied().reduce(f64::min).filter(|_| self.plain_seconds.len() > 1)
+        let mut sorted = self.plain_seconds.clone();
+        sorted.sort_by(f64::total_cmp);
+        (sorted.len() > 1).then(|| sorted[(sorted.len() - 1) / 2])
+    }
+
+    fn cost(&self, length: usize) -> f64 {
+        self.costs[0] + self.costs[1] * length as f64
     }
 
     fn reading_cost(&self, tokens: usize) -> f64 {
-        tokens as f64 * self.drafting_cost * USUAL_CHECKING_COST
+        tokens as f64 * self.drafting_cost * USUAL_COSTS[1]
     }
 
     /// `chances` has each token's chance of being right if those before it are. Any guess first
@@ -65,7 +78,7 @@ impl Pacer {
         }
         let (mut best, mut all_right, mut tokens) = ((0, 1.0), 1.0, 1.0);
         for (length, chance) in (1..).zip(chances) {
-            let cost = self.cost * length as f64;
+            let cost = self.cost(length);
             if cost + self.reading_cost(backlog) > self.purse {
                 break;
             }
@@ -84,13 +97,20 @@ impl Pacer {
         self.advanced -= prepaid;
         self.purse += ALLOWANCE * (picked - prepaid) as f64;
         if extra == 0 {
-            self.plain_seconds.drain(..self.plain_seconds.len().saturating_sub(2));
+            self.plain_seconds
+                .drain(..self.plain_seconds.len().saturating_sub(PLAIN_STEPS_KEPT - 1));
             self.plain_seconds.push(seconds);
-            self.cost += 0.02 * (USUAL_CHECKING_COST + self.drafting_cost - self.cost).min(0.0);
+            for (cost, usual) in self.costs.iter_mut().zip(usual_costs(self.drafting_cost)) {
+                *cost += 0.02 * (usual - *cost).min(0.0);
+            }
             self.guesses_in_a_row = 0;
         } else if let Some(step) = self.step_seconds() {
-            let cost = (seconds / step - self.reading_cost(caught_up) - 1.0) / extra as f64;
-            self.cost += 0.25 * (cost.clamp(0.02, 3.0 * self.cost) - self.cost);
+            let (expected, length) = (self.cost(extra), extra as f64);
+            let found = seconds / step - self.reading_cost(caught_up) - 1.0;
+            let change = 0.3 * (found.min(2.0 * expected) - expected);
+            let fixed_share = (1.0 + (length / BALANCED_LENGTH).powi(2)).recip();
+            self.costs[0] = (self.costs[0] + change * fixed_share).max(0.0);
+            self.costs[1] = (self.costs[1] + change * (1.0 - fixed_share) / length).max(0.02);
             self.purse += picked as f64 - seconds / step;
             self.guesses_in_a_row += 1;
         }
