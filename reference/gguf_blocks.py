@@ -14,7 +14,8 @@ def layers_with(file: "GgufModel", name: str) -> list[int]:
 
 def experts_of(file: "GgufModel") -> dict[str, Any]:
     if not (count := file.setting("expert_count", 0)):
-        return {}
+        layers = [*range(file.setting("block_count"))]
+        return {"mlp_only_layers": layers} if file.family == "qwen3moe" else {}
     used = file.setting("expert_used_count")
     counts = {"num_local_experts": count, "num_experts_per_tok": used}
     if file.family == "llama":

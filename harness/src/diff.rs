@@ -7,7 +7,7 @@ use tokscope_engine::{Hook, Point};
 use crate::trace::table::Table;
 use crate::trace::{Precision, Trace};
 use crate::verdict::error_map::ErrorMap;
-use crate::verdict::score::{Gap, RowScore, Score};
+use crate::verdict::score::{Gap, NOT_FINITE, RowScore, Score};
 use crate::verdict::{Failure, HookResult, Report, Status};
 use crate::verify::oracle::experts::Choice;
 use crate::verify::oracle::rows_of;
@@ -41,6 +41,14 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             "rounding at this precision adds up over a whole run, so only errors above {derived:.2} show here; `tokscope verify --reference` sees far smaller ones"
         ));
     }
+    for trace in [reference, candidate] {
+        if let Some(cache) = Some(trace.compressed_cache()?).filter(|it| it.is_compressed()) {
+            report.notes.push(format!(
+                "{} has a {cache} cache, whose loss can exceed the limit from the first attention on; `tokscope verify --reference` allows for it",
+                trace.name
+            ));
+        }
+    }
     let total = reference.hooks.len()
         + reference.others.len()
         + candidate.hooks.len()
@@ -53,10 +61,6 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
     }
     let (limit, mut compared) = (limit.unwrap_or(derived), ours.len());
     for (hook, expected, found) in pairs {
-        let row = |token| RowScore {
-            error: Gap::between(&expected.row(token), &found.row(token)).error(),
-            limit,
-        };
         if let Some(token) =
             first_near_tie(&hook, [reference, candidate], compared).filter(|_| report.passed())
         {
@@ -65,11 +69,20 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             ));
             compared = token;
         }
-        if compared == 0 {
-            break;
-        }
-        let score = Score((0..compared).into_par_iter().map(row).collect());
-        let status = if score.fails() { Status::Fail } else { Status::Pass };
+        let row = |token| {
+            let error = Gap::between(&expected.row(token), &found.row(token)).error();
+            // A near-tie excuses any finite value.
+            RowScore {
+                error: if token < compared || error == NOT_FINITE { error } else { 0.0 },
+                limit,
+            }
+        };
+        let score = Score((0..ours.len()).into_par_iter().map(row).collect());
+        let status = match (score.fails(), compared) {
+            (true, _) => Status::Fail,
+            (false, 0) => Status::Unjudged,
+            (false, _) => Status::Pass,
+        };
         if let Some(mut failure) = score.failure(&hook) {
             if report.passed() {
                 let mut map = ErrorMap::new(ours.len(), expected.width, None);
@@ -83,7 +96,7 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
         report.hooks.push(HookResult {
             hook,
             status,
-            reference: Some(score),
+            reference: (status != Status::Unjudged).then_some(score),
             kernel: None,
             exact_drift: None,
             fast_drift: None,
@@ -92,12 +105,15 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
     Ok(report)
 }
 
-/// The first of so many tokens whose experts differ, if each side chose rightly by its own scores.
-/// Those have passed, so their rounding tipped the choice.
+/// The first of so many tokens whose experts differ in more than order, if each side chose rightly
+/// by its own scores. Those have passed, so their rounding tipped the choice.
 fn first_near_tie(name: &str, traces: [&Trace; 2], tokens: usize) -> Option<usize> {
     let hook = name.parse::<Hook>().ok().filter(|hook| hook.point() == Point::Experts)?;
     let [ours, theirs] = traces.map(|trace| &trace.hooks[&hook]);
-    let token = (0..tokens).find(|&token| ours.row(token) != theirs.row(token))?;
+    let token = (0..tokens).find(|&token| {
+        let theirs = theirs.row(token);
+        ours.row(token).iter().any(|expert| !theirs.contains(expert))
+    })?;
     let chose_rightly = |trace: &Trace| {
         let [scores, chosen] = [Point::Router.at(hook.layer()?), hook]
             .map(|hook| trace.hooks.get(&hook).map(|it| rows_of(it, &[token])));

@@ -6,7 +6,7 @@
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
-use tokscope_engine::{Engine, Feed, Logits, Tokenizer};
+use tokscope_engine::{Engine, EngineOptions, Feed, KvType, Logits, Tokenizer};
 
 use crate::console;
 use crate::statistics::{Estimate, percentile};
@@ -37,6 +37,7 @@ pub struct Evaluation {
     pub tokens: usize,
     pub context: usize,
     pub kernels: &'static str,
+    pub kv_type: KvType,
 }
 
 /// One prediction by both models.
@@ -117,7 +118,7 @@ pub fn evaluate(
     let finite =
         predictions.iter().all(|it| (it.surprise + it.base_surprise + it.divergence).is_finite());
     ensure!(finite, "a model's logits are not finite; `tokscope verify` finds where that starts");
-    Ok(summarize(&predictions, context, model.options().kernels.name()))
+    Ok(summarize(&predictions, context, model.options()))
 }
 
 fn compare(logits: &[f32], base_logits: &[f32], target: usize) -> Prediction {
@@ -143,7 +144,7 @@ fn compare(logits: &[f32], base_logits: &[f32], target: usize) -> Prediction {
     }
 }
 
-fn summarize(predictions: &[Prediction], context: usize, kernels: &'static str) -> Evaluation {
+fn summarize(predictions: &[Prediction], context: usize, options: &EngineOptions) -> Evaluation {
     let column = |read: fn(&Prediction) -> f64| predictions.iter().map(read).collect::<Vec<_>>();
     let exponential = |read| {
         let Estimate { mean, error } = Estimate::of(&column(read));
@@ -176,7 +177,8 @@ fn summarize(predictions: &[Prediction], context: usize, kernels: &'static str) 
         top1_agreement_error: agreement.error,
         tokens: predictions.len(),
         context,
-        kernels,
+        kernels: options.kernels.name(),
+        kv_type: options.kv_type,
     }
 }
 

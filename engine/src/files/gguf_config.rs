@@ -167,12 +167,14 @@ pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), Stri
         Ok(vectors.iter().find(|(known, _)| *known == name).map(|(_, it)| it.to_vec()))
     };
     let routers = config.experts.as_ref().map_or(&[][..], |experts| &experts.layers);
-    match read(metadata, None, routers, &mut take)? == *config {
-        true => Ok(()),
-        false => {
-            Err("GGUF cannot express this model's RoPE settings; run the checkpoint itself".into())
+    let lost = match read(metadata, None, routers, &mut take)? {
+        found if found == *config => return Ok(()),
+        found if found.kv_heads != config.kv_heads => {
+            "key-value heads, since no layer has attention"
         }
-    }
+        _ => "RoPE settings",
+    };
+    Err(format!("GGUF cannot express this model's {lost}; run the checkpoint itself"))
 }
 
 /// The settings that we write and llama.cpp does not follow.

@@ -105,7 +105,7 @@ fn sampled_output_keeps_the_targets_distribution() {
     let prompt = model
         .tokenizer()
         .unwrap()
-        .encode("Once upon a time, a clever fox lived by the river. Once upon a time, a")
+        .encode("Once upon a time, a clever fox lived by the river. Once upon a time, a clever fox")
         .unwrap();
     let mut engine = engine(&model, Kernels::default(), 1, false);
     let mut expected = HashMap::from([(Vec::new(), DRAWS as f64)]);
@@ -157,5 +157,5 @@ fn a_draft_with_another_vocabulary_is_refused() {
     let engine = Engine::new(&open("builtin/model.gguf"), &EngineOptions::default()).unwrap();
     let error =
         Session::new(engine, Tokenizer::open(fixture("builtin")).unwrap(), &options).unwrap_err();
-    assert!(error.to_string().contains("another vocabulary (101 tokens)"), "{error}");
+    assert!(error.to_string().contains("(101 tokens, not"), "{error}");
 }

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};
-use tokscope_engine::{Engine, EngineOptions, KvCache, KvType, Model};
+use tokscope_engine::{Draft, Engine, EngineOptions, KvCache, KvType, Model};
 
 use super::load;
 use super::profile::{self, Operation};
 use super::results::Phase;
 use super::speculation::{self, Guesses, Guessing};
+use crate::models::draft::DraftSpec;
 use crate::models::{self, ModelSpec};
 use crate::sensors::Conditions;
 use crate::sensors::judge::Judge;
@@ -154,19 +155,30 @@ impl Measurement {
 }
 
 /// To run without reading the weights from disk again and again.
-pub fn memory_needed(model: &Model, kv_type: KvType, tokens: usize, sequences: usize) -> usize {
-    let cache = model.config().cache_bytes(kv_type, tokens) * sequences;
-    models::weight_bytes(model) + cache + OVERHEAD_BYTES
+pub fn memory_needed(
+    model: &Model,
+    draft: Option<&Model>,
+    kv_type: KvType,
+    tokens: usize,
+    sequences: usize,
+) -> usize {
+    let bytes = |model: &Model| {
+        models::weight_bytes(model) + model.config().cache_bytes(kv_type, tokens) * sequences
+    };
+    bytes(model) + draft.map_or(0, bytes) + OVERHEAD_BYTES
 }
 
 impl Cell {
     pub fn measure(&self) -> Result<Measurement> {
         let (linux, started) = (Linux::default(), Instant::now());
         let (memory, mut engine) = (linux.available_memory(), self.engine()?);
+        let draft =
+            self.guessing.as_ref().map(|it| DraftSpec::parse(&it.draft)?.open()).transpose()?;
         let needed = memory_needed(
             engine.model(),
+            if let Some(Draft::Model(model)) = &draft { Some(model) } else { None },
             self.kv_type,
-            self.depth + self.tokens,
+            self.guessing.as_ref().map_or(self.depth, |it| it.text.rough_tokens()) + self.tokens,
             self.concurrency.unwrap_or(1),
         );
         let mut found = Measurement {
@@ -179,8 +191,8 @@ impl Cell {
             let loaded = load::measure_own(engine, self, concurrency)?;
             found.absorb(Measurement { load_seconds: found.load_seconds, ..loaded });
             engine = self.engine()?;
-        } else if let Some(guessing) = &self.guessing {
-            speculation::measure(&engine, self, guessing, &mut found, started)?;
+        } else if let Some((guessing, draft)) = self.guessing.as_ref().zip(draft) {
+            speculation::measure(&engine, self, &draft, &guessing.text, &mut found, started)?;
         } else {
             self.run_alone(&mut engine, &mut found, started)?;
         }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::cell::memory_needed;
-use super::{Sweep, Target, draft_title, subjects};
+use super::{Sweep, Target, draft_title, subject_of, subjects};
 use crate::board::binary;
 use crate::console;
 use crate::report::table::Table;
@@ -30,8 +30,10 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
             let subject = task.subject(&subjects);
             let needed = memory_needed(
                 &subject.located.model,
+                task.draft_model().map(|spec| &subject_of(spec, &subjects).located.model),
                 task.kv_type,
-                task.work.depth + task.work.tokens,
+                task.work.guessing.map_or(task.work.depth, |(_, text)| text.rough_tokens())
+                    + task.work.tokens,
                 task.work.concurrency.unwrap_or(1),
             );
             let fits = match memory {
@@ -51,7 +53,11 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
                 task.work.tokens.to_string(),
                 task.work.depth.to_string(),
                 task.work.concurrency.map(|count| count.to_string()).unwrap_or_default(),
-                if sweep.kv_types.len() > 1 { task.kv_type.to_string() } else { String::new() },
+                if sweep.kv_types.len() > 1 || task.kv_type.is_compressed() {
+                    task.kv_type.to_string()
+                } else {
+                    String::new()
+                },
                 task.work
                     .guessing
                     .map(|(draft, text)| {

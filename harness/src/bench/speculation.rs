@@ -1,21 +1,21 @@
 //! Measures speculative decoding on real text, taking turns with plain decoding.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokscope_engine::{
     Draft, Engine, GenerateOptions, Generation, Message, Sampling, Session, SessionOptions,
 };
 
 use super::cell::{Cell, Measurement, Sample};
-use crate::models::draft::DraftSpec;
 use crate::storage;
 
 const LONGEST_TEXT: usize = 1 << 20;
-/// No prompt here is refused for its length.
-const CONTEXT: usize = 1 << 21;
+/// For a model whose own has no end.
+const LONGEST_CONTEXT: usize = 1 << 21;
 
 const EDIT: &str = "Copy the passage below exactly, but replace the name Marta with Ingrid.
 
@@ -45,17 +45,27 @@ impl Text {
                 .map(|(name, message)| Self { name: name.into(), message: message.into() })
                 .into());
         }
-        files.iter().map(|path| Self::read(path)).collect()
+        let read = |path: &PathBuf| {
+            let is_ambiguous =
+                files.iter().any(|it| it != path && it.file_name() == path.file_name());
+            Self::read(path, path.file_name().filter(|_| !is_ambiguous).unwrap_or(path.as_os_str()))
+        };
+        crate::distinct(files).into_iter().map(read).collect()
     }
 
-    fn read(path: &Path) -> Result<Self> {
+    /// A generous guess, for the memory that it needs.
+    pub fn rough_tokens(&self) -> usize {
+        self.message.len() / 3
+    }
+
+    fn read(path: &Path, name: &OsStr) -> Result<Self> {
         let message = storage::read_text(path, LONGEST_TEXT)?.trim().to_owned();
         ensure!(
             !message.is_empty(),
             "{}: the file is empty; expected a message to the model",
             path.display()
         );
-        Ok(Self { name: path.file_name().unwrap_or_default().to_string_lossy().into(), message })
+        Ok(Self { name: name.to_string_lossy().into(), message })
     }
 }
 
@@ -78,15 +88,20 @@ pub struct Guesses {
 pub fn measure(
     engine: &Engine,
     cell: &Cell,
-    guessing: &Guessing,
+    draft: &Draft,
+    text: &Text,
     found: &mut Measurement,
     started: Instant,
 ) -> Result<()> {
-    let (model, draft) = (engine.model(), DraftSpec::parse(&guessing.draft)?.open()?);
-    let (tokenizer, prompt) = (model.tokenizer()?, [Message::new("user", &guessing.text.message)]);
+    let model = engine.model();
+    let tokenizer = model.tokenizer().ok().context(
+        "the model has no usable tokenizer, and a draft is measured on text; give a model that `tokscope run` takes as it is",
+    )?;
+    let prompt = [Message::new("user", &text.message)];
+    let context = model.config().context_length.min(LONGEST_CONTEXT);
     let answer = |draft: Option<Draft>, max_tokens| -> Result<Generation> {
         let (mut settings, mut options) = (SessionOptions::default(), GenerateOptions::default());
-        (settings.draft, settings.context) = (draft, Some(CONTEXT));
+        (settings.draft, settings.context) = (draft, Some(context));
         (options.max_tokens, options.sampling) = (max_tokens, Sampling::greedy());
         let mut session =
             Session::new(Engine::new(model, engine.options())?, tokenizer.clone(), &settings)?;
@@ -115,5 +130,8 @@ pub fn measure(
             }),
             ..Sample::default()
         })
-    })
+    })?;
+    let short = found.samples.first().filter(|sample| sample.tokens < cell.tokens);
+    found.warnings.extend(short.map(|it| format!("the answer ends after {} tokens", it.tokens)));
+    Ok(())
 }

@@ -92,7 +92,7 @@ pub struct DraftChoice {
     /// other value names a smaller model of the same family
     #[arg(long, value_name = "lookup|MODEL")]
     draft: Option<String>,
-    /// Always guess this many tokens [default: as many as pay]
+    /// Guess this many tokens, even at a loss [default: as many as pay]
     #[arg(long, value_name = "N", requires = "draft", value_parser = within(1..=64))]
     draft_tokens: Option<usize>,
 }
@@ -189,4 +189,17 @@ impl VerdictOutput {
         console::print_line(if self.json { &report.json } else { &report.text })?;
         Ok(Outcome::passed_if(report.passed))
     }
+}
+
+/// The options that would choose the same arithmetic again.
+pub fn compute_flags(engine: &Engine) -> String {
+    let EngineOptions { kernels, threads, kv_type, exact, .. } = engine.options();
+    let unusual = if *exact {
+        " --exact".into()
+    } else if *kv_type != KvType::default() {
+        format!(" --kv-type {kv_type}")
+    } else {
+        String::new()
+    };
+    format!("--kernels {} -t {threads}{unusual}", kernels.name())
 }

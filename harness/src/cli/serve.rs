@@ -5,7 +5,7 @@ use axum::http::HeaderValue;
 use tokscope_engine::{Model, Session, SessionOptions};
 
 use super::Outcome;
-use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, within};
+use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, within};
 use super::template::TextChoice;
 use crate::sensors::linux::Linux;
 use crate::serve::{self, Server, Settings};
@@ -125,12 +125,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     };
     let (usage, engine) = (session.usage(), session.engine());
     let greeting = format!(
-        "serving {} at http://{address}/v1 (-c {} --kv-memory {} --kernels {} -t {})",
+        "serving {} at http://{address}/v1 (-c {} --kv-memory {} {})",
         console::printable(&settings.name),
         session.context(),
         (usage.page_limit * usage.page_bytes).div_ceil(1 << 20),
-        engine.options().kernels.name(),
-        engine.options().threads
+        compute_flags(engine)
     );
     let server = Server::new(session, tokenizer, template, settings)?;
     server.run(listener, || {

@@ -5,7 +5,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
-use super::plot::{self, Backend, WIDTH, colour, font, label, shortened};
+use super::plot::{self, Backend, GREY, WIDTH, colour, font, label, shortened};
 use super::table::figure;
 
 const BAR_HEIGHT: i32 = 24;
@@ -36,7 +36,8 @@ pub struct Panel {
 
 pub struct Series {
     pub name: String,
-    pub colour: usize,
+    /// Counts through the colours, and then through them again with other marks.
+    pub style: usize,
     /// Drawn thin and hollow.
     pub is_peer: bool,
     pub points: Vec<Point>,
@@ -139,6 +140,26 @@ fn draw_bars(
     Ok(())
 }
 
+impl Series {
+    fn ink(&self) -> RGBColor {
+        colour(self.style % GREY)
+    }
+
+    fn mark(
+        &self,
+        canvas: &DrawingArea<impl Backend, Shift>,
+        (x, y): (i32, i32),
+        size: i32,
+    ) -> Result<()> {
+        let ink = if self.is_peer { self.ink().stroke_width(1) } else { self.ink().filled() };
+        Ok(match self.style / GREY % 3 {
+            0 => canvas.draw(&Circle::new((x, y), size, ink)),
+            1 => canvas.draw(&Rectangle::new([(x - size, y - size), (x + size, y + size)], ink)),
+            _ => canvas.draw(&TriangleMarker::new((x, y), size + 2, ink)),
+        }?)
+    }
+}
+
 impl Panel {
     pub fn points(&self) -> impl Iterator<Item = &Point> {
         self.series.iter().flat_map(|series| &series.points)
@@ -180,8 +201,7 @@ impl Panel {
         let spacing = 22.min((PANEL_HEIGHT as usize - 60) / self.series.len().max(1)) as i32;
         for (index, series) in (0..).zip(&self.series) {
             let (line, ink) =
-                (series.points.iter().map(|point| at(point.x, point.y)), colour(series.colour));
-            let mark = if series.is_peer { ink.stroke_width(1) } else { ink.filled() };
+                (series.points.iter().map(|point| at(point.x, point.y)), series.ink());
             canvas.draw(&PathElement::new(
                 line.collect::<Vec<_>>(),
                 ink.stroke_width(if series.is_peer { 1 } else { 2 }),
@@ -194,10 +214,10 @@ impl Panel {
                         ink,
                     ))?;
                 }
-                canvas.draw(&Circle::new(at(x, y), 4, mark))?;
+                series.mark(canvas, at(x, y), 4)?;
             }
             let (x, y) = ((WIDTH - LEGEND) as i32 + 20, top as i32 + 44 + index * spacing);
-            canvas.draw(&Circle::new((x, y), 5, mark))?;
+            series.mark(canvas, (x, y), 5)?;
             label(canvas, &shortened(&series.name, 20), (x + 12, y), 15, HPos::Left)?;
         }
         Ok(())

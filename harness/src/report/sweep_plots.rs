@@ -47,8 +47,8 @@ fn by_concurrency(rows: &[Row]) -> Option<Chart> {
             name(&rows[0]),
             rows.iter().filter_map(|row| point(row, row.concurrency? as f64, 0.0)),
         );
-        let colour = names.iter().position(|other| *other == name).unwrap_or(0) % GREY;
-        Series { name, colour, is_peer: rows[0].engine != OURS, points: points.collect() }
+        let style = names.iter().position(|other| *other == name).unwrap_or(0);
+        Series { name, style, is_peer: rows[0].engine != OURS, points: points.collect() }
     };
     let panels = grouped(&loaded, heading).into_iter().map(|rows| Panel {
         heading: heading(&rows[0]),
@@ -97,8 +97,8 @@ impl<'a> Plots<'a> {
         }
     }
 
-    fn colour(&self, row: &Row) -> usize {
-        self.quants.iter().position(|quant| *quant == types(row)).unwrap_or(0) % GREY
+    fn style(&self, row: &Row) -> usize {
+        self.quants.iter().position(|quant| *quant == types(row)).unwrap_or(0)
     }
 
     fn bars(
@@ -110,7 +110,7 @@ impl<'a> Plots<'a> {
     ) -> Option<Chart> {
         let best: Vec<_> = self.all.iter().filter_map(|it| it.best(phase)).collect();
         let bar = |row: &&Row| {
-            let colour = if row.engine == OURS { self.colour(row) } else { GREY };
+            let colour = if row.engine == OURS { self.style(row) % GREY } else { GREY };
             Some(Bar {
                 label: format!("{}, {}", label(row), threads(row)),
                 value: row.speed()?,
@@ -158,7 +158,7 @@ impl<'a> Plots<'a> {
             points.sort_by(|a, b| a.x.total_cmp(&b.x));
             (!points.is_empty()).then(|| Series {
                 name: self.name(any),
-                colour: self.colour(any),
+                style: self.style(any),
                 is_peer: any.engine != OURS,
                 points,
             })

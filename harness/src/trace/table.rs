@@ -15,16 +15,21 @@ pub(crate) struct RawTensor {
 }
 
 impl RawTensor {
+    fn whole_numbers(&self) -> Result<Vec<i64>, String> {
+        let Self { name, dtype, data, .. } = self;
+        match dtype {
+            Dtype::I64 => Ok(bytemuck::pod_collect_to_vec(data)),
+            Dtype::I32 => Ok(bytemuck::pod_collect_to_vec::<_, i32>(data)
+                .into_iter()
+                .map(i64::from)
+                .collect()),
+            _ => Err(format!("`{name}` has type {dtype}, expected I64")),
+        }
+    }
+
     /// The values of `tokens` or `positions`.
     pub fn integers(&self) -> Result<Vec<u32>, String> {
-        let Self { name, dtype, shape, data } = self;
-        let values: Vec<i64> = match dtype {
-            Dtype::I64 => bytemuck::pod_collect_to_vec(data),
-            Dtype::I32 => {
-                bytemuck::pod_collect_to_vec::<_, i32>(data).into_iter().map(i64::from).collect()
-            }
-            _ => return Err(format!("`{name}` has type {dtype}, expected I64")),
-        };
+        let (Self { name, shape, .. }, values) = (self, self.whole_numbers()?);
         if !matches!(shape[..], [(1..)] | [1, (1..)]) {
             return Err(format!(
                 "`{name}` has shape {shape:?}, expected [T] with at least one token"
@@ -50,8 +55,14 @@ pub(crate) struct Table {
 
 impl Table {
     pub fn new(tensor: &RawTensor, tokens: usize) -> Result<Self, String> {
-        let RawTensor { name, shape, data, .. } = tensor;
+        let (RawTensor { name, shape, .. }, mut data) = (tensor, tensor.data.clone());
         let dtype = match tensor.dtype {
+            // As `topk` returns them.
+            Dtype::I64 | Dtype::I32 if name.ends_with(".experts") => {
+                let numbers = tensor.whole_numbers()?.into_iter();
+                data = Vec::from_iter(numbers.flat_map(|it| (it as f32).to_le_bytes())).into();
+                Some(DType::F32)
+            }
             Dtype::F64 => None,
             Dtype::F32 => Some(DType::F32),
             Dtype::F16 => Some(DType::F16),
@@ -62,7 +73,7 @@ impl Table {
         };
         match shape[..] {
             [rows, width @ (1..)] | [1, rows, width @ (1..)] if rows == tokens => {
-                Ok(Self { data: data.clone(), dtype, width, interleaved_head: None })
+                Ok(Self { data, dtype, width, interleaved_head: None })
             }
             _ => Err(format!(
                 "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"

@@ -47,7 +47,7 @@ pub struct Failure {
 pub(crate) enum Status {
     Pass,
     Fail,
-    /// Its input was already broken.
+    /// Its input was already broken, or nothing could have failed there.
     Unjudged,
 }
 
@@ -100,6 +100,8 @@ pub struct Report {
     pub(crate) title: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) kernels: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) kv_type: Option<tokscope_engine::KvType>,
     pub(crate) precision: String,
     pub(crate) token_count: usize,
     pub(crate) notes: Vec<String>,
@@ -117,6 +119,7 @@ impl Report {
             failure_details: Vec::new(),
             title,
             kernels: None,
+            kv_type: None,
             precision,
             token_count,
             notes: Vec::new(),

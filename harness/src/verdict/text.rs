@@ -90,16 +90,23 @@ impl Report {
 
     pub(crate) fn setting(&self) -> String {
         let kernels = self.kernels.map(|name| format!(", {name} kernels")).unwrap_or_default();
+        let cache = self.kv_type.filter(|it| it.is_compressed()).map(|it| format!(", {it} cache"));
         format!(
-            "{} tokens, {} hooks, judged as {}{kernels}",
+            "{} tokens, {} hooks, judged as {}{kernels}{}",
             self.token_count,
             self.hooks.len(),
-            self.precision
+            self.precision,
+            cache.unwrap_or_default()
         )
     }
 
     pub(crate) fn headline(&self) -> String {
+        let unjudged = self.hooks.iter().filter(|it| it.status == Status::Unjudged).count();
         match &self.failures[..] {
+            [] if unjudged > 0 => format!(
+                "PASS in part: {} hooks are within their limits, and {unjudged} could not be judged",
+                self.hooks.len() - unjudged
+            ),
             [] => format!("PASS: all {} hooks are within their limits", self.hooks.len()),
             [only] => format!("FAIL at {only}"),
             [first, rest @ ..] => format!("FAIL at {first} and {} more", rest.len()),

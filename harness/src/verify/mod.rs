@@ -14,7 +14,7 @@ mod span_noise;
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tokscope_engine::{Engine, EngineOptions, Hook, Model, Point};
 
 use crate::console;
@@ -83,7 +83,7 @@ impl<'a> Verifier<'a> {
     }
 
     /// A failure is in the report. An error means that the trace could not be judged, because it
-    /// is of another model or other weights.
+    /// is of another model or other weights, or has too few hooks for its precision.
     pub fn check(&self, trace: &Trace) -> Result<Report> {
         let pool =
             rayon::ThreadPoolBuilder::new().num_threads(self.options.threads.min(16)).build()?;
@@ -95,6 +95,7 @@ impl<'a> Verifier<'a> {
         let mut report =
             Report::new(trace.name.clone(), trace.precision()?.to_string(), trace.sequence.len());
         report.kernels = Some(self.options.kernels.name());
+        report.kv_type = (!self.options.exact).then_some(self.options.kv_type);
         preflight::check_shapes(config, trace)?;
         let same_weights = preflight::check_weights(model, trace, &mut report.notes)?;
         if let Some(failure) = self
@@ -142,7 +143,16 @@ impl<'a> Verifier<'a> {
         if !same_weights && self.base.is_none() {
             refuse_other_weights(model, trace, &check, &reference)?;
         }
-        report.notes.extend(check.near_ties());
+        match check.beyond_judging() {
+            Some(reason)
+                if reference.scores.is_empty()
+                    && report.passed()
+                    && before_activations.is_empty() =>
+            {
+                bail!("{}: nothing can be judged: {reason}", trace.name)
+            }
+            reason => report.notes.extend(check.near_ties().chain(reason)),
+        }
         drop(check);
         let exact_drift = drift::of_engine(&mut exact, trace)?;
         drop(exact);

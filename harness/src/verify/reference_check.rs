@@ -10,7 +10,7 @@ use super::finding::{Findings, non_finite_hooks};
 use super::graph::Span;
 use super::oracle::experts::Choice;
 use super::oracle::rounding::Rounding;
-use super::oracle::tolerance::Tolerance;
+use super::oracle::tolerance::{Tolerance, lengths};
 use super::oracle::{Site, Values, row_scores, rows_of};
 use super::span_noise::SpanNoise;
 use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
@@ -93,6 +93,22 @@ impl<'a> ReferenceCheck<'a> {
         recorded.into_iter().chain(hidden)
     }
 
+    /// Whether the span before a hook may be off by so much that even zeros would pass.
+    fn is_beyond_judging(&self, hook: Hook) -> bool {
+        self.noise.allowances.get(&hook).is_some_and(|allowed| {
+            allowed.iter().enumerate().all(|(token, &allowed)| {
+                allowed > lengths(&rows_of(&self.isolated.hooks[&hook], &[token]))[0]
+            })
+        })
+    }
+
+    pub fn beyond_judging(&self) -> Option<String> {
+        let hook = self.trace.hooks().find(|&hook| self.is_beyond_judging(hook))?;
+        Some(format!(
+            "rounding alone could change {hook} entirely, since so many operations before it are not recorded; record more hooks, or a finer precision"
+        ))
+    }
+
     pub fn judge(&self, mut progress: impl FnMut()) -> Findings {
         let mut findings = Findings::default();
         let broken = non_finite_hooks(self.trace);
@@ -120,6 +136,8 @@ impl<'a> ReferenceCheck<'a> {
                 }
                 tainted.extend(span.hidden);
                 findings.failures.insert(hook, failure);
+            } else if self.is_beyond_judging(hook) {
+                continue;
             }
             findings.scores.insert(hook, score);
         }

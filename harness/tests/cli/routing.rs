@@ -4,7 +4,7 @@ use serde_json::json;
 use tokscope::engine::{Engine, EngineOptions, Feed, Hook, Logits, Model, Point};
 use tokscope::{Precision, TraceWriter};
 
-use crate::support::{Sandbox, fixture};
+use crate::support::{Edited, Sandbox, fixture};
 
 /// A Mixtral whose second router scores its first two experts alike.
 fn with_twin_experts() -> Sandbox {
@@ -72,4 +72,19 @@ fn a_worse_expert_is_blamed_on_the_choice_alone() {
     assert_eq!(report["failures"], json!(["layers.1.resid_post"]));
     let report = sandbox.json(&["diff", "plain", "wrong"], 1);
     assert_eq!(report["first_failure"]["hook"], "layers.1.experts");
+}
+
+#[test]
+fn diff_excuses_neither_another_order_nor_nan_as_a_near_tie() {
+    let sandbox = with_twin_experts();
+    record(&sandbox, "plain", [0.0, 0.0], |_| true);
+    record(&sandbox, "tipped", [0.0, 1.0], |_| true);
+    let mut reordered = Edited::of(sandbox.path("plain"));
+    reordered.row("layers.0.experts", 0).reverse();
+    let mut broken = Edited::of(sandbox.path("tipped"));
+    broken.row("logits", 58)[0] = f32::NAN;
+    for (trace, hook) in [(reordered, "layers.0.experts"), (broken, "logits")] {
+        trace.save(&sandbox, "edited");
+        assert_eq!(sandbox.json(&["diff", "plain", "edited"], 1)["first_failure"]["hook"], hook);
+    }
 }

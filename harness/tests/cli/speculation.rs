@@ -49,3 +49,16 @@ fn the_server_answers_as_run_does_with_experts_state_a_draft_and_a_compressed_ca
         assert_eq!(answer["choices"][n - 1]["text"], expected["text"], "{answer}");
     }
 }
+
+#[test]
+fn texts_of_one_name_stay_apart_and_one_too_long_is_not_measured() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("long")).unwrap();
+    sandbox.write("t.txt", "Once upon a time");
+    sandbox.write("long/t.txt", "1".repeat(5000));
+    let line = "bench -t 1 -p 0 -n 4 -r 1 --draft lookup --draft-text t.txt --draft-text long/t.txt -o out";
+    sandbox.run_line(line).with_status(1);
+    let rows = sandbox.rows("out");
+    let found = rows[1..].iter().map(|row| json!([row["text"], row["status"] == "ok"]));
+    assert_eq!(Vec::from_iter(found), [json!(["t.txt", true]), json!(["long/t.txt", false])]);
+}

@@ -74,13 +74,12 @@ fn every_fixture_passes_on_every_kernel_set() {
                 (&report["kernels"], &report["first_failure"]),
                 (&json!(kernels.name()), &Value::Null)
             );
-            assert!(
-                report["hooks"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .all(|hook| hook["kernel"]["limit"].as_f64().unwrap() < 2e-4)
-            );
+            for hook in report["hooks"].as_array().unwrap() {
+                // RoPE's limit grows with the position, and any token may be the worst.
+                let is_rope = hook["hook"].as_str().unwrap().ends_with("_rope");
+                let (key, most) = if is_rope { ("smallest_limit", 2e-6) } else { ("limit", 2e-4) };
+                assert!(hook["kernel"][key].as_f64().unwrap() < most, "{model}: {hook}");
+            }
         }
     }
 }

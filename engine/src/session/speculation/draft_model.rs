@@ -47,9 +47,14 @@ fn check_vocabulary(draft: &Model, sizes: [usize; 2], tokenizer: &Tokenizer) -> 
     if theirs.abs_diff(ours) <= PADDING.min(ours / 8) && differing <= 10 {
         return Ok(());
     }
+    let how = if theirs == ours {
+        "as many tokens, but other ones".into()
+    } else {
+        format!("{theirs} tokens, not {ours}")
+    };
     let problem = format!(
-        "this draft model has another vocabulary ({theirs} tokens) than the model ({ours}), so its \
-         guesses would be wrong; choose a smaller model of the same family"
+        "this draft model has another vocabulary than the model ({how}), so its guesses would be \
+         wrong; choose a smaller model of the same family"
     );
     Err(Error::file(draft.files().next().expect("a model has a file"), problem))
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokscope_engine::{Finish, GenerateOptions, Generation, Session, SessionOptions};
 
 use super::Outcome;
-use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice};
+use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags};
 use super::prompt::{self, Prompt, PromptChoice};
 use crate::console;
 use sampling::GenerationChoice;
@@ -84,7 +84,7 @@ impl Writer {
             console::print_line("")?;
             let (cached, all) = (generation.cached_tokens, generation.prompt_tokens.len());
             console::note(format_args!(
-                "{} prompt tokens{} at {:.1} tok/s, {} generated at {:.1} tok/s{} (--kernels {} -t {} --seed {})",
+                "{} prompt tokens{} at {:.1} tok/s, {} generated at {:.1} tok/s{} ({} --seed {})",
                 all - cached,
                 if cached > 0 { format!(" after {cached} cached") } else { String::new() },
                 generation.prefill_tok_s(),
@@ -95,8 +95,7 @@ impl Writer {
                     drafted =>
                         format!(", {} of {drafted} guesses right", generation.accepted_tokens),
                 },
-                self.session.engine().options().kernels.name(),
-                self.session.engine().options().threads,
+                compute_flags(self.session.engine()),
                 self.options.sampling.seed
             ));
         }

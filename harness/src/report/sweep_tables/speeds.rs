@@ -110,12 +110,14 @@ pub(super) fn speculation(rows: &[Row]) -> Section {
     let figures = [
         "draft",
         "text",
+        "most tokens",
         "plain, tok/s",
         "with it",
         "ratio",
         "interval",
         "guesses right",
         "tokens guessed",
+        "remarks",
     ];
     let mut table = Table::new(CELL.into_iter().take(4).chain(figures));
     for row in rows.iter().filter(|row| row.variant.draft.is_some() && row.speed().is_some()) {
@@ -126,8 +128,15 @@ pub(super) fn speculation(rows: &[Row]) -> Section {
             [&row.variant.draft, &row.variant.text].map(|name| name.clone().unwrap_or_default());
         let shares = [it.acceptance, it.guessed_share]
             .map(|it| it.map_or("no guess".into(), |it| format!("{:.0}%", 100.0 * it)));
-        let speeds = [known(it.plain_tok_s), speed(row), ratio, format!("{low} to {high}")];
-        table.push(cell(row).into_iter().take(4).chain(names).chain(speeds).chain(shares));
+        let speeds = [
+            row.tokens.to_string(),
+            known(it.plain_tok_s),
+            speed(row),
+            ratio,
+            format!("{low} to {high}"),
+        ];
+        let figures = speeds.into_iter().chain(shares).chain([it.warnings.join("; ")]);
+        table.push(cell(row).into_iter().take(4).chain(names).chain(figures));
     }
     let note = "Greedy answers to real text, with and without the draft in turn; their tokens were the \
                 same. The ratio is the median over the turns, with its 95% interval, or its range if \
@@ -136,8 +145,9 @@ pub(super) fn speculation(rows: &[Row]) -> Section {
 }
 
 pub(super) fn without_speed(rows: &[Row]) -> Section {
-    let mut table =
-        Table::new(CELL.into_iter().chain(["at once", "draft", "engine", "kernels", "outcome"]));
+    let mut table = Table::new(
+        CELL.into_iter().chain(["at once", "draft", "text", "engine", "kernels", "outcome"]),
+    );
     for row in rows.iter().filter(|row| row.speed().is_none()) {
         let outcome =
             format!("{}{}", row.status, if row.origin.emulated { " (emulated)" } else { "" });
@@ -145,6 +155,7 @@ pub(super) fn without_speed(rows: &[Row]) -> Section {
         table.push(cell(row).into_iter().chain([
             at_once,
             row.variant.draft.clone().unwrap_or_default(),
+            row.variant.text.clone().unwrap_or_default(),
             engine(row, rows.iter()),
             kernels(row),
             outcome,
