@@ -134,7 +134,7 @@ def main() -> None:
     header += ["Blamed another", "Its median ratio", "Seconds: median, longest"]
     text = f"""# The gate, measured
 
-`python scripts/measure_gate.py` on {found[0]["machine"]}.
+`python scripts/measure_gate.py --runs {runs}` on {found[0]["machine"]}.
 Each run compares {len(found[0]["kernels"])} kernels at a threshold of 5%.
 
 {markdown_table(header, rows)}
