@@ -109,6 +109,12 @@ class GgufModel:
             raise InputError(f"{self.path}: the metadata has no {key}; convert the model again")
         return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
+    def vocab_size(self) -> int:
+        for tensor in self.tensors:
+            if tensor.name == "token_embd.weight" and len(tensor.shape) > 1:
+                return int(tensor.shape[1])
+        raise InputError(f"{self.path}: token_embd.weight is missing; this is not a model")
+
     def vector(self, name: str) -> list[float] | None:
         found = (dequantize(it.data, it.tensor_type) for it in self.tensors if it.name == name)
         return next((list(map(float, values)) for values in found), None)

@@ -17,13 +17,12 @@ LARGE_GEMMAS = [("gemma2", 46), ("gemma3", 62)]
 
 def settings_of(file: "GgufModel") -> dict[str, Any]:
     shapes = {tensor.name: tensor.shape for tensor in file.tensors}
-    if "token_embd.weight" not in shapes:
-        raise InputError(f"{file.path}: token_embd.weight is missing; this is not a model")
+    vocab_size = file.vocab_size()
     family, layers = file.family, file.setting("block_count")
     hidden, heads = file.setting("embedding_length"), file.setting("attention.head_count")
     outline = {
         "model_type": MODEL_TYPES.get(family, family),
-        "vocab_size": int(shapes["token_embd.weight"][1]),
+        "vocab_size": vocab_size,
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "tie_word_embeddings": "output.weight" not in shapes,
@@ -103,9 +102,9 @@ def rope_of(file: "GgufModel", head_dim: int) -> dict[str, Any]:
             "attention_factor": scaling("attn_factor", 1.0),
         }
     if kind == "yarn":
-        usual, stated = 1 + 0.1 * math.log(max(factor, 1)), scaling("yarn_attn_factor", None)
+        usual, stated = 1 + 0.1 * math.log(max(factor, 1)), scaling("yarn_attn_factor", 0)
         # The inverse comes from a configuration's `attn_factor`, which transformers does not apply.
-        if stated is None or abs(stated * usual - 1) <= 1e-4:
+        if not stated or abs(stated * usual - 1) <= 1e-4:
             stated = usual * scaling("attn_factor", 1.0)
         return rope | {
             "rope_type": "yarn",

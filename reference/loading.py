@@ -152,7 +152,14 @@ def open_model(name: str, weights: Path | None = None) -> Source:
         raise InputError(f"{name}: the model type is {kind!r}, expected one of {ARCHITECTURES}")
     with reading(name, "the configuration"):
         config = transformers.AutoConfig.for_model(**settings | {"model_type": kind})
-    return Source(config, files, GgufModel(weights) if weights else files)
+    if weights is None:
+        return Source(config, files, files)
+    converted = GgufModel(weights)
+    # Converters drop the embedding's padding rows, or add more.
+    config.vocab_size = converted.vocab_size()
+    if (config.pad_token_id or 0) >= config.vocab_size:
+        config.pad_token_id = None
+    return Source(config, files, converted)
 
 
 def find_checkpoint(name: str) -> Checkpoint:

@@ -3,6 +3,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -39,6 +41,32 @@ def test_gguf_weights_replace_the_checkpoints(run):
     torch.testing.assert_close(load_file(output), expected, atol=1e-4, rtol=1e-4)
     with safe_open(output, "pt") as file:
         assert file.metadata()["format"] == "tokscope-trace"
+
+
+@pytest.mark.parametrize("rows", [120, 140])
+def test_gguf_weights_may_have_fewer_or_more_padding_rows(run, tmp_path, rows):
+    folder = Path(shutil.copytree(FIXTURES / "llama-biased", tmp_path / "model"))
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"pad_token_id": 130}))
+    whole, resized = GgufModel(FIXTURES / "llama-mixed.gguf"), tmp_path / "resized.gguf"
+    writer = gguf.GGUFWriter(resized, "llama")
+    for key in ["attention.head_count", "attention.head_count_kv"]:
+        writer.add_uint32(f"llama.{key}", whole.setting(key))
+    for tensor in whole.tensors:
+        data = tensor.data
+        if tensor.name in ("token_embd.weight", "output.weight"):
+            data = np.resize(data, (rows, data.shape[1]))
+        writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    expected, found = (
+        load_file(run("-m", folder, "--weights", it, "--tokens", "1,2,3")[1])["logits"].clone()
+        for it in [whole.path, resized]
+    )
+    assert found.shape == (3, rows)
+    torch.testing.assert_close(found[:, :120], expected[:, :120])
 
 
 def test_gguf_rows_come_back_in_the_checkpoints_order():
