@@ -1,5 +1,6 @@
 //! Runs a model step by step.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 
 use crate::disk_cache::default_cache_dir;
@@ -73,6 +74,14 @@ pub struct Engine {
     pub(crate) census: Census,
     empty_cache: KvCache,
     warnings: Vec<String>,
+}
+
+/// What it takes to undo a step.
+enum Savepoint {
+    /// The step only appends to the cache.
+    Length(usize),
+    /// It overwrites a recurrent state, or computes the cache again.
+    Clone(Box<KvCache>),
 }
 
 impl Engine {
@@ -152,14 +161,21 @@ impl Engine {
     /// Runs one pass over a batch of sequences, and returns the rows of logits that they asked
     /// for, in order. Memory grows with the number of tokens. On an error no cache has changed.
     pub fn step(&mut self, feeds: &mut [Feed<'_>]) -> Result<&[f32]> {
-        self.step_with_hooks(feeds, |_, _| {})
+        if feeds.is_empty() {
+            return Ok(&[]);
+        }
+        feeds.iter().try_for_each(|feed| self.validate(feed))?;
+        feeds.iter_mut().for_each(|feed| self.refresh(feed));
+        self.run_pass(feeds, &mut |_, _| {});
+        Ok(&self.activations.logits)
     }
 
     /// [`step`](Self::step), calling `hooks` with the output of every operation.
     ///
     /// The slice has one row of [`Config::width`](crate::Config::width) values for each token of
     /// the batch; at `final_norm` and `logits`, for each token that gets logits. Whatever the
-    /// callback leaves in it is what the rest of the pass uses.
+    /// callback leaves in it is what the rest of the pass uses. If it panics, every cache is put
+    /// back as it was before the step, and the engine can be used again.
     ///
     /// ```
     /// # use tokscope_engine::*;
@@ -187,8 +203,16 @@ impl Engine {
             return Ok(&[]);
         }
         feeds.iter().try_for_each(|feed| self.validate(feed))?;
-        feeds.iter_mut().for_each(|feed| self.refresh(feed));
-        self.run_pass(feeds, &mut hooks);
+        let savepoints: Vec<_> = feeds.iter_mut().map(|feed| self.refresh_undoably(feed)).collect();
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.run_pass(feeds, &mut hooks))) {
+            for (feed, savepoint) in feeds.iter_mut().zip(savepoints) {
+                match savepoint {
+                    Savepoint::Length(len) => feed.cache.truncate(len),
+                    Savepoint::Clone(cache) => *feed.cache = *cache,
+                }
+            }
+            resume_unwind(panic);
+        }
         Ok(&self.activations.logits)
     }
 
@@ -211,17 +235,33 @@ impl Engine {
         });
     }
 
+    /// Whether LongRoPE rotates the sequence as a long one, once it has this feed.
+    fn is_long(&self, Feed { cache, tokens, positions, .. }: &Feed<'_>) -> bool {
+        let rope = &self.model.config().rope;
+        if !matches!(rope.scaling, RopeScaling::LongRope { .. }) {
+            return cache.is_long;
+        }
+        let known = cache.positions.iter().chain(positions.unwrap_or_default());
+        let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
+        let ends = known.map(|&position| position as usize + 1);
+        rope.is_long(ends.fold(cache.reach.max(counted), usize::max))
+    }
+
+    fn refresh_undoably(&mut self, feed: &mut Feed<'_>) -> Savepoint {
+        let savepoint = match feed.cache.can_go_back() && self.is_long(feed) == feed.cache.is_long {
+            true => Savepoint::Length(feed.cache.len()),
+            false => Savepoint::Clone(Box::new(feed.cache.clone())),
+        };
+        self.refresh(feed);
+        savepoint
+    }
+
     /// Computes the cache again if it is stale, or if the feed takes it across LongRoPE's original
     /// context.
-    fn refresh(&mut self, Feed { cache, tokens, positions, .. }: &mut Feed<'_>) {
-        let rope = &self.model.config().rope;
-        if matches!(rope.scaling, RopeScaling::LongRope { .. }) {
-            let known = cache.positions.iter().chain(positions.unwrap_or_default());
-            let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
-            let ends = known.map(|&position| position as usize + 1);
-            let is_long = rope.is_long(ends.fold(cache.reach.max(counted), usize::max));
-            cache.is_stale |= std::mem::replace(&mut cache.is_long, is_long) != is_long;
-        }
+    fn refresh(&mut self, feed: &mut Feed<'_>) {
+        let is_long = self.is_long(feed);
+        let cache = &mut *feed.cache;
+        cache.is_stale |= std::mem::replace(&mut cache.is_long, is_long) != is_long;
         if !std::mem::take(&mut cache.is_stale) {
             return;
         }

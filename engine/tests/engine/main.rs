@@ -7,6 +7,7 @@ mod families;
 mod files;
 mod hooks;
 mod kv_types;
+mod panicking_hooks;
 mod sessions;
 mod speculation;
 mod text;
