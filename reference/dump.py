@@ -7,6 +7,7 @@ from pathlib import Path
 # Running this file through runpy or with -I would otherwise hide its neighbours.
 sys.path.insert(0, str(Path(__file__).parent))
 
+from output_file import refuse_inputs
 from problems import InputError, exit_status
 
 
@@ -54,9 +55,13 @@ def dump(arguments: argparse.Namespace) -> None:
     from recording import record
     from trace_file import describe, describe_files, write_trace
 
-    if arguments.output.exists() and not arguments.output.is_file():
-        raise InputError(f"{arguments.output}: found a folder or device; name a file")
+    named = Path(arguments.model)
+    folder = named.parent if named.suffix in (".safetensors", ".bin") else named
     source = open_model(arguments.model, arguments.weights)
+    files = [named, *source.weights.weight_files(), *filter(None, [arguments.tokenizer])]
+    if named.is_file():
+        files += source.files.weight_files()
+    refuse_inputs(arguments.output, files, [folder] if folder.is_dir() else [])
     tokens = arguments.tokens or source.encode(arguments.prompt, arguments.tokenizer)
     check_tokens(tokens, source.config.vocab_size)
     positions = positions_of(len(tokens), arguments.last_positions)

@@ -1,7 +1,6 @@
 """Writes the trace format, version 1."""
 
 import json
-import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,8 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
+
+from output_file import atomic_file
 
 FAMILIES = dict.fromkeys(["mistral", "ministral", "mixtral"], "llama")
 FAMILIES |= {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
@@ -84,14 +85,9 @@ def write_trace(
     tensors = hooks | {"tokens": torch.tensor(tokens, dtype=torch.int64)}
     if positions is not None:
         tensors["positions"] = torch.tensor(positions, dtype=torch.int64)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
-    try:
-        # The library reports a folder that cannot be written in words of its own.
+    with atomic_file(path) as partial:
+        # The library would make the file private, whatever the umask.
         partial.touch()
         mode = partial.stat().st_mode
         save_file(tensors, partial, metadata | {"format": "tokscope-trace", "version": "1"})
         partial.chmod(mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

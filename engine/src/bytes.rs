@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::{Deref, Range};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use memmap2::Mmap;
 
@@ -15,6 +15,28 @@ enum Owner {
     Mapped(Mmap),
     Static(&'static [u8]),
     Heap(Vec<u8>),
+}
+
+static OBSERVER: OnceLock<fn(&Path, &File, Mapping)> = OnceLock::new();
+
+/// Where a file lies in memory. It does not keep the file mapped.
+#[derive(Debug)]
+pub struct Mapping {
+    /// Those of the whole file.
+    pub addresses: Range<usize>,
+    owner: Weak<Owner>,
+}
+
+impl Mapping {
+    /// Has `observer` told of every named file that is mapped from now on, before it is read.
+    pub fn observe(observer: fn(&Path, &File, Mapping)) {
+        OBSERVER.get_or_init(|| observer);
+    }
+
+    /// Whether the file is still mapped.
+    pub fn is_in_use(&self) -> bool {
+        self.owner.strong_count() > 0
+    }
 }
 
 /// Read-only bytes that are cheap to clone and to slice.
@@ -31,7 +53,18 @@ impl Bytes {
         if !std::fs::metadata(path).in_file(path)?.is_file() {
             return Err(Error::file(path, "found a folder, pipe or device, expected a file"));
         }
-        Self::map_file(&File::open(path).in_file(path)?).in_file(path)
+        Self::map_opened(path, &File::open(path).in_file(path)?)
+    }
+
+    /// Maps the file that was opened at `path`, on the same condition.
+    pub(crate) fn map_opened(path: &Path, file: &File) -> Result<Self> {
+        let bytes = Self::map_file(file).in_file(path)?;
+        if let Some(observer) = OBSERVER.get() {
+            let start = bytes.as_ptr().addr();
+            let addresses = start..start + bytes.len();
+            observer(path, file, Mapping { addresses, owner: Arc::downgrade(&bytes.owner) });
+        }
+        Ok(bytes)
     }
 
     /// Maps an open file, on the same condition.

@@ -54,9 +54,11 @@ compile_error!(
     "tokscope maps whole models, which needs a 64-bit system; on a Raspberry Pi, install the 64-bit OS"
 );
 
+mod atomic_file;
 mod blocks;
 mod bytes;
 mod chat;
+mod checksum;
 mod disk_cache;
 mod engine;
 mod error;
@@ -66,6 +68,7 @@ mod kernels;
 pub mod measure;
 mod model;
 mod panel_store;
+mod partial;
 mod sampler;
 mod session;
 mod tokenizer;
@@ -96,7 +99,9 @@ pub use tokenizer::{TextStream, Tokenizer};
 /// Helpers that the `tokscope` command shares. Like `measure`, they are no part of the API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::bytes::Bytes;
-    pub use crate::disk_cache::AtomicFile;
+    pub use crate::atomic_file::AtomicFile;
+    pub use crate::bytes::{Bytes, Mapping};
+    pub use crate::checksum::{Checksum, Memo};
     pub use crate::files::describe_unexpected;
+    pub use crate::partial::Partial;
 }

@@ -6,8 +6,11 @@
 use std::io::{self, Write};
 use std::path::Path;
 
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::atomic_file::{AtomicFile, write_buffered};
 use crate::bytes::Bytes;
-use crate::disk_cache::{AtomicFile, write_buffered};
+use crate::checksum::Checksum;
 use crate::error::{InFile, Result};
 use crate::files::Model;
 use crate::kernels::panel::LAYOUT_VERSION;
@@ -33,15 +36,17 @@ pub(crate) fn prepare(model: &Model, cache_dir: Option<&Path>, team: &Team) -> V
         layout.on_heap()
     } else {
         let id = model.content_id(Some(cache_dir));
-        let path = cache_dir.join(format!("panels/{id}-v{LAYOUT_VERSION}.bin"));
-        layout.in_cache(&path).or_else(|cause| {
-            warnings.push(format!(
+        let name = format!("panels/{id}-v{LAYOUT_VERSION}.bin");
+        layout.in_cache(&Checksum::of(cache_dir, &name).seeded(layout.order_id())).or_else(
+            |cause| {
+                warnings.push(format!(
                 "cannot cache the weights' fast layout ({cause}), so every start makes it anew; \
                  set TOKSCOPE_CACHE to a writable folder with {} MiB free",
                 layout.len().div_ceil(1 << 20)
             ));
-            layout.in_temporary_file()
-        })
+                layout.in_temporary_file()
+            },
+        )
     };
     match panels {
         Ok(panels) => layout.attach(&panels),
@@ -73,14 +78,26 @@ impl Layout<'_> {
         Ok(Bytes::aligned(panels))
     }
 
-    fn in_cache(&self, path: &Path) -> Result<Bytes> {
-        if let Some(panels) = Bytes::map(path).ok().filter(|panels| panels.len() == self.len()) {
+    /// Changes with the matrices' order, which the file's name and length do not show.
+    fn order_id(&self) -> u64 {
+        let line = |matrix: &&Tensor| {
+            let (name, dtype) = (matrix.name(), matrix.dtype());
+            format!("{name} {dtype} {} {}\n", matrix.rows(), size_of_panels(matrix))
+        };
+        xxh3_64(self.matrices.iter().map(line).collect::<String>().as_bytes())
+    }
+
+    fn in_cache(&self, checksum: &Checksum) -> Result<Bytes> {
+        let path = checksum.path();
+        let kept = checksum.verified().and_then(|file| Bytes::map_opened(path, &file).ok());
+        if let Some(panels) = kept.filter(|panels| panels.len() == self.len()) {
             return Ok(panels);
         }
         let out = AtomicFile::create(path)?;
         write_buffered(out.file(), |out| self.write(out)).in_file(path)?;
-        let panels = Bytes::map_file(out.file()).in_file(path)?;
+        let panels = Bytes::map_opened(path, out.file())?;
         out.commit()?;
+        checksum.record()?;
         Ok(panels)
     }
 

@@ -31,6 +31,10 @@ pub fn warn(text: impl std::fmt::Display) {
     note(format_args!("warning: {text}"));
 }
 
+pub fn error(text: impl std::fmt::Display) {
+    note(format_args!("error: {}", printable(&format!("{text:#}"))));
+}
+
 /// A bar that shows only on a terminal.
 pub fn byte_progress(label: &str) -> ProgressBar {
     progress(label, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}")

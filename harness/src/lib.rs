@@ -2,7 +2,6 @@
 //!
 //! This is the library behind the `tokscope` command. Its public part reads, writes and compares
 //! traces, so that another engine's tests can use it.
-#![forbid(unsafe_code)]
 
 mod bench;
 mod board;
@@ -13,11 +12,13 @@ mod diff;
 mod eval;
 mod gate;
 mod models;
+mod outputs;
 mod reference;
 mod report;
 mod sensors;
 mod serve;
 mod settings;
+mod shutdown;
 mod statistics;
 mod storage;
 mod trace;

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result};
-use tempfile::TempDir;
+use tokscope_engine::internal::{Checksum, Partial};
 
 use crate::console;
+use crate::outputs::inputs;
 
-static STAND_IN: Mutex<Option<TempDir>> = Mutex::new(None);
+static STAND_IN: Mutex<Option<Partial>> = Mutex::new(None);
 
 /// The cache folder or, if that cannot be written, one that lasts until [`clean_up`].
 pub fn cache_dir() -> Result<&'static Path> {
@@ -23,7 +24,7 @@ pub fn cache_dir() -> Result<&'static Path> {
             "cannot write to {} ({cause}), so nothing is kept for next time; set TOKSCOPE_CACHE to a writable folder",
             usual.display()
         ));
-        let stand_in = tempfile::tempdir().ok()?;
+        let stand_in = temporary_folder().ok()?;
         Some(STAND_IN.lock().ok()?.insert(stand_in).path().to_owned())
     });
     chosen.as_deref().context("no folder can be written; set TOKSCOPE_CACHE to a writable one")
@@ -33,6 +34,27 @@ pub fn cache_dir() -> Result<&'static Path> {
 pub fn cached_path(name: &str) -> Result<PathBuf> {
     let usual = tokscope_engine::default_cache_dir().join(name);
     if usual.exists() { Ok(std::path::absolute(usual)?) } else { Ok(cache_dir()?.join(name)) }
+}
+
+/// The same, with the checksum that tells whether it is still what was written.
+pub fn cached_file(name: &str) -> Result<Checksum> {
+    let path = cached_path(name)?;
+    let cache = path.ancestors().nth(Path::new(name).components().count());
+    Ok(Checksum::of(cache.expect("the path ends with the name"), name))
+}
+
+/// A folder that is removed when it is dropped, on a signal, or else by a later run.
+pub fn temporary_folder() -> Result<Partial> {
+    let parent = std::env::temp_dir();
+    Partial::folder_in(&parent).with_context(|| parent.display().to_string())
+}
+
+/// Removes the partial files that killed runs have left in the cache folder.
+pub fn sweep_cache() {
+    let cache = tokscope_engine::default_cache_dir();
+    for folder in ["", "models", "panels", "references", "gate/builds"] {
+        Partial::sweep(&cache.join(folder));
+    }
 }
 
 pub fn clean_up() {
@@ -62,34 +84,8 @@ pub fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Makes an output folder before the work that would fill it.
-pub fn prepare_folder(folder: &Path) -> Result<()> {
-    std::fs::create_dir_all(folder)
-        .and_then(|()| tempfile::tempfile_in(folder).map(drop))
-        .with_context(|| {
-            format!(
-                "{}: expected a folder that can be written; name another with -o",
-                folder.display()
-            )
-        })
-}
-
-/// Stops an output from replacing one of the job's own inputs.
-pub fn refuse_overwriting<'a>(
-    output: &Path,
-    mut inputs: impl Iterator<Item = &'a Path>,
-) -> Result<()> {
-    let Ok(target) = output.canonicalize() else { return Ok(()) };
-    let clash = inputs.any(|input| input.canonicalize().is_ok_and(|input| input == target));
-    anyhow::ensure!(
-        !clash,
-        "{}: this file is an input of the command; name another with -o",
-        output.display()
-    );
-    Ok(())
-}
-
 pub fn hash_file(path: &Path) -> Result<String> {
+    inputs::note(path)?;
     let hash = || {
         // Opening a pipe would block for ever.
         anyhow::ensure!(

@@ -187,7 +187,7 @@ fn large_model(folder: &std::path::Path) -> std::path::PathBuf {
 }
 
 #[test]
-fn results_are_the_same_with_a_good_cut_unwritable_or_absent_cache() {
+fn results_are_the_same_with_a_good_damaged_unwritable_or_absent_cache() {
     let folder = tempfile::tempdir().unwrap();
     let (path, cache) = (large_model(folder.path()), folder.path().join("cache"));
     let run = |cache_dir| {
@@ -202,9 +202,14 @@ fn results_are_the_same_with_a_good_cut_unwritable_or_absent_cache() {
 
     let stored = cache.join("panels").read_dir().unwrap().next().unwrap().unwrap().path();
     let whole = fs::read(&stored).unwrap();
-    fs::write(&stored, &whole[..1000]).unwrap();
-    assert!(run(Some(cache)) == expected);
-    assert!(fs::read(&stored).unwrap() == whole);
+    let (mut flipped, mut reordered) = (whole.clone(), whole.clone());
+    flipped[whole.len() / 2] ^= 0x40;
+    reordered.rotate_left(4096);
+    for damaged in [&whole[..1000], &flipped, &reordered] {
+        fs::write(&stored, damaged).unwrap();
+        assert!(run(Some(cache.clone())) == expected);
+        assert!(fs::read(&stored).unwrap() == whole);
+    }
 
     assert!(run(Some(path.join("not-a-folder"))) == (expected.0, 1));
 }

@@ -13,7 +13,8 @@ use super::merge;
 use super::results::{BoardCeilings, Results, Row};
 use crate::board::Board;
 use crate::board::machine::Machine;
-use crate::{console, report, storage};
+use crate::outputs::folder::{self, Kind};
+use crate::{console, report};
 
 pub const FILE: &str = "results.json";
 
@@ -35,14 +36,16 @@ fn id_of(row: &Row) -> &str {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        storage::prepare_folder(folder)?;
-        let lock = File::open(folder).ok();
+        // If this fails, the claim says why.
+        let _ = std::fs::create_dir_all(folder);
+        let lock = folder.is_dir().then(|| File::open(folder).ok()).flatten();
         if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
             bail!(
                 "{}: another sweep is writing here; wait for it, or name another folder with -o",
                 folder.display()
             );
         }
+        folder::claim(folder, Kind::Sweep)?;
         let state = Mutex::new(State { results: Results::new(), order: HashMap::new() });
         Ok(Self { folder: folder.into(), state, _lock: lock })
     }
@@ -112,14 +115,14 @@ impl Store {
         let bytes = std::fs::read(&path).with_context(|| path.display().to_string())?;
         let names = (1..).map(|number| self.folder.join(format!("earlier-{number}.json")));
         for name in names {
-            if !name.exists() || std::fs::read(&name).is_ok_and(|same| same == bytes) {
-                AtomicFile::write(&name, &bytes)?;
-                console::note(format_args!(
-                    "earlier results are kept apart, in {}",
-                    name.display()
-                ));
-                break;
+            match name.symlink_metadata() {
+                Err(_) => AtomicFile::write(&name, &bytes)?,
+                Ok(found)
+                    if found.is_file() && std::fs::read(&name).is_ok_and(|it| it == bytes) => {}
+                Ok(_) => continue,
             }
+            console::note(format_args!("earlier results are kept apart, in {}", name.display()));
+            break;
         }
         Ok(())
     }

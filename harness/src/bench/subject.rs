@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
-use tokscope_engine::internal::AtomicFile;
+use tokscope_engine::internal::Memo;
 use tokscope_engine::{Engine, EngineOptions, KvType, default_cache_dir};
 
 use crate::board::files::Parcel;
@@ -69,14 +69,12 @@ impl Subject {
 
     fn divergence_from(&self, base: &Located, kv_type: KvType) -> Result<Option<(f64, f64)>> {
         let name = format!(
-            "divergences/{}-{}-{kv_type}.json",
+            "divergences/{}-{}-{kv_type}.bin",
             self.source_id,
             models::source_id(&base.model)
         );
-        let path = storage::cached_path(&name)?;
-        if let Some(known) =
-            std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok())
-        {
+        let memo = Memo(storage::cached_path(&name)?);
+        if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             return Ok(Some(known));
         }
         let Ok(tokenizer) = base.tokenizer(None) else { return Ok(None) };
@@ -100,7 +98,7 @@ impl Subject {
             context,
         )?;
         let divergence = (found.kl_mean, found.kl_mean_error);
-        AtomicFile::write(&path, serde_json::to_string(&divergence)?)?;
+        memo.write(&serde_json::to_vec(&divergence)?)?;
         Ok(Some(divergence))
     }
 }

@@ -9,8 +9,8 @@ use super::options::Compute;
 use crate::bench::plan::{Plan, PlannedBoard};
 use crate::console::print_line;
 use crate::models::{Located, ModelSpec};
+use crate::outputs::folder::{self, Kind};
 use crate::report::verdict::Rendered;
-use crate::storage;
 use crate::trace::record::{replay, steps};
 use crate::trace::{Precision, Sequence, Trace, TraceWriter};
 use crate::verify::Verifier;
@@ -30,7 +30,10 @@ pub struct Arguments {
 pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     let (options, builtin) = (compute.options()?, ModelSpec::parse(None)?.locate()?);
     let model = &builtin.model;
-    storage::prepare_folder(output)?;
+    let [healthy_folder, faulty_folder] = ["verify", "planted-fault"].map(|name| output.join(name));
+    folder::claim(output, Kind::Sweep)?;
+    folder::claim(&healthy_folder, Kind::Verdict)?;
+    folder::claim(&faulty_folder, Kind::Verdict)?;
 
     print_line("1. The built-in model, a Llama of a million parameters, tells a story.\n")?;
     let mut session =
@@ -43,7 +46,7 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     let reference = builtin.builtin_trace()?.context("the built-in model has a trace")?;
     let verifier = Verifier::new(model).options(options.clone());
     let healthy = verifier.check(&reference)?;
-    Rendered::of(&healthy, true)?.write(&output.join("verify"))?;
+    Rendered::of(&healthy, true)?.write(&healthy_folder)?;
     print_line(&healthy)?;
 
     let planted = Point::QRope.at(FAULTY_LAYER);
@@ -51,7 +54,7 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
         "\n3. A fault is planted in one layer's rotary embedding. The check sees only the trace.\n",
     )?;
     let faulty = verifier.check(&faulty_trace(&builtin, compute, &reference.sequence, planted)?)?;
-    Rendered::of(&faulty, true)?.write(&output.join("planted-fault"))?;
+    Rendered::of(&faulty, true)?.write(&faulty_folder)?;
     let located = matches!(faulty.failures(), [only] if only.hook == planted.to_string());
     for failure in faulty.failures() {
         print_line(failure)?;

@@ -12,7 +12,8 @@ use crate::gate::outcome::{Measure, Verdict};
 use crate::gate::policy::{self, Pattern, Percent, Policy};
 use crate::gate::protocol::{self, Setup};
 use crate::models::ModelSpec;
-use crate::{console, report, storage};
+use crate::outputs::folder::{self, Kind};
+use crate::{console, report};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -84,7 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     ensure!(!arguments.base.is_empty(), "--base is empty; expected a revision or a binary");
     let base = Source::find("base", Some(&arguments.base))?;
     let head = Source::find("head", arguments.head.as_deref())?;
-    arguments.output.as_deref().map_or(Ok(()), storage::prepare_folder)?;
+    arguments.output.as_deref().map_or(Ok(()), |path| folder::claim(path, Kind::Gate))?;
     let target = board.as_ref().map_or(Ok(Target::ThisMachine), comparison::target)?;
     let locate = |name: &String| ModelSpec::parse(Some(name))?.locate();
     let model = arguments.model.as_ref().map(locate).transpose()?;

@@ -20,12 +20,15 @@ mod trace;
 mod verify;
 
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use tokscope_engine::internal::Mapping;
 
-use crate::{console, storage};
+use crate::outputs::inputs;
+use crate::{console, shutdown, storage};
 
 #[derive(Parser)]
 #[command(
@@ -97,18 +100,46 @@ impl Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let Arguments { command, offline } = Arguments::parse_from(with_long_tok(std::env::args_os()));
+    let matches = Arguments::command().get_matches_from(with_long_tok(std::env::args_os()));
+    let Arguments { command, offline } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if offline {
         crate::models::hub::go_offline();
     }
-    let outcome = execute(command);
+    let is_timed = matches!(command, Command::Worker | Command::Sampler);
+    if !is_timed {
+        storage::sweep_cache();
+    }
+    let outcome = shutdown::listen(!is_timed)
+        .and_then(|()| guard_files(&matches))
+        .and_then(|()| execute(command));
+    shutdown::wait_if_ending();
     storage::clean_up();
     match outcome {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => {
-            console::note(format_args!("error: {}", console::printable(&format!("{error:#}"))));
+            console::error(error);
             ExitCode::from(2)
         }
+    }
+}
+
+/// Keeps any command's `--output` from being a file that it names or opens.
+fn guard_files(matches: &ArgMatches) -> Result<()> {
+    Mapping::observe(|path, file, mapping| {
+        // An error could be taken for a missing optional file, and the command would go on.
+        inputs::note(path).unwrap_or_else(|clash| shutdown::fail(clash));
+        shutdown::mapped_files::watch(path, file, mapping);
+    });
+    let Some((_, arguments)) = matches.subcommand() else { return Ok(()) };
+    let paths = |id| arguments.try_get_many::<PathBuf>(id).ok().flatten().into_iter().flatten();
+    paths("output").try_for_each(|output| inputs::declare_output(output))?;
+    let others = arguments.ids().map(clap::Id::as_str).filter(|id| *id != "output");
+    others.flat_map(paths).try_for_each(|input| inputs::note(input))?;
+    match arguments.try_get_one::<String>("tokenizer").ok().flatten().map(Path::new) {
+        Some(folder) if folder.is_dir() => inputs::note_model_folder(folder),
+        Some(file) => inputs::note(file),
+        None => Ok(()),
     }
 }
 

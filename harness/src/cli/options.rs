@@ -10,12 +10,13 @@ use tokscope_engine::{Engine, EngineOptions, KvType, Model, SessionOptions};
 use super::Outcome;
 use crate::models::draft::DraftSpec;
 use crate::models::{Located, ModelSpec};
+use crate::outputs::folder::{self, Kind};
 use crate::report::verdict::Rendered;
 use crate::trace::foreign::Known;
 use crate::trace::names::NameMap;
 use crate::trace::{Precision, Trace};
 use crate::verdict::Report;
-use crate::{console, engine_options, storage};
+use crate::{console, engine_options};
 
 pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
@@ -170,7 +171,7 @@ pub struct VerdictOutput {
 
 impl VerdictOutput {
     pub fn prepare(&self) -> Result<()> {
-        self.output.as_deref().map_or(Ok(()), storage::prepare_folder)
+        self.output.as_deref().map_or(Ok(()), |path| folder::claim(path, Kind::Verdict))
     }
 
     pub fn deliver(&self, report: &Report) -> Result<Outcome> {

@@ -5,7 +5,7 @@ use tokscope_engine::Quant;
 
 use super::Outcome;
 use super::options::ModelChoice;
-use crate::{console, models, storage};
+use crate::{console, models};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,7 +21,6 @@ pub struct Arguments {
 
 pub fn run(Arguments { model, quant, output }: &Arguments) -> Result<Outcome> {
     let model = model.locate()?.model;
-    storage::refuse_overwriting(output, model.files())?;
     models::write_gguf(&model, *quant, output)?;
     let size = console::size(output.metadata()?.len() as usize);
     console::print_line(format_args!("wrote {} ({quant}, {size})", output.display()))?;

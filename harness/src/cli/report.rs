@@ -1,9 +1,11 @@
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::Outcome;
 use crate::bench::merge;
+use crate::bench::results::Results;
 use crate::bench::store::{self, Store};
 use crate::report;
 
@@ -33,22 +35,23 @@ pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
     );
     let store = Store::open(output)?;
     let replaced = output.join(store::FILE);
-    if replaced.exists() {
-        let text = |rows| serde_json::to_string(rows).unwrap_or_default();
-        let kept: std::collections::HashSet<_> = results.rows.iter().map(text).collect();
-        let earlier = merge::read_results(&replaced);
-        if !earlier
-            .as_ref()
-            .is_ok_and(|earlier| earlier.rows.iter().all(|row| kept.contains(&text(row))))
+    let is_replaced = |file: &PathBuf| same_file::is_same_file(file, &replaced).unwrap_or(false);
+    if files.iter().all(is_replaced) {
+        report::sweep::write_views(&results, output)?;
+    } else {
+        if files.iter().any(is_replaced) || replaced.exists() && !holds_all_of(&results, &replaced)
         {
             store.set_aside()?;
         }
+        report::sweep::write(&results, output)?;
     }
-    crate::storage::refuse_overwriting(
-        &output.join("results.csv"),
-        files.iter().map(PathBuf::as_path),
-    )?;
-    report::sweep::write(&results, output)?;
     // A failed cell was the finding of its sweep; the job here is only to show it.
     super::bench::conclude(&results, output).map(|_| Outcome::Passed)
+}
+
+fn holds_all_of(results: &Results, earlier: &Path) -> bool {
+    let text = |row| serde_json::to_string(row).unwrap_or_default();
+    let kept: HashSet<_> = results.rows.iter().map(text).collect();
+    let earlier = merge::read_results(earlier);
+    earlier.as_ref().is_ok_and(|earlier| earlier.rows.iter().all(|row| kept.contains(&text(row))))
 }

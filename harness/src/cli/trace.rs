@@ -7,9 +7,9 @@ use tokscope_engine::{Config, Hook};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
+use crate::console;
 use crate::trace::record::{DEFAULT_CHUNK, precision_of, replay, steps};
 use crate::trace::{Sequence, TraceWriter, weights_id};
-use crate::{console, storage};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
@@ -44,7 +44,6 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
     let located = arguments.model.locate()?;
     let (model, config) = (&located.model, located.model.config());
-    storage::refuse_overwriting(&arguments.output, model.files())?;
     let wanted = matching_hooks(config, &arguments.hooks)?;
     let tokens = match &arguments.prompt {
         Some(prompt) => {

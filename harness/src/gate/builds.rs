@@ -3,12 +3,13 @@
 //! Revisions are checked out into one folder of the cache through an index of its own, so the
 //! user's files, index and list of worktrees stay as they are, and cargo rebuilds only what differs.
 
-use std::fs::File;
+use std::fs::{DirEntry, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use tokscope_engine::internal::{AtomicFile, Checksum};
 
 use super::protocol::COMMAND;
 use super::side::Build;
@@ -88,9 +89,8 @@ impl Source {
             Origin::WorkingTree(root) => {
                 console::note(format_args!("building {}", console::printable(&self.title)));
                 // A copy, since the user may build again while the gate runs.
-                compile(&mut cargo(root, target)).and_then(|built| {
-                    keep(&built, builds_folder()?.join(storage::hash_file(&built)?))
-                })
+                compile(&mut cargo(root, target))
+                    .and_then(|built| keep(&built, &kept_build(&storage::hash_file(&built)?)?))
             }
         };
         let program = program.with_context(|| format!("cannot build {}", self.title))?;
@@ -99,14 +99,13 @@ impl Source {
 
     fn of_revision(&self, root: &Path, commit: &str, target: Target) -> Result<PathBuf> {
         let folder = storage::cache_dir()?.join("gate");
-        let (tree, kept) =
-            (folder.join("tree"), builds_folder()?.join(build_id(root, commit, target)));
+        let (tree, kept) = (folder.join("tree"), kept_build(&build_id(root, commit, target))?);
         std::fs::create_dir_all(&tree).with_context(|| tree.display().to_string())?;
         let lock = File::create(folder.join("lock"))?;
         // Some file systems have no locks, which is no reason to stop.
         let _ = lock.lock();
-        if File::open(&kept).and_then(|file| file.set_modified(SystemTime::now())).is_ok() {
-            return Ok(kept);
+        if kept.verified().is_some_and(|file| file.set_modified(SystemTime::now()).is_ok()) {
+            return Ok(kept.path().into());
         }
         console::note(format_args!("building {}, once", console::printable(&self.title)));
         // An interrupted checkout leaves this, and we hold the real lock.
@@ -130,12 +129,12 @@ impl Source {
             .arg("--target-dir")
             .arg(folder.join("target"))
             .env("TOKSCOPE_COMMIT", &commit[..12]);
-        keep(&compile(&mut command)?, kept)
+        keep(&compile(&mut command)?, &kept)
     }
 }
 
-fn builds_folder() -> Result<PathBuf> {
-    Ok(storage::cache_dir()?.join("gate/builds"))
+fn kept_build(id: &str) -> Result<Checksum> {
+    Ok(Checksum::of(storage::cache_dir()?, &format!("gate/builds/{id}")))
 }
 
 /// Changes with whatever else shapes the code, so that a new compiler is not taken for a slowdown.
@@ -145,14 +144,23 @@ fn build_id(root: &Path, commit: &str, target: Target) -> String {
         name.contains("RUSTFLAGS")
             || ["CARGO_PROFILE_", "CARGO_BUILD_"].iter().any(|it| name.starts_with(it))
     };
+    let variables = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(shapes_code));
     let mut variables: Vec<_> =
-        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(shapes_code)).collect();
+        variables.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect();
     variables.sort();
     let home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
     let home = home.or_else(|| Some(std::env::home_dir()?.join(".cargo"))).unwrap_or_default();
     let settings = std::fs::read(home.join("config.toml")).unwrap_or_default();
-    let all = format!("{target:?} {compiler} {variables:?} {settings:?}");
-    format!("{commit}-{:016x}", xxhash_rust::xxh3::xxh3_64(all.as_bytes()))
+    format!("{commit}-{}", toolchain_id(target, &compiler, &variables, &settings))
+}
+
+fn toolchain_id(target: Target, compiler: &str, variables: &[String], settings: &[u8]) -> String {
+    let target = match target {
+        Target::ThisMachine => "this machine",
+        Target::Arm => "arm",
+    };
+    let all = serde_json::json!([target, compiler, variables, settings]).to_string();
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(all.as_bytes()))
 }
 
 fn git(folder: &Path) -> Command {
@@ -191,22 +199,28 @@ fn compile(cargo: &mut Command) -> Result<PathBuf> {
     messages.lines().find_map(executable).context("cargo made no `tokscope` binary")
 }
 
-fn keep(built: &Path, kept: PathBuf) -> Result<PathBuf> {
-    let folder = builds_folder()?;
-    std::fs::create_dir_all(&folder)?;
-    let partial =
-        tempfile::Builder::new().prefix(".partial-").tempfile_in(&folder)?.into_temp_path();
-    std::fs::copy(built, &partial).with_context(|| partial.display().to_string())?;
-    partial.persist(&kept)?;
-    prune(&folder);
-    Ok(kept)
+fn keep(built: &Path, kept: &Checksum) -> Result<PathBuf> {
+    let (copy, mut original) = (AtomicFile::create(kept.path())?, File::open(built)?);
+    std::io::copy(&mut original, &mut copy.file())
+        .and_then(|_| copy.file().set_permissions(original.metadata()?.permissions()))
+        .with_context(|| kept.path().display().to_string())?;
+    copy.commit()?;
+    kept.record()?;
+    kept.path().parent().into_iter().for_each(prune);
+    Ok(kept.path().into())
 }
 
 /// Deletes all but the newest builds.
 pub fn prune(folder: &Path) {
     let entries = folder.read_dir().into_iter().flatten().flatten();
-    let mut builds: Vec<_> =
-        entries.filter_map(|it| Some((it.metadata().ok()?.modified().ok()?, it.path()))).collect();
+    let is_build = |it: &DirEntry| {
+        let name = it.file_name().to_string_lossy().into_owned();
+        name.get(..32).is_some_and(|start| storage::is_hex(start, 32))
+    };
+    let mut builds: Vec<_> = entries
+        .filter(is_build)
+        .filter_map(|it| Some((it.metadata().ok()?.modified().ok()?, it.path())))
+        .collect();
     builds.sort();
     builds.iter().rev().skip(KEPT).for_each(|(_, path)| drop(std::fs::remove_file(path)));
 }
@@ -221,4 +235,15 @@ fn output(command: &mut Command) -> Result<String> {
         format!("{program} failed ({}) {errors}", done.status).trim()
     );
     Ok(String::from_utf8_lossy(&done.stdout).trim_end_matches(['\r', '\n']).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hash is Python's `xxhash.xxh3_64_hexdigest` of `["arm","rustc",["A=b"],[99]]`.
+    #[test]
+    fn a_builds_id_is_pinned() {
+        assert_eq!(toolchain_id(Target::Arm, "rustc", &["A=b".into()], b"c"), "4f40a03bce7fb758");
+    }
 }

@@ -56,7 +56,7 @@ pub fn measure(comparison: &Comparison, cases: &[Case]) -> Result<Vec<Measured>>
 }
 
 fn count(build: &Build, setup: &Setup, cases: &[Case], step: impl Fn()) -> Result<Vec<f64>> {
-    let folder = tempfile::tempdir()?;
+    let folder = crate::storage::temporary_folder()?;
     let (mut side, _) = start(build, setup, folder.path())?;
     let count_one = |(dump, case): (usize, &Case)| {
         side.prepare(case, false)?;

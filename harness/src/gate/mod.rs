@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokscope_engine::measure::ColdPool;
 
 use crate::board::machine;
-use crate::console;
+use crate::{console, storage};
 use cases::{Case, Matched};
 pub use evidence::RISK;
 use memory_file::MemoryFile;
@@ -47,7 +47,7 @@ impl Comparison {
         let started = Instant::now();
         let pool = MemoryFile::with(|file| ColdPool::write(file));
         self.setup.pool = pool.as_ref().map(|file| file.path.clone());
-        let (mut notes, scratch) = (Vec::new(), tempfile::tempdir()?);
+        let (mut notes, scratch) = (Vec::new(), storage::temporary_folder()?);
         let (mut base, base_has) = self.base.start(&self.setup)?;
         let (mut head, head_has) = self.head.start(&self.setup)?;
         let mut matched =

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokscope_engine::internal::AtomicFile;
 use tokscope_engine::{Model, Quant, Tokenizer};
 
-use super::{BUILTIN_NAME, derived, derived_path, selection, tokenizer_file, write_gguf};
+use super::{BUILTIN_NAME, derived, derived_file, selection, tokenizer_file, write_gguf};
 use crate::trace::Trace;
 use crate::{console, storage};
 
@@ -43,10 +43,12 @@ impl Located {
     }
 
     pub(super) fn quantized(self, quant: Quant) -> Result<Self> {
-        let path = derived_path(&self.model, quant)?;
-        if Model::open(&path).is_err() {
+        let made = derived_file(&self.model, quant)?;
+        let path = made.path().to_owned();
+        if made.verified().is_none() || Model::open(&path).is_err() {
             console::note(format_args!("quantizing {} to {quant}, once", self.name));
             write_gguf(&self.model, quant, &path)?;
+            made.record()?;
             derived::note_source(&path, &format!("{}:{quant}", self.name));
         } else if self.model.tensors().any(|tensor| tensor.dtype().block_len() > 1) {
             let source = self.title();
@@ -101,7 +103,7 @@ impl Located {
 fn written_out(folder: &str, ending: &str, bytes: &[u8]) -> Result<PathBuf> {
     let id = xxhash_rust::xxh3::xxh3_128(bytes);
     let path = storage::cached_path(&format!("{folder}/{id:032x}.{ending}"))?;
-    if !path.exists() {
+    if !std::fs::read(&path).is_ok_and(|found| found == bytes) {
         AtomicFile::write(&path, bytes)?;
     }
     Ok(path)

@@ -10,8 +10,10 @@ pub mod selection;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use tokscope_engine::internal::Checksum;
 use tokscope_engine::{Model, Quant};
 
+use crate::outputs::inputs;
 use crate::{console, storage};
 use hub::Repository;
 pub use located::Located;
@@ -109,6 +111,7 @@ impl ModelSpec {
                 Some(repository.model(self.quant(), |folder| self.is_derived_from(folder))?)
             }
         };
+        path.iter().try_for_each(|path| self.note_inputs(path))?;
         let readable = path.as_deref().map(pickle::readable).transpose()?;
         let found = Located::open(self.name(), readable.clone());
         let found = match path.filter(|path| Some(path) != readable.as_ref()) {
@@ -123,12 +126,23 @@ impl ModelSpec {
         }
     }
 
+    /// Covers the files that belong to the model at `path`, but that this command may not read.
+    fn note_inputs(&self, path: &Path) -> Result<()> {
+        let is_checkpoint = path.extension().is_some_and(|it| it == "safetensors" || it == "bin");
+        match &self.place {
+            Place::Local(folder) if folder.is_dir() => inputs::note_model_folder(folder),
+            _ if path.is_dir() => inputs::note_model_folder(path),
+            _ if is_checkpoint => inputs::note_model_folder(selection::folder_of(path)),
+            _ => inputs::note_settings_in(selection::folder_of(path)),
+        }
+    }
+
     fn is_derived_from(&self, folder: &Path) -> bool {
         let quant = self.quant().and_then(|label| label.parse().ok());
-        let path = quant
+        let made = quant
             .zip(Model::open(folder).ok())
-            .and_then(|(quant, model)| derived_path(&model, quant).ok());
-        path.is_some_and(|path| path.exists())
+            .and_then(|(quant, model)| derived_file(&model, quant).ok());
+        made.is_some_and(|made| made.path().exists())
     }
 }
 
@@ -180,6 +194,6 @@ pub fn source_id(model: &Model) -> String {
     format!("{:032x}", hasher.digest128())
 }
 
-fn derived_path(model: &Model, quant: Quant) -> Result<PathBuf> {
-    storage::cached_path(&format!("models/{}-{quant}.gguf", source_id(model)))
+fn derived_file(model: &Model, quant: Quant) -> Result<Checksum> {
+    storage::cached_file(&format!("models/{}-{quant}.gguf", source_id(model)))
 }

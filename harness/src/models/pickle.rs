@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tokscope_engine::Config;
-use tokscope_engine::internal::{Bytes, describe_unexpected};
+use tokscope_engine::internal::{Bytes, Partial, describe_unexpected};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{derived, selection};
 use crate::{console, reference, storage};
+
+const INDEX: &str = "model.safetensors.index.json";
 
 /// The converted folder, or `path` itself if it needs no conversion.
 pub fn readable(path: &Path) -> Result<PathBuf> {
@@ -22,14 +24,18 @@ pub fn readable(path: &Path) -> Result<PathBuf> {
     for file in pickles.iter().cloned().chain(settings.clone().map(|name| source.join(name))) {
         hasher.update(storage::hash_file(&file)?.as_bytes());
     }
-    let folder = storage::cached_path(&format!("models/{:032x}-converted", hasher.digest128()))?;
-    if folder.exists() {
+    let name = format!("models/{:032x}-converted", hasher.digest128());
+    let folder = storage::cached_path(&name)?;
+    let checksum = |file: &str| storage::cached_file(&format!("{name}/{file}"));
+    let shard = |number| format!("model-{number:05}-of-{:05}.safetensors", pickles.len());
+    let mut files: Vec<_> = (1..=pickles.len()).map(shard).collect();
+    files.extend(settings.clone().chain(&[INDEX]).map(|name| name.to_string()));
+    if files.iter().all(|file| checksum(file).is_ok_and(|it| it.verified().is_some())) {
         return Ok(folder);
     }
     console::note(format_args!("converting {} to safetensors, once", path.display()));
     let parent = selection::folder_of(&folder);
-    std::fs::create_dir_all(parent)?;
-    let partial = tempfile::Builder::new().prefix(".partial-").tempdir_in(parent)?;
+    let partial = Partial::folder_in(parent).with_context(|| parent.display().to_string())?;
     for name in settings {
         std::fs::copy(source.join(name), partial.path().join(name))?;
     }
@@ -38,9 +44,12 @@ pub fn readable(path: &Path) -> Result<PathBuf> {
         "unpickle.py",
         arguments.map(std::path::absolute).collect::<Result<Vec<_>, _>>()?,
     )?;
-    // Another process may have got there first.
-    let renamed = std::fs::rename(partial.path(), &folder);
-    renamed.or_else(|cause| folder.exists().then_some(()).ok_or(cause))?;
+    // One by one, since another process may be using the folder. It counts once all are recorded.
+    std::fs::create_dir_all(&folder)?;
+    for file in &files {
+        std::fs::rename(partial.path().join(file), folder.join(file))?;
+        checksum(file)?.record()?;
+    }
     derived::note_source(&folder, &path.display().to_string());
     Ok(folder)
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
@@ -38,7 +38,7 @@ pub fn identity() -> String {
         })
         .collect();
     versions.sort();
-    format!("{python:?} {versions:?}")
+    format!("{} {}", python.display(), versions.join(" "))
 }
 
 pub fn python() -> Result<PathBuf> {
@@ -104,9 +104,5 @@ fn system_python() -> Result<&'static str> {
 }
 
 fn succeeds(command: &mut Command) -> bool {
-    command
-        .stdin(Stdio::null())
-        .stdout(std::io::stderr())
-        .status()
-        .is_ok_and(|status| status.success())
+    super::run(command).is_ok_and(|status| status.success())
 }

@@ -4,14 +4,16 @@ mod environment;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use xxhash_rust::xxh3::Xxh3;
+use serde_json::json;
+use tokscope_engine::internal::Partial;
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::models::{self, Located};
 use crate::trace::Trace;
-use crate::{console, storage};
+use crate::{console, shutdown, storage};
 
 macro_rules! embedded {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../embedded/", $name)))),*] };
@@ -24,6 +26,7 @@ static SCRIPTS: &[(&str, &str)] = &embedded![
     "gguf_settings.py",
     "gguf_tokenizer.py",
     "loading.py",
+    "output_file.py",
     "problems.py",
     "recorder.py",
     "recording.py",
@@ -34,13 +37,13 @@ static SCRIPTS: &[(&str, &str)] = &embedded![
 /// Runs one of the scripts in the reference environment.
 pub fn run_script(name: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
     let python = environment::python()?;
-    let folder = tempfile::tempdir_in(storage::cache_dir()?)?;
+    let folder = Partial::folder_in(storage::cache_dir()?)?;
     for (name, text) in SCRIPTS {
         std::fs::write(folder.path().join(name), text)?;
     }
     let mut command = Command::new(&python);
     command.arg(folder.path().join(name)).args(arguments);
-    let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
+    let status = run(&mut command);
     let advice = "set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
     let status = status.with_context(|| format!("cannot run {}; {advice}", python.display()))?;
     ensure!(
@@ -49,6 +52,14 @@ pub fn run_script(name: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) 
         python.display()
     );
     Ok(())
+}
+
+/// Runs a program whose output is for the user's eyes.
+fn run(command: &mut Command) -> std::io::Result<ExitStatus> {
+    shutdown::end_with_this_process(command);
+    let status = command.stdin(Stdio::null()).stdout(std::io::stderr()).status();
+    shutdown::wait_if_ending();
+    status
 }
 
 /// What to run the reference on.
@@ -70,32 +81,25 @@ pub struct Request<'a> {
 impl Request<'_> {
     /// The trace's file.
     pub fn path(&self) -> Result<PathBuf> {
-        let path = storage::cached_path(&format!("references/{}.safetensors", self.key()?))?;
-        if Trace::open(&path).is_err() {
+        let kept = storage::cached_file(&format!("references/{}.safetensors", self.key()?))?;
+        let path = kept.path();
+        if kept.verified().is_none() || Trace::open(path).is_err() {
             console::note(format_args!("running {} in PyTorch", self.model.title()));
-            run_script("dump.py", self.arguments(&path)?)?;
+            // A folder of its own takes the script's partial files with it.
+            let partial = Partial::folder_in(models::selection::folder_of(path))?;
+            let dumped = partial.path().join("trace.safetensors");
+            run_script("dump.py", self.arguments(&dumped)?)?;
+            std::fs::rename(&dumped, path).context("PyTorch's dump.py wrote no trace")?;
+            kept.record()?;
         }
-        Ok(path)
+        Ok(path.into())
     }
 
     fn key(&self) -> Result<String> {
-        let mut hasher = Xxh3::new();
-        for located in [Some(self.model), self.base].into_iter().flatten() {
-            hasher.update(models::source_id(&located.model).as_bytes());
-        }
-        match &self.input {
-            Input::Text(text, tokenizer) => {
-                hasher.update(
-                    &std::fs::read(tokenizer).with_context(|| tokenizer.display().to_string())?,
-                );
-                hasher.update(text.as_bytes());
-            }
-            Input::Tokens(tokens) => hasher.update(format!("{tokens:?}").as_bytes()),
-        }
-        hasher.update(format!("{:?}", self.last_positions).as_bytes());
-        SCRIPTS.iter().for_each(|(_, text)| hasher.update(text.as_bytes()));
-        hasher.update(environment::identity().as_bytes());
-        Ok(format!("{:032x}", hasher.digest128()))
+        let models = [Some(self.model), self.base].into_iter().flatten();
+        let models: Vec<_> = models.map(|located| models::source_id(&located.model)).collect();
+        let scripts: String = SCRIPTS.iter().map(|(_, text)| *text).collect();
+        key(&models, &self.input, &self.last_positions, &(scripts + &environment::identity()))
     }
 
     fn arguments(&self, output: &Path) -> Result<Vec<OsString>> {
@@ -121,5 +125,27 @@ impl Request<'_> {
             arguments.push(format!("--last-positions={}", list(&self.last_positions)).into());
         }
         Ok(arguments)
+    }
+}
+
+/// `program` stands for the scripts and the packages that they run on.
+fn key(models: &[String], input: &Input, last_positions: &[u32], program: &str) -> Result<String> {
+    let input = match input {
+        Input::Text(text, tokenizer) => json!([text, storage::hash_file(tokenizer)?]),
+        Input::Tokens(tokens) => json!(tokens),
+    };
+    let all = json!([models, input, last_positions, program]).to_string();
+    Ok(format!("{:032x}", xxh3_128(all.as_bytes())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hash is Python's `xxhash.xxh3_128_hexdigest` of `[["a","b"],[1,2],[9],"p"]`.
+    #[test]
+    fn a_references_key_is_pinned() {
+        let key = key(&["a".into(), "b".into()], &Input::Tokens(vec![1, 2]), &[9], "p");
+        assert_eq!(key.unwrap(), "0edcecc4cee356cbd6d8731a416257bd");
     }
 }

@@ -5,12 +5,12 @@ use std::path::Path;
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde_json::{Value, json};
-use tokscope_engine::internal::AtomicFile;
 
 use super::table::{Table, markdown_text};
 use crate::console::printable;
 use crate::gate::RISK;
 use crate::gate::outcome::{Findings, Interval, Kernel, Measure, Verdict};
+use crate::outputs::folder::{self, Kind, entry};
 use crate::statistics::median;
 
 /// So many of the other kernels are shown, those with the largest ratios.
@@ -36,7 +36,7 @@ pub fn write(findings: &Findings, folder: &Path) -> Result<()> {
         ("github-action-benchmark.json", pretty(action_benchmark(findings))?),
         ("bencher.json", pretty(bencher(findings))?),
     ];
-    Ok(files.iter().try_for_each(|(name, text)| AtomicFile::write(&folder.join(name), text))?)
+    folder::write(folder, Kind::Gate, &files.map(|(name, text)| entry(name, text)))
 }
 
 fn notable(findings: &Findings) -> Vec<&Kernel> {

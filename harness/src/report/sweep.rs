@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::Value;
-use tokscope_engine::internal::AtomicFile;
 
 use super::configurations::configurations;
 use super::page::{self, Part};
@@ -13,19 +12,27 @@ use super::sweep_tables::{Section, devices, sections};
 use super::table::{csv_text, markdown_text};
 use crate::bench::results::{Results, Row};
 use crate::bench::store;
+use crate::outputs::folder::{self, Entry, Kind, entry};
 
 pub fn write_data(results: &Results, folder: &Path) -> Result<()> {
-    AtomicFile::write(&folder.join(store::FILE), serde_json::to_string_pretty(results)? + "\n")?;
-    Ok(AtomicFile::write(&folder.join("results.csv"), csv(&results.rows)?)?)
+    folder::write(folder, Kind::Sweep, &[json(results)?, entry("results.csv", csv(&results.rows)?)])
 }
 
 pub fn write(results: &Results, folder: &Path) -> Result<()> {
-    write_data(results, folder)?;
-    AtomicFile::write(
-        &folder.join("devices.csv"),
-        devices(&configurations(&results.rows)).table.to_csv()?,
-    )?;
+    folder::write(folder, Kind::Sweep, &[json(results)?])?;
+    write_views(results, folder)
+}
 
+fn json(results: &Results) -> Result<Entry> {
+    Ok(entry(store::FILE, serde_json::to_string_pretty(results)? + "\n"))
+}
+
+/// All but `results.json`.
+pub fn write_views(results: &Results, folder: &Path) -> Result<()> {
+    let mut files = vec![
+        entry("results.csv", csv(&results.rows)?),
+        entry("devices.csv", devices(&configurations(&results.rows)).table.to_csv()?),
+    ];
     let method = format!(
         "tokscope {} on {}. Command: {}",
         results.tokscope_version, results.machine, results.command
@@ -40,22 +47,17 @@ pub fn write(results: &Results, folder: &Path) -> Result<()> {
     for (name, chart) in charts(&results.rows) {
         let svg = chart.as_ref().map(|chart| chart.svg()).transpose()?;
         let png = chart.as_ref().map(|chart| chart.png()).transpose()?.flatten();
-        for (ending, picture) in
-            [("svg", svg.as_ref().map(String::as_bytes)), ("png", png.as_deref())]
-        {
-            let path = folder.join(format!("{name}.{ending}"));
-            match picture {
-                Some(bytes) => AtomicFile::write(&path, bytes)?,
-                // It would be an earlier sweep's.
-                None => drop(std::fs::remove_file(path)),
-            }
-        }
+        files.push((format!("{name}.svg"), svg.clone().map(String::into_bytes)));
+        files.push((format!("{name}.png"), png));
         markdown.extend(chart.map(|chart| format!("\n![{}]({name}.svg)\n", chart.title())));
         parts.extend(svg.map(Part::Figure));
     }
     parts.append(&mut details);
-    AtomicFile::write(&folder.join("results.md"), markdown)?;
-    Ok(AtomicFile::write(&folder.join("index.html"), page::render("Speed", &parts)?)?)
+    files.extend([
+        entry("results.md", markdown),
+        entry("index.html", page::render("Speed", &parts)?),
+    ]);
+    folder::write(folder, Kind::Sweep, &files)
 }
 
 pub fn terminal(results: &Results) -> String {

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
-use tokscope_engine::internal::AtomicFile;
 
 use super::page::{self, Part};
 use super::table::{Table, markdown_text};
 use super::verdict_plots;
 use crate::console::printable;
+use crate::outputs::folder::{self, Kind, entry};
 use crate::verdict::text::number;
 use crate::verdict::{Quantization, Report, Status};
 
@@ -33,13 +33,11 @@ impl Rendered {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        AtomicFile::write(&folder.join("report.json"), format!("{}\n", self.json))?;
-        for (name, page) in
-            ["report.md", "junit.xml", "index.html"].iter().zip(self.pages.iter().flatten())
-        {
-            AtomicFile::write(&folder.join(name), page)?;
-        }
-        Ok(())
+        let mut files = vec![entry("report.json", format!("{}\n", self.json))];
+        let pages =
+            ["report.md", "junit.xml", "index.html"].iter().zip(self.pages.iter().flatten());
+        files.extend(pages.map(|(name, page)| entry(name, page.as_str())));
+        folder::write(folder, Kind::Verdict, &files)
     }
 }
 

@@ -75,6 +75,7 @@ impl Runner<'_> {
             let (job, index) = (choice.job.clone(), choice.index);
             match &event {
                 Event::Finished(outcome) => {
+                    crate::shutdown::mapped_files::check();
                     outcome.iter().for_each(|generation| metrics.note_end(generation));
                     self.choices.remove(&id);
                     self.submit_next(&job);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use super::Stop;
-use crate::console;
+use crate::{console, shutdown};
 
 pub fn listen() -> Result<Stop> {
     #[cfg(unix)]
@@ -15,6 +15,7 @@ pub fn listen() -> Result<Stop> {
     #[cfg(windows)]
     let (mut first_kind, mut second_kind) =
         (tokio::signal::windows::ctrl_break()?, tokio::signal::windows::ctrl_c()?);
+    shutdown::leave_to_server();
     let (stop, stopped) = watch::channel(false);
     tokio::spawn(async move {
         loop {
@@ -23,8 +24,7 @@ pub fn listen() -> Result<Stop> {
                 _ = second_kind.recv() => {}
             }
             if stop.send_replace(true) {
-                console::note("error: stopped with requests unfinished");
-                std::process::exit(2);
+                shutdown::fail("stopped with requests unfinished");
             }
             console::note("finishing the accepted requests; signal again to stop at once");
         }

@@ -22,7 +22,7 @@ use crate::board::files::{self, Item};
 use crate::board::machine::Machine;
 use crate::board::verification::Verification;
 use crate::gate::Comparison;
-use crate::{console, engine_options};
+use crate::{console, engine_options, shutdown};
 
 /// Sets the answer apart from what a login shell prints.
 pub const REPLY: &str = "tokscope-reply ";
@@ -133,8 +133,6 @@ fn reply(answer: impl Serialize) -> Result<()> {
 fn give_up_after(reason: String, wait: impl FnOnce() + Send + 'static) {
     std::thread::spawn(move || {
         wait();
-        console::note(format_args!("error: {reason}"));
-        process::abandon_all();
-        std::process::exit(2);
+        shutdown::fail(reason);
     });
 }

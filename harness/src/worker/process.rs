@@ -3,17 +3,14 @@
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
 use crate::sensors::linux::Linux;
+use crate::shutdown;
 
 const LONGEST_POLL: Duration = Duration::from_millis(50);
-
-static ABANDONED: AtomicBool = AtomicBool::new(false);
 
 /// A child that is killed if it is dropped unfinished.
 pub struct Running {
@@ -39,22 +36,17 @@ pub fn start(command: &mut Command) -> Result<Running> {
     Ok(Running { input: child.stdin.take(), child, output, errors })
 }
 
-/// Kills every child that is being waited for.
-pub fn abandon_all() {
-    ABANDONED.store(true, Relaxed);
-    std::thread::sleep(4 * LONGEST_POLL);
-}
-
 impl Running {
     pub fn finish(mut self, limit: Duration) -> Result<Finished> {
         let (started, mut peak_rss_bytes, mut pause) =
             (Instant::now(), None, Duration::from_millis(1));
         let status = loop {
-            if let Some(status) = self.child.try_wait()? {
+            let status = self.child.try_wait();
+            shutdown::wait_if_ending();
+            if let Some(status) = status? {
                 break status;
             }
-            let in_time = started.elapsed() < limit && !ABANDONED.load(Relaxed);
-            ensure!(in_time, "timed out after {} s", started.elapsed().as_secs());
+            ensure!(started.elapsed() < limit, "timed out after {} s", started.elapsed().as_secs());
             peak_rss_bytes = Linux::default().peak_rss_bytes(self.child.id()).or(peak_rss_bytes);
             std::thread::sleep(pause);
             pause = LONGEST_POLL.min(2 * pause);

@@ -4,6 +4,8 @@
 mod bad_files;
 #[cfg(target_os = "linux")]
 mod boards;
+#[cfg(unix)]
+mod cache;
 mod chat;
 mod commands;
 mod diff;
@@ -16,6 +18,8 @@ mod kv_types;
 #[cfg(unix)]
 mod load;
 mod other_engines;
+#[cfg(unix)]
+mod outputs;
 mod plans;
 mod reports;
 mod routing;
@@ -23,6 +27,8 @@ mod routing;
 mod serve;
 #[cfg(unix)]
 mod server;
+#[cfg(target_os = "linux")]
+mod signals;
 mod speculation;
 #[cfg(target_os = "linux")]
 mod sshd;

@@ -1,0 +1,1 @@
+../../reference/output_file.py
