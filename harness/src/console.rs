@@ -28,7 +28,7 @@ pub fn note(text: impl std::fmt::Display) {
 }
 
 pub fn warn(text: impl std::fmt::Display) {
-    note(format_args!("warning: {text}"));
+    note(format_args!("warning: {}", printable(&text.to_string())));
 }
 
 pub fn error(text: impl std::fmt::Display) {
@@ -56,10 +56,19 @@ pub fn size(bytes: usize) -> String {
     indicatif::BinaryBytes(bytes as u64).to_string()
 }
 
-/// Text from a file, with the characters that could steer a terminal or break a line made visible.
+/// Text from a file, with the characters made visible that could steer a terminal, break a line,
+/// reorder the text around them, or that XML forbids.
 pub fn printable(text: &str) -> String {
-    let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(shown).collect()
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let is_layout = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || is_layout || matches!(c, '\u{fffe}' | '\u{ffff}') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
 
 /// `word` as it must be typed in a shell.

@@ -33,14 +33,8 @@ pub use verdict::{Check, Failure, Report};
 pub use verify::Verifier;
 
 /// The items in their order, each once.
-fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for item in items {
-        if !kept.contains(&item) {
-            kept.push(item);
-        }
-    }
-    kept
+fn distinct<T: Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    indexmap::IndexSet::<T>::from_iter(items).into_iter().collect()
 }
 
 /// The engine's defaults, but for what was asked.

@@ -218,8 +218,7 @@ impl Sweep {
 }
 
 fn subjects(tasks: &[Task<'_>]) -> Result<Vec<Subject>> {
-    crate::distinct(tasks.iter().flat_map(|task| [Some(task.spec), task.draft_model()]).flatten())
-        .into_iter()
-        .map(Subject::locate)
-        .collect()
+    let specs = tasks.iter().flat_map(|task| [Some(task.spec), task.draft_model()]).flatten();
+    let mut seen = std::collections::HashSet::new();
+    specs.filter(|spec| seen.insert((spec.name(), spec.quant()))).map(Subject::locate).collect()
 }

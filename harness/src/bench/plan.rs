@@ -1,5 +1,6 @@
 //! A sweep as the user describes it: in a TOML file, by flags, or both.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -252,5 +253,7 @@ fn specs(models: &[String], quants: &[String]) -> Result<Vec<ModelSpec>> {
             spec => specs.extend(quants.iter().map(|quant| spec.with_quant(quant))),
         }
     }
-    Ok(distinct(specs))
+    let mut seen = HashSet::new();
+    specs.retain(|spec| seen.insert((spec.name(), spec.quant().map(str::to_owned))));
+    Ok(specs)
 }

@@ -178,6 +178,6 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 
 pub fn conclude(results: &Results, folder: &Path) -> Result<Outcome> {
     console::print_line(report::sweep::terminal(results))?;
-    console::note(format_args!("wrote {}", folder.join("index.html").display()));
+    console::note(console::printable(&format!("wrote {}", folder.join("index.html").display())));
     Ok(Outcome::passed_if(results.rows.iter().all(Row::is_ok)))
 }

@@ -1,7 +1,10 @@
 //! Boils a sweep down: each model's best thread count on each board, and what to choose.
 
+use std::hash::Hash;
+
+use indexmap::IndexMap;
+
 use crate::bench::results::{OURS, Phase, Row};
-use crate::distinct;
 
 /// More threads must gain more than this to be worth their cores.
 const WORTHWHILE: f64 = 1.03;
@@ -14,11 +17,12 @@ pub const USABLE_TOK_S: f64 = 5.0;
 pub struct Configuration<'a>(pub Vec<&'a Row>);
 
 /// Items with equal keys, in the order of their first.
-pub fn grouped<T: Clone, K: PartialEq>(items: &[T], key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
-    let groups = distinct(items.iter().map(&key)).into_iter();
-    groups
-        .map(|wanted| items.iter().filter(|item| key(item) == wanted).cloned().collect())
-        .collect()
+pub fn grouped<T: Clone, K: Eq + Hash>(items: &[T], key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let mut groups = IndexMap::<K, Vec<T>>::new();
+    for item in items {
+        groups.entry(key(item)).or_default().push(item.clone());
+    }
+    groups.into_values().collect()
 }
 
 /// Emulated and failed rows, loads on a server and speculative rows are in none.

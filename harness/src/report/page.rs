@@ -5,6 +5,7 @@ use minijinja::value::Serde;
 use serde::Serialize;
 
 use super::table::Table;
+use crate::console::printable;
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,6 +23,7 @@ pub enum Part {
 
 pub fn render(title: &str, parts: &[Part]) -> Result<String> {
     let mut environment = minijinja::Environment::new();
+    environment.add_filter("printable", printable);
     environment.add_template("page.html", include_str!("page.html"))?;
     Ok(environment
         .get_template("page.html")?

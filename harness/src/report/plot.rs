@@ -90,9 +90,10 @@ pub fn label(
 
 /// The last `limit` characters, where the differences between paths are.
 pub fn shortened(text: &str, limit: usize) -> String {
+    let text = printable(text);
     match text.chars().count().checked_sub(limit) {
         Some(extra @ 1..) => format!("…{}", text.chars().skip(extra + 1).collect::<String>()),
-        _ => text.to_owned(),
+        _ => text,
     }
 }
 
@@ -105,7 +106,7 @@ pub fn legend(
     for (name, colour) in entries {
         canvas.draw(&Rectangle::new([(at.0, at.1 - 6), (at.0 + 12, at.1 + 6)], colour.filled()))?;
         label(canvas, &name, (at.0 + 17, at.1), 16, HPos::Left)?;
-        at.0 += 40 + canvas.estimate_text_size(&name, &font(16))?.0 as i32;
+        at.0 += 40 + canvas.estimate_text_size(&printable(&name), &font(16))?.0 as i32;
     }
     Ok(())
 }

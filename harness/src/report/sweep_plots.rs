@@ -63,8 +63,9 @@ fn of_panels(
     x_unit: &'static str,
     panels: impl Iterator<Item = Panel>,
 ) -> Option<Chart> {
-    let panels: Vec<_> =
-        panels.filter(|panel| distinct(panel.points().map(|point| point.x)).len() > 1).collect();
+    let panels: Vec<_> = panels
+        .filter(|panel| distinct(panel.points().map(|point| point.x.to_bits())).len() > 1)
+        .collect();
     (!panels.is_empty()).then_some(Chart::Panels {
         title,
         x_unit,

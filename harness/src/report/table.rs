@@ -12,7 +12,8 @@ pub struct Table {
 
 impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new() }
+        let header = header.into_iter().map(|name| printable(&name.into())).collect();
+        Self { header, rows: Vec::new() }
     }
 
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
@@ -72,13 +73,10 @@ impl Table {
     }
 }
 
-/// Text that a spreadsheet does not run as a formula.
+/// Text that stays on its line, and that a spreadsheet does not run as a formula.
 pub fn csv_text(text: &str) -> String {
-    if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
-        format!("'{text}")
-    } else {
-        text.into()
-    }
+    let text = printable(text);
+    if text.starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
 /// Text that Markdown shows as it is.
