@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use ureq::http::{Response, Uri};
 use ureq::{Agent, Body, RequestBuilder};
 
+use crate::board::timed_out;
+
 const LONGEST_ANSWER: u64 = 256 << 20;
 
 #[derive(Clone)]
@@ -17,6 +19,9 @@ pub struct Api {
     base: String,
     pub is_chat: bool,
     key: Option<String>,
+    /// For all requests since the clock was started.
+    time_limit: Duration,
+    started: Instant,
 }
 
 /// One answer.
@@ -68,7 +73,8 @@ impl Api {
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_connect(Some(Duration::from_secs(15)))
-            .timeout_global(Some(time_limit));
+            // llama-server closes a connection after a stream, though it promised to keep it.
+            .max_idle_connections(0);
         if ["localhost", "127.0.0.1", "[::1]"].contains(&host.host()) {
             config = config.proxy(None);
         }
@@ -79,7 +85,19 @@ impl Api {
             base: format!("{scheme}://{host}{}", if path.is_empty() { "/v1" } else { base }),
             is_chat: path.ends_with("/chat/completions"),
             key,
+            time_limit,
+            started: Instant::now(),
         })
+    }
+
+    pub fn restart_clock(&mut self) {
+        self.started = Instant::now();
+    }
+
+    /// `complaint`, unless it was the time limit that ended the request.
+    fn failure(&self, complaint: String) -> anyhow::Error {
+        let in_time = self.started.elapsed() < self.time_limit;
+        anyhow!(if in_time { complaint } else { timed_out(self.time_limit) })
     }
 
     /// Short, but different for each endpoint.
@@ -88,7 +106,11 @@ impl Api {
         format!("{}{}", place.trim_end_matches("/v1"), if self.is_chat { " chat" } else { "" })
     }
 
-    fn signed<T>(&self, request: RequestBuilder<T>) -> RequestBuilder<T> {
+    fn prepared<T>(&self, request: RequestBuilder<T>) -> RequestBuilder<T> {
+        // To ureq, no time at all means a second.
+        let left =
+            self.time_limit.saturating_sub(self.started.elapsed()) + Duration::from_millis(10);
+        let request = request.config().timeout_global(Some(left)).build();
         match &self.key {
             Some(key) => request.header("Authorization", format!("Bearer {key}")),
             None => request,
@@ -96,7 +118,8 @@ impl Api {
     }
 
     fn accepted(&self, sent: Result<Response<Body>, ureq::Error>) -> Result<Body> {
-        let response = sent.map_err(|cause| anyhow!("cannot reach {} ({cause})", self.base))?;
+        let response =
+            sent.map_err(|cause| self.failure(format!("cannot reach {} ({cause})", self.base)))?;
         let (status, mut body) = (response.status(), response.into_body());
         if status.is_success() {
             return Ok(body);
@@ -108,9 +131,10 @@ impl Api {
 
     /// The entries of `/models`.
     pub fn models(&self) -> Result<Vec<Value>> {
-        let request = self.signed(self.agent.get(format!("{}/models", self.base)));
-        let listing =
-            serde_json::from_slice::<Value>(&self.accepted(request.call())?.read_to_vec()?);
+        let request = self.prepared(self.agent.get(format!("{}/models", self.base)));
+        let listing = self.accepted(request.call())?.read_to_vec();
+        let listing = listing.map_err(|cause| self.failure(cause.to_string()))?;
+        let listing = serde_json::from_slice::<Value>(&listing);
         let models = listing.ok().and_then(|listing| listing["data"].as_array().cloned());
         models.with_context(|| format!("{}/models is not a list of models", self.base))
     }
@@ -122,17 +146,21 @@ impl Api {
             true => body["messages"] = json!([{"role": "user", "content": prompt}]),
             false => body["prompt"] = prompt,
         }
-        let request = self.signed(self.agent.post(format!("{}/{path}", self.base)));
+        let request = self.prepared(self.agent.post(format!("{}/{path}", self.base)));
         let started = Instant::now();
         let answer =
             self.accepted(request.content_type("application/json").send(body.to_string()))?;
         let mut found = Streamed { arrivals: Vec::new(), tokens: None, prompt_tokens: None };
         let mut is_whole = false;
         for line in BufReader::new(answer.into_reader().take(LONGEST_ANSWER)).lines() {
-            let line = line.context("the stream broke off")?;
+            let line =
+                line.map_err(|cause| self.failure(format!("the stream broke off: {cause}")))?;
             match line.strip_prefix("data:").map(str::trim) {
                 None | Some("") => {}
-                Some("[DONE]") => is_whole = true,
+                Some("[DONE]") => {
+                    is_whole = true;
+                    break;
+                }
                 Some(data) => {
                     let chunk =
                         serde_json::from_str(data).context("a chunk of the stream is not JSON")?;

@@ -32,7 +32,7 @@ pub struct Method {
     /// Run once more, timing each operation.
     pub profile: bool,
     pub time_limit_seconds: u64,
-    /// The most that a cell waits for the board to cool, on top of its time limit.
+    /// The most that a cell waits for the board to cool.
     pub cooling_seconds: u64,
 }
 
@@ -53,12 +53,10 @@ impl Method {
         Duration::from_secs(self.time_limit_seconds)
     }
 
-    pub fn cooling(&self) -> Duration {
-        Duration::from_secs(self.cooling_seconds)
-    }
-
+    /// Cooling counts towards the time limit, so it gets only a part of it.
     pub fn judge(&self) -> Judge {
-        Judge::new(self.cooling(), self.repetitions.min(MOST_RETRIES))
+        let cooling = Duration::from_secs(self.cooling_seconds).min(self.time_limit() / 4);
+        Judge::new(cooling, self.repetitions.min(MOST_RETRIES))
     }
 }
 
@@ -105,6 +103,8 @@ pub struct Measurement {
     pub profile: Vec<Operation>,
     /// Which build of the peer this was.
     pub build: Option<String>,
+    /// One that did some of the peer's work, or may have.
+    pub gpu: Option<String>,
 }
 
 impl Measurement {
@@ -114,6 +114,7 @@ impl Measurement {
         self.retried += later.retried;
         self.peak_rss_bytes = self.peak_rss_bytes.max(later.peak_rss_bytes);
         self.io_bound |= later.io_bound;
+        self.gpu = later.gpu.or(self.gpu.take());
         for warning in later.warnings {
             if !self.warnings.contains(&warning) {
                 self.warnings.push(warning);

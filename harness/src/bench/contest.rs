@@ -1,11 +1,13 @@
 //! Measures one cell on both engines, taking turns so that both meet the same noise.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::cell::{Cell, Measurement, Method};
-use crate::board::Link;
+use super::peer;
+use crate::board::{Link, timed_out};
 use crate::statistics::median;
 use crate::worker::Request;
 
@@ -16,29 +18,55 @@ pub struct Contest {
     pub flash_attention: bool,
 }
 
+/// Each engine has the cell's time limit, for all its turns together.
 pub fn run(link: &Link<'_>, cell: &Cell, peer: &Path, peer_model: &Path) -> Contest {
-    let method = Method { repetitions: 1, ..cell.method };
+    const OURS: usize = 0;
+    const PLAIN: usize = 1;
+    const FLASH: usize = 2;
+    let limit = cell.method.time_limit();
+    let needs_flash = peer::needs_flash_attention(cell.kv_type);
     let mut sides: [Result<Measurement>; 3] = std::array::from_fn(|_| Ok(Measurement::default()));
+    let (mut our_time, mut their_time) = (Duration::ZERO, Duration::ZERO);
     for round in 0..cell.method.repetitions {
+        let peer_runs = sides[FLASH].is_ok() || (sides[PLAIN].is_ok() && !needs_flash);
+        if (sides[OURS].is_ok() && our_time > limit / 2) || (peer_runs && their_time > limit / 2) {
+            for found in sides.iter_mut().flatten() {
+                found.warnings.push(format!("the time limit allowed only {round} samples"));
+            }
+            break;
+        }
         // Ours runs between the peer's two settings, which swap ends every round.
-        for side in if round % 2 == 0 { [1, 0, 2] } else { [2, 0, 1] } {
+        let order = if round % 2 == 0 { [PLAIN, OURS, FLASH] } else { [FLASH, OURS, PLAIN] };
+        for side in order.into_iter().filter(|&side| side != PLAIN || !needs_flash) {
             let Ok(so_far) = &mut sides[side] else { continue };
+            let spent = if side == OURS { &mut our_time } else { &mut their_time };
+            if *spent >= limit {
+                sides[side] = Err(anyhow!(timed_out(limit)));
+                continue;
+            }
+            let time_limit_seconds = limit.as_secs() - spent.as_secs();
+            let method = Method { repetitions: 1, time_limit_seconds, ..cell.method };
             let cell = Cell { method, check: round == 0, ..cell.clone() };
             let request = match side {
-                0 => Request::Measure(cell),
+                OURS => Request::Measure(cell),
                 _ => Request::Peer {
                     program: peer.into(),
                     cell: Cell { model: peer_model.into(), ..cell },
-                    flash_attention: side == 2,
+                    flash_attention: side == FLASH,
                 },
             };
+            let started = Instant::now();
             match link.ask(&request) {
                 Ok(sample) => so_far.absorb(sample),
                 Err(cause) => sides[side] = Err(cause),
             }
+            *spent += started.elapsed();
         }
     }
     let [ours, plain, flash] = sides;
+    if needs_flash {
+        return Contest { ours, theirs: flash, flash_attention: true };
+    }
     let speed = |side: &Result<Measurement>| median(&side.as_ref().ok()?.speeds());
     let flash_attention = speed(&flash) > speed(&plain);
     let (mut theirs, other) = if flash_attention { (flash, plain) } else { (plain, flash) };

@@ -124,6 +124,7 @@ impl Loader {
     /// This machine's sensors say nothing about another's server, so only `is_local` asks them.
     pub fn measure(&mut self, load: Load, method: Method, is_local: bool) -> Result<Measurement> {
         let (started, mut warnings) = (Instant::now(), Vec::new());
+        self.api.restart_clock();
         let short = |count: usize| count.min(WARM_UP_TOKENS);
         self.wave(Load {
             prompt_tokens: short(load.prompt_tokens),

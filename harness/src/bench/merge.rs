@@ -1,28 +1,65 @@
 //! Reads stored results, ours or llama-bench's, and joins them.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use indexmap::{IndexMap, IndexSet};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokscope_engine::internal::Bytes;
 
 use super::results::{Results, Row, VERSION};
 use super::{llama_bench, store};
-use crate::{console, distinct, storage};
+use crate::{console, distinct};
 
 const LARGEST_FILE: usize = 1 << 30;
 
 pub fn read_results(path: &Path) -> Result<Results> {
-    parse_results(&storage::read_text(path, LARGEST_FILE)?)
-        .with_context(|| path.display().to_string())
+    map(path)?;
+    parse_results(path).with_context(|| path.display().to_string())
 }
 
-fn parse_results(text: &str) -> Result<Results> {
-    let version = &serde_json::from_str::<Value>(text)?["version"];
+fn map(path: &Path) -> Result<Bytes> {
+    let bytes = Bytes::map(path)?;
+    let [size, most] = [bytes.len(), LARGEST_FILE].map(console::size);
     ensure!(
-        *version == VERSION,
+        bytes.len() <= LARGEST_FILE,
+        "{}: found {size}, expected at most {most}; is it the right file?",
+        path.display()
+    );
+    Ok(bytes)
+}
+
+/// As a stream, since the text is larger than the rows that it holds.
+fn parse_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let mut start = Vec::new();
+    let mut file = File::open(path)?;
+    file.by_ref().take(3).read_to_end(&mut start)?;
+    let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
+    Ok(serde_json::from_reader(BufReader::new(start.chain(file)))?)
+}
+
+fn parse_results(path: &Path) -> Result<Results> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        #[serde(default)]
+        version: Value,
+    }
+    let parsed = parse_json::<Results>(path);
+    let version = match &parsed {
+        Ok(results) => results.version.into(),
+        Err(_) => parse_json::<Versioned>(path)?.version,
+    };
+    ensure!(
+        version == VERSION,
         "found results of version {version}, expected {VERSION}; a newer tokscope may read them"
     );
-    let mut results: Results = serde_json::from_str(text)?;
+    let mut results = parsed?;
     for row in results.rows.iter_mut().filter(|row| row.board == crate::board::LOCAL) {
         row.origin.machine.get_or_insert_with(|| results.machine.clone());
     }
@@ -43,7 +80,8 @@ pub fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
         .flatten()
         .map(|entry| entry.path());
     let is_data = |file: &PathBuf| {
-        file.extension().is_some_and(|end| end == "json" || end == "jsonl" || end == "csv")
+        file.extension()
+            .is_some_and(|end| ["json", "jsonl", "csv", "tsv"].iter().any(|it| end == *it))
     };
     let mut files: Vec<_> = entries.filter(is_data).collect();
     ensure!(
@@ -58,18 +96,26 @@ pub fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// `board` names the machine of llama-bench's rows.
 pub fn read(path: &Path, board: Option<&str>) -> Result<Results> {
-    let (text, name) = (storage::read_text(path, LARGEST_FILE)?, path.display());
+    let (bytes, name) = (map(path)?, path.display());
     let advice = || {
         format!(
             "{name}: expected a results.json from `bench`, or the output of `llama-bench -o json` or `-o csv`"
         )
     };
-    if text.trim_start().starts_with('{')
-        && (text.contains("\"rows\"") || !text.contains("\"avg_ts\""))
-    {
-        return parse_results(&text).with_context(advice);
+    if is_ours(&bytes) {
+        return parse_results(path).with_context(advice);
     }
-    let tests = llama_bench::parse(&text).with_context(advice)?;
+    // It follows a byte-order mark: PowerShell's `>` and Excel's "Unicode text" write UTF-16.
+    let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(&bytes);
+    let output = llama_bench::parse(&text).with_context(advice)?;
+    let bad_bytes = "some bytes are not UTF-8, and show as \u{fffd}; save the file as UTF-8";
+    for warning in output.warnings(&text).into_iter().chain(has_bad_bytes.then(|| bad_bytes.into()))
+    {
+        console::warn(format_args!("{name}: {warning}"));
+    }
+    drop(text);
+    drop(bytes);
+    let tests = output.tests;
     let rows: Vec<Row> = tests.iter().filter_map(|test| test.row(board)).collect();
     if rows.len() < tests.len() {
         let count = tests.len() - rows.len();
@@ -78,6 +124,14 @@ pub fn read(path: &Path, board: Option<&str>) -> Result<Results> {
         ));
     }
     Ok(Results { command: "llama-bench".into(), rows, ..Results::new() })
+}
+
+/// A JSON object, unless it starts as a line of llama-bench's does.
+fn is_ours(bytes: &[u8]) -> bool {
+    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(1 << 16)]);
+    let has = |keys: &[&str]| keys.iter().any(|key| start.contains(&format!("\"{key}\"")));
+    start.trim_start_matches('\u{feff}').trim_start().starts_with('{')
+        && (has(&["rows"]) || !has(&["avg_ts", "build_commit"]))
 }
 
 /// A cell that was run twice keeps its later result, unless that is a failure. Different machines,
@@ -92,63 +146,64 @@ pub fn join(parts: Vec<Results>) -> Results {
         machine: listed(|part| &part.machine, "; "),
         ..Results::new()
     };
-    let (mut boards, mut models) = (Names::default(), Names::default());
+    let (mut boards, mut models) = (Names(HashMap::new()), Names(HashMap::new()));
+    let mut ceilings = IndexMap::new();
     for mut part in parts {
-        let mut renamed = Vec::new();
-        for mut row in part.rows {
-            let Row { board, model, quant, origin, .. } = &mut row;
-            let unique = boards.unique(
-                board,
-                "",
-                origin.binary_hash.as_ref().map(|hash| format!("{hash} {:?}", origin.machine)),
-            );
-            renamed.push((std::mem::replace(board, unique.clone()), unique));
+        let mut renamed = HashMap::new();
+        for Row { board, model, quant, origin, .. } in &mut part.rows {
+            let build = origin.binary_hash.clone().map(|hash| (hash, origin.machine.clone()));
+            let unique = boards.unique(board, "", build);
+            renamed.entry(std::mem::replace(board, unique.clone())).or_insert(unique);
             *model = models.unique(model, quant, origin.model_hash.clone());
-            match all.rows.iter_mut().find(|other| is_same_cell(other, &row)) {
-                Some(other) if row.is_ok() || !other.is_ok() => *other = row,
-                Some(_) => {}
-                None => all.rows.push(row),
-            }
         }
-        for mut found in part.ceilings.drain(..) {
-            found.board = renamed
-                .iter()
-                .find(|(old, _)| *old == found.board)
-                .map_or(found.board.clone(), |(_, new)| new.clone());
-            all.ceilings
-                .retain(|other| (&other.board, other.threads) != (&found.board, found.threads));
-            all.ceilings.push(found);
+        match all.rows.is_empty() {
+            true => all.rows = part.rows,
+            false => all.rows.append(&mut part.rows),
+        }
+        for mut found in part.ceilings {
+            found.board = renamed.get(&found.board).cloned().unwrap_or(found.board);
+            ceilings.insert((found.board.clone(), found.threads), found);
         }
     }
+    all.ceilings = ceilings.into_values().collect();
+    drop_repeats(&mut all.rows);
     all
 }
 
-fn is_same_cell(a: &Row, b: &Row) -> bool {
-    match a.origin.cell_id.as_ref().zip(b.origin.cell_id.as_ref()) {
-        Some((first, second)) => (first, &a.engine, &a.board) == (second, &b.engine, &b.board),
-        None => serde_json::to_string(a).ok() == serde_json::to_string(b).ok(),
+/// In place: a second list would double the memory.
+fn drop_repeats(rows: &mut Vec<Row>) {
+    let mut places = HashMap::<u128, usize>::new();
+    for index in 0..rows.len() {
+        let (row, kept) = (&rows[index], places.len());
+        let cell = match &row.origin.cell_id {
+            Some(id) => fingerprint(&(id, &row.engine, &row.board)),
+            None => fingerprint(row),
+        };
+        match places.entry(cell) {
+            Entry::Vacant(place) => rows.swap(*place.insert(kept), index),
+            Entry::Occupied(place) if row.is_ok() || !rows[*place.get()].is_ok() => {
+                rows.swap(*place.get(), index)
+            }
+            Entry::Occupied(_) => {}
+        }
     }
+    rows.truncate(places.len());
 }
 
-/// Each name with its qualifier and the thing that it stood for.
-#[derive(Default)]
-struct Names(Vec<[String; 3]>);
+/// The same for values that are stored alike.
+pub fn fingerprint(value: &impl serde::Serialize) -> u128 {
+    xxhash_rust::xxh3::xxh3_128(&serde_json::to_vec(value).unwrap_or_default())
+}
 
-impl Names {
-    fn unique(&mut self, name: &str, qualifier: &str, thing: Option<String>) -> String {
+/// For each name with its qualifier, the things that it stood for.
+struct Names<T>(HashMap<[String; 2], IndexSet<T>>);
+
+impl<T: Eq + std::hash::Hash> Names<T> {
+    fn unique(&mut self, name: &str, qualifier: &str, thing: Option<T>) -> String {
         let Some(thing) = thing else { return name.into() };
-        let entry = [name.into(), qualifier.into(), thing];
-        if !self.0.contains(&entry) {
-            self.0.push(entry.clone());
-        }
-        match self
-            .0
-            .iter()
-            .filter(|other| other[..2] == entry[..2])
-            .position(|other| *other == entry)
-        {
-            Some(index @ 1..) => format!("{name} ({})", index + 1),
-            _ => name.into(),
+        match self.0.entry([name.into(), qualifier.into()]).or_default().insert_full(thing) {
+            (0, _) => name.into(),
+            (index, _) => format!("{name} ({})", index + 1),
         }
     }
 }

@@ -4,6 +4,7 @@ mod api;
 pub mod cell;
 mod contest;
 mod figures;
+mod ids;
 pub mod limit;
 pub mod llama_bench;
 mod load;
@@ -21,19 +22,20 @@ mod subject;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokscope_engine::KvType;
 
 use crate::board::Board;
-use crate::models::ModelSpec;
-use crate::models::draft::{DraftSpec, LOOKUP};
+use crate::models::draft::LOOKUP;
+use crate::{console, distinct};
 use cell::Method;
+use ids::CellKey;
 use load::Load;
 use results::{Phase, Results};
 use runner::Runner;
 use speculation::Text;
 use store::Store;
-use subject::Subject;
+use subject::{Named, Subject, Subjects};
 
 const MOST_CELLS: usize = 100_000;
 
@@ -44,7 +46,8 @@ pub struct Sweep {
     pub depths: Vec<usize>,
     loads: Vec<Load>,
     kv_types: Vec<KvType>,
-    drafts: Vec<DraftSpec>,
+    /// `None` for look-up.
+    drafts: Vec<Option<Named>>,
     /// What each draft is tried on.
     texts: Vec<Text>,
     pub method: Method,
@@ -56,7 +59,7 @@ pub struct Sweep {
 /// A board, and what to run on it.
 pub struct Target {
     pub board: Board,
-    pub models: Vec<ModelSpec>,
+    pub models: Vec<Named>,
     /// Empty for all its cores.
     pub threads: Vec<usize>,
     pub kernels: Option<String>,
@@ -72,7 +75,7 @@ struct Task<'a> {
     /// Its place in the whole sweep.
     index: usize,
     target: &'a Target,
-    spec: &'a ModelSpec,
+    model: &'a Named,
     threads: Option<usize>,
     kv_type: KvType,
     work: Work<'a>,
@@ -84,51 +87,68 @@ struct Work<'a> {
     tokens: usize,
     depth: usize,
     concurrency: Option<usize>,
-    guessing: Option<(&'a DraftSpec, &'a Text)>,
+    drafting: Option<Drafting<'a>>,
 }
 
-fn subject_of<'s>(spec: &ModelSpec, subjects: &'s [Subject]) -> &'s Subject {
-    subjects.iter().find(|subject| subject.spec == *spec).expect("each model was located")
+#[derive(Clone, Copy)]
+struct Drafting<'a> {
+    /// `None` for look-up.
+    model: Option<&'a Named>,
+    text: &'a Text,
 }
 
-fn draft_title(draft: &DraftSpec, subjects: &[Subject]) -> String {
-    draft.0.as_ref().map_or(LOOKUP.into(), |spec| subject_of(spec, subjects).located.title())
+impl Drafting<'_> {
+    fn title(&self, subjects: &Subjects<'_>) -> String {
+        let Some(model) = self.model else { return LOOKUP.into() };
+        subjects.get(model).map_or_else(|_| model.name.clone(), |it| it.located.title())
+    }
 }
 
-impl Task<'_> {
-    fn subject<'s>(&self, subjects: &'s [Subject]) -> &'s Subject {
-        subject_of(self.spec, subjects)
+impl<'a> Task<'a> {
+    fn draft_model(&self) -> Option<&'a Named> {
+        self.work.drafting?.model
     }
 
-    fn draft_model(&self) -> Option<&ModelSpec> {
-        self.work.guessing?.0.0.as_ref()
+    /// Its model and its draft model.
+    fn subjects<'s>(&self, all: &'s Subjects<'_>) -> Result<(&'s Subject, Option<&'s Subject>)> {
+        let subject = all.get(self.model)?;
+        let draft = self.draft_model().map(|model| all.get(model)).transpose();
+        Ok((subject, draft.with_context(|| format!("the draft must be `{LOOKUP}` or a model"))?))
     }
 
-    fn id(&self, subjects: &[Subject], method: Method) -> String {
-        let (subject, Work { phase, tokens, depth, concurrency, guessing }) =
-            (self.subject(subjects), self.work);
-        let draft = self.draft_model().map(|spec| &subject_of(spec, subjects).source_id);
-        let Target { board, kernels, peer, emulated, .. } = self.target;
-        let place =
-            (&board.name, board.ssh.as_ref().map(|ssh| ssh.host()), &board.launcher, emulated);
-        let model = (&subject.located.name, &subject.quant, &subject.source_id);
-        let work = (
-            self.threads,
-            self.kv_type,
-            phase,
-            tokens,
-            depth,
-            concurrency,
-            draft,
-            guessing.map(|(_, text)| text),
-            kernels,
-            peer,
-        );
-        let text = format!(
-            "{place:?} {model:?} {work:?} {:?}",
-            (method.exact, method.repetitions, method.profile)
-        );
-        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+    /// As the model calls itself, or else as it was asked for.
+    fn quant(&self, subjects: &Subjects<'_>) -> String {
+        let found = subjects.get(self.model).map(|subject| subject.quant.clone());
+        found.ok().or(self.model.quant.clone()).unwrap_or_default()
+    }
+
+    fn id(&self, subjects: &Subjects<'_>, method: Method) -> String {
+        let source = |model: &Named| match subjects.get(model) {
+            Ok(subject) => subject.source_id.clone(),
+            Err(_) => format!("{}:{}", model.name, model.quant.as_deref().unwrap_or_default()),
+        };
+        let (target, work) = (self.target, self.work);
+        CellKey {
+            board: &target.board.name,
+            host: target.board.ssh.as_ref().map(|ssh| ssh.host()),
+            launcher: &target.board.launcher,
+            emulated: target.emulated,
+            model: &self.model.name,
+            quant: &self.quant(subjects),
+            source_id: &source(self.model),
+            threads: self.threads,
+            kv_type: self.kv_type,
+            phase: work.phase,
+            tokens: work.tokens,
+            depth: work.depth,
+            concurrency: work.concurrency,
+            draft_id: self.draft_model().map(source).as_deref(),
+            text: work.drafting.map(|drafting| drafting.text),
+            kernels: target.kernels.as_deref(),
+            peer: target.peer.as_deref(),
+            method,
+        }
+        .id()
     }
 }
 
@@ -137,14 +157,12 @@ impl Sweep {
     pub fn run(&self, folder: &Path, fresh: bool) -> Result<Results> {
         let store = Store::open(folder)?;
         let tasks = self.tasks()?;
-        // A model that cannot be had should stop the sweep now, not hours into it.
-        let mut subjects = subjects(&tasks)?;
-        let is_measured =
-            |it: &&mut Subject| self.divergence && tasks.iter().any(|task| *task.spec == it.spec);
-        subjects
-            .iter_mut()
-            .filter(is_measured)
-            .for_each(|it| it.measure_divergences(&self.kv_types));
+        let mut subjects = self.subjects(&tasks)?;
+        if self.divergence {
+            for model in distinct(tasks.iter().map(|task| task.model)) {
+                subjects.measure_divergences(model, &self.kv_types);
+            }
+        }
         let ids = tasks.iter().map(|task| (task.id(&subjects, self.method), &task.target.board));
         store.resume(ids, fresh)?;
         let runner =
@@ -160,10 +178,26 @@ impl Sweep {
         store.finish()
     }
 
+    /// Says now, not hours later, which models cannot be had. Without any there is no job to do.
+    fn subjects<'a>(&self, tasks: &[Task<'a>]) -> Result<Subjects<'a>> {
+        let models = tasks.iter().flat_map(|task| [Some(task.model), task.draft_model()]);
+        let subjects = Subjects::locate(models.flatten());
+        let failures = subjects.failures();
+        let mut all = self.targets.iter().flat_map(|target| &target.models);
+        if all.all(|model| subjects.has_failed(model)) {
+            failures[1..].iter().for_each(console::warn);
+            bail!("{}", failures[0]);
+        }
+        for reason in failures {
+            console::warn(format_args!("{reason}; the cells that need it will fail"));
+        }
+        Ok(subjects)
+    }
+
     /// The cells of one model, thread count and type of cache.
     fn work(&self) -> impl Iterator<Item = Work<'_>> {
         let plain =
-            |phase, tokens, depth| Work { phase, tokens, depth, concurrency: None, guessing: None };
+            |phase, tokens, depth| Work { phase, tokens, depth, concurrency: None, drafting: None };
         let alone = self.depths.iter().flat_map(move |&depth| {
             self.workloads.iter().map(move |&(phase, tokens)| plain(phase, tokens, depth))
         });
@@ -171,12 +205,13 @@ impl Sweep {
             concurrency: Some(it.concurrency),
             ..plain(Phase::Decode, it.tokens, it.prompt_tokens)
         });
-        let pairs =
-            self.drafts.iter().flat_map(|draft| self.texts.iter().map(move |text| (draft, text)));
+        let pairs = self.drafts.iter().flat_map(|draft| {
+            self.texts.iter().map(move |text| Drafting { model: draft.as_ref(), text })
+        });
         let guessed = pairs.flat_map(move |pair| {
             let decodes = self.workloads.iter().filter(|(phase, _)| *phase == Phase::Decode);
             decodes.map(move |&(phase, tokens)| Work {
-                guessing: Some(pair),
+                drafting: Some(pair),
                 ..plain(phase, tokens, 0)
             })
         });
@@ -193,10 +228,10 @@ impl Sweep {
                 .copied()
                 .map(Some)
                 .chain(target.threads.is_empty().then_some(None));
-            for (spec, threads) in target
+            for (model, threads) in target
                 .models
                 .iter()
-                .flat_map(|spec| threads.clone().map(move |threads| (spec, threads)))
+                .flat_map(|model| threads.clone().map(move |threads| (model, threads)))
             {
                 for (kv_type, work) in
                     self.kv_types.iter().flat_map(|&it| self.work().map(move |work| (it, work)))
@@ -206,7 +241,7 @@ impl Sweep {
                         index < MOST_CELLS,
                         "the sweep has over {MOST_CELLS} cells; shorten its lists"
                     );
-                    tasks.push(Task { index, target, spec, threads, kv_type, work });
+                    tasks.push(Task { index, target, model, threads, kv_type, work });
                 }
             }
         }
@@ -215,10 +250,4 @@ impl Sweep {
         tasks.retain(|task| task.index * parts / count == part - 1);
         Ok(tasks)
     }
-}
-
-fn subjects(tasks: &[Task<'_>]) -> Result<Vec<Subject>> {
-    let specs = tasks.iter().flat_map(|task| [Some(task.spec), task.draft_model()]).flatten();
-    let mut seen = std::collections::HashSet::new();
-    specs.filter(|spec| seen.insert((spec.name(), spec.quant()))).map(Subject::locate).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokscope_engine::KvType;
@@ -11,7 +11,7 @@ use super::cell::{Cell, Measurement, Sample};
 use super::llama_bench;
 use super::results::Phase;
 use crate::sensors::Conditions;
-use crate::worker::process;
+use crate::worker::process::{self, Finished};
 
 /// Makes sure that a program on this machine starts, before any work depends on it.
 pub fn find(program: &Path) -> Result<PathBuf> {
@@ -27,16 +27,55 @@ pub fn find(program: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-pub fn has_cache(kv_type: KvType) -> bool {
-    matches!(kv_type, KvType::F32 | KvType::F16 | KvType::Q8_0)
+/// Exact mode is compared with the peer's usual cache.
+pub fn has_cache(kv_type: KvType, exact: bool) -> bool {
+    exact || matches!(kv_type, KvType::F16 | KvType::Q8_0)
+}
+
+/// llama.cpp reads quantized values only with flash attention.
+pub fn needs_flash_attention(kv_type: KvType) -> bool {
+    kv_type.is_compressed()
 }
 
 /// One sample, after the peer's own warm-up.
 pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
+    let started = Instant::now();
+    let measure = |flags: &[&str]| measure(program, cell, flash_attention, flags, started);
+    let help = || run(Command::new(program).arg("--help")).map(|it| it.output).unwrap_or_default();
+    let lists = |help: &str, flag| help.split([' ', '\t', '\n', ',', '[']).any(|word| word == flag);
+    match measure(&["-ngl", "0"]) {
+        // A GPU still takes long prompts. Only newer builds can be told to use none.
+        Ok(found) if found.gpu.is_some() && lists(&help(), "-dev") => {
+            measure(&["-ngl", "0", "-dev", "none"])
+        }
+        // A stand-in for llama-bench that runs only on the CPU need not know the flag.
+        Err(cause) => match help() {
+            help if lists(&help, "-fa") && !lists(&help, "-ngl") => measure(&[]),
+            _ => Err(cause),
+        },
+        found => found,
+    }
+}
+
+/// The worker's own time limit ends it.
+fn run(command: &mut Command) -> Result<Finished> {
+    let mut running = process::start(command)
+        .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    running.input.take();
+    running.finish(Duration::MAX)
+}
+
+fn measure(
+    program: &Path,
+    cell: &Cell,
+    flash_attention: bool,
+    device_flags: &[&str],
+    started: Instant,
+) -> Result<Measurement> {
     let (prompt, generated) =
         if cell.phase == Phase::Prefill { (cell.tokens, 0) } else { (0, cell.tokens) };
     let mut command = Command::new(program);
-    command.arg("-m").arg(&cell.model).args(["-o", "json"]);
+    command.arg("-m").arg(&cell.model).args(["-o", "json"]).args(device_flags);
     let settings = [
         ("-p", prompt),
         ("-n", generated),
@@ -52,17 +91,13 @@ pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Meas
     if cell.kv_type != KvType::F16 && !cell.method.exact {
         command.args(["-ctk", "-ctv"].map(|flag| [flag.into(), cell.kv_type.to_string()]).concat());
     }
-    let run = || {
-        let mut running = process::start(&mut command)
-            .with_context(|| format!("cannot run {}", program.display()))?;
-        running.input.take();
-        running.finish(Duration::MAX)
-    };
     let mut judge = cell.method.judge();
-    let (finished, conditions) = judge.sample(run, || true)?;
+    let has_time = || started.elapsed() < cell.method.time_limit() / 4;
+    let (finished, conditions) = judge.sample(|| run(&mut command), has_time)?;
     ensure!(finished.status.success(), "{}", finished.failure());
     let tests = llama_bench::parse(&finished.output)
-        .context("the peer's output is not llama-bench's JSON")?;
+        .context("the peer's output is not llama-bench's JSON")?
+        .tests;
     let asked = [prompt, generated, cell.depth, cell.threads];
     let test = tests
         .iter()
@@ -75,6 +110,8 @@ pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Meas
         retried: judge.retried,
         peak_rss_bytes: finished.peak_rss_bytes,
         build: Some(test.build()),
+        gpu: test.gpu_in_use().map(str::to_owned),
+        warnings: Vec::from_iter(test.gpu_warning()),
         ..Measurement::default()
     })
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::Deserialize;
 use tokscope_engine::{Kernels, KvType};
 
@@ -12,13 +12,14 @@ use super::cell::Method;
 use super::load::Load;
 use super::results::Phase;
 use super::speculation::Text;
+use super::subject::Named;
 use super::{MOST_CELLS, Sweep, Target, peer};
 use crate::board::binary::Binary;
 use crate::board::ssh::Ssh;
-use crate::board::{Board, LOCAL};
+use crate::board::{Board, Deadlines, LOCAL};
 use crate::distinct;
-use crate::models::ModelSpec;
-use crate::models::draft::{DraftSpec, LOOKUP};
+use crate::models::BUILTIN_NAME;
+use crate::models::draft::LOOKUP;
 use crate::settings::{self, Within};
 
 const WEEK: usize = 7 * 24 * 3600;
@@ -152,43 +153,50 @@ impl Plan {
         let candidates = Binary::candidates(binaries)?;
         let this_machine = [PlannedBoard::default()];
         let boards = if self.boards.is_empty() { &this_machine } else { &self.boards[..] };
-        for (index, board) in boards.iter().enumerate() {
-            let is_new = boards[..index].iter().all(|other| other.name() != board.name());
+        let mut names = HashSet::new();
+        for board in boards {
+            let is_new = names.insert(board.name());
             ensure!(is_new, "two boards are called {:?}; give each its own `name`", board.name());
         }
         let usual = Method::default();
+        let method = Method {
+            exact: self.exact,
+            profile: self.profile,
+            repetitions: self.repetitions.map_or(usual.repetitions, |n| n.0),
+            time_limit_seconds: self
+                .time_limit_seconds
+                .map_or(usual.time_limit_seconds, |n| n.0 as u64),
+            cooling_seconds: self.cooling_seconds.map_or(usual.cooling_seconds, |n| n.0 as u64),
+        };
         Ok(Sweep {
             targets: boards
                 .iter()
-                .map(|board| self.target(board, &candidates))
+                .map(|board| self.target(board, &candidates, method))
                 .collect::<Result<_>>()?,
             workloads,
             loads,
             kv_types: kv_types.collect::<Result<_>>()?,
-            drafts: distinct(&self.drafts)
-                .into_iter()
-                .map(|name| DraftSpec::parse(name))
-                .collect::<Result<_>>()?,
+            drafts: distinct(
+                self.drafts.iter().map(|name| (name != LOOKUP).then(|| Named::parse(name))),
+            ),
             texts: Text::all(&self.draft_texts)?,
             depths: numbers(&self.depths, 0),
-            method: Method {
-                exact: self.exact,
-                profile: self.profile,
-                repetitions: self.repetitions.map_or(usual.repetitions, |n| n.0),
-                time_limit_seconds: self
-                    .time_limit_seconds
-                    .map_or(usual.time_limit_seconds, |n| n.0 as u64),
-                cooling_seconds: self.cooling_seconds.map_or(usual.cooling_seconds, |n| n.0 as u64),
-            },
+            method,
             divergence: self.kl.unwrap_or(true),
             shard,
         })
     }
 
-    fn target(&self, planned: &PlannedBoard, candidates: &[Binary]) -> Result<Target> {
+    fn target(
+        &self,
+        planned: &PlannedBoard,
+        candidates: &[Binary],
+        method: Method,
+    ) -> Result<Target> {
+        let deadlines = Deadlines(method.time_limit());
         let host = planned.host.as_deref().unwrap_or(LOCAL);
         let ssh = (host != LOCAL)
-            .then(|| Ssh::new(host, &planned.ssh_options, planned.folder.as_deref()))
+            .then(|| Ssh::new(host, &planned.ssh_options, planned.folder.as_deref(), deadlines))
             .transpose()?;
         let binaries = match (&planned.binary, &ssh) {
             (Some(path), _) => vec![Binary::open(path)?],
@@ -204,9 +212,8 @@ impl Plan {
             (Some(program), None) => Some(peer::find(program)?),
             (other, _) => other.clone(),
         };
-        let patience = Duration::from_secs(
-            self.reconnect_seconds.map_or(Board::PATIENCE_SECONDS, |n| n.0 as u64),
-        );
+        let usual = Board::PATIENCE_SECONDS.min(method.time_limit_seconds);
+        let patience = Duration::from_secs(self.reconnect_seconds.map_or(usual, |n| n.0 as u64));
         Ok(Target {
             board: Board {
                 name: planned.name().into(),
@@ -214,12 +221,12 @@ impl Plan {
                 binaries,
                 launcher: planned.launcher.clone(),
                 patience,
+                deadlines,
             },
-            models: specs(
+            models: models(
                 own_or(&planned.models, &self.models),
                 own_or(&planned.quants, &self.quants),
-            )
-            .with_context(|| format!("the models of {:?}", planned.name()))?,
+            )?,
             threads: distinct(own_or(&planned.threads, &self.threads).iter().map(|n| n.0)),
             kernels: planned.kernels.clone(),
             peer,
@@ -243,17 +250,15 @@ fn own_or<'a, T>(own: &'a [T], shared: &'a [T]) -> &'a [T] {
     if own.is_empty() { shared } else { own }
 }
 
-fn specs(models: &[String], quants: &[String]) -> Result<Vec<ModelSpec>> {
-    let names =
-        models.iter().map(|name| Some(name.as_str())).chain(models.is_empty().then_some(None));
-    let mut specs = Vec::new();
-    for spec in names.map(ModelSpec::parse) {
-        match spec? {
-            spec if spec.quant().is_some() || quants.is_empty() => specs.push(spec),
-            spec => specs.extend(quants.iter().map(|quant| spec.with_quant(quant))),
+fn models(names: &[String], quants: &[String]) -> Result<Vec<Named>> {
+    let names = names.iter().map(String::as_str).chain(names.is_empty().then_some(BUILTIN_NAME));
+    let mut models = Vec::new();
+    for model in names.map(Named::parse) {
+        match model.quant.is_some() || quants.is_empty() {
+            true => models.push(model),
+            false => models.extend(quants.iter().map(|quant| model.with_quant(quant))),
         }
+        ensure!(models.len() <= MOST_CELLS, "the sweep has too many cells; shorten its lists");
     }
-    let mut seen = HashSet::new();
-    specs.retain(|spec| seen.insert((spec.name(), spec.quant().map(str::to_owned))));
-    Ok(specs)
+    Ok(distinct(models))
 }

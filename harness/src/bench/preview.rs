@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::cell::memory_needed;
-use super::{Sweep, Target, draft_title, subject_of, subjects};
+use super::{Sweep, Target};
 use crate::board::binary;
 use crate::console;
 use crate::report::table::Table;
@@ -12,9 +12,10 @@ use crate::sensors::linux::Linux;
 /// The system keeps about this much of a small board's memory.
 const RESERVED_BYTES: usize = 96 << 20;
 
-pub fn describe(sweep: &Sweep) -> Result<String> {
+/// Also says whether every cell has its models.
+pub fn describe(sweep: &Sweep) -> Result<(String, bool)> {
     let tasks = sweep.tasks()?;
-    let subjects = subjects(&tasks)?;
+    let subjects = sweep.subjects(&tasks)?;
     let header = [
         "board", "model", "quant", "threads", "phase", "tokens", "depth", "at once", "cache",
         "draft", "needs", "fits",
@@ -27,27 +28,29 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
             None
         });
         for task in tasks {
-            let subject = task.subject(&subjects);
-            let needed = memory_needed(
-                &subject.located.model,
-                task.draft_model().map(|spec| &subject_of(spec, &subjects).located.model),
-                task.kv_type,
-                task.work.guessing.map_or(task.work.depth, |(_, text)| text.rough_tokens())
-                    + task.work.tokens,
-                task.work.concurrency.unwrap_or(1),
-            );
-            let fits = match memory {
-                None => "unknown".into(),
-                Some(memory) if needed + RESERVED_BYTES <= memory => "yes".into(),
-                Some(memory) => {
+            let needed = task.subjects(&subjects).map(|(subject, draft)| {
+                memory_needed(
+                    &subject.located.model,
+                    draft.map(|draft| &draft.located.model),
+                    task.kv_type,
+                    task.work.drafting.map_or(task.work.depth, |it| it.text.rough_tokens())
+                        + task.work.tokens,
+                    task.work.concurrency.unwrap_or(1),
+                )
+            });
+            let fits = match (&needed, memory) {
+                (Err(cause), _) => format!("cannot run: {cause:#}"),
+                (_, None) => "unknown".into(),
+                (Ok(needed), Some(memory)) if needed + RESERVED_BYTES <= memory => "yes".into(),
+                (_, Some(memory)) => {
                     too_large += 1;
                     format!("no, not in {}: bound by I/O", console::size(memory))
                 }
             };
             table.push([
                 target.board.name.clone(),
-                subject.located.name.clone(),
-                subject.quant.clone(),
+                task.model.name.clone(),
+                task.quant(&subjects),
                 task.threads.map_or("all".into(), |threads| threads.to_string()),
                 task.work.phase.to_string(),
                 task.work.tokens.to_string(),
@@ -59,21 +62,20 @@ pub fn describe(sweep: &Sweep) -> Result<String> {
                     String::new()
                 },
                 task.work
-                    .guessing
-                    .map(|(draft, text)| {
-                        format!("{}: {}", draft_title(draft, &subjects), text.name)
-                    })
+                    .drafting
+                    .map(|it| format!("{}: {}", it.title(&subjects), it.text.name))
                     .unwrap_or_default(),
-                console::size(needed),
+                needed.map(console::size).unwrap_or_default(),
                 fits,
             ]);
         }
     }
-    Ok(format!(
+    let listing = format!(
         "{}\n\n{} cells, of which {too_large} will not fit in memory.",
         table.without_empty_columns().to_terminal(),
         tasks.len()
-    ))
+    );
+    Ok((listing, subjects.failures().is_empty()))
 }
 
 /// A board whose memory the plan states is not contacted.

@@ -22,7 +22,10 @@ pub enum Phase {
 
 impl std::fmt::Display for Phase {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        f.pad(match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        })
     }
 }
 
@@ -124,13 +127,16 @@ pub struct Origin {
     pub kl_mean_error: Option<f64>,
     /// A hash of the board's name, the model's contents and every setting.
     pub cell_id: Option<String>,
+    /// One that did some of llama.cpp's work, or may have.
+    pub gpu: Option<String>,
 }
 
 impl Row {
     pub fn with_outcome(self, outcome: anyhow::Result<Measurement>) -> Self {
         match outcome {
             Ok(found) => {
-                Self { status: OK.into(), figures: Figures::of(found, self.phase), ..self }
+                let origin = Origin { gpu: found.gpu.clone(), ..self.origin };
+                Self { status: OK.into(), figures: Figures::of(found, self.phase), origin, ..self }
             }
             Err(cause) => Self { status: format!("{cause:#}"), ..self },
         }

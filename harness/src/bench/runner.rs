@@ -1,5 +1,7 @@
 //! Runs one board's cells. Whatever goes wrong there becomes a row.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, anyhow};
 use tokscope_engine::measure::Ceilings;
 
@@ -8,8 +10,8 @@ use super::figures::Figures;
 use super::results::{OURS, Origin, PEER, Row, Variant};
 use super::speculation::Guessing;
 use super::store::Store;
-use super::subject::Subject;
-use super::{Task, Work, contest, draft_title, limit, peer, subject_of};
+use super::subject::{Subject, Subjects};
+use super::{Task, Work, contest, limit, peer};
 use crate::board::Link;
 use crate::board::machine::Machine;
 use crate::models::draft::LOOKUP;
@@ -18,7 +20,7 @@ use crate::{console, models};
 
 pub(super) struct Runner<'a> {
     pub store: &'a Store,
-    pub subjects: &'a [Subject],
+    pub subjects: &'a Subjects<'a>,
     pub method: Method,
     pub total: usize,
 }
@@ -40,29 +42,28 @@ impl Runner<'_> {
                 ));
             }
         }
-        for tasks in tasks.chunk_by(|a, b| a.spec == b.spec) {
-            let (subject, mut delivered) = (tasks[0].subject(self.subjects), None);
+        let mut probed = HashSet::new();
+        for tasks in tasks.chunk_by(|a, b| a.model == b.model) {
+            let mut delivered = None;
             for task in tasks {
                 let id = task.id(self.subjects, self.method);
                 if self.store.has(&id) {
                     continue;
                 }
-                let row = self.blank_row(
-                    task,
-                    subject,
-                    &id,
-                    connection.as_ref().ok().map(|(_, machine)| machine),
-                );
-                let ready = connection.as_ref().and_then(|(link, _)| {
-                    delivered
-                        .get_or_insert_with(|| deliver(link, task, subject))
-                        .as_ref()
-                        .map(|()| link)
+                let row =
+                    self.blank_row(task, &id, connection.as_ref().ok().map(|(_, machine)| machine));
+                let ready = task.subjects(self.subjects).and_then(|(subject, draft)| {
+                    let (link, _) = connection.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
+                    link.check()?;
+                    let delivered = delivered.get_or_insert_with(|| deliver(link, task, subject));
+                    delivered.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
+                    Ok((link, subject, draft))
                 });
-                let rows = match ready {
-                    Ok(link) => self.measure(link, task, subject, row)?,
-                    Err(cause) => vec![row.with_outcome(Err(anyhow!("{cause:#}")))],
-                };
+                let rows = ready
+                    .and_then(|(link, subject, draft)| {
+                        self.measure(link, task, subject, draft, row.clone(), &mut probed)
+                    })
+                    .unwrap_or_else(|cause| vec![row.with_outcome(Err(cause))]);
                 let done = self.store.put(&id, &rows)?;
                 rows.iter().for_each(|row| console::note(row.progress(done, self.total)));
             }
@@ -70,21 +71,18 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn blank_row(
-        &self,
-        task: &Task<'_>,
-        subject: &Subject,
-        id: &str,
-        machine: Option<&Machine>,
-    ) -> Row {
-        let (kl_mean, kl_mean_error) = subject.divergences.get(&task.kv_type).copied().unzip();
-        let Work { phase, tokens, depth, concurrency, guessing } = task.work;
+    fn blank_row(&self, task: &Task<'_>, id: &str, machine: Option<&Machine>) -> Row {
+        let subject = self.subjects.get(task.model).ok();
+        let model = subject.map(|subject| &subject.located.model);
+        let (kl_mean, kl_mean_error) =
+            subject.and_then(|it| it.divergences.get(&task.kv_type)).copied().unzip();
+        let Work { phase, tokens, depth, concurrency, drafting } = task.work;
         let kernels = task.target.kernels.as_ref().or(machine.map(|machine| &machine.kernels));
         Row {
             engine: OURS.into(),
             board: task.target.board.name.clone(),
-            model: subject.located.name.clone(),
-            quant: subject.quant.clone(),
+            model: task.model.name.clone(),
+            quant: task.quant(self.subjects),
             kernels: kernels.map(|name| name.to_lowercase()).unwrap_or_default(),
             exact: self.method.exact,
             threads: task.threads.or(machine.map(|machine| machine.cores)).unwrap_or(0),
@@ -94,8 +92,8 @@ impl Runner<'_> {
             concurrency,
             variant: Variant {
                 kv_type: Some(task.kv_type.to_string()),
-                draft: guessing.map(|(draft, _)| draft_title(draft, self.subjects)),
-                text: guessing.map(|(_, text)| text.name.clone()),
+                draft: drafting.map(|it| it.title(self.subjects)),
+                text: drafting.map(|it| it.text.name.clone()),
             },
             status: String::new(),
             figures: Figures::default(),
@@ -105,14 +103,13 @@ impl Runner<'_> {
                 emulated: machine.map_or(task.target.emulated, |machine| machine.emulated),
                 commit: machine.and_then(|machine| machine.commit.clone()),
                 binary_hash: machine.map(|machine| machine.binary_hash.clone()),
-                model_hash: Some(subject.hash.clone()),
-                parameters: Some(models::parameters(&subject.located.model)),
-                kv_bytes_per_token: Some(
-                    subject.located.model.config().kv_bytes_per_token(task.kv_type),
-                ),
+                model_hash: subject.map(|subject| subject.hash.clone()),
+                parameters: model.map(models::parameters),
+                kv_bytes_per_token: model.map(|it| it.config().kv_bytes_per_token(task.kv_type)),
                 kl_mean,
                 kl_mean_error,
                 cell_id: Some(id.into()),
+                gpu: None,
             },
         }
     }
@@ -123,7 +120,9 @@ impl Runner<'_> {
         link: &Link<'_>,
         task: &Task<'_>,
         subject: &Subject,
+        draft: Option<&Subject>,
         row: Row,
+        probed: &mut HashSet<usize>,
     ) -> Result<Vec<Row>> {
         let (located, is_remote) = (&subject.located, task.target.board.ssh.is_some());
         let path_of = |it: &Subject| {
@@ -133,18 +132,18 @@ impl Runner<'_> {
                 it.located.argument().into()
             })
         };
-        let draft = match task.draft_model().map(|spec| subject_of(spec, self.subjects)) {
+        let draft = match draft {
             None => LOOKUP.into(),
-            Some(draft) => match deliver(link, task, draft) {
-                Ok(()) => path_of(draft)?.to_string_lossy().into_owned(),
-                Err(cause) => return Ok(vec![row.with_outcome(Err(cause))]),
-            },
+            Some(draft) => {
+                deliver(link, task, draft)?;
+                path_of(draft)?.to_string_lossy().into_owned()
+            }
         };
         let Row { threads, phase, tokens, depth, concurrency, .. } = row;
         let cell = Cell {
             model: path_of(subject)?,
             kv_type: task.kv_type,
-            guessing: task.work.guessing.map(|(_, text)| Guessing { draft, text: text.clone() }),
+            guessing: task.work.drafting.map(|it| Guessing { draft, text: it.text.clone() }),
             kernels: row.kernels.clone(),
             threads,
             phase,
@@ -154,12 +153,16 @@ impl Runner<'_> {
             method: self.method,
             check: true,
         };
-        let peer =
-            task.target.peer.as_ref().filter(|_| row.is_plain() && peer::has_cache(task.kv_type));
-        let ceilings = row.is_plain().then(|| self.ceilings(link, &row)).flatten();
+        let peer = task.target.peer.as_ref().filter(|_| row.is_plain());
+        let peer_lacks = if !peer::has_cache(task.kv_type, row.exact) {
+            Some(format!("the peer has no {} cache", task.kv_type))
+        } else {
+            located.model.folder().map(|_| "the peer reads only GGUF; add -q F16 to compare".into())
+        };
+        let ceilings = row.is_plain().then(|| self.ceilings(link, &row, probed)).flatten();
         let limit = ceilings.map(|ceilings| limit::of(&located.model, &cell, &ceilings));
         let drops = link.drops.get();
-        let mut rows = match peer.filter(|_| located.model.folder().is_none()) {
+        let mut rows = match peer.filter(|_| peer_lacks.is_none()) {
             Some(peer) => {
                 let file = if is_remote { cell.model.clone() } else { located.path_on_disk()? };
                 let contest = contest::run(link, &cell, peer, &file);
@@ -174,8 +177,8 @@ impl Runner<'_> {
             }
             None => vec![row.with_outcome(link.ask(&Request::Measure(cell)))],
         };
+        rows[0].figures.warnings.extend(peer.and(peer_lacks));
         let remarks = [
-            (peer.is_some() && rows.len() == 1, "the peer reads only GGUF; add -q F16 to compare"),
             (
                 link.drops.get() > drops && rows[0].is_ok(),
                 "the connection dropped, and the cell was run again",
@@ -192,9 +195,17 @@ impl Runner<'_> {
         Ok(rows)
     }
 
-    /// A failure here is left for the cell to report.
-    fn ceilings(&self, link: &Link<'_>, row: &Row) -> Option<Ceilings> {
-        let measure = || link.ask(&Request::Ceilings { threads: row.threads }).ok();
+    /// A failure is left for the cell to report. Each thread count is `probed` only once.
+    fn ceilings(
+        &self,
+        link: &Link<'_>,
+        row: &Row,
+        probed: &mut HashSet<usize>,
+    ) -> Option<Ceilings> {
+        let measure = || {
+            probed.insert(row.threads).then_some(())?;
+            link.ask(&Request::Ceilings { threads: row.threads }).ok()
+        };
         (!row.origin.emulated).then(|| self.store.ceilings(&row.board, row.threads, measure))?
     }
 }

@@ -2,20 +2,20 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
-use super::Sweep;
 use super::api::Api;
 use super::figures::Figures;
 use super::load::Loader;
 use super::results::{OURS, Origin, PEER, Phase, Results, Row};
 use super::store::Store;
+use super::{Sweep, ids};
 use crate::{console, serve};
 
 /// One model on one server.
 struct Served {
-    loader: Loader,
+    loader: Result<Loader>,
     /// All but the load.
     row: Row,
 }
@@ -24,15 +24,17 @@ struct Served {
 pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> Result<Results> {
     let (store, mut all) = (Store::open(folder)?, Vec::new());
     let key = std::env::var(serve::KEY_VARIABLE).ok().filter(|key| !key.is_empty());
-    for url in urls {
-        let api = Api::new(url, key.clone(), sweep.method.time_limit())?;
-        all.extend(contact(&api, names).with_context(|| url.clone())?);
+    let apis = urls.iter().map(|url| Api::new(url, key.clone(), sweep.method.time_limit()));
+    for (api, url) in apis.collect::<Result<Vec<_>>>()?.into_iter().zip(urls) {
+        all.extend(contact(api, names, url));
+    }
+    // With nothing that answers, there is no job to do.
+    if let (Err(cause), true) = (&all[0].loader, all.iter().all(|served| served.loader.is_err())) {
+        bail!("{cause:#}");
     }
     let id = |index: usize| {
-        let (Row { board, model, quant, .. }, load) =
-            (&all[index / sweep.loads.len()].row, sweep.loads[index % sweep.loads.len()]);
-        let text = format!("{board} {model} {quant} {load:?} {index}");
-        format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+        let count = sweep.loads.len();
+        ids::of_load(&all[index / count].row, sweep.loads[index % count], index)
     };
     let ids: Vec<_> = (0..all.len() * sweep.loads.len()).map(id).collect();
     // What a URL serves may have changed, so no earlier row is kept.
@@ -47,7 +49,10 @@ pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> R
                 origin: Origin { cell_id: Some(id.clone()), ..Origin::default() },
                 ..row.clone()
             };
-            let row = row.with_outcome(loader.measure(load, sweep.method, false));
+            let row = row.with_outcome(match loader {
+                Ok(loader) => loader.measure(load, sweep.method, false),
+                Err(cause) => Err(anyhow!("{cause:#}")),
+            });
             let done = store.put(id, std::slice::from_ref(&row))?;
             console::note(row.progress(done, ids.len()));
         }
@@ -55,25 +60,20 @@ pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> R
     store.finish()
 }
 
-fn contact(api: &Api, names: &[String]) -> Result<Vec<Served>> {
-    let listed = if names.is_empty() { api.models()? } else { api.models().unwrap_or_default() };
-    let first = listed.first().unwrap_or(&Value::Null);
-    let names = match (names, first["id"].as_str()) {
-        ([], id) => &[id.context("the server lists no model; name one with -m")?.to_owned()],
-        _ => names,
-    };
+fn contact(mut api: Api, names: &[String], url: &str) -> Vec<Served> {
+    api.restart_clock();
+    let listed = api.models();
+    let first = listed.as_ref().ok().and_then(|models| models.first()).unwrap_or(&Value::Null);
     let engine = match first["owned_by"].as_str() {
         Some(OURS) => OURS,
         Some("llamacpp") => PEER,
         _ => "other",
     };
-    let served = |name: &String| {
-        let mut loader = Loader::new(api.clone(), name, None);
-        loader.adapt()?;
+    let served = |name: &str, loader: Result<Loader>| {
         let (model, quant) = name.rsplit_once(':').filter(|_| engine == OURS).unwrap_or((name, ""));
         let row = Row {
             engine: engine.into(),
-            board: loader.api.name(),
+            board: loader.as_ref().map_or(&api, |loader| &loader.api).name(),
             model: model.into(),
             quant: quant.into(),
             kernels: String::new(),
@@ -88,7 +88,20 @@ fn contact(api: &Api, names: &[String]) -> Result<Vec<Served>> {
             figures: Figures::default(),
             origin: Origin::default(),
         };
-        Ok(Served { loader, row })
+        Served { loader: loader.with_context(|| url.to_owned()), row }
     };
-    names.iter().map(served).collect()
+    let names = match (names, first["id"].as_str(), &listed) {
+        ([], Some(id), _) => &[id.to_owned()],
+        ([], None, Err(cause)) => return vec![served("", Err(anyhow!("{cause:#}")))],
+        ([], None, Ok(_)) => {
+            return vec![served("", Err(anyhow!("the server lists no model; name one with -m")))];
+        }
+        _ => names,
+    };
+    let adapted = |name: &String| {
+        let mut loader = Loader::new(api.clone(), name, None);
+        loader.api.restart_clock();
+        served(name, loader.adapt().map(|()| loader))
+    };
+    names.iter().map(adapted).collect()
 }

@@ -33,7 +33,7 @@ Australia when it is winter in Europe.";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Text {
     pub name: String,
-    message: String,
+    pub message: String,
 }
 
 impl Text {

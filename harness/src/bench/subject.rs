@@ -1,11 +1,13 @@
 //! A model of a sweep, with all that its rows say about it.
 
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
+use indexmap::IndexMap;
 use tokscope_engine::internal::Memo;
-use tokscope_engine::{Engine, EngineOptions, KvType, default_cache_dir};
+use tokscope_engine::{Engine, EngineOptions, KvType, Quant, default_cache_dir};
 
 use crate::board::files::Parcel;
 use crate::models::{self, Located, ModelSpec};
@@ -14,8 +16,85 @@ use crate::{console, eval, storage};
 /// Tokens in a window of the sample text, as `eval` has by default.
 const KL_CONTEXT: usize = 512;
 
+/// A model as the sweep names it. There may be no such model.
+#[derive(Clone)]
+pub struct Named {
+    pub name: String,
+    pub quant: Option<String>,
+    spec: Result<ModelSpec, String>,
+}
+
+impl Named {
+    pub fn parse(text: &str) -> Self {
+        match ModelSpec::parse(Some(text)) {
+            Ok(spec) => {
+                Self { name: spec.name(), quant: spec.quant().map(Into::into), spec: Ok(spec) }
+            }
+            Err(cause) => {
+                let parts =
+                    text.rsplit_once(':').filter(|(_, quant)| quant.parse::<Quant>().is_ok());
+                let (name, quant) = parts.map_or((text, None), |(name, quant)| (name, Some(quant)));
+                Self {
+                    name: name.into(),
+                    quant: quant.map(str::to_ascii_uppercase),
+                    spec: Err(format!("{cause:#}")),
+                }
+            }
+        }
+    }
+
+    pub fn with_quant(&self, quant: &str) -> Self {
+        let spec = self.spec.clone().map(|spec| spec.with_quant(quant));
+        Self { name: self.name.clone(), quant: Some(quant.to_ascii_uppercase()), spec }
+    }
+}
+
+impl PartialEq for Named {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.quant) == (&other.name, &other.quant)
+    }
+}
+
+impl Eq for Named {}
+
+impl Hash for Named {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.name, &self.quant).hash(state);
+    }
+}
+
+/// Each model of a sweep, or why it cannot be had.
+pub struct Subjects<'a>(IndexMap<&'a Named, Result<Subject, String>>);
+
+impl<'a> Subjects<'a> {
+    /// Downloads and quantizes as needed.
+    pub fn locate(models: impl Iterator<Item = &'a Named>) -> Self {
+        let locate = |model: &Named| {
+            Subject::locate(model.spec.as_ref()?).map_err(|cause| format!("{cause:#}"))
+        };
+        Self(crate::distinct(models).into_iter().map(|model| (model, locate(model))).collect())
+    }
+
+    pub fn get(&self, model: &Named) -> Result<&Subject> {
+        self.0[model].as_ref().map_err(|reason| anyhow!("{reason}"))
+    }
+
+    pub fn has_failed(&self, model: &Named) -> bool {
+        self.0.get(model).is_some_and(Result::is_err)
+    }
+
+    pub fn failures(&self) -> Vec<&String> {
+        crate::distinct(self.0.values().filter_map(|found| found.as_ref().err()))
+    }
+
+    pub fn measure_divergences(&mut self, model: &Named, kv_types: &[KvType]) {
+        if let Ok(subject) = &mut self.0[model] {
+            subject.measure_divergences(kv_types);
+        }
+    }
+}
+
 pub struct Subject {
-    pub spec: ModelSpec,
     pub located: Located,
     pub quant: String,
     pub hash: String,
@@ -27,10 +106,9 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn locate(spec: &ModelSpec) -> Result<Self> {
+    fn locate(spec: &ModelSpec) -> Result<Self> {
         let located = spec.locate()?;
         Ok(Self {
-            spec: spec.clone(),
             quant: spec.quant().map_or_else(|| located.model.quant_label(), str::to_owned),
             hash: located.model.content_id(Some(&default_cache_dir())),
             source_id: models::source_id(&located.model),
@@ -46,7 +124,7 @@ impl Subject {
     }
 
     /// From the model that it was quantized from. It stays unknown without one, or without a tokenizer.
-    pub fn measure_divergences(&mut self, kv_types: &[KvType]) {
+    fn measure_divergences(&mut self, kv_types: &[KvType]) {
         let is_unquantized =
             self.located.model.tensors().all(|tensor| tensor.dtype().block_len() == 1);
         for &kv_type in kv_types {

@@ -13,6 +13,8 @@ pub struct Binary {
     pub hash: String,
     /// As `uname -s` and `uname -m` put them.
     system: [&'static str; 2],
+    /// It is known to need the system's 64-bit libraries.
+    is_dynamic: bool,
 }
 
 impl Binary {
@@ -23,7 +25,8 @@ impl Binary {
             "linux" => ["Linux", std::env::consts::ARCH],
             other => [other, std::env::consts::ARCH],
         };
-        Ok(Self { hash: storage::hash_file(&path)?, path, system })
+        let is_dynamic = !cfg!(target_feature = "crt-static");
+        Ok(Self { hash: storage::hash_file(&path)?, path, system, is_dynamic })
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -40,7 +43,7 @@ impl Binary {
                 name()
             ),
         };
-        Ok(Self { path: path.into(), hash, system: ["Linux", cpu] })
+        Ok(Self { path: path.into(), hash, system: ["Linux", cpu], is_dynamic: false })
     }
 
     /// In order of preference: those given, this program, and what `cargo build-pi` left near it.
@@ -54,17 +57,23 @@ impl Binary {
     }
 }
 
-pub fn refuse_32_bit([_, cpu, bits]: &[String; 3]) -> Result<()> {
-    let is_narrow = cpu.starts_with("armv") || cpu.ends_with("86") || bits == "32";
+/// Only the kernel counts: a 64-bit one runs a static binary among 32-bit programs.
+pub fn refuse_32_bit([_, cpu, _]: &[String; 3]) -> Result<()> {
     ensure!(
-        !is_narrow,
-        "the board runs a 32-bit system ({cpu}), but tokscope needs a 64-bit one; install the 64-bit OS"
+        !cpu.starts_with("armv") && !cpu.ends_with("86"),
+        "the board runs a 32-bit system ({cpu}), but tokscope needs a 64-bit kernel; install the \
+         64-bit OS or, on a Pi 3, 4 or Zero 2W, put arm_64bit=1 in config.txt and reboot"
     );
     Ok(())
 }
 
-pub fn choose<'a>(candidates: &'a [Binary], [system, cpu, _]: &[String; 3]) -> Result<&'a Binary> {
-    candidates.iter().find(|binary| binary.system == [system, cpu]).with_context(|| {
+pub fn choose<'a>(
+    candidates: &'a [Binary],
+    [system, cpu, bits]: &[String; 3],
+) -> Result<&'a Binary> {
+    let runs =
+        |binary: &&Binary| binary.system == [system, cpu] && !(binary.is_dynamic && bits == "32");
+    candidates.iter().find(runs).with_context(|| {
         format!(
             "there is no binary for this {cpu} {system} board; make one (for a Raspberry Pi, `cargo build-pi` in tokscope's source) and name it with --board-binary"
         )

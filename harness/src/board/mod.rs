@@ -2,6 +2,7 @@
 
 pub mod binary;
 pub mod comparison;
+mod deadline;
 pub mod files;
 pub mod machine;
 pub mod ssh;
@@ -16,10 +17,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 
+use crate::bench::cell::Method;
 use crate::console;
 use crate::worker::process::{self, Running};
 use crate::worker::{Order, PROTOCOL, REPLY, Request};
 use binary::Binary;
+pub use deadline::{Deadlines, timed_out};
 use files::{Item, Parcel};
 use machine::Machine;
 use ssh::{Lost, Ssh};
@@ -40,6 +43,7 @@ pub struct Board {
     pub launcher: Vec<String>,
     /// How long a board that dropped off has to come back.
     pub patience: Duration,
+    pub deadlines: Deadlines,
 }
 
 impl Board {
@@ -47,9 +51,10 @@ impl Board {
 
     /// `host` is [`LOCAL`], or what `ssh` takes.
     pub fn at(host: &str, binaries: Vec<Binary>) -> Result<Self> {
-        let ssh = (host != LOCAL).then(|| Ssh::new(host, &[], None)).transpose()?;
+        let deadlines = Deadlines(Method::default().time_limit());
+        let ssh = (host != LOCAL).then(|| Ssh::new(host, &[], None, deadlines)).transpose()?;
         let patience = Duration::from_secs(Self::PATIENCE_SECONDS);
-        Ok(Self { name: host.into(), ssh, binaries, launcher: Vec::new(), patience })
+        Ok(Self { name: host.into(), ssh, binaries, launcher: Vec::new(), patience, deadlines })
     }
 
     /// Makes sure that the board has the right binary, and that it runs.
@@ -124,6 +129,11 @@ impl Link<'_> {
         format!("./tokscope-{}", self.binary.hash)
     }
 
+    /// Fails if the board was given up.
+    pub fn check(&self) -> Result<()> {
+        self.gone.get().map_or(Ok(()), |reason| Err(anyhow!("{reason}")))
+    }
+
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         self.persist(|| self.answer(self.start(request)?, request))
     }
@@ -157,12 +167,11 @@ impl Link<'_> {
     }
 
     fn answer<T: DeserializeOwned>(&self, running: Running, request: &Request) -> Result<T> {
-        // The worker keeps its own time. This is for one that cannot, and allows for waiting in line.
-        let limit = 2 * request.time_limit() + Duration::from_secs(60);
+        let limit = self.board.deadlines.of(request);
         let finished = if self.board.ssh.is_some() {
             Ssh::finish(running, limit)
         } else {
-            running.finish(limit)
+            deadline::finish(running, limit)
         }?;
         if finished.signal() == Some(9) && !matches!(request, Request::Describe) {
             let kills = self.ask::<Machine>(&Request::Describe)?.out_of_memory_kills;
@@ -179,9 +188,7 @@ impl Link<'_> {
     /// Does `work` again after a lost connection, if the board comes back in time.
     fn persist<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         for attempt in 1.. {
-            if let Some(reason) = self.gone.get() {
-                bail!("{reason}");
-            }
+            self.check()?;
             let (cause, ssh) = match (work(), &self.board.ssh) {
                 (Err(cause), Some(ssh)) if cause.is::<Lost>() && attempt < ATTEMPTS => (cause, ssh),
                 (outcome, _) => return outcome,
@@ -236,8 +243,7 @@ impl Link<'_> {
                     (File::open(source)?, Request::Receive { item: item.clone(), offset });
                 file.seek(SeekFrom::Start(offset))?;
                 let mut running = self.start(&request)?;
-                // If the pipe breaks, the exit status says why.
-                let _ = running.input.take().map(|mut input| std::io::copy(&mut file, &mut input));
+                self.board.deadlines.feed(&mut running, file)?;
                 sound &= self.answer::<bool>(running, &request)?;
             }
             Ok(sound)

@@ -1,11 +1,12 @@
 //! Shell scripts on a board, through the system's OpenSSH.
 
-use std::io::Read;
+use std::fs::File;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::deadline::{self, Deadlines};
 use crate::worker::REPLY;
 use crate::worker::process::{self, Finished, Running};
 
@@ -19,7 +20,6 @@ const OPTIONS: [&str; 6] = [
     "ClearAllForwardings=yes",
     "RemoteCommand=none",
 ];
-const SHORT_SCRIPT: Duration = Duration::from_secs(120);
 
 /// The connection failed, rather than the job.
 #[derive(Debug)]
@@ -38,10 +38,16 @@ pub struct Ssh {
     host: String,
     options: Vec<String>,
     folder: String,
+    deadlines: Deadlines,
 }
 
 impl Ssh {
-    pub fn new(host: &str, options: &[String], folder: Option<&str>) -> Result<Self> {
+    pub fn new(
+        host: &str,
+        options: &[String],
+        folder: Option<&str>,
+        deadlines: Deadlines,
+    ) -> Result<Self> {
         let is_odd = |c: char| c.is_whitespace() || c.is_control();
         ensure!(
             !host.is_empty() && !host.starts_with('-') && !host.contains(is_odd),
@@ -52,7 +58,7 @@ impl Ssh {
             "~" => ".".into(),
             relative => format!("./{}", relative.strip_prefix("~/").unwrap_or(relative)),
         };
-        Ok(Self { host: host.into(), options: options.into(), folder })
+        Ok(Self { host: host.into(), options: options.into(), folder, deadlines })
     }
 
     pub fn host(&self) -> &str {
@@ -76,7 +82,7 @@ impl Ssh {
     }
 
     pub fn finish(running: Running, limit: Duration) -> Result<Finished> {
-        let finished = running.finish(limit)?;
+        let finished = deadline::finish(running, limit)?;
         match (finished.status.code(), finished.last_words()) {
             (Some(255) | None, "") => bail!(Lost("it dropped".into())),
             (Some(255) | None, words) => bail!(Lost(words.into())),
@@ -84,8 +90,8 @@ impl Ssh {
         }
     }
 
-    fn reply(running: Running) -> Result<String> {
-        let finished = Self::finish(running, SHORT_SCRIPT)?;
+    fn reply(&self, running: Running) -> Result<String> {
+        let finished = Self::finish(running, self.deadlines.question())?;
         ensure!(
             finished.status.success(),
             "a command failed on the board: {}",
@@ -94,18 +100,20 @@ impl Ssh {
         Ok(finished.output.rsplit_once(REPLY).unwrap_or_default().1.trim().into())
     }
 
-    /// The system's name, the CPU's, and the width of its programs. It changes nothing.
+    /// The system's name, the kernel's CPU, and the width of its programs. It changes nothing.
     pub fn system(&self) -> Result<[String; 3]> {
         let script = format!(r#"echo "{REPLY}$(uname -s) $(uname -m) $(getconf LONG_BIT)""#);
-        let reply = Self::reply(self.start(&script, &[])?)?;
+        let reply = self.reply(self.start(&script, &[])?)?;
         let mut words = reply.split_whitespace();
-        Ok(std::array::from_fn(|_| words.next().unwrap_or_default().into()))
+        let [system, cpu, bits] = std::array::from_fn(|_| words.next().unwrap_or_default());
+        // Only a 64-bit kernel calls itself so, when it is asked to pass for a 32-bit one.
+        let cpu = if cpu == "armv8l" { "aarch64" } else { cpu };
+        Ok([system, cpu, bits].map(str::to_owned))
     }
 
     pub fn memory_bytes(&self) -> Result<Option<usize>> {
-        let reply = Self::reply(
-            self.start(&format!(r#"echo "{REPLY}$(grep MemTotal /proc/meminfo)""#), &[])?,
-        )?;
+        let reply = self
+            .reply(self.start(&format!(r#"echo "{REPLY}$(grep MemTotal /proc/meminfo)""#), &[])?)?;
         Ok(reply
             .split_whitespace()
             .find_map(|word| word.parse::<usize>().ok())
@@ -114,7 +122,7 @@ impl Ssh {
 
     pub fn require_space(&self, bytes: u64) -> Result<()> {
         let reply =
-            Self::reply(self.start_in_folder(&format!(r#"echo "{REPLY}$(df -Pk .)""#), &[])?)?;
+            self.reply(self.start_in_folder(&format!(r#"echo "{REPLY}$(df -Pk .)""#), &[])?)?;
         let size = |bytes| crate::console::size(bytes as usize);
         match free_bytes(&reply) {
             Some(free) if free < bytes => bail!(
@@ -128,12 +136,11 @@ impl Ssh {
     }
 
     /// Copies a program without the help of a worker. A cut copy leaves nothing.
-    pub fn install(&self, mut program: impl Read, bytes: u64, name: &str) -> Result<()> {
+    pub fn install(&self, program: File, bytes: u64, name: &str) -> Result<()> {
         let script = r#"part="$1.$$"; cat > "$part" && [ $(wc -c < "$part") -eq "$2" ] && chmod +x "$part" && mv -f "$part" "$1" || { rm -f "$part"; exit 1; }"#;
         let mut running = self.start_in_folder(script, &[name.into(), bytes.to_string()])?;
-        // If the pipe breaks, the exit status says why.
-        let _ = running.input.take().map(|mut input| std::io::copy(&mut program, &mut input));
-        Self::reply(running).map(drop)
+        self.deadlines.feed(&mut running, program)?;
+        self.reply(running).map(drop)
     }
 }
 

@@ -172,7 +172,10 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         Some(folder) if !arguments.dry_run => {
             conclude(&sweep.run(folder, arguments.fresh)?, folder)
         }
-        _ => console::print_line(preview::describe(&sweep)?).map(|()| Outcome::Passed),
+        _ => {
+            let (listing, is_complete) = preview::describe(&sweep)?;
+            console::print_line(listing).map(|()| Outcome::passed_if(is_complete))
+        }
     }
 }
 

@@ -12,14 +12,26 @@ const BAR_HEIGHT: i32 = 24;
 const PANEL_HEIGHT: u32 = 320;
 const TITLE_HEIGHT: u32 = 42;
 const GRID: RGBColor = RGBColor(228, 228, 228);
-/// A taller picture would take more memory than it is worth; the SVG has no limit.
-const TALLEST_PNG: u32 = 30_000;
+const NOTE_HEIGHT: u32 = 22;
+// A chart with more cannot be read.
+const MOST_BARS: usize = 120;
+const MOST_BARS_IN_GROUP: usize = 30;
+const MOST_PANELS: usize = 16;
+const MOST_SERIES: usize = 16;
+const MOST_POINTS: usize = 64;
 
-pub enum Chart {
+pub struct Chart {
+    title: String,
+    /// What there was no room for.
+    note: Option<String>,
+    body: Body,
+}
+
+enum Body {
     /// Horizontal bars from zero, in titled groups.
-    Bars { title: String, unit: &'static str, groups: Vec<(String, Vec<Bar>)> },
+    Bars { unit: &'static str, groups: Vec<(String, Vec<Bar>)> },
     /// One above the other, each with its own axes.
-    Panels { title: String, x_unit: &'static str, y_unit: &'static str, panels: Vec<Panel> },
+    Panels { x_unit: &'static str, y_unit: &'static str, panels: Vec<Panel> },
 }
 
 pub struct Bar {
@@ -43,6 +55,7 @@ pub struct Series {
     pub points: Vec<Point>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Point {
     pub x: f64,
     pub x_error: f64,
@@ -51,43 +64,92 @@ pub struct Point {
 }
 
 impl Chart {
+    pub fn bars(title: String, unit: &'static str, mut groups: Vec<(String, Vec<Bar>)>) -> Self {
+        let count = |groups: &[(_, Vec<Bar>)]| groups.iter().map(|(_, bars)| bars.len()).sum();
+        let (total, mut so_far): (usize, _) = (count(&groups), 0);
+        if total > MOST_BARS {
+            groups.retain_mut(|(_, bars)| {
+                bars.truncate(MOST_BARS_IN_GROUP);
+                so_far += bars.len();
+                so_far <= MOST_BARS
+            });
+        }
+        let note = note(&[(count(&groups), total, "bars")]);
+        Self { title, note, body: Body::Bars { unit, groups } }
+    }
+
+    pub fn panels(
+        title: String,
+        x_unit: &'static str,
+        y_unit: &'static str,
+        mut panels: Vec<Panel>,
+    ) -> Self {
+        let count = |panels: &[Panel]| {
+            let series = panels.iter().map(|panel| panel.series.len()).sum();
+            [panels.len(), series, panels.iter().flat_map(Panel::points).count()]
+        };
+        let total = count(&panels);
+        panels.truncate(MOST_PANELS);
+        for panel in &mut panels {
+            panel.series.truncate(MOST_SERIES);
+            panel.series.iter_mut().for_each(Series::thin);
+        }
+        let shown = count(&panels);
+        let note =
+            note(&[0, 1, 2].map(|at| (shown[at], total[at], ["panels", "series", "points"][at])));
+        Self { title, note, body: Body::Panels { x_unit, y_unit, panels } }
+    }
+
     pub fn title(&self) -> &str {
-        let (Self::Bars { title, .. } | Self::Panels { title, .. }) = self;
-        title
+        &self.title
     }
 
     pub fn svg(&self) -> Result<String> {
         plot::svg(self.height(), |canvas| self.draw(canvas))
     }
 
-    pub fn png(&self) -> Result<Option<Vec<u8>>> {
-        (self.height() <= TALLEST_PNG)
-            .then(|| plot::png(self.height(), |canvas| self.draw(canvas)))
-            .transpose()
+    pub fn png(&self) -> Result<Vec<u8>> {
+        plot::png(self.height(), |canvas| self.draw(canvas))
+    }
+
+    /// Where the body starts.
+    fn top(&self) -> u32 {
+        TITLE_HEIGHT + if self.note.is_some() { NOTE_HEIGHT } else { 0 }
     }
 
     fn height(&self) -> u32 {
-        TITLE_HEIGHT
-            + match self {
-                Self::Bars { groups, .. } => {
+        self.top()
+            + match &self.body {
+                Body::Bars { groups, .. } => {
                     58 + BAR_HEIGHT as u32
                         * groups.iter().map(|(_, bars)| bars.len() as u32 + 1).sum::<u32>()
                 }
-                Self::Panels { panels, .. } => PANEL_HEIGHT * panels.len() as u32,
+                Body::Panels { panels, .. } => PANEL_HEIGHT * panels.len() as u32,
             }
     }
 
     fn draw(&self, canvas: &DrawingArea<impl Backend, Shift>) -> Result<()> {
-        label(canvas, self.title(), (12, 20), 20, HPos::Left)?;
-        match self {
-            Self::Bars { unit, groups, .. } => draw_bars(canvas, unit, groups),
-            Self::Panels { x_unit, y_unit, panels, .. } => {
+        label(canvas, &self.title, (12, 20), 20, HPos::Left)?;
+        if let Some(note) = &self.note {
+            label(canvas, note, (12, TITLE_HEIGHT as i32 + 2), 15, HPos::Left)?;
+        }
+        match &self.body {
+            Body::Bars { unit, groups } => draw_bars(canvas, self.top(), unit, groups),
+            Body::Panels { x_unit, y_unit, panels } => {
                 (0..).zip(panels).try_for_each(|(index, panel)| {
-                    panel.draw(canvas, TITLE_HEIGHT + index * PANEL_HEIGHT, [x_unit, y_unit])
+                    panel.draw(canvas, self.top() + index * PANEL_HEIGHT, [x_unit, y_unit])
                 })
             }
         }
     }
+}
+
+/// From how many of each thing are shown, and how many there are.
+fn note(counts: &[(usize, usize, &str)]) -> Option<String> {
+    let short = counts.iter().filter(|(shown, total, _)| shown < total);
+    let parts =
+        Vec::from_iter(short.map(|(shown, total, what)| format!("{shown} of {total} {what}")));
+    (!parts.is_empty()).then(|| format!("This shows {}; results.csv has all.", parts.join(", ")))
 }
 
 /// Without the noise that sums of decimal steps have.
@@ -104,6 +166,7 @@ fn whisker(from: (i32, i32), to: (i32, i32)) -> [(i32, i32); 6] {
 
 fn draw_bars(
     canvas: &DrawingArea<impl Backend, Shift>,
+    top: u32,
     unit: &str,
     groups: &[(String, Vec<Bar>)],
 ) -> Result<()> {
@@ -114,7 +177,7 @@ fn draw_bars(
         .map(|bar| bar.range.1.max(bar.value))
         .fold(1e-9, f64::max);
     let mut chart = ChartBuilder::on(canvas)
-        .margin_top(TITLE_HEIGHT)
+        .margin_top(top)
         .margin_left(LEFT)
         .margin_right(20)
         .x_label_area_size(50)
@@ -123,7 +186,7 @@ fn draw_bars(
     mesh.disable_y_mesh().max_light_lines(0).bold_line_style(GRID);
     mesh.x_label_formatter(&tick).label_style(font(15)).x_desc(unit).draw()?;
     let x = |value: f64| chart.backend_coord(&(value.clamp(0.0, largest.min(1e12)), 0.0)).0;
-    let mut middles = (0..).map(|row| 54 + BAR_HEIGHT * row);
+    let mut middles = (0..).map(|row| top as i32 + BAR_HEIGHT / 2 + BAR_HEIGHT * row);
     for (heading, bars) in groups {
         label(canvas, &shortened(heading, 100), (12, middles.next().unwrap_or(0)), 16, HPos::Left)?;
         for (bar, y) in bars.iter().zip(&mut middles) {
@@ -141,6 +204,15 @@ fn draw_bars(
 }
 
 impl Series {
+    /// Keeps both ends, and evenly spaced points between them.
+    fn thin(&mut self) {
+        if self.points.len() > MOST_POINTS {
+            let last = self.points.len() - 1;
+            let kept = (0..MOST_POINTS).map(|step| self.points[step * last / (MOST_POINTS - 1)]);
+            self.points = kept.collect();
+        }
+    }
+
     fn ink(&self) -> RGBColor {
         colour(self.style % GREY)
     }

@@ -1,5 +1,6 @@
 //! Boils a sweep down: each model's best thread count on each board, and what to choose.
 
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 use indexmap::IndexMap;
@@ -31,7 +32,15 @@ pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
         rows.iter().filter(|row| row.speed().is_some() && row.is_plain()).collect();
     let groups = grouped(&measured, |&row| {
         let kernels = (row.engine == OURS).then_some((&row.kernels, row.exact));
-        (&row.board, &row.model, &row.quant, &row.engine, kernels, row.unusual_cache())
+        (
+            &row.board,
+            &row.model,
+            &row.quant,
+            &row.engine,
+            kernels,
+            row.unusual_cache(),
+            &row.origin.gpu,
+        )
     });
     groups.into_iter().map(Configuration).collect()
 }
@@ -46,14 +55,27 @@ pub fn types(row: &Row) -> String {
         .map_or_else(|| row.quant.clone(), |cache| format!("{}, {cache} cache", row.quant))
 }
 
-/// One of our rows' kernels, if its board also ran others.
-pub fn kernels_if_several(all: &[Configuration<'_>], row: &Row) -> Option<String> {
-    let mut same_board = all
-        .iter()
-        .map(Configuration::any)
-        .filter(|other| other.board == row.board && other.engine == OURS);
-    (row.engine == OURS && same_board.any(|other| kernels(other) != kernels(row)))
-        .then(|| kernels(row))
+/// To follow a name, so that a GPU's speed is not taken for the CPU's.
+pub fn gpu_mark(row: &Row) -> &'static str {
+    if row.origin.gpu.is_some() { " (GPU)" } else { "" }
+}
+
+/// The kernels that each board ran.
+pub struct KernelNames<'a>(HashMap<&'a str, HashSet<(&'a str, bool)>>);
+
+impl<'a> KernelNames<'a> {
+    pub fn of(all: &[Configuration<'a>]) -> Self {
+        let mut boards = HashMap::<_, HashSet<_>>::new();
+        for row in all.iter().map(Configuration::any).filter(|row| row.engine == OURS) {
+            boards.entry(&*row.board).or_default().insert((&*row.kernels, row.exact));
+        }
+        Self(boards)
+    }
+
+    /// One of our rows' kernels, if its board also ran others.
+    pub fn if_several(&self, row: &Row) -> Option<String> {
+        (row.engine == OURS && self.0.get(&*row.board)?.len() > 1).then(|| kernels(row))
+    }
 }
 
 pub fn fastest<'a>(rows: &[&'a Row]) -> Option<&'a Row> {

@@ -5,10 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::configurations::configurations;
 use super::page::{self, Part};
 use super::sweep_plots::charts;
-use super::sweep_tables::{Section, devices, sections};
+use super::sweep_tables::{Section, device_table, sections};
 use super::table::{csv_text, markdown_text};
 use crate::bench::results::{Results, Row};
 use crate::bench::store;
@@ -31,7 +30,7 @@ fn json(results: &Results) -> Result<Entry> {
 pub fn write_views(results: &Results, folder: &Path) -> Result<()> {
     let mut files = vec![
         entry("results.csv", csv(&results.rows)?),
-        entry("devices.csv", devices(&configurations(&results.rows)).table.to_csv()?),
+        entry("devices.csv", device_table(&results.rows).to_csv()?),
     ];
     let method = format!(
         "tokscope {} on {}. Command: {}",
@@ -46,7 +45,7 @@ pub fn write_views(results: &Results, folder: &Path) -> Result<()> {
     }
     for (name, chart) in charts(&results.rows) {
         let svg = chart.as_ref().map(|chart| chart.svg()).transpose()?;
-        let png = chart.as_ref().map(|chart| chart.png()).transpose()?.flatten();
+        let png = chart.as_ref().map(|chart| chart.png()).transpose()?;
         files.push((format!("{name}.svg"), svg.clone().map(String::into_bytes)));
         files.push((format!("{name}.png"), png));
         markdown.extend(chart.map(|chart| format!("\n![{}]({name}.svg)\n", chart.title())));
@@ -62,9 +61,7 @@ pub fn write_views(results: &Results, folder: &Path) -> Result<()> {
 
 pub fn terminal(results: &Results) -> String {
     let shown = sections(results).into_iter().filter(|section| section.in_terminal);
-    let mut texts: Vec<_> = shown
-        .map(|section| format!("{}\n{}", section.title, section.table.to_terminal()))
-        .collect();
+    let mut texts: Vec<_> = shown.map(|section| section.to_terminal()).collect();
     // The conclusion should be what stays on the screen.
     texts.reverse();
     texts.join("\n\n")

@@ -1,8 +1,10 @@
 //! Which plots a sweep gets, and what each shows.
 
+use indexmap::IndexSet;
+
 use super::charts::{Bar, Chart, Panel, Point, Series};
 use super::configurations::{
-    Configuration, configurations, fastest, grouped, kernels_if_several, types,
+    Configuration, KernelNames, configurations, fastest, gpu_mark, grouped, types,
 };
 use super::plot::GREY;
 use crate::bench::results::{OURS, Phase, Row};
@@ -12,7 +14,9 @@ const UNIT: &str = "tokens a second (median and interval)";
 
 /// Every plot's file name without its ending, and the plot unless it has nothing to compare.
 pub fn charts(rows: &[Row]) -> Vec<(String, Option<Chart>)> {
-    let plots = Plots { all: configurations(rows), quants: distinct(rows.iter().map(types)) };
+    let all = configurations(rows);
+    let styles = rows.iter().map(style_name).collect();
+    let plots = Plots { kernel_names: KernelNames::of(&all), all, styles };
     let mut charts = vec![("load".into(), by_concurrency(rows))];
     for phase in [Phase::Decode, Phase::Prefill] {
         charts.extend([
@@ -40,14 +44,14 @@ fn by_concurrency(rows: &[Row]) -> Option<Chart> {
         0 => format!("{} {}", row.engine, row.quant),
         _ => format!("{}, {}", types(row), threads(row)),
     };
-    let names = distinct(loaded.iter().map(name));
+    let names = IndexSet::<String>::from_iter(loaded.iter().map(name));
     let series = |mut rows: Vec<&Row>| {
         rows.sort_by_key(|row| row.concurrency);
         let (name, points) = (
             name(&rows[0]),
             rows.iter().filter_map(|row| point(row, row.concurrency? as f64, 0.0)),
         );
-        let style = names.iter().position(|other| *other == name).unwrap_or(0);
+        let style = names.get_index_of(&name).unwrap_or(0);
         Series { name, style, is_peer: rows[0].engine != OURS, points: points.collect() }
     };
     let panels = grouped(&loaded, heading).into_iter().map(|rows| Panel {
@@ -66,17 +70,18 @@ fn of_panels(
     let panels: Vec<_> = panels
         .filter(|panel| distinct(panel.points().map(|point| point.x.to_bits())).len() > 1)
         .collect();
-    (!panels.is_empty()).then_some(Chart::Panels {
-        title,
-        x_unit,
-        y_unit: "tokens a second",
-        panels,
-    })
+    (!panels.is_empty()).then(|| Chart::panels(title, x_unit, "tokens a second", panels))
 }
 
 struct Plots<'a> {
     all: Vec<Configuration<'a>>,
-    quants: Vec<String>,
+    kernel_names: KernelNames<'a>,
+    styles: IndexSet<String>,
+}
+
+/// Rows that share it share a colour.
+fn style_name(row: &Row) -> String {
+    types(row) + gpu_mark(row)
 }
 
 fn threads(row: &Row) -> String {
@@ -90,16 +95,16 @@ fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
 impl<'a> Plots<'a> {
     fn name(&self, row: &Row) -> String {
         if row.engine != OURS {
-            return format!("{} {}", row.engine, types(row));
+            return format!("{} {}", row.engine, style_name(row));
         }
-        match kernels_if_several(&self.all, row) {
+        match self.kernel_names.if_several(row) {
             Some(kernels) => format!("{} {kernels}", types(row)),
             None => types(row),
         }
     }
 
     fn style(&self, row: &Row) -> usize {
-        self.quants.iter().position(|quant| *quant == types(row)).unwrap_or(0)
+        self.styles.get_index_of(&style_name(row)).unwrap_or(0)
     }
 
     fn bars(
@@ -122,7 +127,7 @@ impl<'a> Plots<'a> {
         let groups = grouped(&best, |row| heading(row)).into_iter();
         let groups: Vec<_> =
             groups.map(|rows| (heading(rows[0]), rows.iter().filter_map(bar).collect())).collect();
-        (!groups.is_empty()).then_some(Chart::Bars { title, unit: UNIT, groups })
+        (!groups.is_empty()).then(|| Chart::bars(title, UNIT, groups))
     }
 
     fn by_quant(&self, phase: Phase) -> Option<Chart> {
@@ -142,9 +147,9 @@ impl<'a> Plots<'a> {
                 row.depth
             )
         };
-        let chart = self
-            .bars(format!("Speed of {phase} by board"), phase, heading, |row| row.board.clone());
-        chart.filter(|_| distinct(self.all.iter().map(|it| &it.any().board)).len() > 1)
+        let first = &self.all.first()?.any().board;
+        self.all.iter().find(|it| it.any().board != *first)?;
+        self.bars(format!("Speed of {phase} by board"), phase, heading, |row| row.board.clone())
     }
 
     /// A panel for each board and model, and in it a series for each quantization.

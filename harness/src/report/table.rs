@@ -8,16 +8,39 @@ use crate::console::printable;
 pub struct Table {
     header: Vec<String>,
     rows: Vec<Vec<String>>,
+    most_rows: usize,
+    /// Rows that were pushed, kept or not.
+    total: usize,
 }
 
 impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let header = header.into_iter().map(|name| printable(&name.into())).collect();
-        Self { header, rows: Vec::new() }
+        Self { header, rows: Vec::new(), most_rows: usize::MAX, total: 0 }
+    }
+
+    /// Keeps only the first rows, now and later, and counts the rest.
+    pub fn limited(mut self, most_rows: usize) -> Self {
+        self.most_rows = most_rows;
+        self.rows.truncate(most_rows);
+        self
+    }
+
+    /// Counts rows that there is no room for.
+    pub fn skip(&mut self, count: usize) {
+        self.total += count;
+    }
+
+    /// How many rows it shows and how many there are, if those differ.
+    pub fn shortfall(&self) -> Option<(usize, usize)> {
+        (self.rows.len() < self.total).then_some((self.rows.len(), self.total))
     }
 
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
-        self.rows.push(row.into_iter().map(|cell| printable(&cell)).collect());
+        self.total += 1;
+        if self.rows.len() < self.most_rows {
+            self.rows.push(row.into_iter().map(|cell| printable(&cell)).collect());
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -70,9 +70,7 @@ pub enum Request {
 impl Request {
     pub fn time_limit(&self) -> Duration {
         match self {
-            Self::Measure(cell) | Self::Peer { cell, .. } => {
-                cell.method.time_limit() + cell.method.cooling()
-            }
+            Self::Measure(cell) | Self::Peer { cell, .. } => cell.method.time_limit(),
             Self::Describe | Self::Ceilings { .. } => Duration::from_secs(120),
             _ => Duration::from_secs(24 * 3600),
         }

@@ -1,5 +1,5 @@
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 
 use serde_json::{Value, json};
 
@@ -36,18 +36,22 @@ fn a_sweep_loads_its_own_server_and_another_into_one_report() {
     assert!(!sandbox.read("both/results.json").contains("secret"));
 }
 
+/// The lines of its head, and its body.
+fn read_request(stream: &mut BufReader<TcpStream>) -> (Vec<String>, String) {
+    let head: Vec<_> = stream.lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
+    let len = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut body = String::new();
+    stream.take(len.unwrap_or(0)).read_to_string(&mut body).unwrap();
+    (head, body)
+}
+
 /// A server with only chat, which refuses fields that it does not know and counts no tokens.
 fn strict_server() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().map(|stream| BufReader::new(stream.unwrap())) {
-            let head: Vec<_> =
-                (&mut stream).lines().map(Result::unwrap).take_while(|it| !it.is_empty()).collect();
-            let len =
-                head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-            let mut body = String::new();
-            (&mut stream).take(len.unwrap_or(0)).read_to_string(&mut body).unwrap();
+            let (head, body) = read_request(&mut stream);
             let chunk = |delta: Value, finish: Value| {
                 format!(
                     "data: {}\r\n\r\n",
@@ -81,4 +85,62 @@ fn a_plainer_server_is_measured_with_a_warning() {
     assert_eq!(row["warnings"], json!(["it gave no usage, so a chunk counts as a token"]));
     sandbox.run_line("bench --url localhost:1 -o out").refused_for("expected one such as http://");
     sandbox.run_line("bench -c 2 -n 0 -o out").refused_for("raise -n");
+}
+
+/// As llama-server does, it promises to keep a connection and then answers nothing more on it. It
+/// has no model `absent`, and never ends an answer of `slow`.
+fn closing_server() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    let serve = |mut stream: BufReader<TcpStream>| {
+        let (_, body) = read_request(&mut stream);
+        let status = if body.contains("absent") { 404 } else { 200 };
+        let head = format!(
+            "HTTP/1.1 {status} X\r\nKeep-Alive: timeout=5, max=100\r\nTransfer-Encoding: chunked\r\n\r\n"
+        );
+        let chunk = |finish: Value| {
+            let event = format!(
+                "data: {}\n\n",
+                json!({"choices": [{"text": "a", "finish_reason": finish}]})
+            );
+            format!("{:x}\r\n{event}\r\n", event.len())
+        };
+        stream.get_mut().write_all(head.as_bytes())?;
+        while body.contains("slow") && body.contains("\"max_tokens\":9") {
+            stream.get_mut().write_all(chunk(Value::Null).as_bytes())?;
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        write!(stream.get_mut(), "{}0\r\n\r\n", chunk(json!("length")))?;
+        stream.read(&mut [0])
+    };
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            std::thread::spawn(move || serve(BufReader::new(stream)));
+        }
+    });
+    format!("http://{address}")
+}
+
+#[test]
+fn no_connection_is_used_twice_and_a_bad_model_or_server_fails_only_its_own_cells() {
+    let (sandbox, url) = (Sandbox::new(), closing_server());
+    let bench = |flags: &str| {
+        sandbox
+            .run_line(&format!(
+                "bench --url {url} {flags} -c 2 -p 4 -n 9 -r 3 --time-limit 2 -o out"
+            ))
+            .with_status(1);
+        Vec::from_iter(
+            sandbox.rows("out").iter().map(|row| row["status"].as_str().unwrap().to_owned()),
+        )
+    };
+    let found = bench("-m absent,slow,good");
+    assert!(
+        found[0].contains("404") && found[1].starts_with("timed out after 2 s") && found[2] == "ok",
+        "{found:?}"
+    );
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let found = bench(&format!("-m good --url http://{}", silent.local_addr().unwrap()));
+    assert!(found[0] == "ok" && found[1].contains("timed out after 2 s"), "{found:?}");
 }

@@ -11,9 +11,11 @@ mod commands;
 mod diff;
 #[cfg(feature = "hub")]
 mod downloads;
+mod failed_cells;
 #[cfg(unix)]
 mod gate;
 mod hub;
+mod imports;
 mod kv_types;
 #[cfg(unix)]
 mod load;

@@ -145,3 +145,50 @@ fn the_profile_covers_the_pass_and_the_limit_follows_the_ceilings() {
         (ceiling("read_bytes_per_s") / bytes).min(ceiling("f32_macs_per_s") / (bytes / 2.0));
     approx::assert_relative_eq!(row["limit_tok_s"].as_f64().unwrap(), limit, max_relative = 0.01);
 }
+
+#[test]
+#[cfg(unix)]
+fn the_peer_stays_on_the_cpu_and_gets_only_the_caches_that_it_has() {
+    let sandbox = Sandbox::new();
+    write_peer(&sandbox, "");
+    sandbox
+        .run_line("bench -t 1 -p 0 -n 2 -r 1 --no-kl --kv-type f32,q8_0 --peer peer -o out")
+        .with_status(0);
+    let rows = sandbox.rows("out");
+    let has = |row: &Value, warning| row["warnings"].as_array().unwrap().contains(&json!(warning));
+    assert!(rows.len() == 3 && has(&rows[0], "the peer has no f32 cache"));
+    let calls = sandbox.read("calls");
+    assert!(
+        calls
+            .lines()
+            .all(|call| call.contains("-ngl 0") && call.ends_with("-fa 1 -ctk q8_0 -ctv q8_0"))
+    );
+    assert_eq!(rows[2]["kernels"], "-fa 1");
+}
+
+#[test]
+#[cfg(unix)]
+fn a_peers_gpu_is_turned_off_or_else_recorded() {
+    let script = r#"
+        case $* in
+            --help) echo "$FLAGS"; exit;;
+            *-ngl*) case $FLAGS in *-ngl*) ;; *) exit 2;; esac;;
+        esac
+        case $* in *'-dev none'*) devices=none;; esac
+        echo "[{\"gpu_info\": \"$GPU\", \"n_gpu_layers\": 0, \"devices\": \"$devices\",
+            \"n_prompt\": 32, \"n_gen\": 0, \"n_threads\": 1, \"avg_ts\": 5}]""#;
+    for (flags, gpu, used) in [
+        ("-fa, -ngl, -dev,", "RTX", None),
+        ("-fa, -ngl,", "RTX", Some("RTX")),
+        ("[-fa FA]", "", None),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write_script("peer", &format!("FLAGS='{flags}' GPU={gpu}{script}"));
+        sandbox.run_line("bench -t 1 -p 32 -n 0 -r 1 --no-kl --peer peer -o out").with_status(0);
+        let theirs = &sandbox.rows("out")[1];
+        assert!(
+            theirs["gpu"] == json!(used) && theirs["build"].as_str().unwrap().ends_with(gpu),
+            "{theirs}"
+        );
+    }
+}

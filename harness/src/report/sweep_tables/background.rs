@@ -1,12 +1,12 @@
 //! The tables that explain a speed: the machine, its condition, and where the time went.
 
 use super::cells::{CELL, UNKNOWN, cell, known, memory};
-use super::{Section, section};
+use super::{Section, section, table};
 use crate::bench::results::{OURS, Results, Row};
 use crate::distinct;
-use crate::report::table::{Table, figure};
+use crate::report::table::figure;
 
-pub(super) fn conditions(rows: &[Row]) -> Section {
+pub(super) fn conditions(rows: &[&Row]) -> Section {
     let figures = [
         "load, s",
         "first token, ms",
@@ -19,7 +19,7 @@ pub(super) fn conditions(rows: &[Row]) -> Section {
         "J a token",
         "retried",
     ];
-    let mut table = Table::new(CELL.into_iter().chain(figures));
+    let mut table = table(CELL.into_iter().chain(figures));
     for row in rows.iter().filter(|row| row.speed().is_some() && row.figures.load_seconds.is_some())
     {
         let it = &row.figures;
@@ -44,7 +44,7 @@ pub(super) fn conditions(rows: &[Row]) -> Section {
 }
 
 pub(super) fn boards(rows: &[Row]) -> Section {
-    let mut table = Table::new(["board", "machine", "memory", "build"]);
+    let mut table = table(["board", "machine", "memory", "build"]);
     let describe = |row: &Row| {
         let machine =
             row.origin.machine.clone()? + if row.origin.emulated { ", emulated" } else { "" };
@@ -61,7 +61,7 @@ pub(super) fn boards(rows: &[Row]) -> Section {
 }
 
 pub(super) fn ceilings(results: &Results) -> Section {
-    let mut table = Table::new(["board", "threads", "read, GB/s", "int8, G/s", "f32, G/s"]);
+    let mut table = table(["board", "threads", "read, GB/s", "int8, G/s", "f32, G/s"]);
     for board in &results.ceilings {
         let found = board.ceilings;
         let rates = [found.read_bytes_per_s, found.int8_macs_per_s, found.f32_macs_per_s];
@@ -77,7 +77,7 @@ pub(super) fn ceilings(results: &Results) -> Section {
 }
 
 pub(super) fn profile(rows: &[Row]) -> Section {
-    let mut table = Table::new(CELL.into_iter().chain(["operation", "µs a token", "share"]));
+    let mut table = table(CELL.into_iter().chain(["operation", "µs a token", "share"]));
     for row in rows.iter().filter(|row| row.speed().is_some()) {
         let total: f64 = row.figures.profile.iter().map(|operation| operation.seconds).sum();
         for (index, operation) in row.figures.profile.iter().enumerate() {

@@ -2,7 +2,7 @@
 
 use crate::bench::results::{OURS, Row};
 use crate::console;
-use crate::report::configurations::types;
+use crate::report::configurations::{gpu_mark, types};
 use crate::report::table::figure;
 
 pub(super) const UNKNOWN: &str = "unknown";
@@ -39,7 +39,10 @@ pub(super) fn memory(bytes: Option<usize>) -> String {
     bytes.map_or(UNKNOWN.into(), console::size)
 }
 
-/// Empty where there is no other to tell it from.
-pub(super) fn engine<'a>(row: &Row, mut all: impl Iterator<Item = &'a Row>) -> String {
-    if all.any(|other| other.engine != OURS) { row.engine.clone() } else { String::new() }
+/// Names a row's engine, unless `all` have no other to tell it from.
+pub(super) fn engine_among<'a>(mut all: impl Iterator<Item = &'a Row>) -> fn(&Row) -> String {
+    match all.any(|other| other.engine != OURS) {
+        true => |row| row.engine.clone() + gpu_mark(row),
+        false => |_| String::new(),
+    }
 }

@@ -7,11 +7,14 @@ mod summary;
 
 use super::configurations::configurations;
 use super::table::Table;
-use crate::bench::results::Results;
+use crate::bench::results::{Results, Row};
 use background::{boards, ceilings, conditions, profile};
 use speeds::{against_peer, caches, measurements, speculation, under_load, without_speed};
-pub use summary::devices;
-use summary::recommended;
+use summary::{devices, recommended};
+
+/// More is not read on a page. The data files have every row.
+const MOST_ROWS: usize = 1000;
+const MOST_TERMINAL_ROWS: usize = 200;
 
 pub struct Section {
     pub title: &'static str,
@@ -22,25 +25,42 @@ pub struct Section {
     pub in_terminal: bool,
 }
 
-fn section(title: &'static str, note: impl Into<String>, table: Table) -> Section {
-    Section {
-        title,
-        note: note.into(),
-        table: table.without_empty_columns(),
-        leads: true,
-        in_terminal: true,
+impl Section {
+    pub fn to_terminal(&self) -> String {
+        let table = self.table.clone().limited(MOST_TERMINAL_ROWS);
+        let rest = left_out(&table).map(|text| format!("\n{text}")).unwrap_or_default();
+        format!("{}\n{}{rest}", self.title, table.to_terminal())
     }
+}
+
+fn table<'a>(header: impl IntoIterator<Item = &'a str>) -> Table {
+    Table::new(header).limited(MOST_ROWS)
+}
+
+fn left_out(table: &Table) -> Option<String> {
+    let (shown, total) = table.shortfall()?;
+    Some(format!("This shows {shown} of {total} rows; results.json has every measurement."))
+}
+
+fn section(title: &'static str, note: impl Into<String>, table: Table) -> Section {
+    let note = Vec::from_iter([note.into()].into_iter().chain(left_out(&table))).join(" ");
+    Section { title, note, table: table.without_empty_columns(), leads: true, in_terminal: true }
+}
+
+/// With all its rows.
+pub fn device_table(rows: &[Row]) -> Table {
+    devices(&configurations(rows), usize::MAX).table
 }
 
 /// Those that have anything to show.
 pub fn sections(results: &Results) -> Vec<Section> {
     let (rows, configurations) = (&results.rows, configurations(&results.rows));
-    let alone: Vec<_> = rows.iter().filter(|row| row.is_plain()).cloned().collect();
-    let loaded: Vec<_> = rows.iter().filter(|row| row.concurrency.is_some()).cloned().collect();
+    let alone: Vec<_> = rows.iter().filter(|row| row.is_plain()).collect();
+    let loaded: Vec<_> = rows.iter().filter(|row| row.concurrency.is_some()).collect();
     let mut all = vec![
         under_load(&loaded),
         recommended(&configurations),
-        Section { in_terminal: false, ..devices(&configurations) },
+        Section { in_terminal: false, ..devices(&configurations, MOST_ROWS) },
         against_peer(rows),
         caches(&alone),
         speculation(rows),

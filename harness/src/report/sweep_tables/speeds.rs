@@ -1,11 +1,11 @@
 //! A table for each kind of measurement.
 
-use super::cells::{CELL, UNKNOWN, cell, engine, interval, known, memory, speed};
-use super::{Section, section};
+use super::cells::{CELL, UNKNOWN, cell, engine_among, interval, known, memory, speed};
+use super::{Section, section, table};
 use crate::bench::limit::Resource;
 use crate::bench::results::{OURS, PEER, Row};
 use crate::report::configurations::{kernels, types};
-use crate::report::table::{Table, figure};
+use crate::report::table::figure;
 use crate::{console, distinct};
 
 fn share_of_limit(row: &Row) -> Option<String> {
@@ -16,12 +16,13 @@ fn share_of_limit(row: &Row) -> Option<String> {
     Some(format!("{:.0}% of {resource}", 100.0 * row.speed()? / row.figures.limit_tok_s?))
 }
 
-pub(super) fn measurements(rows: &[Row]) -> Section {
+pub(super) fn measurements(rows: &[&Row]) -> Section {
+    let engine = engine_among(rows.iter().copied());
     let figures = ["engine", "kernels", "tok/s", "interval", "limit", "peak memory", "remarks"];
-    let mut table = Table::new(CELL.into_iter().chain(figures));
+    let mut table = table(CELL.into_iter().chain(figures));
     for row in rows.iter().filter(|row| row.speed().is_some()) {
         table.push(cell(row).into_iter().chain([
-            engine(row, rows.iter()),
+            engine(row),
             kernels(row),
             speed(row),
             interval(row),
@@ -37,7 +38,7 @@ pub(super) fn measurements(rows: &[Row]) -> Section {
 }
 
 pub(super) fn against_peer(rows: &[Row]) -> Section {
-    let mut table = Table::new(CELL.into_iter().chain([OURS, PEER, "ratio", "interval"]));
+    let mut table = table(CELL.into_iter().chain([OURS, PEER, "ratio", "interval", "its GPU"]));
     for [ours, theirs] in rows.array_windows().filter(|[ours, _]| ours.speed().is_some()) {
         let it = &ours.figures;
         let (Some(ratio), Some(low), Some(high)) = (it.ratio, it.ratio_low, it.ratio_high) else {
@@ -45,7 +46,8 @@ pub(super) fn against_peer(rows: &[Row]) -> Section {
         };
         let figures =
             [speed(ours), speed(theirs), format!("{ratio:.2}"), format!("{low:.2} to {high:.2}")];
-        table.push(cell(ours).into_iter().chain(figures));
+        let gpu = theirs.origin.gpu.clone().unwrap_or_default();
+        table.push(cell(ours).into_iter().chain(figures).chain([gpu]));
     }
     let note = "Tokens a second. The engines took turns on the same file, and llama.cpp is at the \
                 better of its two attention settings. The ratio is the median over the turns, with \
@@ -54,18 +56,19 @@ pub(super) fn against_peer(rows: &[Row]) -> Section {
     section("Against llama.cpp", note, table)
 }
 
-pub(super) fn under_load(rows: &[Row]) -> Section {
+pub(super) fn under_load(rows: &[&Row]) -> Section {
+    let engine = engine_among(rows.iter().copied());
     let names = ["board", "engine", "model", "quant", "threads", "prompt", "output", "at once"];
     let figures =
         ["tok/s", "interval", "first token, ms", "between tokens, ms", "peak memory", "remarks"];
-    let mut table = Table::new(names.into_iter().chain(figures));
+    let mut table = table(names.into_iter().chain(figures));
     let spread = |times: [Option<f64>; 3]| {
         Vec::from_iter(times.into_iter().flatten().map(|seconds| figure(1e3 * seconds))).join(" / ")
     };
     for row in rows.iter().filter(|row| row.speed().is_some()) {
         let (it, counts) =
             (&row.figures, [row.threads, row.depth, row.tokens, row.concurrency.unwrap_or(1)]);
-        let names = [row.board.clone(), engine(row, rows.iter()), row.model.clone(), types(row)];
+        let names = [row.board.clone(), engine(row), row.model.clone(), types(row)];
         let counts = counts.map(|count| if count == 0 { String::new() } else { count.to_string() });
         table.push(names.into_iter().chain(counts).chain([
             speed(row),
@@ -87,11 +90,10 @@ pub(super) fn under_load(rows: &[Row]) -> Section {
 }
 
 /// Empty unless there are types to compare.
-pub(super) fn caches(rows: &[Row]) -> Section {
-    let mut table =
-        Table::new(CELL.into_iter().chain(["bytes a token", "KL", "tok/s", "interval"]));
+pub(super) fn caches(rows: &[&Row]) -> Section {
+    let mut table = table(CELL.into_iter().chain(["bytes a token", "KL", "tok/s", "interval"]));
     let ours = rows.iter().filter(|row| row.engine == OURS && row.speed().is_some());
-    let are_several = distinct(ours.clone().map(Row::unusual_cache)).len() > 1;
+    let are_several = distinct(ours.clone().map(|row| row.unusual_cache())).len() > 1;
     for row in ours.filter(|_| are_several) {
         let bytes = row.origin.kv_bytes_per_token.map_or(UNKNOWN.into(), |bytes| bytes.to_string());
         table.push(cell(row).into_iter().chain([
@@ -119,7 +121,7 @@ pub(super) fn speculation(rows: &[Row]) -> Section {
         "tokens guessed",
         "remarks",
     ];
-    let mut table = Table::new(CELL.into_iter().take(4).chain(figures));
+    let mut table = table(CELL.into_iter().take(4).chain(figures));
     for row in rows.iter().filter(|row| row.variant.draft.is_some() && row.speed().is_some()) {
         let it = &row.figures;
         let [ratio, low, high] = [it.speedup, it.speedup_low, it.speedup_high]
@@ -145,9 +147,9 @@ pub(super) fn speculation(rows: &[Row]) -> Section {
 }
 
 pub(super) fn without_speed(rows: &[Row]) -> Section {
-    let mut table = Table::new(
-        CELL.into_iter().chain(["at once", "draft", "text", "engine", "kernels", "outcome"]),
-    );
+    let engine = engine_among(rows.iter());
+    let mut table =
+        table(CELL.into_iter().chain(["at once", "draft", "text", "engine", "kernels", "outcome"]));
     for row in rows.iter().filter(|row| row.speed().is_none()) {
         let outcome =
             format!("{}{}", row.status, if row.origin.emulated { " (emulated)" } else { "" });
@@ -156,7 +158,7 @@ pub(super) fn without_speed(rows: &[Row]) -> Section {
             at_once,
             row.variant.draft.clone().unwrap_or_default(),
             row.variant.text.clone().unwrap_or_default(),
-            engine(row, rows.iter()),
+            engine(row),
             kernels(row),
             outcome,
         ]));

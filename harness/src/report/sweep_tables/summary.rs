@@ -1,18 +1,23 @@
 //! The tables that say what to choose.
 
-use super::cells::{engine, known, memory, speed};
-use super::{Section, section};
+use super::cells::{engine_among, known, memory, speed};
+use super::{MOST_ROWS, Section, section, table};
 use crate::bench::results::{OURS, Phase};
 use crate::console::shell_word;
 use crate::distinct;
 use crate::report::configurations::{
-    ACCEPTABLE_KL, Configuration, USABLE_TOK_S, kernels_if_several, recommendations, types,
+    ACCEPTABLE_KL, Configuration, KernelNames, USABLE_TOK_S, recommendations, types,
 };
 use crate::report::table::Table;
 
 pub(super) fn recommended(all: &[Configuration<'_>]) -> Section {
-    let mut table = Table::new(["board", "choice", "run with", "phase", "tok/s", "KL", "remarks"]);
-    for (index, row) in recommendations(all).iter().flat_map(|rows| rows.iter().enumerate()) {
+    let mut table = table(["board", "choice", "run with", "phase", "tok/s", "KL", "remarks"]);
+    let boards = recommendations(all);
+    let total: usize = boards.iter().map(Vec::len).sum();
+    // One board's other models should not crowd out the next board.
+    let each = if total > MOST_ROWS { (MOST_ROWS / boards.len()).clamp(1, 10) } else { total };
+    table.skip(boards.iter().map(|rows| rows.len().saturating_sub(each)).sum());
+    for (index, row) in boards.iter().flat_map(|rows| rows.iter().take(each).enumerate()) {
         let model = shell_word(&format!("{}:{}", row.model, row.quant));
         table.push([
             row.board.clone(),
@@ -36,7 +41,9 @@ pub(super) fn recommended(all: &[Configuration<'_>]) -> Section {
     section("Recommended", note, table)
 }
 
-pub fn devices(all: &[Configuration<'_>]) -> Section {
+pub(super) fn devices(all: &[Configuration<'_>], most_rows: usize) -> Section {
+    let engine = engine_among(all.iter().map(Configuration::any));
+    let kernel_names = KernelNames::of(all);
     let mut table = Table::new([
         "board",
         "model",
@@ -51,7 +58,8 @@ pub fn devices(all: &[Configuration<'_>]) -> Section {
         "J a token",
         "KL",
         "remarks",
-    ]);
+    ])
+    .limited(most_rows);
     for configuration in all {
         let (any, best) = (
             configuration.any(),
@@ -61,15 +69,10 @@ pub fn devices(all: &[Configuration<'_>]) -> Section {
         let speeds = best
             .map(|row| row.map(|row| [speed(row), row.threads.to_string()]).unwrap_or_default());
         let rows = best.into_iter().flatten();
-        let set = kernels_if_several(all, any);
+        let set = kernel_names.if_several(any);
         let remarks =
             distinct(set.iter().chain(rows.clone().flat_map(|row| &row.figures.warnings)).cloned());
-        let names = [
-            any.board.clone(),
-            any.model.clone(),
-            types(any),
-            engine(any, all.iter().map(Configuration::any)),
-        ];
+        let names = [any.board.clone(), any.model.clone(), types(any), engine(any)];
         table.push(names.into_iter().chain(speeds.concat()).chain([
             prefill.map(|row| known(row.figures.first_token_seconds)).unwrap_or_default(),
             memory(rows.filter_map(|row| row.figures.peak_rss_bytes).max()),

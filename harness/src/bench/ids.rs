@@ -1,0 +1,151 @@
+//! The ids that a sweep stores for its cells. Resuming and merging go by them, so the text that is
+//! hashed is spelled out here, and must stay as it is.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use tokscope_engine::KvType;
+
+use super::cell::Method;
+use super::load::Load;
+use super::results::{Phase, Row};
+use super::speculation::Text;
+
+/// All that tells one cell from another.
+pub struct CellKey<'a> {
+    pub board: &'a str,
+    pub host: Option<&'a str>,
+    pub launcher: &'a [String],
+    pub emulated: bool,
+    pub model: &'a str,
+    pub quant: &'a str,
+    pub source_id: &'a str,
+    pub threads: Option<usize>,
+    pub kv_type: KvType,
+    pub phase: Phase,
+    pub tokens: usize,
+    pub depth: usize,
+    pub concurrency: Option<usize>,
+    pub draft_id: Option<&'a str>,
+    pub text: Option<&'a Text>,
+    pub kernels: Option<&'a str>,
+    pub peer: Option<&'a Path>,
+    pub method: Method,
+}
+
+impl CellKey<'_> {
+    pub fn id(&self) -> String {
+        let launcher = Vec::from_iter(self.launcher.iter().map(|word| quoted(word))).join(", ");
+        let text = self.text.map(|Text { name, message }| {
+            format!("Text {{ name: {}, message: {} }}", quoted(name), quoted(message))
+        });
+        let place = [
+            quoted(self.board),
+            optional(self.host.map(quoted)),
+            format!("[{launcher}]"),
+            self.emulated.to_string(),
+        ];
+        let model = [self.model, self.quant, self.source_id].map(quoted);
+        let work = [
+            optional(self.threads),
+            camel_case(self.kv_type),
+            camel_case(self.phase),
+            self.tokens.to_string(),
+            self.depth.to_string(),
+            optional(self.concurrency),
+            optional(self.draft_id.map(quoted)),
+            optional(text),
+            optional(self.kernels.map(quoted)),
+            optional(self.peer.map(|path| quoted(&path.to_string_lossy()))),
+        ];
+        let [place, model, work] = [&place[..], &model, &work].map(|parts| parts.join(", "));
+        let Method { exact, repetitions, profile, .. } = self.method;
+        hash(&format!("({place}) ({model}) ({work}) ({exact}, {repetitions}, {profile})"))
+    }
+}
+
+/// Of a load on a running server. `index` is the cell's place in its sweep.
+pub fn of_load(Row { board, model, quant, .. }: &Row, load: Load, index: usize) -> String {
+    let Load { concurrency, prompt_tokens, tokens } = load;
+    let load =
+        format!("concurrency: {concurrency}, prompt_tokens: {prompt_tokens}, tokens: {tokens}");
+    hash(&format!("{board} {model} {quant} Load {{ {load} }} {index}"))
+}
+
+fn hash(text: &str) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()))
+}
+
+fn optional(value: Option<impl Display>) -> String {
+    value.map_or("None".into(), |value| format!("Some({value})"))
+}
+
+fn quoted(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        '\0' => "\\0".into(),
+        '\t' => "\\t".into(),
+        '\n' => "\\n".into(),
+        '\r' => "\\r".into(),
+        '\u{1}'..='\u{1f}' | '\u{7f}'..='\u{a0}' => format!("\\u{{{:x}}}", u32::from(c)),
+        _ => c.into(),
+    };
+    format!("\"{}\"", String::from_iter(text.chars().map(escape)))
+}
+
+/// `tq4-ip` is `Tq4Ip`.
+fn camel_case(name: impl Display) -> String {
+    name.to_string().split('-').map(|word| word[..1].to_uppercase() + &word[1..]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BUILT_IN: &str = "6e92879cef52a38dd5ec1afe9815e88a";
+
+    /// The ids are those that version 0.1.0 stored for these cells.
+    #[test]
+    fn cell_ids_stay_as_they_were_stored() {
+        let local = CellKey {
+            board: "local",
+            host: None,
+            launcher: &[],
+            emulated: false,
+            model: "built-in",
+            quant: "F16",
+            source_id: BUILT_IN,
+            threads: None,
+            kv_type: KvType::F16,
+            phase: Phase::Prefill,
+            tokens: 8,
+            depth: 0,
+            concurrency: None,
+            draft_id: None,
+            text: None,
+            kernels: None,
+            peer: None,
+            method: Method { repetitions: 1, ..Method::default() },
+        };
+        assert_eq!(local.id(), "76ecb1261b454d38");
+        let remote = CellKey {
+            board: "pi 5",
+            host: Some("pi@board"),
+            launcher: &["taskset".into(), "-c".into()],
+            emulated: true,
+            threads: Some(3),
+            kv_type: KvType::Tq4Ip,
+            phase: Phase::Decode,
+            tokens: 4,
+            kernels: Some("neon"),
+            peer: Some("/opt/llama-bench".as_ref()),
+            method: Method { repetitions: 2, profile: true, ..Method::default() },
+            ..local
+        };
+        assert_eq!(remote.id(), "3aaaac5fbaaa07dd");
+        assert_eq!(CellKey { depth: 1, concurrency: Some(2), ..remote }.id(), "af74a639a2697618");
+        let text = Text { name: "a.txt".into(), message: "Say \"hi\"\\\n\tto l'été\x1b.".into() };
+        let drafted = CellKey { draft_id: Some(BUILT_IN), text: Some(&text), ..remote };
+        assert_eq!(drafted.id(), "2ccf8ace8a1de72d");
+    }
+}
