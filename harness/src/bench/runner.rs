@@ -59,12 +59,16 @@ impl Runner<'_> {
                     delivered.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
                     Ok((link, subject, draft))
                 });
+                let can_run = ready.is_ok();
                 let rows = ready
                     .and_then(|(link, subject, draft)| {
                         self.measure(link, task, subject, draft, row.clone(), &mut probed)
                     })
                     .unwrap_or_else(|cause| vec![row.with_outcome(Err(cause))]);
-                let done = self.store.put(&id, &rows)?;
+                let done = self.store.put(&id, &rows);
+                if can_run {
+                    self.store.save()?;
+                }
                 rows.iter().for_each(|row| console::note(row.progress(done, self.total)));
             }
         }

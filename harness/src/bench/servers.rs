@@ -53,7 +53,8 @@ pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> R
                 Ok(loader) => loader.measure(load, sweep.method, false),
                 Err(cause) => Err(anyhow!("{cause:#}")),
             });
-            let done = store.put(id, std::slice::from_ref(&row))?;
+            let done = store.put(id, std::slice::from_ref(&row));
+            store.save()?;
             console::note(row.progress(done, ids.len()));
         }
     }

@@ -1,6 +1,6 @@
 //! A sweep's folder: saves after every cell, and takes up where an earlier run stopped.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -28,6 +28,8 @@ struct State {
     results: Results,
     /// Each cell's place in the sweep.
     order: HashMap<String, usize>,
+    /// The cells that have their rows.
+    done: HashSet<String>,
 }
 
 fn id_of(row: &Row) -> &str {
@@ -46,7 +48,11 @@ impl Store {
             );
         }
         folder::claim(folder, Kind::Sweep)?;
-        let state = Mutex::new(State { results: Results::new(), order: HashMap::new() });
+        let state = Mutex::new(State {
+            results: Results::new(),
+            order: HashMap::new(),
+            done: HashSet::new(),
+        });
         Ok(Self { folder: folder.into(), state, _lock: lock })
     }
 
@@ -88,7 +94,7 @@ impl Store {
         }
         state.results.rows = kept.concat();
         state.results.ceilings = earlier.ceilings;
-        state.drop_unused_ceilings();
+        state.follow_rows();
         Ok(())
     }
 
@@ -104,7 +110,7 @@ impl Store {
         if state.results.rows.iter().any(is_foreign) {
             self.set_aside()?;
             state.results.rows.retain(|row| !is_foreign(row));
-            state.drop_unused_ceilings();
+            state.follow_rows();
         }
         Ok(())
     }
@@ -128,16 +134,21 @@ impl Store {
     }
 
     pub fn has(&self, id: &str) -> bool {
-        self.state().results.rows.iter().any(|row| id_of(row) == id)
+        self.state().done.contains(id)
     }
 
     /// Returns how many cells are done.
-    pub fn put(&self, id: &str, rows: &[Row]) -> Result<usize> {
-        let State { results, order } = &mut *self.state();
+    pub fn put(&self, id: &str, rows: &[Row]) -> usize {
+        let State { results, order, done } = &mut *self.state();
         let place = results.rows.partition_point(|row| order[id_of(row)] < order[id]);
         results.rows.splice(place..place, rows.iter().cloned());
-        report::sweep::write_data(results, &self.folder)?;
-        Ok(results.rows.chunk_by(|a, b| id_of(a) == id_of(b)).count())
+        done.insert(id.into());
+        done.len()
+    }
+
+    /// It writes every row, so call it after cells that took time and not for each that could not run.
+    pub fn save(&self) -> Result<()> {
+        report::sweep::write_data(&self.state().results, &self.folder)
     }
 
     pub fn ceilings(
@@ -162,17 +173,18 @@ impl Store {
 
     /// The plots wait until now, because drawing them would disturb a cell on this machine.
     pub fn finish(self) -> Result<Results> {
-        let results = self.state().results.clone();
+        let results = self.state.into_inner().unwrap_or_else(PoisonError::into_inner).results;
         report::sweep::write(&results, &self.folder)?;
         Ok(results)
     }
 }
 
 impl State {
-    fn drop_unused_ceilings(&mut self) {
+    /// After rows were dropped or read.
+    fn follow_rows(&mut self) {
         let Results { ceilings, rows, .. } = &mut self.results;
-        ceilings.retain(|known| {
-            rows.iter().any(|row| row.board == known.board && row.threads == known.threads)
-        });
+        self.done = rows.iter().map(|row| id_of(row).to_owned()).collect();
+        let used: HashSet<_> = rows.iter().map(|row| (&row.board, row.threads)).collect();
+        ceilings.retain(|known| used.contains(&(&known.board, known.threads)));
     }
 }

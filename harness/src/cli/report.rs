@@ -50,8 +50,9 @@ pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
 }
 
 fn holds_all_of(results: &Results, earlier: &Path) -> bool {
-    let text = |row| serde_json::to_string(row).unwrap_or_default();
-    let kept: HashSet<_> = results.rows.iter().map(text).collect();
+    let kept: HashSet<_> = results.rows.iter().map(merge::fingerprint).collect();
     let earlier = merge::read_results(earlier);
-    earlier.as_ref().is_ok_and(|earlier| earlier.rows.iter().all(|row| kept.contains(&text(row))))
+    earlier
+        .as_ref()
+        .is_ok_and(|earlier| earlier.rows.iter().all(|row| kept.contains(&merge::fingerprint(row))))
 }

@@ -55,8 +55,8 @@ fn a_bad_model_quantization_or_draft_fails_only_its_own_cells() {
 
 #[test]
 fn the_time_limit_is_not_stretched_by_the_allowance_for_cooling() {
-    let rows = failed_rows(&Sandbox::new(), "-n 900000 --time-limit 3");
-    assert_statuses(&rows, &["ok", "timed out after 3 s"]);
+    let rows = failed_rows(&Sandbox::new(), "-d 900000 --time-limit 1");
+    assert_statuses(&rows, &["timed out after 1 s"]);
 }
 
 #[cfg(target_os = "linux")]

@@ -184,7 +184,11 @@ fn a_peers_gpu_is_turned_off_or_else_recorded() {
     ] {
         let sandbox = Sandbox::new();
         sandbox.write_script("peer", &format!("FLAGS='{flags}' GPU={gpu}{script}"));
-        sandbox.run_line("bench -t 1 -p 32 -n 0 -r 1 --no-kl --peer peer -o out").with_status(0);
+        // An emulated board is spared the measuring of its limits.
+        sandbox.write("plan.toml", "[[boards]]\nhost = 'local'\nemulated = true");
+        sandbox
+            .run_line("bench --plan plan.toml -t 1 -p 32 -n 0 -r 1 --no-kl --peer peer -o out")
+            .with_status(0);
         let theirs = &sandbox.rows("out")[1];
         assert!(
             theirs["gpu"] == json!(used) && theirs["build"].as_str().unwrap().ends_with(gpu),
