@@ -74,6 +74,8 @@ pub struct Engine {
     pub(crate) census: Census,
     empty_cache: KvCache,
     warnings: Vec<String>,
+    /// A draft's tokens are checked by another model, so it may go past a capped context.
+    pub(crate) is_draft: bool,
 }
 
 /// What it takes to undo a step.
@@ -103,6 +105,7 @@ impl Engine {
             scratch: Scratch::default(),
             census,
             warnings,
+            is_draft: false,
         })
     }
 
@@ -302,7 +305,9 @@ impl Engine {
         if needed > limit {
             return Err(Error::ContextFull { needed, limit });
         }
-        Ok(())
+        let farthest = feed.positions.and_then(|positions| positions.iter().max());
+        let reach = farthest.map_or(needed, |&position| needed.max(position as usize + 1));
+        if self.is_draft { Ok(()) } else { config.check_reach(reach) }
     }
 }
 

@@ -1,91 +1,54 @@
-//! Finds and reads the safetensors files of a Hugging Face folder.
+//! Reads the safetensors files of a Hugging Face folder.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::json;
 use super::sniff::describe;
 use super::stored::{StoredTensor, StoredTensors};
+use super::{hf_unsupported, json};
 use crate::blocks::DType;
+use crate::bytes::Bytes;
 use crate::disk_cache::SourceFile;
 use crate::error::{Error, InFile, Result};
+use crate::model::family::Family;
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+/// Modules that the logits of a text do not pass through: those for images, TRL's value head, and
+/// heads that predict further tokens.
+const UNUSED_MODULES: [&str; 5] =
+    ["vision_tower.", "vision_model.", "multi_modal_projector.", "v_head.", "mtp."];
 
-#[derive(serde::Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, PathBuf>,
-}
+/// Buffers that old checkpoints store. transformers computes them again, as we do.
+const BUFFERS: [&str; 9] = [
+    "inv_freq",
+    "cos_cached",
+    "sin_cached",
+    "position_ids",
+    "causal_mask",
+    "masked_bias",
+    "embed_scale",
+    "normalizer",
+    "_extra_state",
+];
 
-/// Reads the checkpoint in `folder`, or the one that the file `chosen` belongs to.
+/// `origin` is what to name when a tensor is missing.
 pub(super) fn read(
-    folder: &Path,
-    chosen: Option<&Path>,
+    origin: &Path,
+    paths: &[PathBuf],
+    family: Family,
 ) -> Result<(StoredTensors, Vec<SourceFile>)> {
-    let mut tensors = StoredTensors::new(chosen.unwrap_or(folder));
+    let mut tensors = StoredTensors::new(origin);
     let mut files = Vec::new();
-    for path in weight_files(folder, chosen)? {
-        let file = SourceFile::open(&path)?;
-        read_file(&file, &mut tensors)?;
+    for path in paths {
+        let file = SourceFile::open(path)?;
+        read_file(&file, family, &mut tensors)?;
         files.push(file);
     }
     Ok((tensors, files))
 }
 
-fn weight_files(folder: &Path, chosen: Option<&Path>) -> Result<Vec<PathBuf>> {
-    let (single, index) = (folder.join(SINGLE), folder.join(INDEX));
-    let is_chosen = |path: &PathBuf| chosen.is_none_or(|file| file.file_name() == path.file_name());
-    if single.exists() && is_chosen(&single) {
-        return Ok(vec![single]);
-    }
-    if index.exists() {
-        let shards = shards_in(&index, folder)?;
-        if shards.iter().any(is_chosen) {
-            return match shards.iter().find(|shard| !shard.exists()) {
-                Some(shard) => Err(Error::file(
-                    shard,
-                    format!("{INDEX} lists this shard, but it is missing; download it"),
-                )),
-                None => Ok(shards),
-            };
-        }
-    }
-    if let Some(file) = chosen {
-        return Ok(vec![file.to_owned()]);
-    }
-    let entries = folder.read_dir().in_file(folder)?.filter_map(|entry| Some(entry.ok()?.path()));
-    let is_weights = |name: &str| name.ends_with(".safetensors") && !name.starts_with("._");
-    let found: Vec<_> = entries
-        .filter(|path| is_weights(&path.file_name().unwrap_or_default().to_string_lossy()))
-        .collect();
-    if found.len() != 1 {
-        let problem = format!(
-            "found {} .safetensors files, expected {SINGLE} or {INDEX}; download those, or name the weights file itself",
-            found.len()
-        );
-        return Err(Error::file(folder, problem));
-    }
-    Ok(found)
-}
-
-fn shards_in(index: &Path, folder: &Path) -> Result<Vec<PathBuf>> {
-    let names: BTreeSet<_> =
-        json::read::<Index>(index, json::LIST_BYTES)?.weight_map.into_values().collect();
-    let inside = |name: &Path| {
-        name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-    };
-    match names.iter().find(|name| !inside(name)) {
-        Some(name) => {
-            Err(Error::file(index, format!("the shard {name:?} lies outside the model's folder")))
-        }
-        None => Ok(names.iter().map(|name| folder.join(name)).collect()),
-    }
-}
-
-fn read_file(file: &SourceFile, tensors: &mut StoredTensors) -> Result<()> {
+fn read_file(file: &SourceFile, family: Family, tensors: &mut StoredTensors) -> Result<()> {
     let declared = file.bytes.first_chunk().map_or(0, |len| u64::from_le_bytes(*len));
     if (json::LIST_BYTES as u64..file.bytes.len() as u64).contains(&declared) {
         let problem = format!(
@@ -96,19 +59,24 @@ fn read_file(file: &SourceFile, tensors: &mut StoredTensors) -> Result<()> {
     }
     let (header_len, header) = SafeTensors::read_metadata(&file.bytes)
         .map_err(|cause| Error::file(&file.path, explain(&file.bytes, &cause)))?;
-    for (name, info) in header.tensors() {
-        let Some(name) = text_model_name(name) else { continue };
+    for (name, info) in BTreeMap::from_iter(header.tensors()) {
+        let Some(usual_name) = usual_name(&name, family) else { continue };
+        hf_unsupported::check_tensor_name(&name).in_file(&file.path)?;
         let (start, end) = info.data_offsets;
-        let data =
+        let mut data =
             file.bytes.slice(8 + header_len + start, end - start).expect("the header was checked");
         let dtype = match info.dtype {
             Dtype::F32 => Ok(DType::F32),
             Dtype::F16 => Ok(DType::F16),
             Dtype::BF16 => Ok(DType::BF16),
+            Dtype::F64 => {
+                data = narrowed(&data);
+                Ok(DType::F32)
+            }
             other => Err(other.to_string()),
         };
         tensors.insert(StoredTensor {
-            name,
+            name: usual_name,
             file: file.path.clone(),
             dtype,
             shape: info.shape.clone(),
@@ -118,17 +86,28 @@ fn read_file(file: &SourceFile, tensors: &mut StoredTensors) -> Result<()> {
     Ok(())
 }
 
-/// `None` for a tensor that text never passes through.
-fn text_model_name(name: String) -> Option<String> {
-    let inner = name.strip_prefix("model.").unwrap_or(&name);
-    let is_for_images =
-        ["vision_tower.", "multi_modal_projector."].iter().any(|it| inner.starts_with(it));
-    // Old checkpoints store RoPE's frequencies; transformers ignores them too.
-    if is_for_images || name.ends_with("rotary_emb.inv_freq") {
-        return None;
+/// An f32 copy of f64 values.
+fn narrowed(data: &Bytes) -> Bytes {
+    let values =
+        data.chunks_exact(8).map(|bytes| bytemuck::pod_read_unaligned::<f64>(bytes) as f32);
+    let copy = Bytes::aligned(values.flat_map(f32::to_le_bytes).collect());
+    data.release();
+    copy
+}
+
+/// A tensor's name in a causal language model, whether that, its body alone or a multimodal
+/// wrapper was saved. `None` for a tensor that text never passes through.
+fn usual_name(name: &str, family: Family) -> Option<String> {
+    let body = if family == Family::Mamba { "backbone." } else { "model." };
+    let mut inner = name;
+    while let Some(rest) = [body, "language_model."].iter().find_map(|it| inner.strip_prefix(it)) {
+        inner = rest;
     }
-    let nested = name.strip_prefix("model.language_model.").map(|rest| format!("model.{rest}"));
-    Some(nested.unwrap_or_else(|| name.trim_start_matches("language_model.").into()))
+    let is_unused = UNUSED_MODULES.iter().any(|module| inner.starts_with(module))
+        || BUFFERS.iter().any(|buffer| inner.ends_with(buffer));
+    let is_in_body = ["layers.", "embed", "norm", "final_layernorm."];
+    let prefix = if is_in_body.iter().any(|start| inner.starts_with(start)) { body } else { "" };
+    (!is_unused).then(|| format!("{prefix}{inner}"))
 }
 
 fn explain(bytes: &[u8], cause: &SafeTensorError) -> String {

@@ -3,13 +3,27 @@
 use super::gguf::settings::Settings;
 use super::gguf::value::{Metadata, Value};
 use super::gguf_rope::{self, TakeVector, USUAL_BETAS};
-use super::{gguf_blocks, gguf_window};
+use super::{gguf_blocks, gguf_neutral, gguf_window};
 use crate::model::config::{Config, inverse_root};
 use crate::model::family::Family;
 use crate::model::rope::RopeScaling;
 
+/// Our own key for [`Config::context_is_capped`].
+const CAPPED: &str = "context_is_capped";
+
 pub(super) fn family(metadata: &Metadata) -> Result<Family, String> {
+    if metadata.text("general.type")? == Some("adapter") || metadata.0.contains_key("adapter.type")
+    {
+        return Err(
+            "found a LoRA adapter, expected a model; adapters are not implemented, so merge \
+                    it into its base model with llama.cpp's `llama-export-lora`"
+                .into(),
+        );
+    }
     let name = metadata.need("general.architecture", Metadata::text)?;
+    if name == "clip" {
+        return Err("found an image encoder (mmproj); name the language model's GGUF file".into());
+    }
     Family::ALL.into_iter().find(|family| family.name() == name).ok_or_else(|| {
         let known = Family::ALL.map(Family::name).join(", ");
         format!(
@@ -44,30 +58,11 @@ pub(super) fn read(
     };
     config.experts = gguf_blocks::experts(&mut settings, &config, routers)?;
     config.state_space = gguf_blocks::state_space(&mut settings, scanning)?;
-    settings.finish(|setting, value| {
-        let is = |neutral: usize| value.as_number() == Some(neutral as f64);
-        match setting {
-            "vocab_size" | "rope.scaling.finetuned" | "tensor_data_layout" => true,
-            "attention.value_length" | "rope.dimension_count" => is(config.head_dim),
-            "attention.causal" | "rope.scaling.attn_factor" | "rope.scaling.yarn_ext_factor" => {
-                is(1)
-            }
-            "expert_weights_scale" | "expert_group_count" | "expert_group_used_count" => {
-                is(0) || is(1)
-            }
-            "expert_gating_func" => is(1),
-            "expert_count"
-            | "expert_used_count"
-            | "expert_shared_count"
-            | "expert_shared_feed_forward_length" => is(0),
-            "attn_logit_softcapping" | "final_logit_softcapping" | "pooling_type" => is(0),
-            "feed_forward_length" | "attention.head_count" | "attention.head_count_kv" => is(0),
-            "ssm.dt_b_c_rms" | "ssm.group_count" => is(0),
-            other => {
-                other.starts_with("ssm.") && family == Family::Jamba && config.state_space.is_none()
-            }
-        }
-    })?;
+    config.extend_context_for_yarn();
+    if settings.get(CAPPED, Metadata::flag)? == Some(true) {
+        config.cap_context(sizes[3]);
+    }
+    settings.finish(|setting, value| gguf_neutral::is_neutral(setting, value, &config))?;
     config.check().map(|()| config)
 }
 
@@ -158,6 +153,7 @@ pub(super) fn write(config: &Config, metadata: &mut Metadata) -> Result<(), Stri
         }
     }
     settings.extend(gguf_window::settings(config));
+    settings.extend(config.context_is_capped.then(|| (CAPPED, Value::bool(true))));
     metadata.set("general.architecture", Value::string(&family.name()));
     for (setting, value) in settings {
         metadata.set(&format!("{}.{setting}", family.name()), value);
@@ -193,6 +189,7 @@ pub(super) fn lost_on_llama_cpp(config: &Config) -> Vec<&'static str> {
         ("sliding window", has_window && gguf_window::implied_period(family) == 0),
         ("attention scale", config.attention_scale != implied_scale(config)),
         ("RoPE scaling", odd_scaling),
+        ("cap on the context", config.context_is_capped),
         (
             "way of weighting experts",
             config

@@ -18,7 +18,7 @@ pub(super) fn read(
     context_length: usize,
     take: TakeVector<'_>,
 ) -> Result<Rope, String> {
-    let base = settings.get("rope.freq_base", Metadata::number)?.unwrap_or(10_000.0) as f32;
+    let base = settings.factor("rope.freq_base")?.unwrap_or(10_000.0);
     let kind = settings.get("rope.scaling.type", Metadata::text)?.unwrap_or("linear");
     let factor = settings.factor("rope.scaling.factor")?.or(settings.factor("rope.scale_linear")?);
     let factor = factor.filter(|_| kind != "none").unwrap_or(1.0);
@@ -32,7 +32,7 @@ pub(super) fn read(
         ("none" | "linear", Some(divisors), None, None) => {
             RopeScaling::Divided(divisors.into_iter().map(|divisor| divisor * factor).collect())
         }
-        ("linear" | "longrope", None, Some(short), Some(long)) if factor == 1.0 => {
+        ("none" | "linear" | "longrope", None, Some(short), Some(long)) if factor == 1.0 => {
             rope.amplitude = settings.factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
             RopeScaling::LongRope { original_context, short, long }
         }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::hf_defaults::{TYPES, defaults};
+use super::hf_defaults::{TYPES, defaults, sizes};
 use super::json::{self, Fields};
-use super::{hf_blocks, hf_rope, unimplemented};
+use super::{hf_blocks, hf_rope, hf_unsupported, unimplemented, weight_files};
 use crate::error::{self, Error, InFile};
 use crate::model::config::{Config, Window, inverse_root, periodic};
 use crate::model::family::Family;
@@ -14,10 +14,15 @@ use crate::model::hook::Point;
 use crate::model::network::Slot;
 use crate::model::rope::Rope;
 
+/// A cap below this would leave too little to use.
+const SHORTEST_STRAY_WINDOW: u64 = 1024;
+
 pub(super) struct HfConfig {
     pub config: Config,
     pub stop_tokens: Vec<u32>,
     pub tied: bool,
+    /// The weights file or index, if it is not the usual one.
+    pub weights_name: Option<String>,
     attention_bias: bool,
     mlp_bias: bool,
     state_space_bias: bool,
@@ -26,6 +31,8 @@ pub(super) struct HfConfig {
 
 impl Config {
     /// Reads and checks the `config.json` in a folder, whether or not the weights are there yet.
+    ///
+    /// A quantized checkpoint, or an adapter in the folder, is an error.
     pub fn of_folder(folder: &Path) -> error::Result<Self> {
         Ok(HfConfig::open(folder)?.config)
     }
@@ -33,6 +40,7 @@ impl Config {
 
 impl HfConfig {
     pub fn open(folder: &Path) -> error::Result<Self> {
+        hf_unsupported::check_for_adapter(folder)?;
         let path = folder.join("config.json");
         if !path.exists() {
             let problem = "this file is missing, and a checkpoint's weights cannot be run without \
@@ -47,22 +55,35 @@ impl HfConfig {
         let (family, defaults) = defaults(model_type).ok_or_else(|| {
             format!("`model_type` is {model_type:.60?}, which is not implemented; expected one of {TYPES}")
         })?;
+        hf_unsupported::check_settings(&given)?;
         let mut stop_tokens = given.token_ids("eos_token_id")?;
-        if model_type == "gemma3" {
-            given.0.extend(given.object("text_config")?.unwrap_or_default().0);
+        let weights_name = weights_name(&given)?;
+        let (tied, sizes) = (given.flag("tie_word_embeddings")?, sizes(model_type));
+        if let Some(mut text) = given.object("text_config")?.filter(|_| model_type == "gemma3") {
+            hf_unsupported::check_settings(&text)?;
+            if let Some(ids) = given.0.remove("eos_token_id") {
+                text.0.entry("eos_token_id").or_insert(ids);
+            }
+            given = text;
         }
-        let fields = Fields(defaults.0.clone().into_iter().chain(given.0).collect());
+        let fields = Fields(sizes.0.into_iter().chain(defaults.0.clone()).chain(given.0).collect());
         let optional = Fields(
             fields.0.clone().into_iter().filter(|(key, _)| defaults.0.contains_key(key)).collect(),
         );
-        let config = config(family, &fields, &optional)?;
+        let mut config = config(family, &fields, &optional)?;
+        config.extend_context_for_yarn();
+        if let Some(length) = exact_length(&fields, &optional, &config)? {
+            config.cap_context(length);
+            config.check()?;
+        }
         refuse_unimplemented(&fields, &optional, &config)?;
         stop_tokens.extend(fields.token_ids("eos_token_id")?);
         let flag = |key| Ok::<_, String>(optional.flag(key)?.unwrap_or(false));
         Ok(Self {
             config,
             stop_tokens,
-            tied: fields.flag("tie_word_embeddings")?.unwrap_or(family.is_gemma()),
+            tied: tied.unwrap_or(defaults.0.contains_key("tie_word_embeddings")),
+            weights_name,
             attention_bias: flag("attention_bias")?,
             mlp_bias: flag("mlp_bias")?,
             state_space_bias: flag("use_bias")? || flag("mamba_proj_bias")?,
@@ -84,6 +105,49 @@ impl HfConfig {
             point => Some(point == Point::SsmDt),
         }
     }
+}
+
+fn weights_name(given: &Fields) -> Result<Option<String>, String> {
+    let Some(name) = given.text("transformers_weights")? else { return Ok(None) };
+    let is_weights = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+    if !is_weights || !weight_files::is_inside_folder(name.as_ref()) {
+        return Err(format!(
+            "`transformers_weights` is {name:.200?}, expected a .safetensors file or its index inside the model's folder"
+        ));
+    }
+    Ok(Some(name.into()))
+}
+
+/// The length past which the model uses something that is not implemented, if it does.
+fn exact_length(
+    fields: &Fields,
+    optional: &Fields,
+    config: &Config,
+) -> Result<Option<usize>, String> {
+    let mut lengths = Vec::new();
+    if !config.family.is_recurrent() && hf_rope::is_dynamic(fields) {
+        lengths.push(fields.need("max_position_embeddings", Fields::count)?);
+    }
+    // Dual chunk attention keeps every distance within a chunk, and rescales scores past the
+    // original length.
+    if let Some(chunks) =
+        fields.object("dual_chunk_attention_config")?.filter(|it| !it.0.is_empty())
+    {
+        lengths.push(chunks.need("chunk_size", Fields::count)?);
+        lengths.extend(chunks.count("original_max_position_embeddings")?.filter(|&it| it > 0));
+    }
+    // transformers generates within such a window, but scores without it.
+    let window = stray_window(fields, optional)
+        .and_then(Value::as_u64)
+        .filter(|&it| it >= SHORTEST_STRAY_WINDOW);
+    lengths.extend(window.map(|it| it as usize).filter(|&it| it < config.context_length));
+    Ok(lengths.into_iter().min())
+}
+
+/// A window in the settings of a model type that has none.
+fn stray_window<'a>(fields: &'a Fields, optional: &Fields) -> Option<&'a Value> {
+    let is_off = fields.get("use_sliding_window").is_some_and(|flag| flag == false);
+    fields.get("sliding_window").filter(|_| !is_off && !optional.0.contains_key("sliding_window"))
 }
 
 fn config(family: Family, fields: &Fields, optional: &Fields) -> Result<Config, String> {
@@ -119,7 +183,8 @@ fn config(family: Family, fields: &Fields, optional: &Fields) -> Result<Config, 
     }
     let local;
     [config.rope, local] = hf_rope::read(fields, family, config.head_dim)?;
-    let is_used = optional.flag("use_sliding_window")? != Some(false);
+    let is_used = !optional.0.contains_key("use_sliding_window")
+        || optional.flag("use_sliding_window")? == Some(true);
     if let Some(tokens) = optional.count("sliding_window")?.filter(|_| is_used) {
         config.window = Window::of(tokens, sliding_layers(optional, &config)?.into_iter(), local);
     } else if family.norms_outputs() && sliding_layers(optional, &config)?.contains(&true) {
@@ -135,11 +200,10 @@ fn sliding_layers(
     &Config { family, layers, .. }: &Config,
 ) -> Result<Vec<bool>, String> {
     if let Some(types) = optional.get("layer_types") {
-        let slides = |kind: &Value| {
-            ["full_attention", "sliding_attention"]
-                .iter()
-                .position(|it| kind == it)
-                .map(|at| at == 1)
+        let slides = |kind: &Value| match kind.as_str()? {
+            "full_attention" | "attention" => Some(false),
+            "sliding_attention" => Some(true),
+            _ => None,
         };
         let listed = types.as_array().filter(|types| types.len() == layers);
         return listed.and_then(|types| types.iter().map(slides).collect()).ok_or_else(|| {
@@ -161,7 +225,10 @@ fn refuse_unimplemented(fields: &Fields, optional: &Fields, config: &Config) -> 
     for (key, value) in
         fields.0.iter().filter(|(key, value)| !value.is_null() && !optional.0.contains_key(*key))
     {
-        let is_tanh = value == "gelu_pytorch_tanh" || value == "gelu_new";
+        let is_tanh =
+            ["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"]
+                .iter()
+                .any(|name| value == name);
         let harmless = match key.as_str() {
             "hidden_act" if family.norms_outputs() => true,
             // The first Gemma's files say gelu, and mean its tanh form.
@@ -172,21 +239,18 @@ fn refuse_unimplemented(fields: &Fields, optional: &Fields, config: &Config) -> 
             "hidden_act" => value == "silu" || value == "swish",
             "rope_interleaved" | "use_bidirectional_attention" => value == false,
             "is_causal" => value == true,
+            "sliding_window" if stray_window(fields, optional).is_none() => true,
             "sliding_window" | "attention_chunk_size" => {
                 value.as_u64().is_some_and(|window| window >= config.context_length as u64)
             }
-            "rope_scaling" | "rope_parameters" => !family.is_recurrent(),
-            // The first Mambas' own settings, which transformers does not read.
-            "ssm_cfg" => value.as_object().is_some_and(|it| it.is_empty()),
+            // The first Mambas' own setting, which transformers does not read.
             "rms_norm" => value == true,
             "layer_types" if family.is_recurrent() => true,
-            "layer_types" => value
-                .as_array()
-                .is_some_and(|kinds| kinds.iter().all(|kind| kind == "full_attention")),
-            "quantization_config"
-            | "quantization"
-            | "dual_chunk_attention_config"
-            | "per_layer_config" => false,
+            "layer_types" => value.as_array().is_some_and(|kinds| {
+                kinds.iter().all(|kind| kind == "full_attention" || kind == "attention")
+            }),
+            "per_layer_config" => value.as_object().is_some_and(|it| it.is_empty()),
+            "configuration_files" => false,
             "attn_logit_softcapping" | "final_logit_softcapping" => false,
             _ => true,
         };

@@ -5,8 +5,31 @@ use serde_json::{Value, json};
 use super::json::Fields;
 use crate::model::family::Family;
 
-pub(super) const TYPES: &str = "llama, mistral, mixtral, qwen2, qwen3, qwen3_moe, phi3, gemma, \
-    gemma2, gemma3_text, gemma3, mamba, jamba";
+pub(super) const TYPES: &str = "llama, mistral, ministral, mixtral, qwen2, qwen3, qwen3_moe, phi3, \
+    gemma, gemma2, gemma3_text, gemma3, mamba, jamba";
+
+/// The sizes that a `model_type` has in transformers unless it says otherwise. Those of the Gemmas
+/// after the first, and of Mamba, are among their [`defaults`].
+pub(super) fn sizes(model_type: &str) -> Fields {
+    const KEYS: [&str; 5] = [
+        "vocab_size",
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+    ];
+    let sizes = match model_type {
+        "llama" => [32000, 4096, 11008, 32, 32],
+        "mistral" | "ministral" | "mixtral" => [32000, 4096, 14336, 32, 32],
+        "qwen2" | "qwen3" => [151_936, 4096, 22016, 32, 32],
+        "qwen3_moe" => [151_936, 2048, 6144, 24, 32],
+        "phi3" => [32064, 3072, 8192, 32, 32],
+        "gemma" => [256_000, 3072, 24576, 28, 16],
+        "jamba" => [65536, 4096, 14336, 32, 32],
+        _ => return Fields::default(),
+    };
+    Fields(KEYS.into_iter().map(String::from).zip(sizes.map(Value::from)).collect())
+}
 
 /// A `model_type`'s family, and its defaults in transformers. A type has an optional setting, such
 /// as a window or a bias, only if it has a default for it here.

@@ -2,13 +2,30 @@
 
 use std::f32::consts::TAU;
 
+use serde_json::Value;
+
 use super::gguf_rope::USUAL_BETAS;
 use super::json::Fields;
 use super::unimplemented;
 use crate::model::family::Family;
 use crate::model::rope::{Rope, RopeScaling};
 
-/// Those of the layers without a window, and of the layers with one.
+/// The divisor that keeps a pair of channels from turning, as in llama.cpp's files.
+const NO_ROTATION: f32 = 1e30;
+
+/// Whether some layer has dynamic NTK scaling, which begins past `max_position_embeddings`.
+pub(super) fn is_dynamic(fields: &Fields) -> bool {
+    fn has_dynamic(value: &Value) -> bool {
+        let kind = value.get("rope_type").or(value.get("type"));
+        kind.is_some_and(|kind| kind == "dynamic")
+            || value
+                .as_object()
+                .is_some_and(|by_layer_type| by_layer_type.values().any(has_dynamic))
+    }
+    ["rope_scaling", "rope_parameters"].iter().filter_map(|key| fields.get(key)).any(has_dynamic)
+}
+
+/// The rotary embeddings of the layers without a window, and of the layers with one.
 pub(super) fn read(fields: &Fields, family: Family, head_dim: usize) -> Result<[Rope; 2], String> {
     let scaling = fields.object("rope_scaling")?.filter(|it| !it.0.is_empty());
     let parameters = fields.object("rope_parameters")?.unwrap_or_default();
@@ -21,12 +38,13 @@ pub(super) fn read(fields: &Fields, family: Family, head_dim: usize) -> Result<[
     global.0.extend(scaling.unwrap_or_default().0);
     let local = parameters.object("sliding_attention")?.unwrap_or_default();
     let ropes = [reader.rope(&global, "rope_theta")?, reader.rope(&local, "rope_local_base_freq")?];
-    match parameters.0.iter().find(|(_, value)| !value.is_object() && !value.is_null()) {
+    let is_neutral = |value: &Value| value.is_object() || value.is_null() || value == "default";
+    match parameters.0.iter().find(|(_, value)| !is_neutral(value)) {
         Some((key, _)) => Err(format!(
             "`rope_parameters` has `{key}`, expected one object for each kind of layer"
         )),
-        None if ropes[1].scaling != RopeScaling::None => {
-            Err(unimplemented("rope_parameters", "scaled in sliding layers"))
+        None if matches!(ropes[1].scaling, RopeScaling::LongRope { .. }) => {
+            Err(unimplemented("rope_parameters", "longrope in sliding layers"))
         }
         None => Ok(ropes),
     }
@@ -51,7 +69,9 @@ impl Reader<'_> {
         let share = given
             .number("partial_rotary_factor")?
             .or(self.fields.number("partial_rotary_factor")?);
+        let kind = given.text("rope_type")?.or(given.text("type")?).unwrap_or("default");
         let channels = match share {
+            _ if kind == "proportional" => self.head_dim,
             Some(share) if self.family == Family::Phi3 => (self.head_dim as f64 * share) as usize,
             Some(1.0) | None => self.head_dim,
             Some(share) => return Err(unimplemented("partial_rotary_factor", share)),
@@ -61,18 +81,24 @@ impl Reader<'_> {
 
         let context = self.fields.need("max_position_embeddings", Fields::count)?;
         let original = |fields: &Fields| fields.count("original_max_position_embeddings");
-        let original_context = original(self.fields)?.or(original(given)?).unwrap_or(context);
+        // transformers lets the outer setting win, except over that of a kind of layer.
+        let outer = original(self.fields)?.filter(|_| self.family != Family::Gemma3);
+        let original_context = outer.or(original(given)?).unwrap_or(context);
         let stretch = given.number("factor")?.unwrap_or(context as f64 / original_context as f64);
         let need = |key| given.need(key, Fields::number);
         let nonzero = |key| Ok::<_, String>(given.number(key)?.filter(|it| *it != 0.0));
         let mut amplitude = |usual: f64| {
             given.number("attention_factor").map(|it| rope.amplitude = it.unwrap_or(usual) as f32)
         };
-        let scaling = match (
-            given.text("rope_type")?.or(given.text("type")?).unwrap_or("default"),
-            self.family,
-        ) {
-            ("default", _) => RopeScaling::None,
+        let scaling = match (kind, self.family) {
+            // The context is capped where dynamic scaling would begin.
+            ("default" | "dynamic", _) => RopeScaling::None,
+            ("proportional", _) => {
+                let turning = (share.unwrap_or(1.0) * channels as f64 / 2.0) as usize;
+                let factor = given.number("factor")?.unwrap_or(1.0) as f32;
+                let divisor = |pair| if pair < turning { factor } else { NO_ROTATION };
+                RopeScaling::Divided((0..channels / 2).map(divisor).collect())
+            }
             ("linear", _) if need("factor")? == 1.0 => RopeScaling::None,
             ("linear", _) => RopeScaling::Linear(need("factor")? as f32),
             ("llama3", _) => {
@@ -102,7 +128,7 @@ impl Reader<'_> {
                     beta_slow: nonzero("beta_slow")?.map_or(USUAL_BETAS[1], |it| it as f32),
                     // transformers does not look for this inside Gemma 3's object for a kind of layer.
                     truncate: self.family == Family::Gemma3
-                        || given.flag("truncate")?.unwrap_or(true),
+                        || given.flag("truncate")?.unwrap_or(!given.0.contains_key("truncate")),
                 }
             }
             (other, _) => return Err(unimplemented("rope_type", format!("{other:?}"))),

@@ -18,7 +18,27 @@ pub(crate) const SETTINGS_BYTES: usize = 1 << 20;
 
 /// serde_json limits nesting to 128.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path, most_bytes: usize) -> Result<T> {
-    read_with(path, most_bytes, |text| serde_json::from_slice(text))
+    read_with(path, most_bytes, |text| serde_json::from_slice(&with_tagged_floats(text)))
+}
+
+/// Python writes `NaN` and `Infinity` bare, which is not JSON. They become the objects that
+/// transformers 5 writes for them, and so are an error only where a number is needed.
+fn with_tagged_floats(text: &[u8]) -> Vec<u8> {
+    let mut tagged = Vec::with_capacity(text.len());
+    let (mut at, mut is_in_string) = (0, false);
+    while let Some(&byte) = text.get(at) {
+        let is_here = |word: &&str| !is_in_string && text[at..].starts_with(word.as_bytes());
+        if let Some(word) = ["NaN", "Infinity", "-Infinity"].into_iter().find(is_here) {
+            tagged.extend(format!(r#"{{"__float__":"{word}"}}"#).as_bytes());
+            at += word.len();
+            continue;
+        }
+        is_in_string ^= byte == b'"';
+        let end = text.len().min(at + if byte == b'\\' { 2 } else { 1 });
+        tagged.extend(&text[at..end]);
+        at = end;
+    }
+    tagged
 }
 
 pub(crate) fn read_with<T, E: std::fmt::Display>(

@@ -12,7 +12,7 @@ use super::hf_config::HfConfig;
 use super::json::Fields;
 use super::names::Naming;
 use super::sniff::describe;
-use super::{checkpoint, gguf_config, stop_tokens};
+use super::{checkpoint, gguf_config, gguf_vendors, stable_hash, stop_tokens, weight_files};
 use crate::bytes::Bytes;
 use crate::chat::ChatTemplate;
 use crate::disk_cache::SourceFile;
@@ -44,7 +44,16 @@ impl Model {
     /// Opens a `.gguf` file (the first part of a split one), a `.safetensors` file with
     /// `config.json` beside it, or a folder that holds those two.
     ///
-    /// This checks every tensor's shape and type, but reads no matrix.
+    /// This checks every tensor's shape and type, but reads no matrix, unless it is of F64 and
+    /// has to be narrowed. A folder with a LoRA adapter, or a quantized checkpoint, is an error.
+    ///
+    /// # The files must not change
+    ///
+    /// The weights are mapped, not copied, for as long as this model, a clone of it or an
+    /// [`Engine`](crate::Engine) made from it lives. If a file is overwritten or truncated in place
+    /// during that time, as `cp` and `curl -o` do, the weights change or the process gets SIGBUS.
+    /// Deleting a file, or renaming a new one over it as `mv` does, is safe: the model keeps the
+    /// old contents.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if path.is_dir() {
@@ -77,9 +86,10 @@ impl Model {
         Self::new(network, Origin::Gguf(Metadata::default()), vec![file], Vec::new())
     }
 
-    fn from_gguf(Gguf { metadata, mut tensors, files }: Gguf) -> Result<Self> {
+    fn from_gguf(Gguf { mut metadata, mut tensors, files }: Gguf) -> Result<Self> {
         let path = &files[0].path;
         let family = gguf_config::family(&metadata).in_file(path)?;
+        gguf_vendors::restate(&mut metadata, family, &tensors).in_file(path)?;
         let embedding = tensors.get(&Naming::Gguf.name(weight_of(Hook::EMBED), family));
         let rows = embedding.and_then(|tensor| tensor.shape.iter().rev().nth(1).copied());
         let router = |layer| Naming::Gguf.name(weight_of(Point::Router.at(layer)), family);
@@ -98,7 +108,9 @@ impl Model {
         let mut stop_tokens = hf.stop_tokens.clone();
         let generation = Fields::read_optional(&generation_path)?;
         stop_tokens.extend(generation.token_ids("eos_token_id").in_file(&generation_path)?);
-        let (mut tensors, files) = checkpoint::read(folder, chosen)?;
+        let paths = weight_files::find(folder, hf.weights_name.as_deref(), chosen)?;
+        let (mut tensors, files) =
+            checkpoint::read(chosen.unwrap_or(folder), &paths, hf.config.family)?;
         if hf.tied {
             let name = |hook| Naming::Transformers.name(weight_of(hook), hf.config.family);
             tensors.rename_if_missing(&name(Hook::LOGITS), &name(Hook::EMBED));
@@ -186,7 +198,8 @@ impl Model {
         }
     }
 
-    /// Thirty-two hex digits that change with the weight files or the configuration.
+    /// Thirty-two hex digits that change with the weight files or the configuration, and are the same
+    /// in every build.
     ///
     /// It reads the files through, unless `cache_dir` remembers them from an earlier call.
     pub fn content_id(&self, cache_dir: Option<&Path>) -> String {
@@ -195,7 +208,8 @@ impl Model {
             hasher.update(&file.content_id(cache_dir).to_le_bytes());
         }
         if self.folder().is_some() {
-            hasher.update(format!("{:?}", self.config()).as_bytes());
+            let settings = serde_json::to_value(self.config()).expect("it has only plain fields");
+            stable_hash::update(&mut hasher, &settings);
         }
         format!("{:032x}", hasher.digest128())
     }

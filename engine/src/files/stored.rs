@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use super::hf_unsupported;
 use super::names::{Naming, Place};
 use crate::blocks::DType;
 use crate::bytes::Bytes;
@@ -50,6 +51,10 @@ impl StoredTensors {
         self.by_name.get(name)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &StoredTensor> {
+        self.by_name.values()
+    }
+
     /// Of two tensors that are tied, a checkpoint may store either.
     pub fn rename_if_missing(&mut self, other: &str, wanted: &str) {
         if self.get(wanted).is_none()
@@ -63,6 +68,8 @@ impl StoredTensors {
     pub fn take_vector(&mut self, name: &str) -> std::result::Result<Option<Vec<f32>>, String> {
         match self.by_name.remove(name) {
             None => Ok(None),
+            // Ollama writes empty RoPE factors for a model that has none.
+            Some(StoredTensor { shape, .. }) if shape == [0] => Ok(None),
             Some(StoredTensor { dtype: Ok(dtype), shape, data, .. })
                 if shape.len() == 1 && (1..1 << 16).contains(&shape[0]) =>
             {
@@ -130,9 +137,9 @@ impl Source<'_> {
             return Err(Error::file(&self.tensors.origin, problem));
         };
         let dtype = dtype.clone().map_err(|found| {
-            let expected =
-                "expected F32, F16 or BF16; use the unquantized checkpoint or a GGUF file";
-            Error::file(file, format!("tensor {name:?} has type {found}, {expected}"))
+            let kind = if found.starts_with("F8") { "FP8: " } else { "" };
+            let how = format!("{kind}tensor {name:?} has type {found}");
+            Error::file(file, hf_unsupported::quantized(&how))
         })?;
         let significant =
             |shape: &[usize]| shape.iter().copied().filter(|&n| n != 1).collect::<Vec<_>>();

@@ -2,7 +2,10 @@
 
 use super::family::Family;
 use super::hook::{Hook, Point};
-use super::rope::Rope;
+use super::rope::{Rope, RopeScaling};
+use crate::error::Error;
+
+const LONGEST_CONTEXT: usize = 1 << 31;
 
 /// A model's sizes and constants, the same whichever file format they came from.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -26,6 +29,10 @@ pub struct Config {
     pub head_dim: usize,
     /// The longest sequence that the model was made for.
     pub context_length: usize,
+    /// Whether going past `context_length` is an error. The model would need something there that
+    /// is not implemented, such as dynamic NTK scaling or dual chunk attention.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub context_is_capped: bool,
     /// Added to the mean square in every norm.
     pub norm_epsilon: f32,
     /// The rotary embedding of the layers that have no window.
@@ -132,6 +139,7 @@ impl Config {
             layers,
             context_length,
             norm_epsilon,
+            context_is_capped: false,
             ffn_size: 0,
             heads: 0,
             kv_heads: 0,
@@ -144,6 +152,32 @@ impl Config {
             experts: None,
             state_space: None,
         }
+    }
+
+    /// Recipes that add YaRN to a model leave its stated context alone.
+    pub(crate) fn extend_context_for_yarn(&mut self) {
+        if let RopeScaling::Yarn { factor, original_context, .. } = self.rope.scaling {
+            let extended = (original_context as f64 * f64::from(factor)) as usize;
+            self.context_length = self.context_length.max(extended.min(LONGEST_CONTEXT));
+        }
+    }
+
+    pub(crate) fn cap_context(&mut self, length: usize) {
+        self.context_length = self.context_length.min(length);
+        self.context_is_capped = true;
+    }
+
+    /// Refuses a sequence that spans more positions than a capped context has.
+    pub(crate) fn check_reach(&self, reach: usize) -> Result<(), Error> {
+        let cap = self.context_length;
+        if self.context_is_capped && reach > cap {
+            return Err(Error::Argument(format!(
+                "found a context of {reach} tokens, expected at most {cap}: past that, this model \
+                 needs dynamic RoPE scaling, dual chunk attention or a window that is not \
+                 implemented; use a shorter one"
+            )));
+        }
+        Ok(())
     }
 
     /// Every hook, in the order of the pass.
@@ -228,7 +262,7 @@ impl Config {
             ("vocabulary size", self.vocab_size, 1 << 24),
             ("hidden size", self.hidden_size, 1 << 20),
             ("layer count", self.layers, 1 << 12),
-            ("context length", self.context_length, 1 << 31),
+            ("context length", self.context_length, LONGEST_CONTEXT),
         ];
         if self.family != Family::Mamba {
             sizes.extend([

@@ -38,7 +38,19 @@ impl Family {
 
     /// The value of `general.architecture` in GGUF.
     pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        match self {
+            Self::Llama => "llama",
+            Self::Qwen2 => "qwen2",
+            Self::Qwen3 => "qwen3",
+            Self::Phi3 => "phi3",
+            Self::Gemma => "gemma",
+            Self::Gemma2 => "gemma2",
+            Self::Gemma3 => "gemma3",
+            Self::Qwen3Moe => "qwen3moe",
+            Self::Mamba => "mamba",
+            Self::Jamba => "jamba",
+        }
+        .into()
     }
 
     /// Of the feed-forward blocks.

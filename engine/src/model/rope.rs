@@ -61,6 +61,10 @@ impl Rope {
         self.channels == 0
     }
 
+    pub(crate) fn is_yarn(&self) -> bool {
+        matches!(self.scaling, RopeScaling::Yarn { .. })
+    }
+
     /// Whether a sequence of this span gets LongRoPE's long divisors.
     pub(crate) fn is_long(&self, reach: usize) -> bool {
         matches!(self.scaling, RopeScaling::LongRope { original_context, .. } if reach > original_context)

@@ -102,6 +102,7 @@ impl Session {
             let problem = "a context, a batch or a step of 0 holds nothing; expected at least 1";
             return Err(Error::Argument(problem.into()));
         }
+        engine.model().config().check_reach(context)?;
         let cache = engine.new_cache();
         let (page_bytes, states) = (cache.page_bytes(), cache.states.pages);
         let usual =

@@ -117,7 +117,7 @@ pub struct ContextChoice {
 impl ContextChoice {
     pub fn of(&self, model: &Model) -> usize {
         let trained = model.config().context_length;
-        if self.context > Some(trained) {
+        if self.context > Some(trained) && !model.config().context_is_capped {
             console::warn(format_args!(
                 "the model was made for {trained} tokens, and writes poorly past them"
             ));

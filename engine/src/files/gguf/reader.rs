@@ -7,6 +7,7 @@ use super::{DEFAULT_ALIGNMENT, MAGIC, dtype_from_id};
 use crate::bytes::Bytes;
 use crate::disk_cache::SourceFile;
 use crate::error::{Error, InFile, Result};
+use crate::files::gguf_vendors::is_encoder_tensor;
 use crate::files::sniff::describe;
 use crate::files::stored::{StoredTensor, StoredTensors};
 
@@ -100,6 +101,7 @@ impl<'a> Cursor<'a> {
             entries.push(self.entry()?);
         }
         let data_start = self.at.next_multiple_of(alignment);
+        entries.retain(|entry| !is_encoder_tensor(entry.name));
         let tensors = entries.into_iter().map(|entry| self.locate(entry, data_start, path));
         Ok((metadata, tensors.collect::<Parsed<_>>()?))
     }

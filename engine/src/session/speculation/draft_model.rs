@@ -66,7 +66,8 @@ impl DraftModel {
         check_vocabulary(model, sizes, tokenizer)?;
         let [bytes, target_bytes] =
             models.map(|model| model.tensors().map(|it| it.size_bytes() as f64).sum::<f64>());
-        let engine = Engine::new(model, target.options())?;
+        let mut engine = Engine::new(model, target.options())?;
+        engine.is_draft = true;
         Ok(Self {
             cache: engine.new_cache().with_limit(usize::MAX),
             engine,
