@@ -1,5 +1,6 @@
 """Restates a GGUF file's experts and state-space layers as config.json would hold them."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from problems import InputError
@@ -13,20 +14,18 @@ def layers_with(file: "GgufModel", name: str) -> list[int]:
 
 
 def experts_of(file: "GgufModel") -> dict[str, Any]:
-    if not (count := file.setting("expert_count", 0)):
+    routers = layers_with(file, "ffn_gate_inp.weight")
+    if not routers:
         layers = [*range(file.setting("block_count"))]
         return {"mlp_only_layers": layers} if file.family == "qwen3moe" else {}
     used = file.setting("expert_used_count")
-    counts = {"num_local_experts": count, "num_experts_per_tok": used}
+    counts = {"num_local_experts": file.setting("expert_count"), "num_experts_per_tok": used}
     if file.family == "llama":
         return counts | {"model_type": "mixtral"}
-    routers, usual_size = (
-        layers_with(file, "ffn_gate_inp.weight"),
-        file.setting("feed_forward_length"),
-    )
+    down = next(it for it in file.tensors if re.search(r"ffn_down(_exps|\.\d+)\.weight", it.name))
     return counts | {
-        "moe_intermediate_size": file.setting("expert_feed_forward_length", usual_size // used),
-        "norm_topk_prob": file.setting("expert_weights_norm", True),
+        "moe_intermediate_size": int(down.shape[0]),
+        "norm_topk_prob": bool(file.setting("expert_weights_norm", True)),
         "mlp_only_layers": [it for it in range(file.setting("block_count")) if it not in routers],
     }
 
@@ -46,9 +45,8 @@ def mamba_of(file: "GgufModel") -> dict[str, Any]:
 
 
 def jamba_of(file: "GgufModel") -> dict[str, Any]:
-    layers, kv_heads = file.setting("block_count"), file.setting("attention.head_count_kv")
+    layers = file.setting("block_count")
     settings = {
-        "num_key_value_heads": max(kv_heads) if isinstance(kv_heads, list) else kv_heads or 1,
         "num_experts": max(file.setting("expert_count", 0), 1),
         "num_experts_per_tok": max(file.setting("expert_used_count", 0), 1),
     }

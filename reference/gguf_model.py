@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gguf_settings import settings_of
+from gguf_settings import restate_ollamas_keys, settings_of
 from gguf_tokenizer import encoder
 from problems import InputError, reading
 
@@ -61,6 +61,8 @@ MODULES_BY_FAMILY = {
 # The layers' prefix, and a block's two names.
 BLOCKS = {"mamba": ("backbone", "mamba.", "mixer."), "jamba": ("model", "mlp.", "feed_forward.")}
 MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
+# Image and audio encoders, and RoPE's divisors, which are settings.
+NOT_WEIGHTS = ("v.", "mm.", "a.", "rope_f")
 TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(?:\.(\d+))?(\.weight|\.bias)?")
 
 
@@ -86,6 +88,15 @@ class GgufModel:
             self.reader = gguf.GGUFReader(path)
         self.tensors = list(self.reader.tensors)
         self.family: str = self.get("general.architecture")
+        if self.get("general.type") == "adapter" or self.get("adapter.type"):
+            raise InputError(f"{path}: found a LoRA adapter; merge it with llama-export-lora")
+        prefix = f"{self.family}."
+        self.keys: dict[str, Any] = {
+            key.removeprefix(prefix): self.get(key)
+            for key in self.reader.fields
+            if key.startswith(prefix)
+        }
+        restate_ollamas_keys(self.family, self.keys)
         self.parts = [path]
         parts = self.get("split.count", 1)
         for part in range(2, parts + 1):
@@ -104,7 +115,7 @@ class GgufModel:
         return default if field is None else field.contents()
 
     def setting(self, key: str, default: Any = None) -> Any:
-        value = self.get(f"{self.family}.{key}", default)
+        value = self.keys.get(key, default)
         if value is None:
             raise InputError(f"{self.path}: the metadata has no {key}; convert the model again")
         return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
@@ -116,8 +127,9 @@ class GgufModel:
         raise InputError(f"{self.path}: token_embd.weight is missing; this is not a model")
 
     def vector(self, name: str) -> list[float] | None:
-        found = (dequantize(it.data, it.tensor_type) for it in self.tensors if it.name == name)
-        return next((list(map(float, values)) for values in found), None)
+        """None if it is missing, or empty as Ollama writes it."""
+        found = (it for it in self.tensors if it.name == name and it.n_elements)
+        return next((list(map(float, dequantize(it.data, it.tensor_type))) for it in found), None)
 
     def settings(self) -> dict[str, Any]:
         with reading(self.path, "the settings"):
@@ -127,33 +139,56 @@ class GgufModel:
         body, usual, own = BLOCKS.get(self.family, ("model", "", ""))
         modules = MODULES | MODULES_BY_FAMILY.get(self.family, {})
         state: dict[str, torch.Tensor] = {}
-        for tensor in self.tensors:
-            if tensor.name.startswith("rope_f"):
-                continue
-            parts = TENSOR_NAME.fullmatch(tensor.name)
+        for name, values in self.weights().items():
+            parts = TENSOR_NAME.fullmatch(name)
             layer, module, expert, part = parts.groups("") if parts else [""] * 4
-            with reading(self.path, f"tensor {tensor.name}"):
-                values = torch.from_numpy(dequantize(tensor.data, tensor.tensor_type))
             if expert or module.endswith("_exps"):
                 found = dict(self.experts(module, expert, values))
             elif module in modules:
                 found = {modules[module] + part: self.restated(module + part, values)}
             else:
-                raise InputError(f"{self.path}: tensor {tensor.name} is not implemented")
+                raise InputError(f"{self.path}: tensor {name} is not implemented")
             prefix = f"{body}.layers.{layer}." if layer else ""
-            state |= {prefix + name.replace(usual, own): it for name, it in found.items()}
+            state |= {prefix + key.replace(usual, own): it for key, it in found.items()}
         return state
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Q, K and V are in one matrix if transformers has them so, and else apart."""
+        weights = {}
+        for tensor in self.tensors:
+            if not tensor.name.startswith(NOT_WEIGHTS):
+                with reading(self.path, f"tensor {tensor.name}"):
+                    values = dequantize(tensor.data, tensor.tensor_type)
+                weights[tensor.name] = torch.from_numpy(values)
+        for name in list(weights):
+            with reading(self.path, f"tensor {name}"):
+                if self.family == "phi3" and ".attn_q." in name:
+                    parts = [weights.pop(name.replace("attn_q", f"attn_{it}")) for it in "qkv"]
+                    weights[name.replace("attn_q", "attn_qkv")] = torch.cat(parts)
+                elif self.family != "phi3" and ".attn_qkv." in name:
+                    names = [name.replace("attn_qkv", f"attn_{it}") for it in "qkv"]
+                    weights |= zip(names, self.split_qkv(weights.pop(name)), strict=True)
+        return weights
+
+    def heads(self) -> tuple[int, int]:
+        """Of the queries, and of the keys and values. Jamba lists 0 for layers without any."""
+        heads = self.setting("attention.head_count")
+        return heads, int(np.max(self.setting("attention.head_count_kv", heads)))
+
+    def split_qkv(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        heads, kv_heads = self.heads()
+        head_dim = len(rows) // (heads + 2 * kv_heads)
+        return rows.tensor_split([heads * head_dim, (heads + kv_heads) * head_dim])
 
     def restated(self, name: str, values: torch.Tensor) -> torch.Tensor:
         if name.startswith(("attn_q.", "attn_k.")) and self.family == "llama":
-            heads = self.setting("attention.head_count")
-            kv_heads = self.setting("attention.head_count_kv", heads)
+            heads, kv_heads = self.heads()
             return separate_halves(values, heads if name.startswith("attn_q") else kv_heads)
         if name.endswith("norm.weight") and self.family.startswith("gemma"):
             return values - 1
         if name == "ssm_a":
             return (-values).log()
-        return values.unsqueeze(1) if name == "ssm_conv1d.weight" else values
+        return values.reshape(-1, 1, values.shape[-1]) if name == "ssm_conv1d.weight" else values
 
     def experts(
         self, module: str, expert: str, values: torch.Tensor

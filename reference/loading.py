@@ -21,7 +21,17 @@ transformers.logging.disable_progress_bar()
 
 ARCHITECTURES = ["llama", "mistral", "ministral", "qwen2", "qwen3", "phi3"]
 ARCHITECTURES += ["gemma", "gemma2", "gemma3_text", "mixtral", "qwen3_moe", "mamba", "jamba"]
-NOT_FOR_TEXT = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.|rotary_emb\.inv_freq$")
+WRAPPERS = re.compile(r"^((model|backbone|language_model)\.)*")
+NOT_FOR_TEXT = re.compile(
+    r"^(vision_tower|vision_model|multi_modal_projector|v_head|mtp)\."
+    r"|(inv_freq|(cos|sin)_cached|position_ids|causal_mask|masked_bias)$"
+    r"|(embed_scale|normalizer|_extra_state)$"
+)
+USUAL_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
+USUAL_WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.(safetensors|bin)$)")
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+QUANTIZATION_KEYS = ["quantization_config", "quantization", "compression_config"]
 
 
 @dataclass
@@ -48,27 +58,54 @@ class Checkpoint:
         except InputError:
             return False
 
+    def settings(self) -> Any:
+        if adapter := next(filter(self.has, ADAPTER_FILES), None):
+            raise InputError(
+                f"{self.location}: found a LoRA adapter, {adapter}; merge it into its base model, "
+                "or move it away"
+            )
+        settings = self.json("config.json")
+        if isinstance(settings, dict) and any(map(settings.get, QUANTIZATION_KEYS)):
+            raise InputError(
+                f"{self.location}: found a quantized checkpoint; use the unquantized original or "
+                "a GGUF file"
+            )
+        return settings
+
     def weight_files(self) -> list[Path]:
-        for single in ["model.safetensors", "pytorch_model.bin"]:
-            if self.has(single) and (self.chosen is None or self.chosen.name == single):
-                return [self.file(single)]
-            if self.has(index := f"{single}.index.json"):
-                names = sorted(set(self.json(index)["weight_map"].values()))
-                if self.chosen is None or self.chosen.name in names:
-                    return [self.file(name) for name in names]
-        found = [self.chosen] if self.chosen else list(Path(self.location).glob("*.safetensors"))
-        if len(found) != 1:
-            raise InputError(f"{self.location}: found neither model.safetensors nor an index")
-        return found
+        declared = self.json("config.json").get("transformers_weights")
+        for name in filter(self.has, [declared, *USUAL_WEIGHTS] if declared else USUAL_WEIGHTS):
+            is_index = name.endswith(".json")
+            names = sorted(set(self.json(name)["weight_map"].values())) if is_index else [name]
+            if self.chosen is None or self.chosen.name in names:
+                return [self.file(it) for it in names]
+        first = self.chosen or self.only_checkpoint()
+        if not (shard := SHARD.search(first.name)):
+            return [first]
+        suffixes = [f"-{number:05}-of-{shard[1]}" for number in range(1, int(shard[1]) + 1)]
+        return [first.with_name(SHARD.sub(it, first.name)) for it in suffixes]
+
+    def only_checkpoint(self) -> Path:
+        """A file of a variant, such as model.fp16.safetensors."""
+        for pattern in ["model*.safetensors", "[!.]*.safetensors", "pytorch_model*.bin"]:
+            found = {SHARD.sub("", it.name): it for it in Path(self.location).glob(pattern)}
+            if len(found) == 1:
+                return found.popitem()[1]
+            if found:
+                raise InputError(f"{self.location}: found {sorted(found)}; name one of the files")
+        raise InputError(f"{self.location}: found neither model.safetensors nor an index")
 
     def state(self) -> dict[str, torch.Tensor]:
+        """Named as in a causal language model, whether that, its body or a wrapper was saved."""
+        body = "backbone." if self.json("config.json")["model_type"] == "mamba" else "model."
         state: dict[str, torch.Tensor] = {}
         for path in self.weight_files():
             with reading(path, "safetensors weights"):
                 state |= read_pickle(path) if path.suffix == ".bin" else load_file(path)
+        inner = {WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
         return {
-            name.removeprefix("language_model.").replace(".language_model.", "."): tensor
-            for name, tensor in state.items()
+            name if name.startswith("lm_head.") else body + name: tensor
+            for name, tensor in inner.items()
             if not NOT_FOR_TEXT.search(name)
         }
 
@@ -107,13 +144,15 @@ class Source:
         model, report = model_class.from_pretrained(
             None,
             config=self.config,
-            state_dict=state,
+            state_dict=dict(state),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+        if isinstance(self.files, GgufModel):
+            follow_stored_biases(model, state, report)
         for kind in ["missing", "unexpected", "mismatched"]:
             if names := sorted(report[f"{kind}_keys"]):
                 raise InputError(
@@ -123,8 +162,20 @@ class Source:
                 )
         # GGUF holds Llama 3's scaling as these divisors, for which transformers has no setting.
         if isinstance(self.files, GgufModel) and (each := self.files.vector("rope_freqs.weight")):
-            model.model.rotary_emb.inv_freq /= torch.tensor(each)
+            name = "full_attention_inv_freq" if self.files.family == "gemma3" else "inv_freq"
+            getattr(model.model.rotary_emb, name).div_(torch.tensor(each))
         return model.eval()
+
+
+def follow_stored_biases(model: Any, state: dict[str, torch.Tensor], report: Any) -> None:
+    """In GGUF each bias is optional by itself. transformers has one switch for several, or none."""
+    for kind in ["missing_keys", "unexpected_keys"]:
+        for name in list(report[kind]):
+            path, _, part = name.rpartition(".")
+            module = dict(model.named_modules()).get(path)
+            if part == "bias" and isinstance(module, torch.nn.Linear | torch.nn.Conv1d):
+                module.bias = torch.nn.Parameter(state[name]) if name in state else None
+                report[kind].remove(name)
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -138,14 +189,14 @@ def open_model(name: str, weights: Path | None = None) -> Source:
     files: Checkpoint | GgufModel
     if path.is_file() and path.suffix.lower() not in (".safetensors", ".bin"):
         files = GgufModel(path)
-        settings = files.settings()
     else:
         files = find_checkpoint(name)
-        settings = files.json("config.json")
+    settings = files.settings()
     kind = settings.get("model_type") if isinstance(settings, dict) else None
     if kind == "gemma3":
         kind = "gemma3_text"
-        settings = settings.get("text_config") or {}
+        tied = {"tie_word_embeddings": settings.get("tie_word_embeddings") is not False}
+        settings = (settings.get("text_config") or settings) | tied
     elif kind == "mistral" and "layer_types" in settings:
         kind = "ministral"
     if kind not in ARCHITECTURES:

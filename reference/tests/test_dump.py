@@ -120,6 +120,22 @@ def test_bad_input_is_status_2_and_writes_nothing(run, capsys, arguments, reason
     assert reason in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("adapter_config.json", {"peft_type": "LORA"}, "LoRA adapter"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "quantized checkpoint"),
+    ],
+)
+def test_adapters_and_quantized_checkpoints_are_named(
+    run, capsys, tmp_path, name, settings, reason
+):
+    folder = Path(shutil.copytree(FIXTURES / "llama3", tmp_path / "model"))
+    (folder / name).write_text(json.dumps(settings))
+    assert run("-m", folder, "--tokens", "1")[0] == 2
+    assert reason in capsys.readouterr().err
+
+
 def test_pickled_weights_dump_and_convert_like_safetensors(run, tmp_path):
     folder = Path(shutil.copytree(FIXTURES / "qwen2", tmp_path / "model"))
     state = load_file(FIXTURES / "qwen2/model.safetensors")
