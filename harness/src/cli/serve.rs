@@ -32,7 +32,7 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY", env = serve::KEY_VARIABLE, hide_env_values = true)]
     api_key: Option<String>,
     /// Let pages from this origin, or * for all, call the server; may be repeated
-    #[arg(long, value_name = "ORIGIN", value_parser = origin)]
+    #[arg(long, value_name = "ORIGIN", value_parser = serve::origin::parse)]
     cors: Vec<HeaderValue>,
     #[command(flatten)]
     text: TextChoice,
@@ -59,14 +59,6 @@ pub struct Arguments {
     /// to 512 with experts]
     #[arg(long, value_name = "N", value_parser = within(1..=1 << 16))]
     step_tokens: Option<usize>,
-}
-
-fn origin(text: &str) -> Result<HeaderValue, &'static str> {
-    let text = text.trim_end_matches('/');
-    let is_origin =
-        text == "*" || text.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']));
-    let value = HeaderValue::from_str(text).ok().filter(|_| is_origin);
-    value.ok_or("expected an origin such as http://localhost:3000, or *")
 }
 
 impl Arguments {

@@ -1,61 +1,57 @@
-//! What a request must pass before it is parsed: the key, and the limits on its body.
+//! Who may call the server: whoever has the key or, without one, anything but a foreign web page.
 
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
 
-use super::refusal::Refusal;
-use super::{LAST_CALL, PATIENCE, Shared};
+use super::refusal::{Refusal, Result};
+use super::{Shared, body, origin};
 
-pub(super) async fn check_key(
+pub(super) async fn admit(
     State(shared): State<Arc<Shared>>,
     request: Request,
     next: Next,
 ) -> Response {
+    let verdict = match &shared.settings.api_key {
+        Some(key) => check_key(&request, key),
+        None => check_origin(&request, &shared.settings.origins),
+    };
+    match verdict {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => {
+            body::discard(request.into_body());
+            refusal.into_response()
+        }
+    }
+}
+
+fn check_key(request: &Request, key: &str) -> Result<()> {
     let offered = request.headers().get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, key) = value.to_str().ok()?.split_once(' ')?;
         scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
     });
-    let is_right = |key: &String| key.as_bytes().ct_eq(offered.unwrap_or("").as_bytes()).into();
-    if shared.settings.api_key.as_ref().is_none_or(is_right) {
-        return next.run(request).await;
+    if key.as_bytes().ct_eq(offered.unwrap_or("").as_bytes()).into() {
+        return Ok(());
     }
-    discard(request.into_body());
     let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-    Refusal::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
+    Err(Refusal::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }
 
-/// Closing on a client that is still sending would reset the connection, and lose the answer.
-pub fn discard(body: Body) {
-    let reading = body.into_data_stream().any(async |chunk| chunk.is_err());
-    tokio::spawn(tokio::time::timeout(LAST_CALL, reading));
-}
-
-pub async fn read_body(body: Body, limit: usize) -> Result<Vec<u8>, Refusal> {
-    let (declared, mut bytes) = (body.size_hint().lower() as usize, Vec::new());
-    let (mut chunks, deadline) = (body.into_data_stream(), tokio::time::Instant::now() + PATIENCE);
-    while declared.max(bytes.len()) <= limit {
-        match tokio::time::timeout_at(deadline, chunks.next()).await {
-            Ok(None) => return Ok(bytes),
-            Ok(Some(Ok(chunk))) => bytes.extend(chunk),
-            Ok(Some(Err(cause))) => {
-                let message = format!("the body broke off: {cause}");
-                return Err(Refusal::new(StatusCode::BAD_REQUEST, "invalid_json", message));
-            }
-            Err(_) => {
-                let message = format!("the body did not arrive within {PATIENCE:?}");
-                return Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
-            }
+/// A browser sends any page's POST without asking, and only hides the answer. A GET runs nothing.
+fn check_origin(request: &Request, named: &[HeaderValue]) -> Result<()> {
+    let mut origins = request.headers().get_all(header::ORIGIN).iter();
+    match origins.find(|it| !origin::is_loopback(it) && !origin::is_named(it, named)) {
+        Some(foreign) if !request.method().is_safe() => {
+            let message = format!(
+                "pages from the origin `{:.80}` may not call this server; name it with --cors, or set --api-key",
+                String::from_utf8_lossy(foreign.as_bytes())
+            );
+            Err(Refusal::new(StatusCode::FORBIDDEN, "origin_not_allowed", message))
         }
+        _ => Ok(()),
     }
-    discard(Body::from_stream(chunks));
-    let message =
-        format!("the body is over {limit} bytes; shorten it, or raise the server's --max-body");
-    Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message))
 }

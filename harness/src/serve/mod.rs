@@ -1,10 +1,14 @@
 //! An OpenAI-compatible server. One thread runs the session, and another all the connections.
 
+mod body;
+mod budget;
+mod connections;
 mod encoding;
 mod fields;
 mod guard;
 mod metrics;
 mod odds;
+pub mod origin;
 mod refusal;
 mod reply;
 mod request;
@@ -15,20 +19,20 @@ pub mod signals;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use axum::http::HeaderValue;
-use axum::serve::ListenerExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokscope_engine::{ChatTemplate, Session, Tokenizer};
 
+use body::BodyReader;
 use metrics::Metrics;
 use runner::Job;
 
 pub const KEY_VARIABLE: &str = "TOKSCOPE_API_KEY";
 pub const USUAL_BODY_BYTES: usize = 2 << 20;
 /// How long a client may take to send its body, or leave its answer unread.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// When draining, what readers get after the last token.
 const LAST_CALL: Duration = Duration::from_secs(5);
 
@@ -52,6 +56,7 @@ struct Shared {
     vocab_size: usize,
     created: u64,
     jobs: mpsc::Sender<Job>,
+    bodies: BodyReader,
     places: Arc<Semaphore>,
     /// Has a receiver for each request whose answer is not yet computed.
     duties: watch::Sender<()>,
@@ -66,6 +71,10 @@ pub struct Server {
 
 /// Turns true when the server should finish what it has accepted, and stop.
 pub type Stop = watch::Receiver<bool>;
+
+async fn stopped(mut stop: Stop) {
+    drop(stop.wait_for(|&stop| stop).await);
+}
 
 fn unix_seconds() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
@@ -83,6 +92,7 @@ impl Server {
             context: session.context(),
             vocab_size: session.engine().model().config().vocab_size,
             created: unix_seconds(),
+            bodies: BodyReader::new(settings.body_bytes),
             places: Semaphore::new(settings.most_requests).into(),
             duties: watch::Sender::new(()),
             metrics: Metrics::new()?,
@@ -114,9 +124,8 @@ impl Server {
     }
 
     async fn serve(self, listener: TcpListener, stop: Stop) -> Result<()> {
-        let stopped = |mut stop: Stop| async move { drop(stop.wait_for(|&stop| stop).await) };
-        let serving = axum::serve(listener.tap_io(tune), routes::router(self.shared.clone()))
-            .with_graceful_shutdown(stopped(stop.clone()));
+        let serving =
+            connections::serve(listener, routes::router(self.shared.clone()), stop.clone());
         let drained = async {
             stopped(stop).await;
             loop {
@@ -129,16 +138,9 @@ impl Server {
         };
         tokio::select! {
             biased;
-            served = serving => served.context("the server failed"),
+            () = serving => Ok(()),
             _ = self.lifeline => bail!("the engine's thread has stopped"),
             () = drained => Ok(()),
         }
     }
-}
-
-/// Neither setting is needed for a right answer.
-fn tune(connection: &mut TcpStream) {
-    let _ = connection.set_nodelay(true);
-    #[cfg(target_os = "linux")]
-    let _ = rustix::net::sockopt::set_tcp_user_timeout(connection, PATIENCE.as_millis() as u32);
 }

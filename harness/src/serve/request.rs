@@ -149,12 +149,16 @@ fn sampling(fields: &mut Fields) -> Result<Sampling> {
     let [ours, theirs] =
         ["repetition_penalty", "repeat_penalty"].map(|it| fields.number(it, 0.01..=100.0));
     sampling.repetition_penalty = ours?.or(theirs?).unwrap_or(1.0);
-    let whole = |seed: &Value| {
+    let seed = |seed: &Value| {
         let signed =
             seed.as_i64().or(seed.as_f64().filter(|it| it.fract() == 0.0).map(|it| it as i64));
-        seed.as_u64().or(signed.map(i64::cast_unsigned))
+        match signed {
+            // As in llama.cpp and vLLM.
+            Some(-1) => Some(random()),
+            _ => seed.as_u64().or(signed.map(i64::cast_unsigned)),
+        }
     };
-    sampling.seed = fields.read("seed", "a whole number", whole)?.unwrap_or_else(random);
+    sampling.seed = fields.read("seed", "a whole number", seed)?.unwrap_or_else(random);
     Ok(sampling)
 }
 

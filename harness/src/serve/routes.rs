@@ -11,22 +11,26 @@ use axum::middleware::{self, Next};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use super::connections::Connection;
 use super::refusal::{Refusal, Result};
 use super::reply::Reply;
 use super::request::{Endpoint, Request};
 use super::runner::Job;
-use super::{Shared, guard};
+use super::{Shared, body, guard};
 
 type App = State<Arc<Shared>>;
 
 pub(super) fn router(shared: Arc<Shared>) -> Router {
-    let completing =
-        |endpoint| post(move |State(shared): App, body: Body| complete(shared, endpoint, body));
+    let completing = |endpoint| {
+        post(move |State(shared): App, Extension(connection), body| {
+            complete(shared, connection, endpoint, body)
+        })
+    };
     let wrong_method =
         |method, uri, body| unknown(StatusCode::METHOD_NOT_ALLOWED, method, uri, body);
     let router = Router::new()
@@ -37,7 +41,7 @@ pub(super) fn router(shared: Arc<Shared>) -> Router {
         .route("/metrics", get(metrics))
         .fallback(|method, uri, body| unknown(StatusCode::NOT_FOUND, method, uri, body))
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(shared.clone(), guard::check_key))
+        .layer(middleware::from_fn_with_state(shared.clone(), guard::admit))
         .layer(middleware::from_fn_with_state(shared.clone(), count))
         .route("/health", get(async || Json(json!({"status": "ok"}))).fallback(wrong_method))
         .with_state(shared.clone());
@@ -60,7 +64,7 @@ async fn count(State(shared): App, request: extract::Request, next: Next) -> Res
 }
 
 async fn unknown(status: StatusCode, method: Method, uri: Uri, body: Body) -> Refusal {
-    guard::discard(body);
+    body::discard(body);
     let known =
         "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics";
     Refusal::new(
@@ -100,10 +104,14 @@ fn check_name(Shared { settings, .. }: &Shared, name: &str) -> Result<()> {
 }
 
 /// When the client leaves, this future or its stream is dropped, and with it the reply.
-async fn complete(shared: Arc<Shared>, endpoint: Endpoint, body: Body) -> Result<Response> {
+async fn complete(
+    shared: Arc<Shared>,
+    connection: Arc<Connection>,
+    endpoint: Endpoint,
+    body: Body,
+) -> Result<Response> {
     let duty = shared.duties.subscribe();
-    let mut request =
-        Request::parse(endpoint, &guard::read_body(body, shared.settings.body_bytes).await?)?;
+    let mut request = Request::parse(endpoint, &shared.bodies.read(body).await?)?;
     if let Some(name) = request.model.as_ref().filter(|_| shared.settings.insists_on_name) {
         check_name(&shared, name)?;
     }
@@ -112,6 +120,7 @@ async fn complete(shared: Arc<Shared>, endpoint: Endpoint, body: Body) -> Result
         let message = format!("the queue is full, with {most} requests; try again later");
         Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
     })?;
+    let answering = connection.answering();
     let encoding =
         tokio::task::spawn_blocking(move || (request.encode(&shared), request, shared, place));
     let (prompts, request, shared, place) = encoding.await.map_err(Refusal::internal)?;
@@ -132,6 +141,9 @@ async fn complete(shared: Arc<Shared>, endpoint: Endpoint, body: Body) -> Result
         );
     }
     let lines = reply.chunks().chain(stream::iter(["[DONE]".into()]));
-    let events = lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line)));
+    let events = lines.map(move |line| {
+        let _held_by_the_stream = &answering;
+        Ok::<_, Infallible>(sse::Event::default().data(line))
+    });
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
 }

@@ -28,6 +28,8 @@ mod routing;
 #[cfg(unix)]
 mod serve;
 #[cfg(unix)]
+mod serve_limits;
+#[cfg(unix)]
 mod server;
 #[cfg(target_os = "linux")]
 mod signals;
