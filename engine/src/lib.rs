@@ -103,5 +103,6 @@ pub mod internal {
     pub use crate::bytes::{Bytes, Mapping};
     pub use crate::checksum::{Checksum, Memo};
     pub use crate::files::describe_unexpected;
+    pub use crate::files::gguf::header::check_gguf_header;
     pub use crate::partial::Partial;
 }

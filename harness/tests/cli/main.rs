@@ -15,10 +15,16 @@ mod failed_cells;
 #[cfg(unix)]
 mod gate;
 mod hub;
+#[cfg(feature = "hub")]
+mod hub_answers;
+#[cfg(feature = "hub")]
+mod hub_files;
 mod imports;
 mod kv_types;
 #[cfg(unix)]
 mod load;
+#[cfg(feature = "hub")]
+mod mock_hub;
 mod other_engines;
 #[cfg(unix)]
 mod outputs;

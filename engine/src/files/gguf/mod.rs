@@ -1,5 +1,6 @@
 //! The GGUF container, versions 2 and 3.
 
+pub(crate) mod header;
 pub(crate) mod reader;
 pub(crate) mod settings;
 pub(crate) mod value;

@@ -51,6 +51,17 @@ pub(crate) fn metadata_of(path: &Path) -> Result<Option<Metadata>> {
     bytes.starts_with(MAGIC).then(|| read().in_file(path)).transpose()
 }
 
+/// The metadata, and each tensor's name and type id. `None` if the header is cut short or damaged.
+pub(super) fn tensor_types(bytes: &Bytes) -> Parsed<Option<(Metadata, TensorTypes<'_>)>> {
+    Cursor { bytes, at: 0 }.magic_and_version()?;
+    let mut cursor = Cursor { bytes, at: 0 };
+    let Ok((metadata, count)) = cursor.start() else { return Ok(None) };
+    let types = (0..count).map(|_| cursor.entry().ok().map(|entry| (entry.name, entry.type_id)));
+    Ok(types.collect::<Option<_>>().map(|types| (metadata, types)))
+}
+
+type TensorTypes<'a> = Vec<(&'a str, u32)>;
+
 fn part_path(first: &Path, part: usize, parts: usize) -> Result<PathBuf> {
     let suffix = |part: usize| format!("-{part:05}-of-{parts:05}.gguf");
     let name = first.file_name().unwrap_or_default().to_string_lossy();

@@ -4,21 +4,18 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::Repository;
-
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
+use super::snapshot::Snapshot;
+use super::{Repository, environment};
 
 pub fn home() -> Option<PathBuf> {
-    let user_cache = variable("XDG_CACHE_HOME").map(PathBuf::from);
+    let user_cache = environment::path("XDG_CACHE_HOME");
     let user_cache = user_cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(user_cache?.join("huggingface")))
+    environment::path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")))
 }
 
 pub fn root() -> Result<PathBuf> {
-    let named = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
-    let root = named.map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
+    let named = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(environment::path);
+    let root = named.or_else(|| Some(home()?.join("hub")));
     root.context("found no home folder; set HF_HOME to a folder for downloads")
 }
 
@@ -40,11 +37,11 @@ impl Repository {
         Ok(root()?.join(self.folder_name()))
     }
 
-    /// The folder of the commit that the revision last stood for.
-    pub fn snapshot(&self) -> Option<PathBuf> {
+    /// The commit that the revision last stood for.
+    pub(super) fn snapshot(&self) -> Option<Snapshot> {
         let folder = self.folder().ok()?;
         let known = std::fs::read_to_string(folder.join("refs").join(&self.revision));
         let commit = known.as_deref().map_or(self.revision.as_str(), str::trim);
-        Some(folder.join("snapshots").join(commit)).filter(|path| path.is_dir())
+        Snapshot::open(&folder, commit)
     }
 }

@@ -3,20 +3,29 @@
 pub mod cache;
 #[cfg(feature = "hub")]
 mod client;
+mod environment;
 #[cfg(feature = "hub")]
 mod remote;
+#[cfg(feature = "hub")]
+mod retry;
+#[cfg(feature = "hub")]
+mod screening;
+mod snapshot;
+#[cfg(feature = "hub")]
+mod token;
 #[cfg(feature = "hub")]
 mod transfer;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use tokscope_engine::{Config, Model};
+use anyhow::{Context, Result, anyhow, bail};
+use tokscope_engine::{Config, Quant};
 
-use super::selection::{self, Choice, SETTINGS, TOKENIZER};
-use crate::{console, storage};
+use super::selection::{self, Choice, SETTINGS, TOKENIZER, adapter};
+use crate::console;
 #[cfg(feature = "hub")]
 use remote::Remote;
+use snapshot::Snapshot;
 
 #[cfg(feature = "hub")]
 pub use client::system_certificates;
@@ -60,30 +69,71 @@ impl Repository {
         quant: Option<&str>,
         is_derived: impl Fn(&Path) -> bool,
     ) -> Result<PathBuf> {
-        let cached = self.snapshot().and_then(|snapshot| cached_model(&snapshot, quant));
-        let settled = |path: &&PathBuf| match (path.is_dir(), quant) {
-            (true, _) => path.join(TOKENIZER).exists() && (quant.is_none() || is_derived(path)),
-            (false, Some(quant)) => selection::is_labelled(&path.to_string_lossy(), quant),
-            (false, None) => false,
-        };
-        if let Some(path) = cached.as_ref().filter(settled) {
-            return Ok(path.clone());
+        let path = self.find_model(quant, is_derived).with_context(|| self.to_string())?;
+        if path.is_file() && self.snapshot().is_some_and(|snapshot| snapshot.has_adapter()) {
+            adapter::warn_beside_gguf(self);
         }
-        let fetched = match (self.connect(), cached) {
-            (Err(cause), Some(path)) => {
-                if !is_offline() {
-                    console::warn(format_args!("{self}: using the cached files ({cause:#})"));
-                }
-                Ok(path)
+        Ok(path)
+    }
+
+    fn find_model(
+        &self,
+        quant: Option<&str>,
+        is_derived: impl Fn(&Path) -> bool,
+    ) -> Result<PathBuf> {
+        let fetch = |remote: Remote| fetch_model(&remote, quant);
+        let Some(snapshot) = self.snapshot() else { return fetch(self.connect()?) };
+        let path = match snapshot.model(quant) {
+            Ok(path) => path,
+            Err(problem) => {
+                let both = |cause| anyhow!("{cause:#}. Of the cached files: {problem:#}");
+                return fetch(self.connect().map_err(both)?);
             }
-            (remote, _) => remote.and_then(|remote| fetch_model(&remote, quant)),
         };
-        fetched.with_context(|| self.to_string())
+        let is_the_choice = match (path.is_dir(), quant) {
+            (true, None) => true,
+            (false, Some(quant)) if selection::is_labelled(&path.to_string_lossy(), quant) => true,
+            (is_checkpoint, _) => snapshot
+                .would_choose(&path, quant)
+                .unwrap_or_else(|| is_checkpoint && is_derived(&path)),
+        };
+        let missing = if path.is_dir() { snapshot.missing() } else { Vec::new() };
+        if is_the_choice && missing.is_empty() {
+            return Ok(path);
+        }
+        let cause = match self.connect().map(fetch) {
+            Ok(Err(cause)) if is_the_choice => {
+                // The hub may have shown that the cached weights are not the whole model.
+                if self.snapshot().is_none_or(|snapshot| snapshot.model(quant).is_err()) {
+                    return Err(cause);
+                }
+                cause
+            }
+            Ok(fetched) => return fetched,
+            Err(cause) => cause,
+        };
+        self.warn_of_cached(&snapshot, &missing, &cause);
+        Ok(path)
+    }
+
+    /// `cause` is why the hub gave nothing better.
+    fn warn_of_cached(&self, snapshot: &Snapshot, missing: &[&str], cause: &anyhow::Error) {
+        if offline_reason().is_none() {
+            console::warn(format_args!("{self}: using the cached files ({cause:#})"));
+        }
+        if !missing.is_empty() {
+            let has = if snapshot.is_listed() { "has" } else { "may have" };
+            console::warn(format_args!(
+                "{self}: the cache lacks {}, which the repository {has}, so the chat template, \
+                 special tokens or stop tokens may be wrong; run the command once with the hub in reach",
+                missing.join(", ")
+            ));
+        }
     }
 
     /// Fetches what the revision now stands for, whatever is cached. Offline, it does nothing.
     pub fn update(&self, quant: Option<&str>) -> Result<()> {
-        if !is_offline() {
+        if offline_reason().is_none() {
             let fetched = self.connect().and_then(|remote| fetch_model(&remote, quant));
             fetched.with_context(|| self.to_string())?;
         }
@@ -92,22 +142,30 @@ impl Repository {
 
     /// The folder that holds the tokenizer and its settings.
     pub fn tokenizer(&self) -> Result<PathBuf> {
-        if let Some(folder) = self.snapshot().filter(|folder| folder.join(TOKENIZER).exists()) {
-            return Ok(folder);
-        }
         let fetch = |remote: Remote| {
             let folder = fetch_settings(&remote, TOKENIZER)?;
             remote.finish().map(|()| folder)
         };
-        self.connect().and_then(fetch).with_context(|| self.to_string())
+        let fetch = || self.connect().and_then(fetch);
+        let Some(snapshot) = self.snapshot().filter(|it| it.folder.join(TOKENIZER).exists()) else {
+            return fetch().with_context(|| self.to_string());
+        };
+        let mut missing = snapshot.missing();
+        missing.retain(|name| ![selection::CONFIG, "generation_config.json"].contains(name));
+        if !missing.is_empty() {
+            match fetch() {
+                Ok(folder) => return Ok(folder),
+                Err(cause) => self.warn_of_cached(&snapshot, &missing, &cause),
+            }
+        }
+        Ok(snapshot.folder)
     }
 
     fn connect(&self) -> Result<Remote> {
-        ensure!(
-            !is_offline(),
-            "it is not in the cache, and HF_HUB_OFFLINE or --offline forbids a download"
-        );
-        Remote::connect(self)
+        match offline_reason() {
+            Some(setting) => bail!("it is not in the cache, and {setting} forbids a download"),
+            None => Remote::connect(self),
+        }
     }
 }
 
@@ -117,45 +175,46 @@ pub fn go_offline() {
     OFFLINE.get_or_init(|| ());
 }
 
-fn is_offline() -> bool {
-    let setting = cache::variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-    OFFLINE.get().is_some() || matches!(setting.as_str(), "1" | "on" | "yes" | "true")
+/// The setting that forbids requests, if one does.
+fn offline_reason() -> Option<&'static str> {
+    let mut names = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter();
+    // The first that is set decides, even if it says no.
+    let set = names.find_map(|name| Some((name, environment::variable(name)?)));
+    let variable = set.filter(|(_, value)| environment::is_true(value)).map(|(name, _)| name);
+    OFFLINE.get().map(|()| "--offline").or(variable)
 }
 
-/// A model in the snapshot whose files are all there.
-fn cached_model(snapshot: &Path, quant: Option<&str>) -> Option<PathBuf> {
-    let subfolders = storage::children(snapshot).into_iter();
-    let mut places =
-        subfolders.filter(|path| quant.is_some() && path.is_dir()).chain([snapshot.to_owned()]);
-    places.find_map(|place| {
-        let path = selection::in_folder(&place, quant).ok()?;
-        let labelled =
-            quant.is_some_and(|quant| selection::is_labelled(&path.to_string_lossy(), quant));
-        let is_whole = || {
-            Model::open(&path).is_ok() || selection::pickles(&path).is_ok_and(|it| !it.is_empty())
-        };
-        ((labelled || place == snapshot) && is_whole()).then_some(path)
-    })
-}
-
+/// A model that cannot be run is refused before its weights are fetched.
 fn fetch_model(remote: &Remote, quant: Option<&str>) -> Result<PathBuf> {
-    let names = remote.names();
-    let path = match selection::choose(&names, quant)? {
+    let (names, find) = (remote.names(), |name: &str| remote.fetch(name));
+    let path = match selection::choose(&names, quant, &find)? {
         Choice::Gguf(parts) => {
-            let paths = parts.iter().map(|part| remote.fetch(part)).collect::<Result<Vec<_>>>()?;
-            paths[0].clone()
+            if let Some(label) = selection::unsupported_label(&parts[0]) {
+                bail!(
+                    "{} has the type {label}, which is not implemented, so it was not downloaded; \
+                     choose another, such as :Q2_K, :IQ4_XS, :Q4_K_M or :Q8_0",
+                    console::printable(&parts[0])
+                );
+            }
+            check_makeable(quant.filter(|quant| !selection::is_labelled(&parts[0], quant)))?;
+            remote.fetch_weights(&parts)?.swap_remove(0)
         }
         Choice::Checkpoint(format) => {
+            check_makeable(quant)?;
+            Config::of_folder(selection::folder_of(&remote.fetch(selection::CONFIG)?))?;
+            let weights = Vec::from_iter(format.weight_files(&names, &find)?);
             let folder = fetch_settings(remote, selection::CONFIG)?;
-            // A model that cannot be run is refused before its weights are fetched.
-            Config::of_folder(&folder)?;
-            for name in format.weight_files(&names, |index| remote.fetch(index))? {
-                remote.fetch(&name)?;
-            }
+            remote.fetch_weights(&weights)?;
             folder
         }
     };
     remote.finish().map(|()| path)
+}
+
+/// For a type that the repository does not have, and that would be made from what it has.
+fn check_makeable(quant: Option<&str>) -> Result<()> {
+    let parsed = quant.map(str::parse::<Quant>).transpose();
+    parsed.map(drop).context("the repository has no file of this type, and none can be made")
 }
 
 /// Returns their folder.
@@ -174,9 +233,7 @@ enum Remote {}
 #[cfg(not(feature = "hub"))]
 impl Remote {
     fn connect(_: &Repository) -> Result<Self> {
-        anyhow::bail!(
-            "this build cannot download; copy the model here, or build with the `hub` feature"
-        )
+        bail!("this build cannot download; copy the model here, or build with the `hub` feature")
     }
 
     fn names(&self) -> Vec<String> {
@@ -184,6 +241,10 @@ impl Remote {
     }
 
     fn fetch(&self, _: &str) -> Result<PathBuf> {
+        match *self {}
+    }
+
+    fn fetch_weights(&self, _: &[String]) -> Result<Vec<PathBuf>> {
         match *self {}
     }
 

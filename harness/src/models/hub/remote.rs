@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tokscope_engine::internal::AtomicFile;
 
-use super::client::{Client, escaped};
-use super::transfer::Transfer;
-use super::{Repository, cache};
+use super::client::{Client, escaped, for_metadata};
+use super::transfer::{Extent, Transfer};
+use super::{Repository, cache, environment, snapshot};
 
 const LONGEST_LISTING: u64 = 64 << 20;
 
@@ -40,7 +40,7 @@ impl Remote {
             other => format!("/revision/{}", escaped(other)),
         };
         let path = format!("api/models/{}/{}{revision}?blobs=true", id.owner, id.name);
-        let body = client.send(client.get(&path))?.into_body();
+        let body = client.send(|| for_metadata(client.get(&path)))?.into_body();
         let text = body.into_with_config().limit(LONGEST_LISTING).read_to_vec()?;
         let listing = serde_json::from_slice(&text).ok().filter(|it: &Listing| {
             !it.sha.is_empty() && it.sha.bytes().all(|byte| byte.is_ascii_alphanumeric())
@@ -50,7 +50,23 @@ impl Remote {
         listing.siblings.retain(|file| {
             Path::new(&file.rfilename).components().all(|part| matches!(part, Component::Normal(_)))
         });
-        Ok(Self { client, id: id.clone(), listing })
+        let remote = Self { client, id: id.clone(), listing };
+        remote.keep_listing()?;
+        Ok(remote)
+    }
+
+    fn snapshot_folder(&self) -> Result<PathBuf> {
+        Ok(self.id.folder()?.join("snapshots").join(&self.listing.sha))
+    }
+
+    /// With it, a later run can tell without a request whether the snapshot is complete.
+    fn keep_listing(&self) -> Result<()> {
+        if self.snapshot_folder()?.is_dir() {
+            let path = snapshot::listing_path(&self.id.folder()?, &self.listing.sha);
+            // A cache that is read-only still serves what it has.
+            let _ = AtomicFile::write(&path, serde_json::to_vec(&self.names())?);
+        }
+        Ok(())
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -58,18 +74,31 @@ impl Remote {
     }
 
     pub fn fetch(&self, name: &str) -> Result<PathBuf> {
+        self.fetch_up_to(name, Extent::Whole)
+    }
+
+    /// Any of the files can hold a type that cannot be run, so all their headers come first.
+    pub fn fetch_weights(&self, names: &[String]) -> Result<Vec<PathBuf>> {
+        for name in names.iter().filter(|name| names.len() > 1 && !name.ends_with(".bin")) {
+            self.fetch_up_to(name, Extent::Header)?;
+        }
+        names.iter().map(|name| self.fetch(name)).collect()
+    }
+
+    fn fetch_up_to(&self, name: &str, extent: Extent) -> Result<PathBuf> {
         let entry = self.listing.siblings.iter().find(|file| file.rfilename == name);
         let entry =
             entry.with_context(|| format!("the repository has no {name:?}; name one that has"))?;
-        let path = self.id.folder()?.join("snapshots").join(&self.listing.sha).join(name);
+        let path = self.snapshot_folder()?.join(name);
         if !path.exists() {
-            self.download(entry, &path).with_context(|| name.to_owned())?;
+            self.download(entry, &path, extent).with_context(|| crate::console::printable(name))?;
         }
         Ok(path)
     }
 
     /// Points the revision at this commit. Until then, an older whole model stays in use.
     pub fn finish(&self) -> Result<()> {
+        self.keep_listing()?;
         let Repository { revision, .. } = &self.id;
         let path = self.id.folder()?.join("refs").join(revision);
         let is_current = std::fs::read_to_string(&path).is_ok_and(|it| it == self.listing.sha);
@@ -79,7 +108,12 @@ impl Remote {
         Ok(())
     }
 
-    fn download(&self, Entry { rfilename: name, lfs }: &Entry, path: &Path) -> Result<()> {
+    fn download(
+        &self,
+        Entry { rfilename: name, lfs }: &Entry,
+        path: &Path,
+        extent: Extent,
+    ) -> Result<()> {
         let Repository { owner, name: model, revision } = &self.id;
         let parts: Vec<_> = name.split('/').map(escaped).collect();
         let url_path = format!("{owner}/{model}/resolve/{}/{}", escaped(revision), parts.join("/"));
@@ -98,20 +132,26 @@ impl Remote {
         let lock = File::create(locks.join(format!("{}.lock", transfer.tag)))?;
         lock.lock()?;
         let blob = blobs.join(&transfer.tag);
-        if !blob.exists() {
-            transfer.store(name, &blob)?;
+        if !blob.exists() && !path.exists() {
+            transfer.store(name, &blob, extent)?;
         }
-        if !path.exists() {
-            // A link whose blob was deleted may be in the way.
-            let _ = std::fs::remove_file(path);
-            #[cfg(unix)]
-            std::os::unix::fs::symlink(
-                "../".repeat(parts.len() + 1) + "blobs/" + &transfer.tag,
-                path,
-            )?;
-            #[cfg(not(unix))]
-            std::fs::hard_link(&blob, path)?;
+        if blob.exists() && !path.exists() {
+            link(&blob, path, &("../".repeat(parts.len() + 1) + "blobs/" + &transfer.tag))?;
         }
         Ok(())
     }
+}
+
+/// Makes `blob` appear at `path`, from where it is reached by `relative`.
+fn link(blob: &Path, path: &Path, relative: &str) -> std::io::Result<()> {
+    // A link whose blob was deleted may be in the way.
+    let _ = std::fs::remove_file(path);
+    #[cfg(unix)]
+    if !environment::flag("HF_HUB_DISABLE_SYMLINKS")
+        && std::os::unix::fs::symlink(relative, path).is_ok()
+    {
+        return Ok(());
+    }
+    // FAT and exFAT have neither kind of link.
+    std::fs::hard_link(blob, path).or_else(|_| std::fs::rename(blob, path))
 }

@@ -2,19 +2,76 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressDrawTarget};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
+use tokscope_engine::internal::Bytes;
 
 use super::client::{Client, header};
+use super::{environment, screening};
 use crate::console;
 use crate::storage::is_hex;
 
 /// Tries in a row that may get no further.
 const TRIES: usize = 3;
+/// A header is looked for in this many bytes, and then in twice as many.
+const FIRST_LOOK: u64 = 64 << 10;
+
+/// How much of a file to fetch.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    /// What has arrived is kept, to be resumed.
+    Header,
+    Whole,
+}
+
+/// A file that is arriving.
+struct Partial<'a> {
+    name: &'a str,
+    path: PathBuf,
+    file: File,
+    extent: Extent,
+    is_screened: bool,
+    /// False once the server has ignored a range.
+    resumes: bool,
+    bar: ProgressBar,
+}
+
+impl Partial<'_> {
+    fn len(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.len())
+    }
+
+    /// Nothing is kept of a file that is refused.
+    fn screen(&mut self) -> Result<()> {
+        if !self.is_screened && self.len()? > 0 {
+            let screened = screening::screen(self.name, &Bytes::map_file(&self.file)?);
+            self.is_screened = screened.inspect_err(|_| drop(std::fs::remove_file(&self.path)))?;
+        }
+        Ok(())
+    }
+
+    fn has_enough(&self) -> bool {
+        self.extent == Extent::Header && self.is_screened
+    }
+
+    /// The inner error is the connection's or the disk's, and worth another try.
+    fn receive(&mut self, mut body: impl Read) -> Result<io::Result<()>> {
+        while !self.has_enough() {
+            let step = if self.is_screened { u64::MAX } else { self.len()?.max(FIRST_LOOK) };
+            let copied =
+                io::copy(&mut self.bar.wrap_read(body.by_ref().take(step)), &mut self.file);
+            self.screen()?;
+            if !copied.as_ref().is_ok_and(|&count| count == step) {
+                return Ok(copied.map(drop));
+            }
+        }
+        Ok(Ok(()))
+    }
+}
 
 pub struct Transfer<'a> {
     client: &'a Client,
@@ -28,12 +85,12 @@ pub struct Transfer<'a> {
 impl<'a> Transfer<'a> {
     pub fn look_up(client: &'a Client, url_path: String, sha256: Option<&str>) -> Result<Self> {
         // The hub describes a large file in the answer that sends us to another host.
-        let first = client.send(client.head(&url_path).config().max_redirects(0).build())?;
+        let first = client.send(|| client.head(&url_path).config().max_redirects(0).build())?;
         let is_final =
             !first.status().is_redirection() || header(&first, "x-linked-size").is_some();
         let commit = header(&first, "x-repo-commit").map(str::to_owned);
         let linked = header(&first, "x-linked-etag").map(str::to_owned);
-        let last = if is_final { first } else { client.send(client.head(&url_path))? };
+        let last = if is_final { first } else { client.send(|| client.head(&url_path))? };
         let tag = sha256.or(linked.as_deref()).or(header(&last, "etag")).unwrap_or_default();
         let tag = tag.trim_start_matches("W/").trim_matches('"').to_owned();
         let is_name = tag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
@@ -46,27 +103,32 @@ impl<'a> Transfer<'a> {
     }
 
     /// `blob` appears only when it is whole and right.
-    pub fn store(&self, name: &str, blob: &Path) -> Result<()> {
-        let partial = blob.with_extension("incomplete");
-        let file = File::options().read(true).append(true).create(true).open(&partial);
-        let mut file = file.with_context(|| partial.display().to_string())?;
-        let (bar, mut kept) = (console::byte_progress(name), file.metadata()?.len());
-        bar.set_length(self.size.unwrap_or(0));
-        if bar.is_hidden() {
-            let verb = if kept > 0 { "resuming" } else { "fetching" };
-            let size = console::size(self.size.unwrap_or(0) as usize);
-            console::note(format_args!("{verb} {} ({size})", console::printable(name)));
-        }
+    pub fn store(&self, name: &str, blob: &Path, extent: Extent) -> Result<()> {
+        let path = blob.with_extension("incomplete");
+        let file = File::options().read(true).append(true).create(true).open(&path);
+        let file = file.with_context(|| path.display().to_string())?;
+        let mut kept = file.metadata()?.len();
+        let bar = match extent {
+            Extent::Header => ProgressBar::hidden(),
+            Extent::Whole => self.progress(name, kept),
+        };
+        let partial =
+            &mut Partial { name, path, file, extent, is_screened: false, resumes: true, bar };
+        partial.screen()?;
         loop {
-            self.complete(&mut file, &bar)?;
-            if self.is_right(&mut file)? {
-                file.sync_all()?;
-                return Ok(std::fs::rename(&partial, blob)?);
+            self.complete(partial)?;
+            if extent == Extent::Header {
+                return Ok(());
             }
-            file.set_len(0)?;
+            if self.is_right(&mut partial.file)? {
+                partial.file.sync_all()?;
+                return Ok(std::fs::rename(&partial.path, blob)?);
+            }
+            partial.file.set_len(0)?;
+            partial.is_screened = false;
             // If an earlier part was kept, that may be the damaged one.
             if std::mem::take(&mut kept) == 0 {
-                std::fs::remove_file(&partial)?;
+                std::fs::remove_file(&partial.path)?;
                 bail!(
                     "what arrived does not have the size and checksum that the hub lists; try again"
                 );
@@ -74,11 +136,26 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn complete(&self, file: &mut File, bar: &ProgressBar) -> Result<()> {
-        let (mut furthest, mut failures, mut resumes) = (0, 0, true);
-        while self.size.is_none_or(|size| file.metadata().is_ok_and(|it| it.len() < size)) {
-            let outcome = self.append(file, bar, &mut resumes);
-            let len = file.metadata()?.len();
+    /// Where no bar is shown, a line says what is being fetched.
+    fn progress(&self, name: &str, kept: u64) -> ProgressBar {
+        let (name, size) = (console::printable(name), self.size.unwrap_or(0));
+        let bar = console::byte_progress(&name);
+        if environment::flag("HF_HUB_DISABLE_PROGRESS_BARS") {
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
+        bar.set_length(size);
+        if bar.is_hidden() {
+            let verb = if kept > 0 { "resuming" } else { "fetching" };
+            console::note(format_args!("{verb} {name} ({})", console::size(size as usize)));
+        }
+        bar
+    }
+
+    fn complete(&self, partial: &mut Partial<'_>) -> Result<()> {
+        let (mut furthest, mut failures) = (0, 0);
+        while !partial.has_enough() && partial.len()? < self.size.unwrap_or(u64::MAX) {
+            let outcome = self.append(partial)?;
+            let len = partial.len()?;
             failures = if len > furthest { 0 } else { failures + 1 };
             furthest = furthest.max(len);
             match outcome {
@@ -97,22 +174,25 @@ impl<'a> Transfer<'a> {
     }
 
     /// A request ends after a while, which shows up a stalled line, unless the server cannot resume.
-    fn append(&self, file: &mut File, bar: &ProgressBar, resumes: &mut bool) -> Result<()> {
-        let (mut request, mut start) = (self.client.get(&self.url_path), file.metadata()?.len());
-        if !*resumes {
-            request = request.config().timeout_recv_body(None).build();
-        } else if start > 0 {
-            request = request.header("Range", format!("bytes={start}-"));
-        }
-        let response = self.client.send(request)?;
+    /// The inner error is worth another try; the outer one is a refusal, the hub's or ours.
+    fn append(&self, partial: &mut Partial<'_>) -> Result<Result<()>> {
+        let mut start = partial.len()?;
+        let response = self.client.send(|| match self.client.get(&self.url_path) {
+            request if !partial.resumes => request.config().timeout_recv_body(None).build(),
+            request if start > 0 => request.header("Range", format!("bytes={start}-")),
+            request => request,
+        });
+        let response = match response {
+            Err(cause) if cause.is::<ureq::Error>() => return Ok(Err(cause)),
+            answered => answered?,
+        };
         if response.status() != 206 && start > 0 {
-            file.set_len(0)?;
-            (start, *resumes) = (0, false);
+            partial.file.set_len(0)?;
+            (start, partial.resumes) = (0, false);
         }
-        bar.set_position(start);
+        partial.bar.set_position(start);
         let most = self.size.map_or(u64::MAX, |size| size - start);
-        io::copy(&mut bar.wrap_read(response.into_body().into_reader().take(most)), file)?;
-        Ok(())
+        Ok(partial.receive(response.into_body().into_reader().take(most))?.map_err(Into::into))
     }
 
     fn is_right(&self, file: &mut File) -> Result<bool> {
