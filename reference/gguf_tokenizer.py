@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,31 @@ ALIASES = {
     "llama-v3": "llama-bpe",
     "smaug-bpe": "dbrx",
     "deepseek-r1-qwen": "qwen2",
+    "gigachat": "gpt-2",
+    "a.x-4.0": "gpt-2",
+    "mellum": "gpt-2",
+    "falcon3": "llama-bpe",
+    "midm-2.0": "llama-bpe",
+    "megrez": "qwen2",
+    "kormo": "qwen2",
+    "pixtral": "tekken",
+    "llama4": "gpt-4o",
+    "kanana2": "gpt-4o",
 }
+# For files that name no family: the architecture if it matters, tokens that tell, and the family.
+SIGNS: list[tuple[str | None, set[str], str]] = [
+    *((architecture, set(), "qwen2") for architecture in ("qwen2", "qwen3", "qwen3moe")),
+    ("mamba", {"<|padding|>"}, "olmo"),
+    ("phi3", {"<|endofprompt|>", "<|tool_call|>"}, "gpt-4o"),
+    (None, {"<|im_sep|>", "<|dummy_0|>"}, "dbrx"),
+    (None, {"<|begin_of_text|>", "<|start_header_id|>"}, "llama-bpe"),
+    (None, {"[INST]", "[TOOL_CALLS]"}, "tekken"),
+    (None, {"<jupyter_start>", "<empty_output>"}, "smollm"),
+]
+# These are special whatever type the file gives them.
+ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
+ENDS |= {"<end_of_turn>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+PHI_3 = {"<|assistant|>", "<|end|>", "<|placeholder1|>"}
 # These take a word whole if it is a token, and begin each text with a token.
 WHOLE_WORDS = ("llama-bpe", "tekken")
 
@@ -54,29 +79,43 @@ WHOLE_WORDS = ("llama-bpe", "tekken")
 def encoder(path: Path, get: Getter) -> Encoder:
     if embedded := get("tokenizer.huggingface.json"):
         return lambda text: list(Tokenizer.from_str(embedded).encode(text).ids)
-    kind, family = get("tokenizer.ggml.model"), str(get("tokenizer.ggml.pre"))
-    family = ALIASES.get(family, family)
+    kind, family = get("tokenizer.ggml.model"), family_of(get)
     if kind != "llama" and (kind != "gpt2" or family not in PATTERNS):
         raise InputError(
             f"{path}: the tokenizer ({kind}, {family}) is not implemented; "
             "pass --tokenizer tokenizer.json, or --tokens"
         )
     encode = sentence_pieces(get) if kind == "llama" else byte_level(get, family)
-    first, last = (
-        [get(f"tokenizer.ggml.{end}_token_id", usual)]
-        * get(f"tokenizer.ggml.add_{end}_token", adds)
-        for end, usual, adds in [
-            ("bos", 1, kind == "llama" or family in WHOLE_WORDS),
-            ("eos", 2, 0),
-        ]
-    )
+    adds_bos = get("tokenizer.ggml.add_bos_token", kind == "llama" or family in WHOLE_WORDS)
+    first = [end_id(get, "bos", ["<bos>", "<|begin_of_text|>", "<s>"], 1)] if adds_bos else []
+    adds_eos = get("tokenizer.ggml.add_eos_token", False)
+    last = [end_id(get, "eos", ["<eos>", "</s>"], 2)] if adds_eos else []
     return lambda text: [*first, *encode(text), *last]
+
+
+def family_of(get: Getter) -> str:
+    name = get("tokenizer.ggml.pre") or "default"
+    if name != "default":
+        return str(ALIASES.get(name, name))
+    tokens, architectures = (
+        set(get("tokenizer.ggml.tokens", [])),
+        (None, get("general.architecture")),
+    )
+    fitting = (family for it, signs, family in SIGNS if it in architectures and signs <= tokens)
+    return next(fitting, "default")
+
+
+def end_id(get: Getter, end: str, names: list[str], usual: int) -> int:
+    tokens, given = get("tokenizer.ggml.tokens"), get(f"tokenizer.ggml.{end}_token_id", -1)
+    if 0 <= given < 2**32 - 1:
+        return int(given)
+    return next((tokens.index(name) for name in names if name in tokens), usual)
 
 
 def markers(get: Getter) -> list[str]:
     whole = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
-    typed = zip(get("tokenizer.ggml.tokens"), get("tokenizer.ggml.token_type", []), strict=False)
-    return [token for token, kind in typed if kind in whole]
+    typed = zip_longest(get("tokenizer.ggml.tokens"), get("tokenizer.ggml.token_type", []))
+    return [token for token, kind in typed if token and (kind in whole or token in ENDS)]
 
 
 def byte_level(get: Getter, family: str) -> Encoder:
@@ -94,11 +133,14 @@ def byte_level(get: Getter, family: str) -> Encoder:
 
 def sentence_pieces(get: Getter) -> Encoder:
     ids = {token: index for index, token in enumerate(get("tokenizer.ggml.tokens"))}
-    scores, prefix = get("tokenizer.ggml.scores"), " " * get("tokenizer.ggml.add_space_prefix", 1)
+    scores, architecture = get("tokenizer.ggml.scores", [0] * len(ids)), get("general.architecture")
+    prefix = " " * get("tokenizer.ggml.add_space_prefix", not architecture.startswith("gemma"))
     any_marker = "|".join(map(re.escape, sorted(markers(get), key=len, reverse=True))) or "(?!)"
-    strips = re.search("phi-?3", get("general.name", "").lower())
+    strips = architecture == "phi3" or ids.keys() >= PHI_3
+    # Mistral's templates write the space after a marker themselves.
+    reuses_space = "[INST]" in markers(get)
 
-    def stretch(text: str) -> list[int]:
+    def stretch(text: str, prefix: str) -> list[int]:
         parts = list((prefix + text).replace(" ", "\u2581")) if text else []
         while True:
             pairs = enumerate(map("".join, zip(parts, parts[1:], strict=False)))
@@ -111,10 +153,12 @@ def sentence_pieces(get: Getter) -> Encoder:
 
     def encode(text: str) -> list[int]:
         first, *rest = re.split(f"({any_marker})", text)
-        tokens = stretch(first)
+        tokens = stretch(first, prefix)
         for marker, after in zip(rest[::2], rest[1::2], strict=True):
             is_stripped = strips and marker not in ("<unk>", "<s>", "<|endoftext|>")
-            tokens += [ids[marker], *stretch(after.lstrip(" \t\n\v\f\r") if is_stripped else after)]
+            kept = after.lstrip(" \t\n\v\f\r") if is_stripped else after
+            has_space = reuses_space and kept.startswith(" ")
+            tokens += [ids[marker], *stretch(kept, "" if has_space else prefix)]
         return tokens
 
     return encode

@@ -4,13 +4,15 @@ import io
 import json
 import random
 import re
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 import gguf
 import sentencepiece
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gguf_model import GgufModel
@@ -117,7 +119,76 @@ def expected_tokens(folder: Path) -> dict[str, Any]:
         name: "".join(f"{zlib.crc32(str(encode(text)).encode()) % 4096:03x}" for text in texts)
         for name, encode in (encoders | {"sentencepiece": by_sentencepiece}).items()
     }
-    return {"texts": texts, "checksums": checksums}
+    return {"texts": texts, "checksums": checksums, "folders": expected_folders()}
+
+
+def saved_folders() -> dict[str, dict[str, Any]]:
+    """The files of each form in which transformers, old or new, saves a tokenizer."""
+    words = ["<s>", "</s>", *"abc<>1", "Ġ", "Ã", "©", "ab", "11", "Ġa"]
+    vocabulary = {word: id for id, word in enumerate(words)}
+    merges = [("a", "b"), ("1", "1"), ("Ġ", "a")]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>"])
+    fast = {"tokenizer.json": json.loads(tokenizer.to_str())}
+    lines = "".join(f"{left} {right}\n" for left, right in merges)
+    slow = {"vocab.json": vocabulary, "merges.txt": f"#version: 0.2\n{lines}"}
+    listed = {
+        0: {"content": "<s>", "special": True, "rstrip": True},
+        1: {"content": "</s>", "special": True},
+        14: {"content": "<a>", "special": True, "lstrip": True},
+        15: {"content": "<b>"},
+    }
+    ends = {"bos_token": "<s>", "eos_token": "</s>"}
+    older = {
+        "added_tokens.json": {"<b>": 15, "<a>": 14},
+        "special_tokens_map.json": {
+            "bos_token": "<s>",
+            "eos_token": {"content": "<c>", "lstrip": True},
+            "additional_special_tokens": ["</s>"],
+        },
+    }
+
+    def folder(files: dict[str, Any], name: str = "PreTrainedTokenizerFast", **config: Any) -> Any:
+        template = "{{ bos_token }}{{ messages[0].content }}{{ image_token }}{{ eos_token }}"
+        usual = {"tokenizer_class": name, "chat_template": template}
+        return files | {"tokenizer_config.json": usual | config}
+
+    whole: dict[str, Any] = {"added_tokens_decoder": listed, **ends}
+    whole |= {"unk_token": None, "pad_token": None}
+    return {
+        "listed": folder(fast, **whole),
+        "listed with a gap": folder(fast, added_tokens_decoder={20: listed[15], 17: listed[14]}),
+        "listed over older files": folder(fast | older, **whole),
+        "older files": folder(fast | older, **ends),
+        "named": folder(
+            fast, **ends, pad_token="<c>", image_token="<b>", additional_special_tokens=["<a>"]
+        ),
+        "named in an object": folder(fast, extra_special_tokens={"image_token": "<a>"}),
+        "GPT-2": folder(slow, "GPT2Tokenizer", add_bos_token=True, add_prefix_space=True, **whole),
+        "GPT-NeoX": folder(slow, "GPTNeoXTokenizer", add_eos_token=True, **whole),
+        "Qwen2": folder(slow, "Qwen2Tokenizer", **whole | {"bos_token": None}),
+    }
+
+
+def expected_folders() -> dict[str, Any]:
+    text, expected = "ab<s> a <a> <b> <c>11</s>é", {}
+    for name, files in saved_folders().items():
+        with tempfile.TemporaryDirectory() as folder:
+            for file, contents in files.items():
+                saved = contents if isinstance(contents, str) else json.dumps(contents)
+                Path(folder, file).write_text(saved, "utf-8")
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        tokens, turns = tokenizer.encode(text), [{"role": "user", "content": text}]
+        expected[name] = {
+            "files": files,
+            "text": text,
+            "tokens": tokens,
+            "decoded": tokenizer.decode(tokens, skip_special_tokens=True),
+            "chat": tokenizer.apply_chat_template(turns, return_dict=False),
+        }
+    return expected
 
 
 def render(template: str, conversation: list[tuple[str, str]], **variables: Any) -> str:

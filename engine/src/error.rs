@@ -29,9 +29,9 @@ pub enum Error {
     #[error("{0}")]
     Argument(String),
     /// The tokens do not fit in the cache. The cache is unchanged.
-    #[error("{needed} tokens do not fit in a context of {limit}; shorten the input")]
+    #[error("at least {needed} tokens do not fit in a context of {limit}; shorten the input")]
     ContextFull {
-        /// The tokens in the cache plus those offered.
+        /// The tokens in the cache plus those offered. A long text is not counted to its end.
         needed: usize,
         /// The cache's limit.
         limit: usize,

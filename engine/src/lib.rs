@@ -105,4 +105,5 @@ pub mod internal {
     pub use crate::files::describe_unexpected;
     pub use crate::files::gguf::header::check_gguf_header;
     pub use crate::partial::Partial;
+    pub use crate::tokenizer::{Encoder, vocabulary_difference};
 }

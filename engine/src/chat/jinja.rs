@@ -1,54 +1,72 @@
-//! The Jinja environment that transformers gives a chat template, with limits on its work.
+//! The Jinja environment that transformers gives a chat template.
 
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value, from_args};
 use minijinja::{Environment, Error, ErrorKind, State};
-use serde_json::{Map, json};
+use serde_json::Map;
 
-use super::Message;
+use super::{Message, limits};
 
-/// Instructions. Real templates take a few hundred for each message.
-const FUEL: u64 = 1_000_000;
-const FUEL_PER_MESSAGE: u64 = 10_000;
-const LONGEST_PROMPT: usize = 32 << 20;
+const MOST_MESSAGES: usize = 1 << 16;
+const LONGEST_DATE_FORMAT: usize = 1 << 10;
 
 pub(super) fn render(
     source: &str,
     messages: &[Message],
     variables: &Map<String, serde_json::Value>,
 ) -> Result<String, String> {
-    let mut context = json!({"tools": null, "documents": null, "add_generation_prompt": true});
-    variables.iter().for_each(|(name, value)| context[name] = value.clone());
-    context["messages"] = json!(messages);
-    let (source, mut prompt) = (without_generation_tags(source), Bounded(Vec::new()));
-    let rendered = environment(messages.len()).and_then(|environment| {
-        environment
-            .template_from_named_str("the template", &source)?
-            .render_captured_to(Serde(&context), &mut prompt)
-            .map(drop)
+    if messages.len() > MOST_MESSAGES {
+        let count = messages.len();
+        return Err(format!(
+            "found {count} messages, expected at most {MOST_MESSAGES}; send fewer"
+        ));
+    }
+    let render = || {
+        let source = without_generation_tags(source);
+        limits::render(environment()?, &source, context(messages, variables), messages.len())
+    };
+    // The caller's stack may be of any size.
+    let rendered = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(limits::STACK_BYTES);
+        thread.spawn_scoped(scope, render).map(|thread| thread.join())
     });
-    match rendered {
-        Ok(()) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
+    let rendered = rendered.map_err(|cause| format!("cannot start a thread to render: {cause}"))?;
+    match rendered.unwrap_or_else(|_| Err(invalid("the Jinja library panicked".into()))) {
+        Ok(prompt) => Ok(prompt),
         Err(cause) if matches!(cause.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => {
             Err("the chat template does not end within its limit of steps and output; give another with --template".into())
         }
-        Err(cause) => Err(format!("the chat template failed: {cause}; change the messages, or give another with --template")),
+        Err(cause) => Err(format!(
+            "the chat template failed: {:.1000}; change the messages, or give another with --template",
+            cause.to_string()
+        )),
     }
 }
 
-fn environment<'a>(messages: usize) -> Result<Environment<'a>, Error> {
+fn context(messages: &[Message], variables: &Map<String, serde_json::Value>) -> Value {
+    let usual =
+        [("tools", ().into()), ("documents", ().into()), ("add_generation_prompt", true.into())];
+    let given = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
+    let messages = messages.iter().map(|Message { role, content }| {
+        Value::from_pairs([("role", role.as_str()), ("content", content.as_str())])
+    });
+    Value::from_pairs(usual.into_iter().chain(given).chain([("messages", messages.collect())]))
+}
+
+fn environment<'a>() -> Result<Environment<'a>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages as u64));
-    environment.set_recursion_limit(200);
     environment.set_debug(false);
     environment.set_unknown_method_callback(python_method);
     environment.add_filter("tojson", super::json::tojson);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |reason: String| Err::<(), _>(invalid(reason)));
     environment.add_function("strftime_now", |format: &str| {
+        if format.len() > LONGEST_DATE_FORMAT {
+            return Err(invalid(format!("a date format has over {LONGEST_DATE_FORMAT} bytes")));
+        }
         let mut text = String::new();
         let written = write!(text, "{}", chrono::Local::now().format(format));
         written.map(|()| text).map_err(|_| invalid(format!("{format:?} is not a date format")))
@@ -111,19 +129,4 @@ fn without_generation_tags(source: &str) -> String {
         };
     }
     plain
-}
-
-struct Bounded(Vec<u8>);
-
-impl std::io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() + bytes.len() > LONGEST_PROMPT {
-            return Err(std::io::ErrorKind::FileTooLarge.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
 }

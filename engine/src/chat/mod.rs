@@ -4,6 +4,7 @@
 mod built_in;
 mod jinja;
 mod json;
+mod limits;
 mod sources;
 
 use std::path::PathBuf;
@@ -12,7 +13,7 @@ use serde_json::{Map, Value};
 
 use crate::error::{Error, InFile, Result};
 use crate::session::GenerateOptions;
-use crate::tokenizer::Tokenizer;
+use crate::tokenizer::{Tokenizer, fitting};
 use built_in::BuiltIn;
 
 /// One turn of a conversation.
@@ -53,6 +54,8 @@ enum Source {
     BuiltIn(&'static BuiltIn),
     /// The text, and the file that holds it.
     File(String, PathBuf),
+    /// The name of a format that is built into llama.cpp, and the file that gives only that.
+    Foreign(String, PathBuf),
 }
 
 impl ChatTemplate {
@@ -81,7 +84,7 @@ impl ChatTemplate {
     pub(crate) fn source(&self) -> &str {
         match &self.source {
             Source::BuiltIn(built_in) => built_in.text,
-            Source::File(text, _) => text,
+            Source::File(text, _) | Source::Foreign(text, _) => text,
         }
     }
 
@@ -91,10 +94,16 @@ impl ChatTemplate {
 
     /// The conversation, and the start of the assistant's next turn.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let rendered = jinja::render(self.source(), messages, &self.variables);
+        let rendered = || jinja::render(self.source(), messages, &self.variables);
         match &self.source {
-            Source::BuiltIn(_) => rendered.map_err(Error::Argument),
-            Source::File(_, path) => rendered.in_file(path),
+            Source::BuiltIn(_) => rendered().map_err(Error::Argument),
+            Source::File(_, path) => rendered().in_file(path),
+            Source::Foreign(name, path) => Err(Error::file(
+                path,
+                format!(
+                    "found the name {name:.60?} in place of a chat template; give the template with --template"
+                ),
+            )),
         }
     }
 
@@ -102,13 +111,29 @@ impl ChatTemplate {
     ///
     /// As in transformers, a template from a file writes any beginning token itself.
     pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let (mut tokens, added) =
-            (tokenizer.encode_plain(&self.render(messages)?)?, tokenizer.first_token());
-        tokens.splice(..0, added.filter(|_| self.is_built_in()));
+        self.encode_within(messages, tokenizer, usize::MAX)
+    }
+
+    /// The tokens of [`encode`](Self::encode), or [`Error::ContextFull`] if there are more than
+    /// `limit`. As in [`Tokenizer::encode_within`], a huge conversation is refused quickly.
+    pub fn encode_within(
+        &self,
+        messages: &[Message],
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<Vec<u32>> {
+        // Repeats of the beginning token are dropped below, so the text is read a little further.
+        let most = limit.saturating_add(64);
+        let mut tokens = tokenizer.encode_until(&self.render(messages)?, false, most)?;
+        if tokens.len() > most {
+            return fitting(tokens, limit);
+        }
+        let added = tokenizer.first_token();
         let first = added.or_else(|| tokenizer.id_of(self.special_token("bos_token")?));
+        tokens.splice(..0, added.filter(|_| self.is_built_in()));
         let repeats = tokens.iter().take_while(|&&token| Some(token) == first).count();
         tokens.drain(..repeats.saturating_sub(1));
-        Ok(tokens)
+        fitting(tokens, limit)
     }
 
     /// Makes generation stop at the end of a turn in this format.

@@ -1,17 +1,21 @@
 //! Finds a model's chat template and special tokens.
 
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::Map;
 
 use super::{ChatTemplate, Source, built_in};
-use crate::bytes::Bytes;
 use crate::error::{Error, InFile, Result};
 use crate::files::describe_unexpected;
 use crate::files::gguf::reader::metadata_of;
 use crate::files::gguf::value::Metadata;
 use crate::files::json;
+use crate::tokenizer::settings::Settings;
+use crate::tokenizer::special_ids::special_id;
 
 /// The longest real templates have about 20 KB.
 const LONGEST_TEMPLATE: usize = 256 << 10;
@@ -24,12 +28,8 @@ const TOKENS: [(&str, &str); 4] = [
 ];
 
 #[derive(Default, Deserialize)]
-struct Settings {
+struct Config {
     chat_template: Option<Templates>,
-    bos_token: Option<Token>,
-    eos_token: Option<Token>,
-    unk_token: Option<Token>,
-    pad_token: Option<Token>,
 }
 
 #[derive(Deserialize)]
@@ -37,6 +37,7 @@ struct Settings {
 enum Templates {
     One(String),
     Named(Vec<Named>),
+    Keyed(BTreeMap<String, String>),
 }
 
 #[derive(Deserialize)]
@@ -45,14 +46,7 @@ struct Named {
     template: String,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a token's text, or an object with it as `content`")]
-enum Token {
-    Plain(String),
-    Described { content: String },
-}
-
-impl Settings {
+impl Config {
     fn read(path: &Path) -> Result<Self> {
         if path.exists() { json::read(path, json::LIST_BYTES) } else { Ok(Self::default()) }
     }
@@ -63,6 +57,7 @@ impl Settings {
             Some(Templates::Named(all)) => {
                 all.into_iter().find(|it| it.name == "default").map(|it| it.template)
             }
+            Some(Templates::Keyed(mut all)) => all.remove("default"),
             None => None,
         };
         text.map(|text| checked(&text, path)).transpose()
@@ -70,20 +65,28 @@ impl Settings {
 }
 
 fn checked(text: &str, path: &Path) -> Result<Source> {
-    if text.len() > LONGEST_TEMPLATE {
-        let problem = format!(
-            "found a chat template of {} bytes, expected at most {LONGEST_TEMPLATE}",
-            text.len()
-        );
-        return Err(Error::file(path, problem));
-    }
+    check_size(text.len(), path)?;
     // Jinja reads every kind of line end as a newline.
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     Ok(Source::File(text, path.to_owned()))
 }
 
+fn check_size(bytes: usize, path: &Path) -> Result<()> {
+    if bytes > LONGEST_TEMPLATE {
+        let problem = format!(
+            "found a chat template of over {LONGEST_TEMPLATE} bytes; is it the right file?"
+        );
+        return Err(Error::file(path, problem));
+    }
+    Ok(())
+}
+
+/// A pipe will do.
 fn jinja_file(path: &Path) -> Result<Source> {
-    let bytes = Bytes::map(path)?;
+    let mut bytes = Vec::new();
+    let file = File::open(path).in_file(path)?;
+    file.take(LONGEST_TEMPLATE as u64 + 1).read_to_end(&mut bytes).in_file(path)?;
+    check_size(bytes.len(), path)?;
     let text = str::from_utf8(&bytes)
         .map_err(|_| Error::file(path, "found text that is not UTF-8; save it as UTF-8"))?;
     match text.contains("{{") || text.contains("{%") {
@@ -94,14 +97,14 @@ fn jinja_file(path: &Path) -> Result<Source> {
 
 /// In the order in which transformers prefers them.
 fn in_folder(folder: &Path) -> Result<Option<Source>> {
-    let own_file = folder.join("chat_template.jinja");
-    if own_file.exists() {
-        return jinja_file(&own_file).map(Some);
+    let own_files = ["additional_chat_templates/default.jinja", "chat_template.jinja"];
+    if let Some(file) = own_files.map(|name| folder.join(name)).iter().find(|it| it.is_file()) {
+        return jinja_file(file).map(Some);
     }
     let paths = ["tokenizer_config.json", "chat_template.json"].map(|name| folder.join(name));
     paths
         .iter()
-        .find_map(|path| Settings::read(path).and_then(|it| it.source(path)).transpose())
+        .find_map(|path| Config::read(path).and_then(|it| it.source(path)).transpose())
         .transpose()
 }
 
@@ -109,7 +112,7 @@ pub(super) fn named_file(path: &Path) -> Result<Source> {
     let found = match path.extension() {
         _ if !path.exists() => None,
         _ if path.is_dir() => in_folder(path)?,
-        Some(extension) if extension == "json" => Settings::read(path)?.source(path)?,
+        Some(extension) if extension == "json" => Config::read(path)?.source(path)?,
         _ => Some(jinja_file(path)?),
     };
     let problem =
@@ -132,18 +135,8 @@ impl ChatTemplate {
     }
 
     pub(crate) fn of_folder(folder: &Path) -> Result<Self> {
-        let mut variables = Map::new();
-        for name in ["special_tokens_map.json", "tokenizer_config.json"] {
-            let Settings { bos_token, eos_token, unk_token, pad_token, .. } =
-                Settings::read(&folder.join(name))?;
-            for ((name, _), token) in
-                TOKENS.into_iter().zip([bos_token, eos_token, unk_token, pad_token])
-            {
-                if let Some(Token::Plain(text) | Token::Described { content: text }) = token {
-                    variables.insert(name.into(), text.into());
-                }
-            }
-        }
+        let settings = Settings::read(folder)?;
+        let variables = settings.roles().map(|(role, text)| (role.into(), text.into())).collect();
         Ok(Self {
             source: in_folder(folder)?.unwrap_or(Source::BuiltIn(&built_in::DEFAULT)),
             variables,
@@ -154,13 +147,16 @@ impl ChatTemplate {
         let tokens = metadata.strings("tokenizer.ggml.tokens").in_file(path)?.unwrap_or_default();
         let mut variables = Map::new();
         for (name, word) in TOKENS {
-            let id = metadata.count(&format!("tokenizer.ggml.{word}_token_id")).in_file(path)?;
+            let id = special_id(metadata, word).in_file(path)?;
             variables
                 .extend(id.and_then(|id| tokens.get(id)).map(|&text| (name.into(), text.into())));
         }
         let source = match metadata.text("tokenizer.chat_template").in_file(path)? {
-            Some(text) => checked(text, path)?,
-            None => Source::BuiltIn(&built_in::DEFAULT),
+            Some(name) if name.starts_with("mistral-v") && !name.contains('{') => {
+                Source::Foreign(name.into(), path.to_owned())
+            }
+            Some(text) if !text.is_empty() => checked(text, path)?,
+            _ => Source::BuiltIn(&built_in::DEFAULT),
         };
         Ok(Self { source, variables })
     }

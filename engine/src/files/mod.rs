@@ -21,7 +21,7 @@ mod open;
 pub(crate) mod recipe;
 mod sniff;
 mod stable_hash;
-mod stop_tokens;
+pub(crate) mod stop_tokens;
 mod stored;
 mod weight_files;
 

@@ -1,14 +1,15 @@
 //! The tokens that end a text or a turn, in a GGUF file.
 
 use super::gguf::value::{Metadata, Value};
+use crate::tokenizer::special_ids::special_id;
 
 /// End of text, end of turn and end of message.
 const KEYS: [&str; 3] =
     ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
-/// The whole list, which only our files have.
+/// The whole list, which our files and Ollama's have.
 const LIST_KEY: &str = "tokenizer.ggml.eos_token_ids";
 /// Other files leave these to be known by their names.
-const NAMES: [&str; 7] = [
+pub(crate) const NAMES: [&str; 9] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -16,13 +17,16 @@ const NAMES: [&str; 7] = [
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
+    "<eos>",
+    "<｜end▁of▁sentence｜>",
 ];
 
 pub(super) fn read(metadata: &Metadata) -> Result<Vec<u32>, String> {
     if let Some(list) = metadata.numbers(LIST_KEY)? {
         return Ok(list.into_iter().map(|id| id as u32).collect());
     }
-    let ids = KEYS.iter().filter_map(|key| metadata.count(key).transpose());
+    let ids =
+        ["eos", "eot", "eom"].iter().filter_map(|role| special_id(metadata, role).transpose());
     let mut ids = ids.map(|id| Ok(id? as u32)).collect::<Result<Vec<_>, String>>()?;
     let tokens = metadata.0.get("tokenizer.ggml.tokens").and_then(Value::each_string);
     let is_end = |text: &[u8]| NAMES.iter().any(|name| name.as_bytes() == text);

@@ -210,7 +210,7 @@ impl Session {
         options.check()?;
         let mut options = options.clone();
         let tokens = match prompt.into() {
-            Prompt::Text(text) => self.tokenizer.encode(text)?,
+            Prompt::Text(text) => self.tokenizer.encode_within(text, self.context)?,
             Prompt::Tokens(tokens) => tokens.into(),
             Prompt::Messages(messages) => {
                 let template = match &mut self.template {
@@ -218,7 +218,7 @@ impl Session {
                     none => none.insert(self.engine.model().chat_template()?),
                 };
                 template.add_stops(&self.tokenizer, &mut options);
-                template.encode(messages, &self.tokenizer)?
+                template.encode_within(messages, &self.tokenizer, self.context)?
             }
         };
         if tokens.is_empty() {

@@ -48,7 +48,8 @@ pub struct GenerateOptions {
     pub ignore_eos: bool,
     /// End tokens besides the model's own.
     pub end_tokens: Vec<u32>,
-    /// Generation ends when the text holds one of these, and the text ends before it.
+    /// Generation ends when the text holds one of these, and the text ends before it. The names
+    /// of special tokens count as text here, though they are never shown.
     pub stop: Vec<String>,
     /// Give each token its log-probability, and those of this many of the likeliest tokens.
     pub log_probabilities: Option<usize>,

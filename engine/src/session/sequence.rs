@@ -23,6 +23,7 @@ pub(super) struct Sequence {
     prompt_len: usize,
     options: GenerateOptions,
     pub sampler: Sampler,
+    tokenizer: Tokenizer,
     stream: TextStream,
     stops: StopStrings,
     text: String,
@@ -46,6 +47,7 @@ impl Sequence {
         let mut sampler = Sampler::new(&options.sampling)?;
         sampler.note_prompt(&tokens);
         Ok(Self {
+            tokenizer: tokenizer.clone(),
             stream: TextStream::new(tokenizer, &tokens)?,
             stops: StopStrings::new(&options.stop),
             prompt_len: tokens.len(),
@@ -142,11 +144,15 @@ impl Sequence {
         if finish.is_some() {
             piece += &self.stream.held_back()?;
         }
-        let (mut text, is_stopped) = self.stops.push(&piece);
+        let name = match finish {
+            Some(Finish::EndToken) => None,
+            _ => self.tokenizer.special_name(id),
+        };
+        let (mut text, is_stopped) = self.stops.push(&piece, &name.unwrap_or_default());
         if is_stopped {
             finish = Some(Finish::StopString);
         } else if finish.is_some() {
-            text += self.stops.held();
+            text += &self.stops.held();
         }
         self.text += &text;
         let log_probabilities = self.options.log_probabilities.map(|count| odds(logits, id, count));

@@ -4,34 +4,58 @@ pub(super) struct StopStrings {
     stops: Vec<String>,
     /// Text that may be the start of one.
     held: String,
+    /// For each of its bytes, false in a special token's name.
+    is_shown: Vec<bool>,
 }
 
 impl StopStrings {
     pub fn new(stops: &[String]) -> Self {
-        Self { stops: stops.into(), held: String::new() }
+        Self { stops: stops.into(), held: String::new(), is_shown: Vec::new() }
     }
 
     /// The text that is now safe to give out, and whether a stop string follows it.
-    pub fn push(&mut self, text: &str) -> (String, bool) {
-        self.held.push_str(text);
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.held.truncate(start);
-            return (std::mem::take(&mut self.held), true);
+    ///
+    /// As in transformers, a special token's `name` can be or complete a stop string.
+    pub fn push(&mut self, text: &str, name: &str) -> (String, bool) {
+        for (part, is_shown) in [(text, true), (name, false)] {
+            self.held.push_str(part);
+            self.is_shown.resize(self.held.len(), is_shown);
         }
+        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
         let may_stop =
             |start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*start..]));
-        let safe = self.held.char_indices().map(|(start, _)| start).find(may_stop);
-        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), false)
+        let mut starts = self.held.char_indices().map(|(start, _)| start);
+        let safe = stop.or_else(|| starts.find(may_stop)).unwrap_or(self.held.len());
+        let text = self.shown(safe);
+        let done = if stop.is_some() { self.held.len() } else { safe };
+        self.held.drain(..done);
+        self.is_shown.drain(..done);
+        (text, stop.is_some())
     }
 
-    pub fn held(&self) -> &str {
-        &self.held
+    pub fn held(&self) -> String {
+        self.shown(self.held.len())
+    }
+
+    fn shown(&self, len: usize) -> String {
+        let characters = self.held[..len].char_indices();
+        characters.filter(|&(at, _)| self.is_shown[at]).map(|(_, character)| character).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_special_token_counts_as_its_name_and_is_never_shown() {
+        let mut filter = StopStrings::new(&["b<x>c".into(), "ad".into()]);
+        assert_eq!(filter.push("a", "<y>"), ("a".into(), false));
+        assert_eq!(filter.push("db", "<x>"), ("d".into(), false));
+        assert_eq!(filter.held(), "b");
+        assert_eq!(filter.push("b", "<x>"), ("b".into(), false));
+        assert_eq!(filter.push("c", ""), (String::new(), true));
+    }
 
     #[test]
     fn text_is_cut_at_the_first_stop_however_it_arrives() {
@@ -42,12 +66,12 @@ mod tests {
             for len in 1..5 {
                 let (mut filter, mut given) = (StopStrings::new(&stops), String::new());
                 let is_stopped = text.chars().collect::<Vec<_>>().chunks(len).any(|piece| {
-                    let (safe, is_stopped) = filter.push(&String::from_iter(piece));
+                    let (safe, is_stopped) = filter.push(&String::from_iter(piece), "");
                     given += &safe;
                     is_stopped
                 });
                 assert_eq!(
-                    (given + filter.held(), is_stopped),
+                    (given + &filter.held(), is_stopped),
                     (expected.into(), expected != text)
                 );
             }

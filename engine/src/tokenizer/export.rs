@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::Value as Json;
 use tokenizers::Tokenizer as Library;
 
+use super::import::architecture;
 use super::pieces::{SPACE, byte_of};
 use super::splitters::{self, Splitter};
 use super::{EMBEDDED_JSON, FILE_NAME, Inner, Tokenizer, token_type};
@@ -22,12 +23,14 @@ pub(crate) fn write(
     metadata: &mut Metadata,
 ) -> Result<Option<String>> {
     metadata.set(KIND, Value::string("none"));
-    let path = folder.join(FILE_NAME);
-    if !path.exists() {
+    let Some(path) = super::folder::vocabulary_file(folder) else {
+        let path = folder.join(FILE_NAME);
         return Ok(Some(format!("{} is missing, so the file has no tokenizer", path.display())));
-    }
+    };
     let tokenizer = Tokenizer::open(&path)?;
-    let Inner::Library(library) = &tokenizer.0 else { unreachable!("it was read from JSON") };
+    let Inner::Library(library) = &tokenizer.0 else {
+        return Err(Error::file(&path, "found a GGUF file under this name; download it again"));
+    };
     // Serializing again gives one spelling of what files spell in several ways.
     let canonical =
         serde_json::to_value(&**library).map_err(|cause| Error::file(&path, cause.to_string()))?;
@@ -52,6 +55,10 @@ pub(crate) fn write(
         "may cut some texts differently"
     } else if model["type"] == "BPE" && model["byte_fallback"] == true {
         write_pieces(library, merges, vocab_size, metadata);
+        if architecture(metadata) == Ok("phi3") {
+            // Only by this name does llama.cpp know that the markers take the space after them.
+            metadata.0.entry("general.name".into()).or_insert(Value::string("Phi-3"));
+        }
         if is_framed && agree(&tokenizer, metadata, &tokens) {
             return Ok(None);
         }

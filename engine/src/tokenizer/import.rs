@@ -8,9 +8,11 @@ use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
 
 use super::pieces::Pieces;
+use super::special_ids::special_id;
 use super::splitters::{self, Splitter};
 use super::{EMBEDDED_JSON, Inner, outline, token_type};
 use crate::files::gguf::value::Metadata;
+use crate::files::stop_tokens;
 
 pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
     if let Some(text) = metadata.text(EMBEDDED_JSON)? {
@@ -38,22 +40,18 @@ pub(super) struct Framing {
 }
 
 impl Framing {
-    pub fn read(
-        metadata: &Metadata,
-        adds_bos: bool,
-        usual: [Option<usize>; 2],
-    ) -> Result<Self, String> {
-        let added = |end: &str, default: bool, usual: Option<usize>| {
+    pub fn read(metadata: &Metadata, adds_bos: bool) -> Result<Self, String> {
+        let added = |end: &str, default: bool| {
             if !metadata.flag(&format!("tokenizer.ggml.add_{end}_token"))?.unwrap_or(default) {
                 return Ok(None);
             }
-            let id = |metadata: &Metadata, key: &str| Ok(metadata.count(key)?.or(usual));
+            let id = |metadata: &Metadata, _: &str| special_id(metadata, end);
             metadata.need(&format!("tokenizer.ggml.{end}_token_id"), id).map(|id| Some(id as u32))
         };
-        Ok(Self { first: added("bos", adds_bos, usual[0])?, last: added("eos", false, usual[1])? })
+        Ok(Self { first: added("bos", adds_bos)?, last: added("eos", false)? })
     }
 
-    fn processor(self) -> Result<TemplateProcessing, String> {
+    pub fn processor(self) -> Result<TemplateProcessing, String> {
         let template = [self.first.map(|_| "bos"), Some("$A"), self.last.map(|_| "eos")];
         let specials = [("bos", self.first), ("eos", self.last)].into_iter();
         let specials: Vec<_> =
@@ -64,17 +62,45 @@ impl Framing {
     }
 }
 
+/// A token's type. As in llama.cpp, one that ends a turn is special even if the file says not.
+pub(super) fn kind_of(text: &str, declared: f64) -> i32 {
+    match declared as i32 {
+        token_type::NORMAL if stop_tokens::NAMES.contains(&text) => token_type::CONTROL,
+        declared => declared,
+    }
+}
+
 fn byte_level(metadata: &Metadata) -> Result<Tokenizer, String> {
-    let splitter = splitter(metadata)?;
     let tokens = metadata.need("tokenizer.ggml.tokens", Metadata::strings)?;
+    let splitter = splitter(metadata, &tokens)?;
     let vocab: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
     let merges = metadata.need("tokenizer.ggml.merges", Metadata::strings)?;
-    let merges = merges.into_iter().map(|merge| match merge.split_once(' ') {
+    let mut tokenizer = byte_level_of(vocab, merges.into_iter(), &splitter)?;
+    tokenizer.with_post_processor(Some(Framing::read(metadata, splitter.adds_bos)?.processor()?));
+
+    let types = metadata.numbers("tokenizer.ggml.token_type")?.into_iter().flatten();
+    let types = types.chain(std::iter::repeat(token_type::NORMAL.into()));
+    let added = tokens.iter().zip(types).filter_map(|(&token, kind)| match kind_of(token, kind) {
+        token_type::CONTROL | token_type::UNKNOWN => Some(AddedToken::from(token, true)),
+        token_type::USER_DEFINED => Some(AddedToken::from(token, false).normalized(false)),
+        _ => None,
+    });
+    tokenizer.add_tokens(added).map_err(damaged)?;
+    Ok(tokenizer)
+}
+
+/// Each merge is two tokens with a space between them.
+pub(super) fn byte_level_of<'a>(
+    vocab: Vocab,
+    merges: impl Iterator<Item = &'a str>,
+    splitter: &Splitter,
+) -> Result<Tokenizer, String> {
+    let merges = merges.map(|merge| match merge.split_once(' ') {
         // The library trusts that a merge's result is no longer than the longest token.
         Some((left, right)) if vocab.contains_key(&[left, right].concat()) => {
             Ok((left.to_owned(), right.to_owned()))
         }
-        _ => Err(damaged(format!("the merge {merge:?} makes no token"))),
+        _ => Err(damaged(format!("the merge {merge:.60?} makes no token"))),
     });
     let merges = merges.collect::<Result<_, _>>()?;
     let model =
@@ -84,28 +110,25 @@ fn byte_level(metadata: &Metadata) -> Result<Tokenizer, String> {
     let steps = json!({"type": "Sequence", "pretokenizers": splitter.steps});
     let steps: PreTokenizerWrapper = serde_json::from_value(steps).map_err(damaged)?;
     tokenizer.with_pre_tokenizer(Some(steps)).with_decoder(Some(ByteLevel::default()));
-    tokenizer.with_post_processor(Some(
-        Framing::read(metadata, splitter.adds_bos, [None; 2])?.processor()?,
-    ));
     tokenizer.with_normalizer(splitter.composes.then_some(NFC)).map_err(damaged)?;
-
-    let types = metadata.numbers("tokenizer.ggml.token_type")?.unwrap_or_default();
-    let added = tokens.iter().zip(types).filter_map(|(&token, kind)| match kind as i32 {
-        token_type::CONTROL => Some(AddedToken::from(token, true)),
-        token_type::USER_DEFINED => Some(AddedToken::from(token, false).normalized(false)),
-        _ => None,
-    });
-    tokenizer.add_tokens(added).map_err(damaged)?;
     Ok(tokenizer)
 }
 
-fn splitter(metadata: &Metadata) -> Result<Splitter, String> {
-    let name =
-        metadata.text("tokenizer.ggml.pre")?.ok_or("the file does not name its pre-tokenizer")?;
-    let found = splitters::known().into_iter().find(|splitter| splitter.names.contains(&name));
-    found.ok_or_else(|| {
+fn splitter(metadata: &Metadata, tokens: &[&str]) -> Result<Splitter, String> {
+    let name = match metadata.text("tokenizer.ggml.pre")? {
+        None | Some("" | "default") => splitters::recognised(architecture(metadata)?, tokens)
+            .ok_or(
+                "the file does not name its pre-tokenizer, and a guess would give wrong tokens",
+            )?,
+        Some(name) => name,
+    };
+    splitters::named(name).ok_or_else(|| {
         format!(
-            "the pre-tokenizer {name:?} is not implemented, and a guess would give wrong tokens"
+            "the pre-tokenizer {name:.60?} is not implemented, and a guess would give wrong tokens"
         )
     })
+}
+
+pub(super) fn architecture(metadata: &Metadata) -> Result<&str, String> {
+    Ok(metadata.text("general.architecture")?.unwrap_or_default())
 }

@@ -5,11 +5,15 @@ use std::collections::{BinaryHeap, HashMap};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
-use super::import::{Framing, damaged};
-use super::token_type::{BYTE, CONTROL, UNKNOWN, UNUSED, USER_DEFINED};
+use super::import::{Framing, architecture, damaged, kind_of};
+use super::token_type::{BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED};
 use crate::files::gguf::value::Metadata;
 
 pub(super) const SPACE: &str = "\u{2581}";
+/// A token of its own only in Mistral's vocabularies from v0.3 on.
+pub(super) const MISTRAL_MARKER: &str = "[INST]";
+/// They tell Phi-3 where it was converted as a Llama.
+const PHI_3_MARKERS: [&str; 3] = ["<|assistant|>", "<|end|>", "<|placeholder1|>"];
 
 #[derive(Clone)]
 struct Piece {
@@ -27,6 +31,8 @@ pub(super) struct Pieces {
     whole: AhoCorasick,
     /// Each stretch of ordinary text gets a space before it.
     adds_space: bool,
+    /// Mistral's templates write that space after a marker themselves.
+    reuses_space: bool,
     /// Phi-3's markers take the white space after them.
     markers_strip: bool,
     pub framing: Framing,
@@ -35,7 +41,8 @@ pub(super) struct Pieces {
 impl Pieces {
     pub fn read(metadata: &Metadata) -> Result<Self, String> {
         let tokens = metadata.need("tokenizer.ggml.tokens", Metadata::strings)?;
-        let scores = metadata.need("tokenizer.ggml.scores", Metadata::numbers)?;
+        let scores = metadata.numbers("tokenizer.ggml.scores")?;
+        let scores = scores.unwrap_or_else(|| vec![0.0; tokens.len()]);
         let kinds = metadata.numbers("tokenizer.ggml.token_type")?;
         let kinds =
             kinds.unwrap_or_else(|| tokens.iter().map(|text| guessed_kind(text).into()).collect());
@@ -51,7 +58,7 @@ impl Pieces {
             Piece {
                 text: text.into(),
                 merit: if bits < 0 { bits ^ i32::MAX } else { bits },
-                kind: kind as i32,
+                kind: kind_of(text, kind),
             }
         };
         let pieces: Vec<_> = tokens.iter().zip(scores).zip(kinds).map(piece).collect();
@@ -61,13 +68,16 @@ impl Pieces {
         let whole = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .build(whole.map(|it| it.text.as_bytes()));
-        let name = metadata.text("general.name")?.unwrap_or_default().to_lowercase();
+        let architecture = architecture(metadata)?;
+        let adds_space = metadata.flag("tokenizer.ggml.add_space_prefix")?;
         Ok(Self {
             ids: tokens.iter().map(|&text| text.into()).zip(0..).collect(),
             whole: whole.map_err(damaged)?,
-            adds_space: metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
-            markers_strip: name.contains("phi-3") || name.contains("phi3"),
-            framing: Framing::read(metadata, true, [Some(1), Some(2)])?,
+            adds_space: adds_space.unwrap_or(!architecture.starts_with("gemma")),
+            reuses_space: pieces.iter().any(|it| &*it.text == MISTRAL_MARKER && it.kind != NORMAL),
+            markers_strip: architecture == "phi3"
+                || PHI_3_MARKERS.iter().all(|marker| tokens.contains(marker)),
+            framing: Framing::read(metadata, true)?,
             pieces,
         })
     }
@@ -82,6 +92,10 @@ impl Pieces {
 
     pub fn spelling(&self, token: u32) -> Option<&str> {
         self.pieces.get(token as usize).map(|piece| &*piece.text)
+    }
+
+    pub fn kind(&self, token: u32) -> Option<i32> {
+        self.pieces.get(token as usize).map(|piece| piece.kind)
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
@@ -102,7 +116,8 @@ impl Pieces {
     }
 
     fn encode_stretch(&self, text: &str, tokens: &mut Vec<u32>) -> Result<(), String> {
-        let prefix = if self.adds_space && !text.is_empty() { SPACE } else { "" };
+        let has_space = self.reuses_space && !tokens.is_empty() && text.starts_with(' ');
+        let prefix = if self.adds_space && !text.is_empty() && !has_space { SPACE } else { "" };
         let text = prefix.to_owned() + &text.replace(' ', SPACE);
         for part in self.joined(&text) {
             if let Some(id) = self.id(part) {
@@ -174,8 +189,8 @@ pub(super) fn byte_of(text: &str) -> Option<u8> {
 fn guessed_kind(text: &str) -> i32 {
     match text {
         "<unk>" => UNKNOWN,
-        "<s>" | "</s>" => CONTROL,
+        "<s>" | "</s>" | "<bos>" => CONTROL,
         _ if byte_of(text).is_some() => BYTE,
-        _ => super::token_type::NORMAL,
+        _ => NORMAL,
     }
 }

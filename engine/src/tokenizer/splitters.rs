@@ -23,6 +23,27 @@ pub(super) struct Splitter {
     pub composes: bool,
 }
 
+pub(super) fn named(name: &str) -> Option<Splitter> {
+    known().into_iter().find(|splitter| splitter.names.contains(&name))
+}
+
+/// The family of a file that names none, as llama.cpp's from before May 2024 and some of Ollama's.
+pub(super) fn recognised(architecture: &str, tokens: &[&str]) -> Option<&'static str> {
+    let has = |marker| tokens.contains(&marker);
+    Some(match architecture {
+        "qwen2" | "qwen3" | "qwen3moe" => "qwen2",
+        // GPT-NeoX's vocabulary.
+        "mamba" if has("<|padding|>") => "olmo",
+        // Phi-4-mini, and Phi-4.
+        "phi3" if has("<|endofprompt|>") && has("<|tool_call|>") => "gpt-4o",
+        _ if has("<|im_sep|>") && has("<|dummy_0|>") => "dbrx",
+        _ if has("<|begin_of_text|>") && has("<|start_header_id|>") => "llama-bpe",
+        _ if has("[INST]") && has("[TOOL_CALLS]") => "tekken",
+        _ if has("<jupyter_start>") && has("<empty_output>") => "smollm",
+        _ => return None,
+    })
+}
+
 pub(super) fn known() -> Vec<Splitter> {
     let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
     let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
@@ -50,14 +71,17 @@ pub(super) fn known() -> Vec<Splitter> {
     ];
     let (one, three) = (r"\p{N}", r"\p{N}{1,3}");
     vec![
-        plain(&["gpt-2", "phi-2"], vec![bytes(true)]),
+        plain(&["gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum"], vec![bytes(true)]),
         Splitter { composes: true, ..plain(&["olmo", "mpt"], vec![bytes(true)]) },
         plain(&["smollm", "starcoder", "refact"], vec![digits(), bytes(true)]),
-        whole_words(&["llama-bpe", "llama3", "llama-v3"], words(three)),
+        whole_words(&["llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"], words(three)),
         plain(&["dbrx", "smaug-bpe"], words(three)),
-        Splitter { composes: true, ..plain(&["qwen2", "deepseek-r1-qwen"], words(one)) },
-        whole_words(&["tekken"], cased_words("", one)),
-        plain(&["gpt-4o"], cased_words(&format!("{CONTRACTIONS}?"), three)),
+        Splitter {
+            composes: true,
+            ..plain(&["qwen2", "deepseek-r1-qwen", "megrez", "kormo"], words(one))
+        },
+        whole_words(&["tekken", "pixtral"], cased_words("", one)),
+        plain(&["gpt-4o", "llama4", "kanana2"], cased_words(&format!("{CONTRACTIONS}?"), three)),
         plain(
             &["deepseek-coder"],
             coder.map(split).into_iter().chain([digits(), bytes(false)]).collect(),

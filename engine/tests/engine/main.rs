@@ -8,10 +8,13 @@ mod files;
 mod gguf_forms;
 mod hooks;
 mod kv_types;
+mod long_texts;
 mod panicking_hooks;
+mod published_tokenizers;
 mod saved_forms;
 mod sessions;
 mod speculation;
+mod template_limits;
 mod text;
 mod tokenizers;
 

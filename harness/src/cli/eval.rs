@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use tokscope_engine::internal::Bytes;
+use anyhow::{Context, Result, ensure};
 use tokscope_engine::{Engine, KvType};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
+use super::prompt::open_input;
 use crate::console;
 use crate::eval::{self, Evaluation, SAMPLE_TEXT, SHORTEST_CONTEXT};
 use crate::models::ModelSpec;
@@ -19,7 +19,7 @@ pub struct Arguments {
     /// --kv-type the model itself]. Its KV cache is never compressed
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
-    /// UTF-8 text to predict [default: a built-in sample of about 1,100 tokens]
+    /// UTF-8 text to predict: a file, a pipe, or - for standard input [default: a built-in sample of about 1,100 tokens]
     #[arg(short, long, value_name = "TEXT_FILE")]
     file: Option<PathBuf>,
     /// Tokens in a window; the second half of each is scored
@@ -39,10 +39,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
-    let name =
-        arguments.file.as_ref().map_or("the sample text".into(), |file| file.display().to_string());
-    let bytes = arguments.file.as_deref().map_or(Ok(SAMPLE_TEXT.as_bytes().into()), Bytes::map)?;
-    let text = text_of(&bytes).with_context(|| name.clone())?;
+    let (source, name) = match &arguments.file {
+        Some(file) => open_input(file)?,
+        None => (Box::new(SAMPLE_TEXT.as_bytes()) as _, "the sample text".into()),
+    };
     let model = arguments.model.locate()?;
     let base = match &arguments.base {
         Some(base) => ModelSpec::parse(Some(base))?.locate()?,
@@ -51,31 +51,29 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             .context("there is nothing to compare with; name the original model with --base")?,
     };
     let [ours, theirs] = [&model, &base].map(|located| located.model.config());
-    ensure!(
-        ours.vocab_size == theirs.vocab_size,
-        "the model has {} tokens but the base has {}; compare models with one vocabulary",
-        ours.vocab_size,
-        theirs.vocab_size
-    );
-
     let chosen = arguments.tokenizer.tokenizer.as_deref();
-    let tokenizer =
-        model.tokenizer(chosen).or_else(|error| base.tokenizer(chosen).map_err(|_| error))?;
-    let limit = arguments.chunks.unwrap_or(usize::MAX).saturating_mul(arguments.context);
-    let (mut tokens, first) = eval::tokenize(&tokenizer, text, limit)?;
+    let tokenizer = model.tokenizer(chosen);
+    if arguments.base.is_some() {
+        let base_tokenizer = base.tokenizer(chosen);
+        let tokenizers = [&tokenizer, &base_tokenizer].map(|it| it.as_ref().ok());
+        eval::check_vocabularies([ours.vocab_size, theirs.vocab_size], tokenizers)?;
+    }
+    let tokenizer = tokenizer.or_else(|error| base.tokenizer(chosen).map_err(|_| error))?;
+
+    let longest = arguments.context.min(ours.context_length.max(SHORTEST_CONTEXT));
+    let limit = arguments.chunks.unwrap_or(usize::MAX).saturating_mul(longest);
+    let tokens = eval::read_tokens(&tokenizer, source, limit).with_context(|| name.clone())?;
     ensure!(
         tokens.len() >= SHORTEST_CONTEXT,
         "{name}: found {} tokens, expected at least {SHORTEST_CONTEXT}; give a longer text",
         tokens.len()
     );
-    let context =
-        arguments.context.min(tokens.len()).min(ours.context_length.max(SHORTEST_CONTEXT));
+    let context = longest.min(tokens.len());
     if context < arguments.context {
         console::warn(format_args!(
             "the text or the model's context is short, so a window is {context} tokens"
         ));
     }
-    tokens.truncate(arguments.chunks.unwrap_or(usize::MAX).saturating_mul(context));
 
     let mut base_options = arguments.compute.options()?;
     base_options.kv_type = KvType::default();
@@ -83,7 +81,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         &mut arguments.compute.engine(&model.model)?,
         &mut Engine::new(&base.model, &base_options)?,
     ];
-    let evaluation = eval::evaluate(engines, &tokens, first, context)?;
+    let evaluation = eval::evaluate(engines, &tokens, tokenizer.first_token(), context)?;
     if arguments.json {
         console::print_json(&evaluation)?;
     } else {
@@ -97,17 +95,6 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         console::print_line(format_args!("{heading}\n\n{}", table(&evaluation).to_terminal()))?;
     }
     Ok(Outcome::Passed)
-}
-
-/// Without a byte-order mark, and without the last line's end, which llama.cpp drops too.
-fn text_of(bytes: &[u8]) -> Result<&str> {
-    let not_text = |at| anyhow!("byte {at} is not UTF-8 text; save the file as UTF-8");
-    let text = str::from_utf8(bytes).map_err(|cause| not_text(cause.valid_up_to()))?;
-    if let Some(at) = text.find('\0') {
-        return Err(not_text(at));
-    }
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
 }
 
 fn table(it: &Evaluation) -> Table {

@@ -73,8 +73,8 @@ impl PromptChoice {
     }
 }
 
-pub fn encode_text(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-    let tokens = tokenizer.encode(text)?;
+pub fn encode_text(tokenizer: &Tokenizer, text: &str, limit: usize) -> Result<Vec<u32>> {
+    let tokens = tokenizer.encode_within(text, limit)?;
     if tokenizer.first_token().is_some_and(|first| tokens.starts_with(&[first; 2])) {
         console::warn(
             "the prompt starts with a beginning token and the tokenizer adds another; leave it out, or use --chat",
@@ -83,14 +83,18 @@ pub fn encode_text(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
     Ok(tokens)
 }
 
-/// A pipe will do. Line ends become newlines.
+/// Opens a file, a pipe, or for `-` standard input. It comes with its name for messages.
+pub fn open_input(path: &Path) -> Result<(Box<dyn Read>, String)> {
+    if path == Path::new("-") {
+        return Ok((Box::new(std::io::stdin()), "standard input".into()));
+    }
+    let name = path.display().to_string();
+    Ok((Box::new(std::fs::File::open(path).context(name.clone())?), name))
+}
+
+/// Line ends become newlines.
 fn read_prompt(path: &Path) -> Result<String> {
-    let is_input = path == Path::new("-");
-    let name = if is_input { "standard input".into() } else { path.display().to_string() };
-    let source: Box<dyn Read> = match is_input {
-        true => Box::new(std::io::stdin()),
-        false => Box::new(std::fs::File::open(path).context(name.clone())?),
-    };
+    let (source, name) = open_input(path)?;
     let mut bytes = Vec::new();
     source.take(LONGEST_PROMPT as u64 + 1).read_to_end(&mut bytes).context(name.clone())?;
     ensure!(

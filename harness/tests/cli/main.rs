@@ -44,4 +44,6 @@ mod speculation;
 mod sshd;
 mod support;
 mod sweep;
+#[cfg(unix)]
+mod text;
 mod verify;

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, IsTerminal, Read};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use tokscope_engine::{Error, Finish, Message};
 
@@ -33,11 +33,11 @@ pub(super) fn hold(writer: &mut Writer, mut messages: Vec<Message>) -> Result<()
             written.as_ref().err().and_then(|it| it.downcast_ref())
         {
             let problem = format!(
-                "the context of {limit} tokens is full: with this message the conversation has {needed}"
+                "the context of {limit} tokens is full: with this message the conversation has at least {needed}"
             );
             if !is_terminal {
                 print_turns(writer, turns)?;
-                bail!("{problem}; shorten it");
+                bail!("{problem}; shorten it, or set a larger context with -c");
             }
             console::warn(format_args!("{problem}; type a shorter one, or /clear"));
             messages.pop();
@@ -71,11 +71,17 @@ fn next_turn(is_terminal: bool) -> Result<Option<String>> {
             eprint!("{}", if turn.is_empty() { "> " } else { ". " });
         }
         let mut bytes = Vec::new();
-        if std::io::stdin().lock().take(LONGEST_PROMPT as u64).read_until(b'\n', &mut bytes)? == 0 {
+        let room = (LONGEST_PROMPT + 1).saturating_sub(turn.len());
+        if std::io::stdin().lock().take(room as u64).read_until(b'\n', &mut bytes)? == 0 {
             return Ok(Some(turn).filter(|turn| !turn.is_empty()));
         }
+        ensure!(
+            bytes.len() < room,
+            "standard input: expected a message of at most {}",
+            console::size(LONGEST_PROMPT)
+        );
         let line = storage::text_of(&bytes, "standard input")?.trim_end_matches(['\r', '\n']);
-        match line.strip_suffix('\\').filter(|_| turn.len() < LONGEST_PROMPT) {
+        match line.strip_suffix('\\') {
             Some(start) => turn += &format!("{start}\n"),
             None => return Ok(Some(turn + line)),
         }

@@ -3,9 +3,9 @@ mod sampling;
 
 use std::ops::ControlFlow;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
-use tokscope_engine::{Finish, GenerateOptions, Generation, Session, SessionOptions};
+use tokscope_engine::{Error, Finish, GenerateOptions, Generation, Session, SessionOptions};
 
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags};
@@ -54,12 +54,17 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &settings)?;
     let mut writer = Writer { session, options, streams: !arguments.json };
     let generation = match prompt {
-        Prompt::Text(text) => writer.write(prompt::encode_text(&tokenizer, &text)?[..].into())?,
-        Prompt::Conversation(messages) => writer.write(messages[..].into())?,
+        Prompt::Text(text) => prompt::encode_text(&tokenizer, &text, writer.session.context())
+            .and_then(|tokens| writer.write(tokens[..].into())),
+        Prompt::Conversation(messages) => writer.write(messages[..].into()),
         Prompt::Opening(messages) => {
             return chat::hold(&mut writer, messages).map(|()| Outcome::Passed);
         }
     };
+    let generation = generation.map_err(|error| match error.downcast_ref() {
+        Some(Error::ContextFull { .. }) => anyhow!("{error}, or set a larger context with -c"),
+        _ => error,
+    })?;
     if arguments.json {
         console::print_json(&writer.described(&generation))?;
     }

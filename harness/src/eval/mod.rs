@@ -3,19 +3,21 @@
 //! The method is llama-perplexity's: the tokens are cut into windows of one context each, and
 //! only the second half of a window is scored, so that every prediction has some past.
 
-use anyhow::{Result, ensure};
+mod text;
+
+use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
+use tokscope_engine::internal::vocabulary_difference;
 use tokscope_engine::{Engine, EngineOptions, Feed, KvType, Logits, Tokenizer};
 
 use crate::console;
 use crate::statistics::{Estimate, percentile};
 use crate::trace::record::DEFAULT_CHUNK;
+pub use text::read_tokens;
 
-pub static SAMPLE_TEXT: &str = include_str!("../embedded/sample.txt");
+pub static SAMPLE_TEXT: &str = include_str!("../../embedded/sample.txt");
 pub const SHORTEST_CONTEXT: usize = 8;
-/// Text is tokenized in pieces of about this many bytes, since that takes 100 times its size.
-const PIECE_BYTES: usize = 1 << 16;
 
 /// Each `_error` is the standard error of the figure before it.
 #[derive(Debug, Serialize)]
@@ -48,36 +50,38 @@ struct Prediction {
     same_favourite: bool,
 }
 
-/// The first `limit` or more tokens of a text, and the beginning token if the tokenizer adds one.
+/// The tokens of a short text, and the beginning token if the tokenizer adds one.
 pub fn tokenize(
     tokenizer: &Tokenizer,
     text: &str,
     limit: usize,
 ) -> Result<(Vec<u32>, Option<u32>)> {
-    let plain = tokenizer.encode_plain("a")?;
-    let first =
-        tokenizer.encode("a")?.first().copied().filter(|first| Some(first) != plain.first());
-    let (mut tokens, mut rest) = (Vec::from_iter(first), text);
-    // A piece is read after a letter, as it stands in the text, and that letter's tokens are dropped.
-    let mut lead = ("", 0);
-    while !rest.is_empty() && tokens.len() < limit {
-        let between_words = |three: &[u8]| {
-            three[0].is_ascii_alphabetic() && three[1] == b' ' && three[2].is_ascii_alphabetic()
-        };
-        let cut = rest
-            .as_bytes()
-            .windows(3)
-            .skip(PIECE_BYTES)
-            .position(between_words)
-            .map_or(rest.len(), |at| PIECE_BYTES + at + 1);
-        let piece = format!("{}{}", lead.0, rest[..cut].replace("\r\n", "\n"));
-        tokens.extend(tokenizer.encode_plain(&piece)?.into_iter().skip(lead.1));
-        (rest, lead) = (&rest[cut..], ("a", plain.len()));
-    }
+    let first = tokenizer.first_token();
+    let mut tokens = Vec::from_iter(first);
+    tokens.extend(tokenizer.encode_plain(&text.replace("\r\n", "\n"))?);
+    tokens.truncate(limit);
     Ok((tokens, first))
 }
 
+/// Refuses a model and a base whose tokens differ. Either may have rows of padding that the other
+/// lacks, if their tokenizers show that this is all.
+pub fn check_vocabularies(sizes: [usize; 2], tokenizers: [Option<&Tokenizer>; 2]) -> Result<()> {
+    let [ours, theirs] = sizes;
+    let difference = match tokenizers {
+        [Some(model), Some(base)] => vocabulary_difference([model, base], sizes),
+        _ => (ours != theirs).then(|| "no tokenizer shows that the rest is padding".into()),
+    };
+    match difference {
+        Some(difference) => bail!(
+            "the model has {ours} tokens and the base has {theirs}, and {difference}; compare models with one vocabulary"
+        ),
+        None => Ok(()),
+    }
+}
+
 /// Every window starts with `first`, if there is one. A last, shorter window is left out.
+///
+/// Rows of padding that only one model has are left out of its softmax.
 pub fn evaluate(
     engines: [&mut Engine; 2],
     tokens: &[u32],
@@ -85,7 +89,8 @@ pub fn evaluate(
     context: usize,
 ) -> Result<Evaluation> {
     let [model, base] = engines;
-    let vocab = model.model().config().vocab_size;
+    let (width, base_width) = (model.model().config().vocab_size, base.model().config().vocab_size);
+    let vocab = width.min(base_width);
     let bar = console::step_progress("evaluating", tokens.len() / context);
     let mut predictions = Vec::new();
     for window in tokens.chunks_exact(context) {
@@ -108,9 +113,10 @@ pub fn evaluate(
             let logits = model.step(&mut [Feed::new(&mut ours, inputs).logits(Logits::All)])?;
             let base_logits =
                 base.step(&mut [Feed::new(&mut theirs, inputs).logits(Logits::All)])?;
-            let rows = logits.par_chunks(vocab).zip(base_logits.par_chunks(vocab)).zip(targets);
+            let rows =
+                logits.par_chunks(width).zip(base_logits.par_chunks(base_width)).zip(targets);
             predictions.par_extend(rows.map(|((logits, base_logits), &target)| {
-                compare(logits, base_logits, target as usize)
+                compare(&logits[..vocab], &base_logits[..vocab], target as usize)
             }));
         }
         bar.inc(1);
@@ -185,20 +191,6 @@ fn summarize(predictions: &[Prediction], context: usize, options: &EngineOptions
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_long_text_gives_the_same_tokens_in_pieces() {
-        let tokenizer = crate::models::ModelSpec::parse(None)
-            .unwrap()
-            .locate()
-            .unwrap()
-            .tokenizer(None)
-            .unwrap();
-        let text = "Once upon a time,  the fox é found 12 keys.\n".repeat(5000);
-        let (tokens, first) =
-            tokenize(&tokenizer, &text.replace('\n', "\r\n"), usize::MAX).unwrap();
-        assert!(tokens == tokenizer.encode(&text).unwrap() && first.is_none());
-    }
 
     #[test]
     fn divergence_is_from_the_base_to_the_model() {

@@ -1,0 +1,182 @@
+//! Tokenizers as other programs write them.
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokscope_engine::{ChatTemplate, Message, Model, Quant, Tokenizer};
+
+use crate::{converted, fixture, json_fixture, scratch_copy};
+
+/// A model with these files beside it.
+fn folder_with(model: &str, files: &Value) -> TempDir {
+    let folder = scratch_copy(model);
+    for (name, contents) in files.as_object().unwrap() {
+        let text = contents.as_str().map_or_else(|| contents.to_string(), String::from);
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    folder
+}
+
+/// A GGUF file of metadata alone. Later tokens score less, and those in brackets are special.
+fn gguf(architecture: &str, tokens: &[&str], settings: Value) -> tempfile::NamedTempFile {
+    fn encode(value: &Value, is_score: bool) -> (u32, Vec<u8>) {
+        match value {
+            Value::Bool(flag) => (7, vec![(*flag).into()]),
+            Value::Number(_) if is_score => {
+                (6, (value.as_f64().unwrap() as f32).to_le_bytes().into())
+            }
+            Value::Number(_) => (5, (value.as_i64().unwrap() as i32).to_le_bytes().into()),
+            Value::String(text) => {
+                (8, [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat())
+            }
+            _ => {
+                let items = value.as_array().unwrap().iter().map(|item| encode(item, is_score));
+                let (kinds, items): (Vec<_>, Vec<_>) = items.unzip();
+                let len = (items.len() as u64).to_le_bytes();
+                (9, [&kinds[0].to_le_bytes()[..], &len, &items.concat()].concat())
+            }
+        }
+    }
+    let kinds: Vec<_> =
+        tokens.iter().map(|it| if it.starts_with(['<', '[']) { 3 } else { 1 }).collect();
+    let mut keys = json!({
+        "general.architecture": architecture,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": kinds,
+        "tokenizer.ggml.scores": Vec::from_iter((0..tokens.len() as i32).map(|id| -id)),
+    });
+    let keys = keys.as_object_mut().unwrap();
+    keys.extend(settings.as_object().unwrap().clone());
+    keys.retain(|_, value| !value.is_null());
+    let mut bytes = [&b"GGUF\x03\0\0\0"[..], &[0; 8], &(keys.len() as u64).to_le_bytes()].concat();
+    for (key, value) in keys {
+        let (kind, value) = encode(value, key.ends_with("scores"));
+        bytes.extend([encode(&json!(key), false).1, kind.to_le_bytes().into(), value].concat());
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn spelt(architecture: &str, tokens: &[&str], settings: Value, text: &str) -> String {
+    let ids = Tokenizer::open(gguf(architecture, tokens, settings)).unwrap().encode(text).unwrap();
+    ids.into_iter().map(|id| tokens[id as usize]).collect::<Vec<_>>().join(" ")
+}
+
+fn pieces<'a>(markers: &[&'a str]) -> Vec<&'a str> {
+    [&["<unk>", "<s>", "</s>", "▁a", "▁", "a", "\n"], markers].concat()
+}
+
+#[test]
+fn each_form_of_folder_and_its_gguf_give_the_ids_of_transformers() {
+    let expected = json_fixture("tokenizers/expected.json");
+    for (name, case) in expected["folders"].as_object().unwrap() {
+        let (folder, text) =
+            (folder_with("llama3", &case["files"]), case["text"].as_str().unwrap());
+        let model = Model::open(folder.path()).unwrap();
+        for model in [converted(&model, Quant::F32), model] {
+            let tokenizer = model.tokenizer().unwrap();
+            let tokens = tokenizer.encode(text).unwrap();
+            let turns = [Message::new("user", text)];
+            let chat = model.chat_template().unwrap().encode(&turns, &tokenizer).unwrap();
+            assert_eq!(
+                json!([tokens, tokenizer.decode(&tokens).unwrap(), chat]),
+                json!([case["tokens"], case["decoded"], case["chat"]]),
+                "{name}, {model:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_tokenizer_model_gives_the_ids_of_sentencepiece() {
+    let config = json!({"tokenizer_class": "LlamaTokenizer", "add_bos_token": true});
+    let folder = folder_with("mistral", &json!({"tokenizer_config.json": config}));
+    let file = folder.path().join("tokenizer.model");
+    let bytes = std::fs::read(fixture("tokenizers/sentencepiece.model")).unwrap();
+    std::fs::write(&file, &bytes).unwrap();
+    let (tokenizer, expected) =
+        (Tokenizer::open(folder.path()).unwrap(), json_fixture("tokenizers/expected.json"));
+    let checksums = expected["checksums"]["sentencepiece"].as_str().unwrap();
+    for (index, text) in expected["texts"].as_array().unwrap().iter().enumerate() {
+        let tokens = format!("{:?}", tokenizer.encode(text.as_str().unwrap()).unwrap());
+        let checksum = format!("{:03x}", crc32fast::hash(tokens.as_bytes()) % 4096);
+        assert_eq!(checksum, checksums[3 * index..][..3], "{text}");
+    }
+    std::fs::write(&file, &bytes[..bytes.len() - 9]).unwrap();
+    assert!(Tokenizer::open(&file).unwrap_err().to_string().contains("tokenizer.model"));
+}
+
+#[test]
+fn phi_3_is_known_by_its_architecture_or_markers_and_not_by_its_name() {
+    let (text, named) = ("<|user|>\na<|end|>\n", |name| json!({"general.name": name}));
+    let few = pieces(&["<|user|>", "<|end|>"]);
+    let all = pieces(&["<|user|>", "<|end|>", "<|assistant|>", "<|placeholder1|>"]);
+    let stripped = "<s> <|user|> ▁a <|end|>";
+    assert_eq!(spelt("phi3", &few, named("Checkpoint 500"), text), stripped);
+    assert_eq!(spelt("llama", &all, json!({}), text), stripped);
+    assert_eq!(spelt("llama", &few, named("Like Phi-3"), text), "<s> <|user|> ▁ \n a <|end|> ▁ \n");
+
+    let phi_4 = json!({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "gpt-4o",
+        "tokenizer.ggml.merges": ["a a"]});
+    let tokens = ["a", "aa", "Ċ", "<|user|>", "<|end|>"];
+    assert_eq!(spelt("phi3", &tokens, phi_4, text), "<|user|> Ċ a <|end|> Ċ");
+}
+
+#[test]
+fn mistral_gets_the_spaces_that_mistral_common_writes() {
+    let tokens = pieces(&["[INST]", "[/INST]"]);
+    // As the published templates write a conversation, the newer and the older.
+    for text in ["[INST] a[/INST] a</s>[INST]  a[/INST]", "[INST] a[/INST]a</s>[INST]  a[/INST]"] {
+        assert_eq!(
+            spelt("llama", &tokens, json!({}), text),
+            "<s> [INST] ▁a [/INST] ▁a </s> [INST] ▁ ▁a [/INST]"
+        );
+    }
+}
+
+#[test]
+fn gemma_needs_no_key_to_go_without_a_space_or_to_begin_with_its_own_token() {
+    let tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "▁a", "▁", "a", "<s>"];
+    for architecture in ["gemma", "gemma2", "gemma3"] {
+        assert_eq!(spelt(architecture, &tokens, json!({}), "a<eos>a a"), "<bos> a <eos> a ▁a");
+    }
+    let asked = json!({"tokenizer.ggml.add_space_prefix": true});
+    assert_eq!(spelt("gemma", &tokens, asked, "a"), "<bos> ▁a");
+}
+
+#[test]
+fn an_old_file_may_lack_scores_ids_and_the_type_of_its_end_token() {
+    let tokens = pieces(&["<|im_end|>"]);
+    let settings = json!({
+        "tokenizer.ggml.scores": null,
+        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1, 1, 1, 1],
+        "tokenizer.ggml.padding_token_id": -1,
+        "tokenizer.chat_template": "{{ bos_token ~ eos_token ~ pad_token }}",
+    });
+    assert_eq!(spelt("llama", &tokens, settings.clone(), "a<|im_end|>"), "<s> ▁a <|im_end|>");
+    let rendered = |settings| ChatTemplate::open(gguf("llama", &tokens, settings))?.render(&[]);
+    assert_eq!(rendered(settings).unwrap(), "<s></s>");
+    let refused = rendered(json!({"tokenizer.chat_template": "mistral-v7-tekken"})).unwrap_err();
+    assert!(refused.to_string().contains("--template"), "{refused}");
+}
+
+#[test]
+fn a_file_that_names_no_pre_tokenizer_is_recognised_or_refused() {
+    let digits = ["1", "11", "111", "1111"];
+    for pre in [Value::Null, json!("default")] {
+        let settings = json!({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre,
+            "tokenizer.ggml.merges": ["1 1", "11 11", "11 1"]});
+        for (architecture, markers, expected) in [
+            ("qwen2", &[][..], "1 1 1 1"),
+            ("mamba", &["<|padding|>"], "1111"),
+            ("llama", &["<|begin_of_text|>", "<|start_header_id|>"], "<|begin_of_text|> 111 1"),
+            ("phi3", &["<|im_sep|>", "<|dummy_0|>"], "111 1"),
+        ] {
+            let tokens = [&digits, markers].concat();
+            assert_eq!(spelt(architecture, &tokens, settings.clone(), "1111"), expected);
+        }
+        let refused = Tokenizer::open(gguf("llama", &digits, settings)).unwrap_err();
+        assert!(refused.to_string().contains("--tokenizer"), "{refused}");
+    }
+}
