@@ -26,14 +26,15 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(limit) = arguments.limit {
         ensure!((0.0..=1e6).contains(&limit), "--limit is {limit}, expected 0 to 1e6");
     }
+    // Either side, if it is in our own format, may say which model the other is of.
+    let known_from =
+        |path| Ok(Trace::open(path).map(|trace| Known::of_trace(&trace)).unwrap_or_default());
     let reference = match arguments.reference.is_dir() {
-        true => arguments.other.open(&arguments.reference, || Ok(Known::default()))?,
+        true => arguments.other.open(&arguments.reference, || known_from(&arguments.candidate))?,
         false => Trace::open(&arguments.reference)?,
     };
-    let settings = crate::verify::declared_settings(&reference);
-    let family = settings.get("family").and_then(|family| Some(family.as_str()?.to_owned()));
     let candidate =
-        arguments.other.open(&arguments.candidate, || Ok(Known { family, ..Known::default() }))?;
+        arguments.other.open(&arguments.candidate, || Ok(Known::of_trace(&reference)))?;
     arguments.output.prepare()?;
     arguments.output.deliver(&crate::diff(&reference, &candidate, arguments.limit)?)
 }

@@ -35,7 +35,7 @@ use crate::{console, shutdown, storage};
     name = "tokscope",
     version,
     about,
-    after_help = "Exit status: 0 passed; 1 a divergence, a slowdown or a failed sweep cell was found; 2 the job could not be done; 3 the measurement was too noisy to decide."
+    after_help = "Exit status: 0 passed; 1 a divergence, a slowdown or a failed sweep cell was found; 2 the job could not be done; 3 a measurement was too noisy to decide, or a pass was partial under --strict."
 )]
 struct Arguments {
     #[command(subcommand)]

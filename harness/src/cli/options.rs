@@ -164,6 +164,9 @@ pub struct VerdictOutput {
     /// Print one JSON object instead of the table
     #[arg(long)]
     json: bool,
+    /// Exit with status 3 on a partial pass: one where a whole class of faults could not have shown
+    #[arg(long)]
+    strict: bool,
     /// Also write the report into this folder
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -188,7 +191,12 @@ impl VerdictOutput {
             console::note(format_args!("wrote {}", folder.join("index.html").display()));
         }
         console::print_line(if self.json { &report.json } else { &report.text })?;
-        Ok(Outcome::passed_if(report.passed))
+        let proves_too_little = self.strict && report.passed && report.partial;
+        Ok(if proves_too_little {
+            Outcome::Inconclusive
+        } else {
+            Outcome::passed_if(report.passed)
+        })
     }
 }
 

@@ -145,13 +145,7 @@ impl Arguments {
     }
 
     fn given_trace(&self, model: &Located) -> Result<Option<Trace>> {
-        let known = || {
-            Ok(Known {
-                tokens: self.given_tokens(model)?,
-                head_dim: Some(model.model.config().head_dim),
-                family: Some(model.model.config().family.name()),
-            })
-        };
+        let known = || Ok(Known::of_model(&model.model, self.given_tokens(model)?));
         self.reference.as_ref().map(|path| self.other.open(path, known)).transpose()
     }
 

@@ -19,6 +19,9 @@ const FAILURES_SHOWN: usize = 12;
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Rendered {
     pub passed: bool,
+    /// A board with the first release's binary does not say.
+    #[serde(default)]
+    pub partial: bool,
     pub text: String,
     pub json: String,
     pages: Option<[String; 3]>,
@@ -29,7 +32,13 @@ impl Rendered {
         let pages =
             with_pages.then(|| anyhow::Ok([markdown(report), junit(report)?, html(report)?]));
         let (text, json) = (report.to_string(), serde_json::to_string_pretty(report)?);
-        Ok(Self { passed: report.passed(), text, json, pages: pages.transpose()? })
+        Ok(Self {
+            passed: report.passed(),
+            partial: report.is_partial(),
+            text,
+            json,
+            pages: pages.transpose()?,
+        })
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
@@ -43,7 +52,9 @@ impl Rendered {
 
 fn remarks(report: &Report) -> Vec<String> {
     let failures = report.failures().iter().take(FAILURES_SHOWN).map(ToString::to_string);
-    failures.chain(report.notes.iter().map(|note| format!("Note: {note}."))).collect()
+    let unchecked = report.unchecked().iter().map(|sentence| format!("Unchecked: {sentence}."));
+    let notes = report.notes.iter().map(|note| format!("Note: {note}."));
+    failures.chain(unchecked).chain(notes).collect()
 }
 
 fn html(report: &Report) -> Result<String> {
@@ -138,6 +149,11 @@ fn junit(report: &Report) -> Result<String> {
             Status::Unjudged => suite.add_test_case(case(&result.hook, TestCaseStatus::skipped())),
             Status::Fail => continue,
         };
+    }
+    for (index, sentence) in report.unchecked().iter().enumerate() {
+        let mut status = TestCaseStatus::skipped();
+        status.set_message(printable(sentence));
+        suite.add_test_case(case(&format!("unchecked {}", index + 1), status));
     }
     Ok(quick_junit::Report::new("tokscope").add_test_suite(suite).to_string()?)
 }

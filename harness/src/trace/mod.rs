@@ -7,6 +7,7 @@ mod precision;
 mod reader;
 pub(crate) mod record;
 pub(crate) mod table;
+pub(crate) mod unmatched;
 pub(crate) mod weights_id;
 mod writer;
 
@@ -42,6 +43,11 @@ impl Sequence {
     pub fn len(&self) -> usize {
         self.tokens.len()
     }
+
+    /// Whether there is one token, or one over and over.
+    pub fn is_uniform(&self) -> bool {
+        self.tokens.iter().all(|token| *token == self.tokens[0])
+    }
 }
 
 /// A trace file, mapped rather than loaded.
@@ -52,6 +58,7 @@ pub struct Trace {
     pub(crate) hooks: BTreeMap<Hook, Table>,
     /// Tensors of the right shape whose names are not among this version's hooks.
     pub(crate) others: BTreeMap<String, Table>,
+    pub(crate) unmatched: unmatched::Unmatched,
     pub(crate) metadata: BTreeMap<String, String>,
     precision: Option<Precision>,
 }
@@ -93,6 +100,23 @@ impl Trace {
         let named = self.metadata.get(KV_TYPE_KEY).map(|name| name.parse::<KvType>()).transpose();
         let named = named.map_err(|problem| anyhow::anyhow!("{}: {problem}", self.name))?;
         Ok(named.filter(|it| it.is_compressed()).unwrap_or(KvType::F32))
+    }
+
+    /// The settings that it says it was made with.
+    pub(crate) fn declared_settings(&self) -> serde_json::Map<String, serde_json::Value> {
+        let settings = self.metadata.get("config").and_then(|text| serde_json::from_str(text).ok());
+        settings.unwrap_or_default()
+    }
+
+    /// The same trace with only some of the tensors that are no hooks. The rest count as ignored,
+    /// so that their types do not widen any limit.
+    pub(crate) fn keeping_others(&self, is_kept: impl Fn(&str) -> bool) -> Self {
+        let mut trace = self.clone();
+        for (name, table) in trace.others.extract_if(.., |name, _| !is_kept(name)) {
+            let floats = Some(table.width * self.sequence.len());
+            trace.unmatched.arrays.push(unmatched::Ignored { name, floats });
+        }
+        trace
     }
 
     /// The coarsest type among the tensors.

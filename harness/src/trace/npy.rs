@@ -8,25 +8,24 @@ use tokscope_engine::internal::Bytes;
 
 use super::table::RawTensor;
 
-/// The arrays whose names, without `.npy`, are `wanted`, and how many others there are.
-pub(super) fn read_folder(
-    folder: &Path,
-    wanted: impl Fn(&str) -> bool,
-) -> Result<(Vec<RawTensor>, usize)> {
-    let (mut tensors, mut skipped) = (Vec::new(), 0);
+/// NumPy itself refuses a header of more than 10,000 bytes.
+const LONGEST_HEADER: usize = 1 << 16;
+
+/// Each array's name, without `.npy`, and its contents or why they cannot be read.
+pub(super) fn read_folder(folder: &Path) -> Result<Vec<(String, Result<RawTensor>)>> {
+    let mut arrays = Vec::new();
     for entry in folder.read_dir().with_context(|| folder.display().to_string())? {
         let path = entry?.path();
-        match path.file_name().and_then(|name| name.to_str()?.strip_suffix(".npy")) {
-            Some(name) if wanted(name) => {
-                let tensor = parse(name, &Bytes::map(&path)?);
-                tensors.push(tensor.map_err(|problem| anyhow!("{}: {problem}", path.display()))?);
-            }
-            Some(_) => skipped += 1,
-            None => {}
+        if let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".npy")) {
+            let read = || {
+                parse(name, &Bytes::map(&path)?)
+                    .map_err(|problem| anyhow!("{}: {problem}", path.display()))
+            };
+            arrays.push((name.to_owned(), read()));
         }
     }
-    tensors.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok((tensors, skipped))
+    arrays.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok(arrays)
 }
 
 fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
@@ -39,8 +38,14 @@ fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
         "<f8" => Dtype::F64,
         "<f4" => Dtype::F32,
         "<f2" => Dtype::F16,
-        "<i8" | "<u8" => Dtype::I64,
-        "<i4" | "<u4" => Dtype::I32,
+        "<i8" => Dtype::I64,
+        "<u8" => Dtype::U64,
+        "<i4" => Dtype::I32,
+        "<u4" => Dtype::U32,
+        "<i2" => Dtype::I16,
+        "<u2" => Dtype::U16,
+        "|i1" | "<i1" => Dtype::I8,
+        "|u1" | "<u1" => Dtype::U8,
         _ => {
             return Err(format!(
                 "the type is {kind:?}, expected little-endian floats or integers; save it as float32"
@@ -72,5 +77,6 @@ fn split_header(bytes: &[u8]) -> Option<(&str, usize)> {
         [2 | 3, _, a, b, c, d, ..] => (12, u32::from_le_bytes([*a, *b, *c, *d]) as usize),
         _ => return None,
     };
-    Some((str::from_utf8(bytes.get(start..)?.get(..len)?).ok()?, start + len))
+    let header = bytes.get(start..)?.get(..len).filter(|_| len <= LONGEST_HEADER)?;
+    Some((str::from_utf8(header).ok()?, start + len))
 }

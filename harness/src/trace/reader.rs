@@ -8,9 +8,13 @@ use safetensors::{SafeTensorError, SafeTensors};
 use tokscope_engine::internal::Bytes;
 
 use super::table::{RawTensor, Table};
+use super::unmatched::{Ignored, Unmatched};
 use super::{FORMAT, Sequence, Trace, VERSION};
 
 pub(super) type Metadata = BTreeMap<String, String>;
+
+/// The hooks of a hundred layers take 200 KB.
+const LONGEST_HEADER: u64 = 16 << 20;
 
 impl Trace {
     /// Opens a trace in tokscope's format.
@@ -51,14 +55,17 @@ impl Trace {
             sequence.positions = positions;
         }
         let (mut hooks, mut others) = (BTreeMap::new(), BTreeMap::new());
+        let mut unmatched = Unmatched::default();
         for tensor in tensors {
-            let table = Table::new(&tensor, sequence.len())?;
-            match tensor.name.parse() {
-                Ok(hook) => hooks.insert(hook, table),
-                Err(_) => others.insert(tensor.name, table),
-            };
+            match (tensor.name.parse(), Table::new(&tensor, sequence.len())) {
+                (Ok(hook), table) => drop(hooks.insert(hook, table?)),
+                (Err(_), Ok(table)) => drop(others.insert(tensor.name, table)),
+                // Such as an attention mask.
+                (Err(_), Err(_)) => unmatched.arrays.push(Ignored::of(&tensor)),
+            }
         }
-        Ok(Self { name: name.to_owned(), sequence, hooks, others, metadata, precision: None })
+        let name = name.to_owned();
+        Ok(Self { name, sequence, hooks, others, unmatched, metadata, precision: None })
     }
 }
 
@@ -77,6 +84,14 @@ fn check_format(metadata: &Metadata) -> Result<(), String> {
 }
 
 pub(super) fn read_safetensors(bytes: &Bytes) -> Result<(Vec<RawTensor>, Metadata), String> {
+    if let Some((stated, [b'{', ..])) = bytes.split_first_chunk()
+        && let stated = u64::from_le_bytes(*stated)
+        && stated > LONGEST_HEADER
+    {
+        return Err(format!(
+            "the header has {stated} bytes, expected at most {LONGEST_HEADER}; it is damaged, or its metadata is too long, so make the trace again"
+        ));
+    }
     let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|cause| match cause {
         _ if bytes.get(8) != Some(&b'{') => format!(
             "found {} bytes that start with \"{}\", expected a safetensors file; check the path, or make the trace again",

@@ -14,32 +14,46 @@ pub(crate) struct RawTensor {
     pub data: Bytes,
 }
 
+/// Far above any context. The ids are checked against it before they are copied.
+const MOST_TOKENS: usize = 1 << 24;
+
 impl RawTensor {
-    fn whole_numbers(&self) -> Result<Vec<i64>, String> {
+    /// The values of an integer tensor, of any width and sign.
+    fn whole_numbers(&self) -> Result<impl Iterator<Item = i128>, String> {
+        use Dtype::*;
         let Self { name, dtype, data, .. } = self;
-        match dtype {
-            Dtype::I64 => Ok(bytemuck::pod_collect_to_vec(data)),
-            Dtype::I32 => Ok(bytemuck::pod_collect_to_vec::<_, i32>(data)
-                .into_iter()
-                .map(i64::from)
-                .collect()),
-            _ => Err(format!("`{name}` has type {dtype}, expected I64")),
-        }
+        let is_signed = match dtype {
+            I8 | I16 | I32 | I64 => true,
+            U8 | U16 | U32 | U64 => false,
+            _ => return Err(format!("`{name}` has type {dtype}, expected an integer type")),
+        };
+        Ok(data.chunks_exact(dtype.bitsize() / 8).map(move |bytes| {
+            let is_negative = is_signed && bytes.last() >= Some(&0x80);
+            let mut wide = [if is_negative { 0xff } else { 0 }; 16];
+            wide[..bytes.len()].copy_from_slice(bytes);
+            i128::from_le_bytes(wide)
+        }))
     }
 
     /// The values of `tokens` or `positions`.
     pub fn integers(&self) -> Result<Vec<u32>, String> {
         let (Self { name, shape, .. }, values) = (self, self.whole_numbers()?);
-        if !matches!(shape[..], [(1..)] | [1, (1..)]) {
+        if !matches!(shape[..], [1..=MOST_TOKENS] | [1, 1..=MOST_TOKENS]) {
             return Err(format!(
-                "`{name}` has shape {shape:?}, expected [T] with at least one token"
+                "`{name}` has shape {shape:?}, expected [T] with at least one token and at most {MOST_TOKENS}"
             ));
         }
         let narrow = |value| {
             u32::try_from(value)
                 .map_err(|_| format!("`{name}` holds {value}, expected 0 to {}", u32::MAX))
         };
-        values.into_iter().map(narrow).collect()
+        values.map(narrow).collect()
+    }
+
+    /// How many values it has, if they are floats, as activations are.
+    pub fn float_count(&self) -> Option<usize> {
+        let is_float = matches!(self.dtype, Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16);
+        is_float.then(|| self.data.len() / (self.dtype.bitsize() / 8))
     }
 }
 
@@ -51,29 +65,31 @@ pub(crate) struct Table {
     pub width: usize,
     /// The head size, if the file has the two halves of each head alternating.
     pub interleaved_head: Option<usize>,
+    /// The soft cap of the logits, if the file has them from before it.
+    pub pending_cap: Option<f64>,
 }
 
 impl Table {
     pub fn new(tensor: &RawTensor, tokens: usize) -> Result<Self, String> {
         let (RawTensor { name, shape, .. }, mut data) = (tensor, tensor.data.clone());
         let dtype = match tensor.dtype {
-            // As `topk` returns them.
-            Dtype::I64 | Dtype::I32 if name.ends_with(".experts") => {
-                let numbers = tensor.whole_numbers()?.into_iter();
-                data = Vec::from_iter(numbers.flat_map(|it| (it as f32).to_le_bytes())).into();
-                Some(DType::F32)
-            }
             Dtype::F64 => None,
             Dtype::F32 => Some(DType::F32),
             Dtype::F16 => Some(DType::F16),
             Dtype::BF16 => Some(DType::BF16),
+            // Integers, as `topk` returns them.
+            _ if name.ends_with(".experts") => {
+                let numbers = tensor.whole_numbers()?;
+                data = Vec::from_iter(numbers.flat_map(|it| (it as f32).to_le_bytes())).into();
+                Some(DType::F32)
+            }
             other => {
                 return Err(format!("{name:?} has type {other}, expected F32, F16, BF16 or F64"));
             }
         };
         match shape[..] {
             [rows, width @ (1..)] | [1, rows, width @ (1..)] if rows == tokens => {
-                Ok(Self { data, dtype, width, interleaved_head: None })
+                Ok(Self { data, dtype, width, interleaved_head: None, pending_cap: None })
             }
             _ => Err(format!(
                 "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"
@@ -100,6 +116,11 @@ impl Table {
                 .iter_mut()
                 .zip(bytes.as_chunks().0)
                 .for_each(|(out, wide)| *out = f64::from_le_bytes(*wide) as f32),
+        }
+        if let Some(cap) = self.pending_cap {
+            for value in out.iter_mut().filter(|value| value.is_finite()) {
+                *value = (cap * (f64::from(*value) / cap).tanh()) as f32;
+            }
         }
         if let Some(size) = self.interleaved_head {
             let mut stored = vec![0.0; size];

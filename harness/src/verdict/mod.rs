@@ -1,5 +1,6 @@
 //! The outcome of `diff` and `verify`.
 
+pub(crate) mod coverage;
 pub(crate) mod error_map;
 pub(crate) mod score;
 pub(crate) mod text;
@@ -23,7 +24,8 @@ pub enum Check {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Failure {
-    /// The hook's name, or `tokens` or `positions` if the inputs already differ.
+    /// The hook's name, or `tokens` or `positions` if the inputs already differ. Against a base it
+    /// may also be `tokenizer`, `chat_template` or `end_tokens`.
     pub hook: String,
     /// The first token whose row is over its limit.
     pub token: usize,
@@ -94,6 +96,8 @@ pub(crate) struct LayerLoss {
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
     verdict: Status,
+    partial: bool,
+    unchecked: Vec<String>,
     first_failure: Option<Failure>,
     failures: Vec<String>,
     failure_details: Vec<Failure>,
@@ -114,6 +118,8 @@ impl Report {
     pub(crate) fn new(title: String, precision: String, token_count: usize) -> Self {
         Self {
             verdict: Status::Pass,
+            partial: false,
+            unchecked: Vec::new(),
             first_failure: None,
             failures: Vec::new(),
             failure_details: Vec::new(),
@@ -138,7 +144,23 @@ impl Report {
         self.failure_details.push(failure);
     }
 
-    /// Whether nothing is to blame.
+    /// Each sentence is a class of faults that could not have shown.
+    pub(crate) fn leave_unchecked(&mut self, sentences: impl IntoIterator<Item = String>) {
+        self.unchecked.extend(sentences);
+        self.partial = !self.unchecked.is_empty();
+    }
+
+    /// Whether a whole class of faults could not have shown, so that a pass proves less than it might.
+    pub fn is_partial(&self) -> bool {
+        self.partial
+    }
+
+    /// A sentence for each such class.
+    pub fn unchecked(&self) -> &[String] {
+        &self.unchecked
+    }
+
+    /// Whether nothing is to blame. A pass may be [partial](Self::is_partial).
     pub fn passed(&self) -> bool {
         self.failure_details.is_empty()
     }

@@ -3,6 +3,7 @@
 use serde::ser::SerializeStruct;
 
 use super::Failure;
+use crate::statistics::median;
 
 /// The error of a row with NaN or infinity on either side. JSON has no infinity.
 pub const NOT_FINITE: f64 = f64::MAX;
@@ -93,6 +94,10 @@ impl Score {
     /// A fault that touches every token is seen from this size on.
     pub fn smallest_limit(&self) -> f64 {
         self.0.iter().map(|row| row.limit).fold(f64::MAX, f64::min)
+    }
+
+    pub fn median_limit(&self) -> f64 {
+        median(&self.0.iter().map(|row| row.limit).collect::<Vec<_>>()).expect("a trace has tokens")
     }
 
     pub fn failure(&self, hook: &str) -> Option<Failure> {

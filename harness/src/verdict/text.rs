@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use tokscope_engine::Hook;
+
 use super::score::{NOT_FINITE, Score};
 use super::{Check, Failure, HookResult, Quantization, Report, Status};
 use crate::console::printable;
@@ -101,13 +103,17 @@ impl Report {
     }
 
     pub(crate) fn headline(&self) -> String {
-        let unjudged = self.hooks.iter().filter(|it| it.status == Status::Unjudged).count();
+        let judged = self.hooks.iter().filter(|it| it.status == Status::Pass).count();
+        let within = match judged {
+            0 => "no hook could be judged".to_owned(),
+            1 => "1 hook is within its limit".to_owned(),
+            _ => format!("{judged} hooks are within their limits"),
+        };
         match &self.failures[..] {
-            [] if unjudged > 0 => format!(
-                "PASS in part: {} hooks are within their limits, and {unjudged} could not be judged",
-                self.hooks.len() - unjudged
-            ),
-            [] => format!("PASS: all {} hooks are within their limits", self.hooks.len()),
+            [] if self.partial => {
+                format!("PASS in part: {within}, but some faults could not have shown")
+            }
+            [] => format!("PASS: {}{within}", if judged > 1 { "all " } else { "" }),
             [only] => format!("FAIL at {only}"),
             [first, rest @ ..] => format!("FAIL at {first} and {} more", rest.len()),
         }
@@ -132,7 +138,8 @@ impl Quantization {
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { hook, token, error, limit, .. } = self;
-        if let ("tokens" | "positions", Some(cause)) = (hook.as_str(), &self.cause) {
+        // A failure of the inputs or of the handling of text has no row to measure.
+        if let (Err(_), Some(cause)) = (hook.parse::<Hook>(), &self.cause) {
             return f.write_str(cause);
         }
         let path = if self.check == Some(Check::Kernel) { " on the fast path" } else { "" };
@@ -163,6 +170,9 @@ impl Display for Report {
         let shown = if self.kernels.is_some() { FAILURES_SHOWN } else { 1 };
         for failure in self.failures().iter().take(shown) {
             write!(f, "\n  {}", printable(&failure.to_string()))?;
+        }
+        for sentence in &self.unchecked {
+            write!(f, "\n  unchecked: {}", printable(sentence))?;
         }
         Ok(())
     }

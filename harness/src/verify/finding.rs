@@ -13,16 +13,30 @@ use crate::verdict::score::Score;
 /// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
 const MOST_DIAGNOSED: usize = 12;
 
+/// One of the two whose rows are compared. An error is a share of the row of the side that is right.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Engine,
+    Trace,
+}
+
 #[derive(Default)]
 pub struct Findings {
     /// Hooks that were left unjudged have none.
     pub scores: BTreeMap<Hook, Score>,
     pub failures: BTreeMap<Hook, Failure>,
+    /// Whether the oracle found the trace to be the wrong side at some hook.
+    pub blames_trace: bool,
 }
 
 impl Findings {
     pub fn wants_causes(&self) -> bool {
         self.failures.len() < MOST_DIAGNOSED
+    }
+
+    /// The failing hooks for which a cause was sought.
+    pub fn diagnosed(&self) -> impl Iterator<Item = Hook> {
+        self.failures.keys().take(MOST_DIAGNOSED).copied()
     }
 }
 

@@ -5,11 +5,13 @@ use tokscope_engine::{Engine, Hook};
 
 use super::causes::{self, Suspect};
 use super::finding::{Findings, non_finite_hooks};
+use super::non_finite;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
 use super::oracle::{Site, Values};
 use crate::trace::record::{DEFAULT_CHUNK, precision_of, replay, steps};
 use crate::trace::{Sequence, Trace, TraceWriter};
+use crate::verdict::score::NOT_FINITE;
 use crate::verdict::{Check, Failure};
 
 pub fn record(engine: &mut Engine, sequence: &Sequence, chunk: usize) -> Result<Trace> {
@@ -29,7 +31,8 @@ pub fn spot_check(engine: &mut Engine) -> Result<()> {
     let tokens = (1..=TOKENS).map(|index| 97 * index % model.config().vocab_size as u32);
     let prefill = record(engine, &Sequence::new(tokens.collect()), DEFAULT_CHUNK)?;
     if let Some(hook) = non_finite_hooks(&prefill).first() {
-        bail!("failed the numerical check: {hook} is not finite");
+        let cause = non_finite::in_weights(&model, [*hook]).map(|cause| format!("; {cause}"));
+        bail!("failed the numerical check: {hook} is not finite{}", cause.unwrap_or_default());
     }
     let kind = |hook: &Hook| (hook.point(), model.weight(*hook).map(|weights| weights.dtype()));
     let chosen =
@@ -91,6 +94,9 @@ fn judge_run(
                     &score,
                     &mut failure,
                 );
+            }
+            if score.largest_error() == NOT_FINITE {
+                failure.cause = non_finite::in_weights(engine.model(), [hook]).or(failure.cause);
             }
             findings.failures.insert(hook, failure);
         }

@@ -2,11 +2,14 @@
 
 mod causes;
 mod conversion;
+mod coverage;
 mod drift;
 mod finding;
 mod graph;
 mod kernel_check;
+mod non_finite;
 pub(crate) mod oracle;
+mod other_weights;
 mod preflight;
 pub(crate) mod probes;
 mod reference_check;
@@ -21,9 +24,10 @@ use crate::console;
 use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
 use crate::trace::{Precision, Trace, TraceWriter};
 use crate::verdict::{Failure, HookResult, LayerLoss, Quantization, Report, Status};
-use finding::Findings;
+use coverage::Coverage;
+use finding::{Findings, Side};
 pub(crate) use kernel_check::spot_check;
-pub(crate) use preflight::{OtherWeights, declared_settings};
+pub(crate) use other_weights::OtherWeights;
 use reference_check::ReferenceCheck;
 
 /// Judges a trace against a model: what `tokscope verify --reference` does.
@@ -74,6 +78,7 @@ impl<'a> Verifier<'a> {
     ///
     /// # Panics
     /// With the whole report if a hook is to blame, or with the error if nothing could be judged.
+    /// It accepts a partial pass; to refuse one, look at [`Report::is_partial`].
     #[track_caller]
     pub fn assert_passes(&self, trace: &Trace) {
         match self.check(trace) {
@@ -92,12 +97,13 @@ impl<'a> Verifier<'a> {
 
     fn run(&self, trace: &Trace) -> Result<Report> {
         let (model, config) = (self.model, self.model.config());
+        preflight::check_shapes(config, trace)?;
+        let trace = &trace.keeping_others(|_| false);
         let mut report =
             Report::new(trace.name.clone(), trace.precision()?.to_string(), trace.sequence.len());
         report.kernels = Some(self.options.kernels.name());
         report.kv_type = (!self.options.exact).then_some(self.options.kv_type);
-        preflight::check_shapes(config, trace)?;
-        let same_weights = preflight::check_weights(model, trace, &mut report.notes)?;
+        let same_weights = other_weights::by_hash(model, trace, &mut report.notes)?;
         if let Some(failure) = self
             .expected_tokens
             .as_ref()
@@ -105,44 +111,27 @@ impl<'a> Verifier<'a> {
         {
             report.blame(failure);
         }
-        if !trace.others.is_empty() {
-            let first = trace.others.keys().next();
-            report.notes.push(format!(
-                "{} tensors are not hooks and were not compared, such as {:?}",
-                trace.others.len(),
-                first.unwrap_or(&String::new())
-            ));
-        }
-        if let Some(window) = config
-            .window
-            .as_ref()
-            .filter(|it| (trace.sequence.len()..config.context_length).contains(&it.tokens))
-        {
-            report.notes.push(format!("the trace does not reach the edge of the sliding window, so that is untested; it takes over {} tokens", window.tokens));
-        }
         let mut exact = self.exact_engine(model)?;
         let mut before_activations =
-            preflight::compare_settings(config, "the trace", &preflight::declared_settings(trace));
+            preflight::compare_settings(config, "the trace", &trace.declared_settings());
         if let Some(base) = self.base {
-            let (tensors, failures) = conversion::compare(model, base)?;
-            before_activations.extend(preflight::compare_settings(
-                config,
-                "the base",
-                &preflight::settings_of(base.config()),
-            ));
-            before_activations.extend(failures);
-            report.quantization = Some(Quantization {
-                tensors,
-                layers: self.loss_by_layer(base, &mut exact, trace)?,
-            });
+            before_activations.extend(self.compare_with_base(
+                base,
+                &mut exact,
+                trace,
+                &mut report,
+            )?);
         }
 
         let bar = console::step_progress("verifying", trace.hooks.len() + config.hooks().len());
         let check = ReferenceCheck::prepare(model, &mut exact, trace)?;
         let reference = check.judge(|| bar.inc(1));
-        if !same_weights && self.base.is_none() {
-            refuse_other_weights(model, trace, &check, &reference)?;
+        // A difference in the files would explain the failures better.
+        if !same_weights && before_activations.is_empty() {
+            report.notes.extend(other_weights::by_failures(model, trace, &check, &reference)?);
         }
+        report.notes.extend(check.near_ties());
+        Coverage::new(config, trace, &check, &reference).add_to(&mut report);
         match check.beyond_judging() {
             Some(reason)
                 if reference.scores.is_empty()
@@ -151,10 +140,11 @@ impl<'a> Verifier<'a> {
             {
                 bail!("{}: nothing can be judged: {reason}", trace.name)
             }
-            reason => report.notes.extend(check.near_ties().chain(reason)),
+            reason => report.leave_unchecked(reason),
         }
         drop(check);
-        let exact_drift = drift::of_engine(&mut exact, trace)?;
+        let expected = if reference.blames_trace { Side::Engine } else { Side::Trace };
+        let exact_drift = drift::of_engine(&mut exact, trace, expected)?;
         drop(exact);
 
         let mut fast = Engine::new(model, &self.options)?;
@@ -163,8 +153,11 @@ impl<'a> Verifier<'a> {
             bar.inc(1);
             true
         })?;
-        let fast_drift =
-            if self.options.exact { BTreeMap::new() } else { drift::of_run(&prefill, trace) };
+        let fast_drift = if self.options.exact {
+            BTreeMap::new()
+        } else {
+            drift::of_run(&prefill, trace, expected)
+        };
 
         let failures = merge_failures(before_activations, &reference, &kernel);
         for hook in config
@@ -198,6 +191,30 @@ impl<'a> Verifier<'a> {
         Ok(Engine::new(model, &options)?)
     }
 
+    /// Returns what is wrong in the weights and the settings. The rest goes into the report.
+    fn compare_with_base(
+        &self,
+        base: &Model,
+        exact: &mut Engine,
+        trace: &Trace,
+        report: &mut Report,
+    ) -> Result<Vec<preflight::Blame>> {
+        let model = self.model;
+        report.notes.extend(conversion::vocabulary::compare_sizes(model, base)?);
+        let (tensors, in_weights) = conversion::weights::compare(model, base)?;
+        conversion::text::compare(model, base, report);
+        let base_can_run =
+            trace.tokens().iter().all(|&id| (id as usize) < base.config().vocab_size);
+        let layers =
+            if base_can_run { self.loss_by_layer(base, exact, trace)? } else { Vec::new() };
+        report.quantization = Some(Quantization { tensors, layers });
+
+        let mut settings = preflight::settings_of(base.config());
+        settings.remove("vocab_size");
+        let in_settings = preflight::compare_settings(model.config(), "the base", &settings);
+        Ok(in_settings.into_iter().chain(in_weights).collect())
+    }
+
     /// Both models run in exact mode, so what differs is the weights' doing.
     fn loss_by_layer(
         &self,
@@ -218,7 +235,7 @@ impl<'a> Verifier<'a> {
                 _ => Ok(()),
             },
         )?;
-        let drift = drift::of_engine(exact, &writer.into_trace("the base")?)?;
+        let drift = drift::of_engine(exact, &writer.into_trace("the base")?, Side::Trace)?;
         Ok(drift
             .into_iter()
             .map(|(hook, error)| LayerLoss { hook: hook.to_string(), error })
@@ -245,29 +262,6 @@ fn merge_failures(
 
 fn is_product(model: &Model, hook: Hook) -> bool {
     hook.point().is_product() && model.weight(hook).is_some()
-}
-
-/// Without a hash, other weights show as every product being off, for no reason that we can find,
-/// while the operations without weights are clean.
-fn refuse_other_weights(
-    model: &Model,
-    trace: &Trace,
-    check: &ReferenceCheck<'_>,
-    findings: &Findings,
-) -> Result<()> {
-    let products: Vec<_> = trace.hooks().filter(|&hook| is_product(model, hook)).collect();
-    let weightless: Vec<_> = trace.hooks().filter(|&hook| model.weight(hook).is_none()).collect();
-    let unexplained =
-        |hook: &Hook| findings.failures.get(hook).is_some_and(|failure| failure.cause.is_none());
-    if products.len() >= 3
-        && products.iter().all(unexplained)
-        && !weightless.iter().any(|hook| findings.failures.contains_key(hook))
-        && !check.engine_is_wrong(products[0], &[0])
-    {
-        let count = products.len();
-        return Err(OtherWeights(format!("{} seems to be made from other weights: all {count} matrix products are off, and the other operations are clean", trace.name)).into());
-    }
-    Ok(())
 }
 
 /// Points at a format's decoder or kernel when exactly the tensors of that format fail.

@@ -1,26 +1,14 @@
-//! What must agree before activations are worth comparing: shapes, tokens, settings and weights.
+//! What must agree before activations are worth comparing: shapes, tokens and settings.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokscope_engine::{Config, Hook, Model, Point};
+use tokscope_engine::{Config, Hook, Point};
 
-use crate::trace::{Trace, weights_id};
+use crate::trace::Trace;
 use crate::verdict::{Check, Failure};
 
 /// A difference in the files, placed at the first hook that it touches.
 pub type Blame = (Hook, Failure);
-
-/// The trace was made from other weights, so it says nothing about the engine.
-#[derive(Debug)]
-pub struct OtherWeights(pub String);
-
-impl std::fmt::Display for OtherWeights {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for OtherWeights {}
 
 pub fn check_shapes(config: &Config, trace: &Trace) -> Result<()> {
     let name = &trace.name;
@@ -71,38 +59,6 @@ pub fn compare_tokens(ours: &[u32], theirs: &[u32]) -> Option<Failure> {
         .unwrap_or_else(|| "the same text is cut differently, as by another pre-tokenizer".into());
     failure.cause = failure.cause.map(|cause| format!("{cause}; {reason}"));
     Some(Failure { check: Some(Check::Reference), ..failure })
-}
-
-/// Whether the trace is known to come from this model's weights. An error if it is known not to.
-pub fn check_weights(model: &Model, trace: &Trace, notes: &mut Vec<String>) -> Result<bool> {
-    let Some(theirs) = trace.metadata.get(weights_id::VALUES_KEY) else { return Ok(false) };
-    let ours = weights_id::of_values(model);
-    // Another producer may use the key for a hash of its own kind.
-    if theirs.len() != ours.len() || *theirs == ours {
-        return Ok(*theirs == ours);
-    }
-    let same_files =
-        |theirs: &String| weights_id::of_files(model).is_ok_and(|ours| ours == *theirs);
-    if trace.metadata.get(weights_id::FILES_KEY).is_some_and(same_files) {
-        notes.push("both sides read the same file but decode it to different weights, so one of their decoders is wrong".into());
-        return Ok(true);
-    }
-    let source =
-        trace.metadata.get("model").map(|model| format!(", from {model:?}")).unwrap_or_default();
-    Err(OtherWeights(format!(
-        "{} was made from other weights (hash {theirs}{source}; this model's is {ours})",
-        trace.name
-    ))
-    .into())
-}
-
-/// The settings that a trace says it was made with.
-pub fn declared_settings(trace: &Trace) -> Map<String, Value> {
-    trace
-        .metadata
-        .get("config")
-        .and_then(|text| serde_json::from_str(text).ok())
-        .unwrap_or_default()
 }
 
 pub fn settings_of(config: &Config) -> Map<String, Value> {

@@ -6,8 +6,9 @@ use anyhow::Result;
 use tokscope_engine::{Engine, Hook, KvType, Model, Point};
 
 use super::causes::{self, Suspect};
-use super::finding::{Findings, non_finite_hooks};
+use super::finding::{Findings, Side, non_finite_hooks};
 use super::graph::Span;
+use super::non_finite;
 use super::oracle::experts::Choice;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::{Tolerance, lengths};
@@ -15,7 +16,7 @@ use super::oracle::{Site, Values, row_scores, rows_of};
 use super::span_noise::SpanNoise;
 use crate::trace::record::{DEFAULT_CHUNK, replay, steps};
 use crate::trace::{Precision, Trace, TraceWriter};
-use crate::verdict::score::{RowScore, Score};
+use crate::verdict::score::{NOT_FINITE, RowScore, Score};
 use crate::verdict::{Check, Failure};
 
 /// Tokens at the end that go through the cache one at a time. Exact decode is slow on quantized
@@ -74,7 +75,7 @@ impl<'a> ReferenceCheck<'a> {
             tipped.extend((0..self.trace.sequence.len()).filter_map(|token| {
                 let regret = choice
                     .regret(site.input(0, &[token]).row(0), rows_of(theirs, &[token]).row(0))?;
-                (regret >= 0.0 && !self.score_tokens(&site, &[token])[0].fails())
+                (regret >= 0.0 && !self.score_tokens(&site, &[token], Side::Engine)[0].fails())
                     .then_some((hook, token, regret))
             }));
         }
@@ -121,18 +122,29 @@ impl<'a> ReferenceCheck<'a> {
                 continue;
             }
             let sites = self.sites(hook, span.hidden.is_empty());
-            let score = self.score(self.likeliest(&sites));
-            if let Some(failure) = score.failure(&hook.to_string()) {
+            let mut score = self.score(self.likeliest(&sites), Side::Engine);
+            if let Some(first) = score.failure(&hook.to_string()) {
                 if !span.hidden.is_disjoint(&tainted) {
                     continue;
                 }
+                let engine_is_wrong = self.engine_is_wrong(hook, &[first.token, score.worst().0]);
+                if engine_is_wrong {
+                    score = self.score(self.likeliest(&sites), Side::Trace);
+                }
+                findings.blames_trace |= !engine_is_wrong;
+                let failure = score.failure(&hook.to_string()).unwrap_or(first);
                 let mut failure = Failure { check: Some(Check::Reference), ..failure };
                 if findings.wants_causes() {
-                    self.explain(&sites, &score, &mut failure);
+                    self.explain(&sites, engine_is_wrong, &score, &mut failure);
                 }
                 if !span.hidden.is_empty() {
                     failure.detail = format!("{}; {}", span.describe(hook), failure.detail);
                     failure.cause = None;
+                }
+                if score.largest_error() == NOT_FINITE {
+                    let operations = span.hidden.iter().copied().chain([hook]);
+                    failure.cause =
+                        non_finite::in_weights(self.model, operations).or(failure.cause);
                 }
                 tainted.extend(span.hidden);
                 findings.failures.insert(hook, failure);
@@ -144,7 +156,7 @@ impl<'a> ReferenceCheck<'a> {
         findings
     }
 
-    fn plain_site(&self, hook: Hook) -> Site<'_> {
+    pub fn plain_site(&self, hook: Hook) -> Site<'_> {
         Site::new(self.model, hook, Values { trace: self.trace, fallback: &self.isolated })
     }
 
@@ -165,17 +177,20 @@ impl<'a> ReferenceCheck<'a> {
         }
         let tokens: Vec<_> = (0..self.trace.sequence.len()).rev().take(4).collect();
         let error = |site: &Site<'_>| {
-            self.score_tokens(site, &tokens).iter().map(|row| row.error.min(1e9)).sum::<f64>()
+            self.score_tokens(site, &tokens, Side::Engine)
+                .iter()
+                .map(|row| row.error.min(1e9))
+                .sum::<f64>()
         };
         let errors = sites.iter().map(|site| (error(site), site));
         errors.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is a candidate").1
     }
 
-    fn score(&self, site: &Site<'_>) -> Score {
-        site.score(|tokens| self.score_tokens(site, tokens))
+    fn score(&self, site: &Site<'_>, expected: Side) -> Score {
+        site.score(|tokens| self.score_tokens(site, tokens, expected))
     }
 
-    fn score_tokens(&self, site: &Site<'_>, tokens: &[usize]) -> Vec<RowScore> {
+    fn score_tokens(&self, site: &Site<'_>, tokens: &[usize], expected: Side) -> Vec<RowScore> {
         let mut ours = rows_of(&self.isolated.hooks[&site.hook], tokens);
         if let Some(effect) = site.effect_of_rounding(tokens) {
             ours += &effect;
@@ -188,7 +203,10 @@ impl<'a> ReferenceCheck<'a> {
         if let Some(in_span) = self.noise.allowances.get(&site.hook) {
             allowed.iter_mut().zip(tokens).for_each(|(allowed, &token)| *allowed += in_span[token]);
         }
-        row_scores(&theirs, &ours, &allowed)
+        match expected {
+            Side::Engine => row_scores(&ours, &theirs, &allowed),
+            Side::Trace => row_scores(&theirs, &ours, &allowed),
+        }
     }
 
     /// The oracle is the third opinion on which side is wrong.
@@ -198,10 +216,16 @@ impl<'a> ReferenceCheck<'a> {
         rows.into_iter().any(RowScore::fails)
     }
 
-    fn explain(&self, sites: &[Site<'_>], score: &Score, failure: &mut Failure) {
+    fn explain(
+        &self,
+        sites: &[Site<'_>],
+        engine_is_wrong: bool,
+        score: &Score,
+        failure: &mut Failure,
+    ) {
         let hook = sites[0].hook;
         let plain = [self.plain_site(hook)];
-        let suspect = match self.engine_is_wrong(hook, &[failure.token, score.worst().0]) {
+        let suspect = match engine_is_wrong {
             true => Suspect {
                 name: "the engine",
                 sites: &plain,

@@ -99,6 +99,40 @@ fn traces_that_cannot_be_compared_are_status_2() {
     sandbox.run(&["diff", "cut", "cut"]).refused_for("cut short");
 }
 
+#[test]
+fn names_that_are_no_hooks_are_compared_in_the_order_of_their_layers() {
+    for (pattern, first, last) in [
+        ("gpt2.h.#.ln_1", "gpt2.wte", "gpt2.ln_f"),
+        ("block#/fc2", "token_embedding", "a_head"),
+        ("ffn_out-#", "inp_embd", "final_norm"),
+    ] {
+        let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
+        let layers = (0..12).map(|layer| pattern.replace('#', &layer.to_string()));
+        let names: Vec<_> = [first.into()].into_iter().chain(layers).chain([last.into()]).collect();
+        trace.hooks =
+            names.iter().map(|name| (name.clone(), trace.hooks["embed"].clone())).collect();
+        trace.save(&sandbox, "a");
+        for wrong in [&names[3..], &names[..]] {
+            wrong.iter().for_each(|name| trace.row(name, 1)[0] += 1.0);
+            trace.save(&sandbox, "b");
+            assert_eq!(sandbox.json(&["diff", "a", "b"], 1)["failures"], json!(wrong));
+        }
+    }
+}
+
+#[test]
+fn a_header_is_measured_before_it_is_read() {
+    let (sandbox, len) = (Sandbox::new(), (16u64 << 20) + 1);
+    sandbox.write("long", [&len.to_le_bytes()[..], b"{"].concat());
+    std::fs::File::options()
+        .append(true)
+        .open(sandbox.path("long"))
+        .unwrap()
+        .set_len(8 + len)
+        .unwrap();
+    sandbox.run(&["diff", "long", "long"]).refused_for("expected at most 16777216");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 200,

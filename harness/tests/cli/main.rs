@@ -8,6 +8,8 @@ mod boards;
 mod cache;
 mod chat;
 mod commands;
+mod conversion;
+mod coverage;
 mod diff;
 #[cfg(feature = "hub")]
 mod downloads;

@@ -1,3 +1,4 @@
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use serde_json::json;
 
 use crate::support::{Edited, Sandbox, fixture};
@@ -60,5 +61,82 @@ fn a_safetensors_file_is_read_through_a_preset_or_a_name_map() {
     ] {
         sandbox.write("map", map);
         sandbox.run(&verify("map")).refused_for(reason);
+    }
+}
+
+#[test]
+fn ids_have_any_integer_type_and_other_tensors_are_ignored() {
+    let (sandbox, trace, model) = (Sandbox::new(), Edited::of(TRACE), fixture("llama-biased"));
+    let bytes = std::fs::read(fixture(TRACE)).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    sandbox.write("dump/embed.npy", npy("<f4", "11, 96", file.tensor("embed").unwrap().data()));
+    for (dtype, kind) in [
+        (Dtype::U8, "|u1"),
+        (Dtype::I16, "<i2"),
+        (Dtype::U16, "<u2"),
+        (Dtype::U32, "<u4"),
+        (Dtype::U64, "<u8"),
+    ] {
+        let narrow = |id: &i64| id.to_le_bytes()[..dtype.bitsize() / 8].to_vec();
+        let ids = Vec::from_iter(trace.tokens.iter().flat_map(narrow));
+        let extras = [
+            ("tokens", TensorView::new(dtype, vec![11], &ids).unwrap()),
+            ("attention_mask", TensorView::new(Dtype::I64, vec![1, 11], &[1; 88]).unwrap()),
+            ("coarse", TensorView::new(Dtype::BF16, vec![11, 4], &[1; 88]).unwrap()),
+        ];
+        let tensors = file.iter().filter(|(name, _)| *name != "tokens").chain(extras);
+        let marks =
+            [("format", "tokscope-trace"), ("version", "1")].map(|(a, b)| (a.into(), b.into()));
+        sandbox.write("t", safetensors::serialize(tensors, Some(marks.into())).unwrap());
+        sandbox.write("dump/tokens.npy", npy(kind, "11,", &ids));
+        for command in [&["verify", "-m", &model, "--reference"][..], &["diff", &fixture(TRACE)]] {
+            let report = sandbox.json(&[command, &["t", "--strict"]].concat(), 0);
+            assert_eq!(report["precision"], "f32");
+            sandbox.json(&[command, &["dump"]].concat(), 0);
+        }
+    }
+}
+
+#[test]
+fn gemmas_norms_and_soft_cap_are_read_under_transformers_names() {
+    for (family, prefix) in [("gemma2", "model."), ("gemma3", "model.language_model.")] {
+        let (sandbox, model) = (Sandbox::new(), fixture(family));
+        sandbox
+            .run(&["trace", "-m", &model, "--exact", "--tokens", "1,2,3,4,5,6", "-o", "own"])
+            .with_status(0);
+        let mut trace = Edited::of(sandbox.path("own"));
+        let own = std::mem::take(&mut trace.hooks);
+        for (module, hook) in [
+            ("input_layernorm", "attn_norm"),
+            ("self_attn", "attn_out"),
+            ("post_attention_layernorm.input", "attn_out"),
+            ("post_attention_layernorm", "attn_out_norm"),
+            ("pre_feedforward_layernorm", "ffn_norm"),
+            ("mlp", "ffn_out"),
+            ("post_feedforward_layernorm", "ffn_out_norm"),
+        ] {
+            trace.hooks.insert(
+                format!("{prefix}layers.1.{module}"),
+                own[&format!("layers.1.{hook}")].clone(),
+            );
+        }
+        let is_capped = family == "gemma2";
+        let uncap = |&logit: &f32| {
+            if is_capped { (2.0 * (f64::from(logit) / 2.0).atanh()) as f32 } else { logit }
+        };
+        trace.hooks.insert("lm_head".into(), own["logits"].iter().map(uncap).collect());
+        // transformers 4 scales Gemma 2's embedding after this module.
+        let unscale = |value: &f32| if is_capped { value / 48f32.sqrt() } else { *value };
+        trace
+            .hooks
+            .insert(format!("{prefix}embed_tokens"), own["embed"].iter().map(unscale).collect());
+        trace.save(&sandbox, "dump");
+        let verify = ["verify", "-m", &model, "--reference", "dump", "--names", "transformers"];
+        let report = sandbox.json(&verify, 0);
+        assert_eq!(report["unchecked"].to_string().contains("soft cap"), is_capped);
+
+        trace.row(&format!("{prefix}layers.1.post_attention_layernorm"), 2)[0] += 1.0;
+        trace.save(&sandbox, "dump");
+        assert_eq!(sandbox.json(&verify, 1)["first_failure"]["hook"], "layers.1.attn_out_norm");
     }
 }

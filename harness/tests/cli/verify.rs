@@ -284,3 +284,59 @@ fn names_stay_text_in_every_report() {
             && sandbox.read("out/report.md").contains(r"\|\*c\*")
     );
 }
+
+#[test]
+fn an_error_is_a_share_of_the_expected_row() {
+    let report = verify_faulty(|_| true, scale(&[Point::V.at(1)], 0.125));
+    let hook =
+        report["hooks"].as_array().unwrap().iter().find(|it| it["status"] == "fail").unwrap();
+    for error in [&report["first_failure"]["error"], &hook["error"], &hook["exact_drift"]] {
+        approx::assert_relative_eq!(error.as_f64().unwrap(), 0.875, max_relative = 1e-4);
+    }
+}
+
+/// A copy of the model, as `m`, with each weight of some BF16 tensors changed.
+fn with_weights(is_chosen: fn(&str) -> bool, change: impl Fn(usize, f32) -> f32) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.copy_fixture(MODEL, "m");
+    let mut bytes = std::fs::read(sandbox.path("m/model.safetensors")).unwrap();
+    let (header_len, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+    for (_, info) in header.tensors().into_iter().filter(|(name, _)| is_chosen(name)) {
+        let data = &mut bytes[8 + header_len..][info.data_offsets.0..info.data_offsets.1];
+        for (index, weight) in data.as_chunks_mut().0.iter_mut().enumerate() {
+            let changed = change(index, half::bf16::from_le_bytes(*weight).to_f32());
+            *weight = half::bf16::from_f32(changed).to_le_bytes();
+        }
+    }
+    sandbox.write("m/model.safetensors", bytes);
+    let mut trace = Edited::of(TRACE);
+    trace.metadata.remove("weights_hash");
+    trace.save(&sandbox, "unmarked");
+    sandbox
+}
+
+#[test]
+fn a_weight_that_is_nan_is_named() {
+    let poison = |index, weight| if index == 3 * 96 + 95 { f32::NAN } else { weight };
+    let sandbox = with_weights(|name| name.ends_with("1.mlp.up_proj.weight"), poison);
+    sandbox.run_line("trace -m m --exact --tokens 1,2,3 -o own").with_status(0);
+    sandbox.run_line("trace -m m --exact --tokens 1,2,3 --hooks logits -o last").with_status(0);
+    for reference in ["unmarked", "own", "last"] {
+        let report = sandbox.json(&["verify", "-m", "m", "--reference", reference], 1);
+        let expected = "model.layers.1.mlp.up_proj.weight holds NaN in row 3, column 95";
+        assert!(cause(&report).ends_with(expected), "{reference}: {}", cause(&report));
+    }
+}
+
+#[test]
+fn other_weights_are_known_though_the_embedding_or_most_matrices_are_the_same() {
+    let jitter =
+        |index: usize, weight: f32| weight * (1.0 + (index * index % 13) as f32 / 60.0 - 0.1);
+    let sandbox = with_weights(|name| name.ends_with("_proj.weight"), jitter);
+    for line in ["verify -m m --reference unmarked", "verify -m m:F32 --reference unmarked"] {
+        sandbox.run_line(line).refused_for("made from other weights");
+    }
+    let sandbox = with_weights(|name| name.ends_with("v_proj.weight"), jitter);
+    let report = sandbox.json(&["verify", "-m", "m", "--reference", "unmarked"], 1);
+    assert!(report["notes"].to_string().contains("may be made from other weights"));
+}

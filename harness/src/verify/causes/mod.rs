@@ -172,6 +172,10 @@ pub fn explain(suspect: &Suspect<'_>, score: &Score, failure: &mut Failure) {
                 location::describe(&evidence, score)
             );
         }
+        // Where the right output is not finite either, every hypothesis would fit, or none.
+        if evidence.healthy.iter().any(|value| !value.is_finite()) {
+            return;
+        }
         let fitting = best_fitting(suspect, &evidence);
         if !fitting.is_empty() {
             failure.cause =

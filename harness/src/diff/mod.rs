@@ -1,8 +1,15 @@
 //! Compares two traces as they stand, without the model.
 
+mod coverage;
+mod order;
+
+use std::collections::HashSet;
+
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
 use tokscope_engine::{Hook, Point};
+
+use order::Place;
 
 use crate::trace::table::Table;
 use crate::trace::{Precision, Trace};
@@ -19,6 +26,8 @@ use crate::verify::oracle::tolerance::Tolerance;
 /// round need wide limits. `limit` replaces the one that follows from the traces' precision.
 /// [`Verifier`](crate::Verifier) has neither weakness.
 pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<Report> {
+    let [reference, candidate] = &[(reference, candidate), (candidate, reference)]
+        .map(|(trace, other)| trace.keeping_others(|name| other.others.contains_key(name)));
     let pairs = shared_tables(reference, candidate)?;
     let sides =
         [(reference, whole_run_limit(reference)?), (candidate, whole_run_limit(candidate)?)];
@@ -36,11 +45,6 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
         report.blame(failure);
         return Ok(report);
     }
-    if limit.is_none() && derived > 0.01 {
-        report.notes.push(format!(
-            "rounding at this precision adds up over a whole run, so only errors above {derived:.2} show here; `tokscope verify --reference` sees far smaller ones"
-        ));
-    }
     for trace in [reference, candidate] {
         if let Some(cache) = Some(trace.compressed_cache()?).filter(|it| it.is_compressed()) {
             report.notes.push(format!(
@@ -49,24 +53,16 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             ));
         }
     }
-    let total = reference.hooks.len()
-        + reference.others.len()
-        + candidate.hooks.len()
-        + candidate.others.len();
-    if total > 2 * pairs.len() {
-        report.notes.push(format!(
-            "{} hooks are in one trace only, and were not compared",
-            total - 2 * pairs.len()
-        ));
-    }
     let (limit, mut compared) = (limit.unwrap_or(derived), ours.len());
-    for (hook, expected, found) in pairs {
+    report.leave_unchecked(coverage::blank_tensors(&pairs));
+    coverage::add_to(&mut report, [reference, candidate], &pairs, limit);
+    for Pair { name: hook, expected, found, is_blank, .. } in &pairs {
         if let Some(token) =
-            first_near_tie(&hook, [reference, candidate], compared).filter(|_| report.passed())
+            first_near_tie(hook, [reference, candidate], compared).filter(|_| report.passed())
         {
-            report.notes.push(format!(
+            report.leave_unchecked([format!(
                 "the runs choose other experts for token {token} at {hook}, where their scores are a near-tie, so later hooks are compared only before that token; `tokscope verify --reference` judges all"
-            ));
+            )]);
             compared = token;
         }
         let row = |token| {
@@ -78,12 +74,12 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             }
         };
         let score = Score((0..ours.len()).into_par_iter().map(row).collect());
-        let status = match (score.fails(), compared) {
+        let status = match (score.fails(), compared == 0 || *is_blank) {
             (true, _) => Status::Fail,
-            (false, 0) => Status::Unjudged,
-            (false, _) => Status::Pass,
+            (false, true) => Status::Unjudged,
+            (false, false) => Status::Pass,
         };
-        if let Some(mut failure) = score.failure(&hook) {
+        if let Some(mut failure) = score.failure(hook) {
             if report.passed() {
                 let mut map = ErrorMap::new(ours.len(), expected.width, None);
                 (0..ours.len()).for_each(|token| {
@@ -94,7 +90,7 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             report.blame(failure);
         }
         report.hooks.push(HookResult {
-            hook,
+            hook: hook.clone(),
             status,
             reference: (status != Status::Unjudged).then_some(score),
             kernel: None,
@@ -102,6 +98,7 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             fast_drift: None,
         });
     }
+    report.notes.extend(doubt_about_order(&report, &pairs));
     Ok(report)
 }
 
@@ -127,26 +124,81 @@ fn first_near_tie(name: &str, traces: [&Trace; 2], tokens: usize) -> Option<usiz
     traces.into_iter().all(|trace| chose_rightly(trace) == Some(true)).then_some(token)
 }
 
-fn shared_tables<'a>(
-    reference: &'a Trace,
-    candidate: &'a Trace,
-) -> Result<Vec<(String, &'a Table, &'a Table)>> {
-    let known = reference
-        .hooks
-        .iter()
-        .filter_map(|(hook, table)| Some((hook.to_string(), table, candidate.hooks.get(hook)?)));
-    let others = reference
-        .others
-        .iter()
-        .filter_map(|(name, table)| Some((name.clone(), table, candidate.others.get(name)?)));
-    let pairs: Vec<_> = known.chain(others).collect();
+/// A tensor that both traces hold.
+struct Pair<'a> {
+    name: String,
+    place: Place,
+    expected: &'a Table,
+    found: &'a Table,
+    /// Whether most rows hold no information on either side.
+    is_blank: bool,
+}
+
+impl<'a> Pair<'a> {
+    fn new(name: String, place: Place, [expected, found]: [&'a Table; 2], tokens: usize) -> Self {
+        let is_flat = |row: Vec<f32>| row.iter().all(|value| *value == row[0]);
+        let blank_rows =
+            (0..tokens).filter(|&it| is_flat(expected.row(it)) && is_flat(found.row(it)));
+        // A choice of experts, or their equal shares, can be rightly flat.
+        let is_routing = name
+            .parse::<Hook>()
+            .is_ok_and(|hook| matches!(hook.point(), Point::Experts | Point::ExpertWeights));
+        let is_blank = !is_routing && expected.width > 1 && 2 * blank_rows.count() >= tokens;
+        Self { name, place, expected, found, is_blank }
+    }
+}
+
+/// Where a name that is no hook leaves the order open, the first failure may be a later one's effect.
+fn doubt_about_order(report: &Report, pairs: &[Pair<'_>]) -> Option<String> {
+    let failing: HashSet<_> = report.failures().iter().map(|it| it.hook.as_str()).collect();
+    let mut failed = pairs.iter().filter(|pair| failing.contains(pair.name.as_str())).peekable();
+    let place = failed.peek()?.place;
+    let tied: Vec<_> = failed.take_while(|pair| pair.place == place).map(|it| &it.name).collect();
+    (tied.len() > 1 && tied.iter().any(|name| name.parse::<Hook>().is_err())).then(|| {
+        format!(
+            "the names do not tell in which order these {} failing tensors are computed, so the fault may be at any of them: {:?}",
+            tied.len(),
+            &tied[..tied.len().min(12)]
+        )
+    })
+}
+
+/// The name of one of the trace's tensors that comes after `place`.
+fn first_after(trace: &Trace, place: Place) -> Option<String> {
+    let floats = trace.unmatched.arrays.iter().filter(|it| it.floats.is_some());
+    let names: Vec<_> =
+        trace.others.keys().chain(floats.map(|it| &it.name)).map(String::as_str).collect();
+    let others = order::places_of(&names).into_iter().zip(names.iter().map(|it| it.to_string()));
+    let hooks = trace.hooks().map(|hook| (order::place_of_hook(hook), hook.to_string()));
+    hooks.chain(others).filter(|(found, _)| *found > place).min().map(|(_, name)| name)
+}
+
+/// In the order of the pass.
+fn shared_tables<'a>(reference: &'a Trace, candidate: &'a Trace) -> Result<Vec<Pair<'a>>> {
+    let pair = |name, place, tables| {
+        Pair::new(name, place, tables, reference.sequence.len().min(candidate.sequence.len()))
+    };
+    let known = reference.hooks.iter().filter_map(|(hook, table)| {
+        Some(pair(
+            hook.to_string(),
+            order::place_of_hook(*hook),
+            [table, candidate.hooks.get(hook)?],
+        ))
+    });
+    let mut names: Vec<_> = reference.others.keys().map(String::as_str).collect();
+    names.sort_by_cached_key(|name| order::numbers(name));
+    let others = names.iter().zip(order::places_of(&names)).map(|(&name, place)| {
+        pair(name.to_owned(), place, [&reference.others[name], &candidate.others[name]])
+    });
+    let mut pairs: Vec<_> = known.chain(others).collect();
+    pairs.sort_by_key(|pair| pair.place);
     let (left, right) = (&reference.name, &candidate.name);
     if pairs.is_empty() {
         bail!(
             "{left} and {right} share no hook, so nothing can be compared; record the same hooks in both"
         );
     }
-    for (hook, expected, found) in &pairs {
+    for Pair { name: hook, expected, found, .. } in &pairs {
         ensure!(
             expected.width == found.width,
             "{hook:?} is {} wide in {left} but {} in {right}; compare traces of the same model",

@@ -1,0 +1,57 @@
+"""Makes fixtures/imatrix/: a tiny Llama, and llama.cpp's Q4_0 of it with an importance matrix.
+
+The importances are random and as uneven as a real model's worst, so that llama-quantize clips
+weights and gives up whole blocks, as it does there.
+"""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+from family_fixtures import COMMON, random_model
+
+FOLDER = Path(__file__).resolve().parent.parent / "fixtures/imatrix"
+SHAPE = {"hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 1, "head_dim": 16}
+
+
+def write_importances(model: Path, path: Path) -> None:
+    random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "llama")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["random"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for tensor in gguf.GGUFReader(model).tensors:
+        if len(tensor.shape) == 2 and tensor.name.startswith("blk."):
+            importances = random.lognormal(0, 4, (1, int(tensor.shape[0])))
+            writer.add_tensor(f"{tensor.name}.in_sum2", importances.astype(np.float32))
+            writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tokscope", type=Path, help="the command, which converts the model")
+    parser.add_argument("llama_quantize", type=Path, help="llama.cpp's llama-quantize")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        random_model("llama", **COMMON | SHAPE).save_pretrained(folder)
+        base, importances = FOLDER / "F16.gguf", Path(folder, "imatrix.gguf")
+        convert = ["quantize", "-m", folder, "-q", "F16", "-o", str(base)]
+        subprocess.run([arguments.tokscope, *convert], check=True)
+        write_importances(base, importances)
+        # The file records the name of its importance matrix, so that is given without a folder.
+        quantize = ["--imatrix", importances.name, str(base), str(FOLDER / "Q4_0.gguf"), "Q4_0"]
+        subprocess.run([arguments.llama_quantize.resolve(), *quantize], check=True, cwd=folder)
+
+
+if __name__ == "__main__":
+    main()
