@@ -1,7 +1,10 @@
-//! Tells the program which commit it is built from, where that is known.
+//! Gathers the files that the program carries, and tells it which commit it is built from.
 
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+#[path = "build/embedded.rs"]
+mod embedded;
 
 fn git(arguments: &[&str]) -> Option<String> {
     let output = Command::new("git").arg("--no-optional-locks").args(arguments).output().ok()?;
@@ -26,9 +29,20 @@ fn from_package() -> Option<String> {
     Some(text.split_once("\"sha1\": \"")?.1.get(..12)?.to_owned())
 }
 
-fn main() {
-    println!("cargo::rerun-if-changed=build.rs");
+fn main() -> ExitCode {
+    println!("cargo::rerun-if-changed=embedded");
+    let output = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets it"));
+    match embedded::gather(Path::new("embedded"), &output.join("embedded")) {
+        Ok(sources) => {
+            sources.iter().for_each(|path| println!("cargo::rerun-if-changed={}", path.display()));
+        }
+        Err(problem) => {
+            println!("cargo::error={problem}");
+            return ExitCode::FAILURE;
+        }
+    }
     if let Some(commit) = from_package().or_else(from_checkout) {
         println!("cargo::rustc-env=TOKSCOPE_COMMIT={commit}");
     }
+    ExitCode::SUCCESS
 }

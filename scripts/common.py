@@ -19,7 +19,9 @@ os.environ.setdefault("TOKSCOPE_PYTHON", sys.executable)
 
 
 def build(root: Path = ROOT, *flags: str) -> Path:
-    """The release binary of the source tree at `root`."""
+    """The release binary of the source tree at `root`. For this tree, $TOKSCOPE replaces it."""
+    if root == ROOT and not flags and os.environ.get("TOKSCOPE"):
+        return Path(os.environ["TOKSCOPE"]).resolve()
     command = ["cargo", "build", "--release", "--quiet", "--message-format=json", *flags]
     output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
     programs = [json.loads(line).get("executable") for line in output.splitlines()]

@@ -16,7 +16,7 @@ use crate::statistics::{Estimate, percentile};
 use crate::trace::record::DEFAULT_CHUNK;
 pub use text::read_tokens;
 
-pub static SAMPLE_TEXT: &str = include_str!("../../embedded/sample.txt");
+pub static SAMPLE_TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/embedded/sample.txt"));
 pub const SHORTEST_CONTEXT: usize = 8;
 
 /// Each `_error` is the standard error of the figure before it.

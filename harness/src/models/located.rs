@@ -10,8 +10,9 @@ use super::{BUILTIN_NAME, derived, derived_file, selection, tokenizer_file, writ
 use crate::trace::Trace;
 use crate::{console, storage};
 
-static BUILTIN_MODEL: &[u8] = include_bytes!("../../embedded/model.gguf");
-static BUILTIN_TRACE: &[u8] = include_bytes!("../../embedded/trace.safetensors");
+static BUILTIN_MODEL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded/model.gguf"));
+static BUILTIN_TRACE: &[u8] =
+    include_bytes!(concat!(env!("OUT_DIR"), "/embedded/trace.safetensors"));
 
 /// A model that is ready to run.
 #[derive(Clone)]

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{console, storage};
 
-static REQUIREMENTS: &str = include_str!("../../embedded/requirements.txt");
+static REQUIREMENTS: &str = include_str!(concat!(env!("OUT_DIR"), "/embedded/requirements.txt"));
 const OR_BRING_YOUR_OWN: &str =
     "or set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
 

@@ -16,7 +16,7 @@ use crate::trace::Trace;
 use crate::{console, shutdown, storage};
 
 macro_rules! embedded {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../embedded/", $name)))),*] };
+    ($($name:literal),*) => { [$(($name, include_str!(concat!(env!("OUT_DIR"), "/embedded/", $name)))),*] };
 }
 
 static SCRIPTS: &[(&str, &str)] = &embedded![
