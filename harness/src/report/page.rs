@@ -12,13 +12,21 @@ use crate::console::printable;
 pub enum Part {
     Heading(String),
     Text(String),
-    /// A highlighted line, and whether it is good news.
-    Banner(String, bool),
+    /// A highlighted line.
+    Banner(String, Tone),
     Table(Table),
     /// A table behind a summary that opens it.
     Folded(String, Table),
     /// SVG from the plotting code, which has escaped its own text.
     Figure(String),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tone {
+    Good,
+    Caution,
+    Bad,
 }
 
 pub fn render(title: &str, parts: &[Part]) -> Result<String> {

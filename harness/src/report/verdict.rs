@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::page::{self, Part};
+use super::page::{self, Part, Tone};
 use super::table::{Table, markdown_text};
 use super::verdict_plots;
 use crate::console::printable;
@@ -58,8 +58,12 @@ fn remarks(report: &Report) -> Vec<String> {
 }
 
 fn html(report: &Report) -> Result<String> {
-    let mut parts =
-        vec![Part::Text(report.setting()), Part::Banner(report.headline(), report.passed())];
+    let tone = match (report.passed(), report.is_partial()) {
+        (false, _) => Tone::Bad,
+        (true, true) => Tone::Caution,
+        (true, false) => Tone::Good,
+    };
+    let mut parts = vec![Part::Text(report.setting()), Part::Banner(report.headline(), tone)];
     parts.extend(remarks(report).into_iter().map(Part::Text));
     if !report.hooks.is_empty() {
         parts.extend([

@@ -76,7 +76,7 @@ fn a_conversion_that_breaks_text_or_chat_fails() {
         (
             &|it| edit_json(it, "m/tokenizer.json", swap_letters),
             "tokenizer",
-            r#"is "Z" in the model's"#,
+            r#"is "Z" in one and "Y" in the other"#,
         ),
         (
             &|it| edit_json(it, "m/tokenizer.json", |it| it["model"]["merges"] = json!([])),
@@ -144,7 +144,7 @@ fn an_embedding_may_lose_or_gain_padding_rows_but_no_token() {
         assert!(out.contains("taken for padding") && out.contains("logits 0 for"), "{out}");
     }
     add_tokenizer(&sandbox, "long");
-    verify("short", "long").refused_for("lacks token 120");
+    verify("short", "long").refused_for("only one has token 120");
 }
 
 #[test]

@@ -159,15 +159,19 @@ fn a_limit_too_wide_for_a_real_fault_is_named() {
 #[test]
 fn a_trace_in_which_nothing_could_fail_is_refused() {
     let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
-    // With a norm this large, attention turns a rounding of its scores into another token.
+    // Every channel is alike and the output's columns cancel, so the logits are rounding alone.
     sandbox.copy_fixture(MODEL, "m");
     let mut bytes = std::fs::read(sandbox.path("m/model.safetensors")).unwrap();
     let (header_len, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-    for layer in 0..2 {
-        let name = format!("model.layers.{layer}.input_layernorm.weight");
-        let (start, end) = header.info(&name).unwrap().data_offsets;
-        let large = half::bf16::from_f32(300.0).to_le_bytes();
-        bytes[8 + header_len..][start..end].as_chunks_mut().0.fill(large);
+    for (name, tensor) in header.tensors() {
+        let pair = match name.as_str() {
+            "lm_head.weight" => [1.0, -1.0],
+            "model.embed_tokens.weight" | "model.norm.weight" => [1.0, 1.0],
+            _ => [0.0, 0.0],
+        };
+        let (start, end) = tensor.data_offsets;
+        let pair: [u8; 4] = bytemuck::cast(pair.map(half::bf16::from_f32));
+        bytes[8 + header_len..][start..end].as_chunks_mut().0.fill(pair);
     }
     sandbox.write("m/model.safetensors", bytes);
     trace.hooks.retain(|name, _| name == "logits");
@@ -175,7 +179,7 @@ fn a_trace_in_which_nothing_could_fail_is_refused() {
     trace.metadata.remove("weights_hash");
     trace.save(&sandbox, "t");
     let verify = sandbox.run_line("verify -m m --reference t --precision bf16");
-    assert!(verify.status == 2 || verify.out.contains("PASS in part"), "{}", verify.out);
+    verify.refused_for("nothing can be judged");
 }
 
 #[test]

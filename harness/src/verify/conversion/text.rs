@@ -3,6 +3,7 @@
 //! No activation shows these, yet a file that has them wrong chats badly or never stops. A
 //! difference that an ordinary text or chat would meet is a failure, and any other is a note.
 
+use tokscope_engine::internal::vocabulary_difference;
 use tokscope_engine::{ChatTemplate, GenerateOptions, Message, Model, Tokenizer};
 
 use crate::verdict::{Failure, Report};
@@ -116,20 +117,11 @@ impl Pair<'_> {
     }
 
     fn vocabulary_differs(&self) -> Option<String> {
-        let differs = |&id: &u32| {
-            let [ours, theirs] = self.both(|side| side.tokenizer.bytes_of(id));
-            // Converters name the padding, and may rename tokens that are held in reserve.
-            ours != theirs
-                && self
-                    .theirs
-                    .tokenizer
-                    .decode(&[id])
-                    .is_ok_and(|it| !it.is_empty() && !is_marker(&it))
-        };
-        let id = self.shared_ids().find(differs)?;
-        let [ours, theirs] = self.both(|side| side.spelling(id));
+        let shared = self.shared_ids().len();
+        let tokenizers = [&self.ours.tokenizer, &self.theirs.tokenizer];
         Some(format!(
-            "token {id} is {ours:?} in the model's tokenizer but {theirs:?} in the base's"
+            "the vocabularies differ: {}",
+            vocabulary_difference(tokenizers, [shared; 2])?
         ))
     }
 
