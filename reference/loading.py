@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ NOT_FOR_TEXT = re.compile(
 USUAL_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 USUAL_WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.(safetensors|bin)$)")
-ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+TOKEN_LISTS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 QUANTIZATION_KEYS = ["quantization_config", "quantization", "compression_config"]
 
 
@@ -59,10 +60,10 @@ class Checkpoint:
             return False
 
     def settings(self) -> Any:
-        if adapter := next(filter(self.has, ADAPTER_FILES), None):
+        if self.has("adapter_config.json"):
             raise InputError(
-                f"{self.location}: found a LoRA adapter, {adapter}; merge it into its base model, "
-                "or move it away"
+                f"{self.location}: found a LoRA adapter, by its adapter_config.json; merge it into "
+                "its base model, or move it away"
             )
         settings = self.json("config.json")
         if isinstance(settings, dict) and any(map(settings.get, QUANTIZATION_KEYS)):
@@ -123,6 +124,8 @@ class Source:
         elif isinstance(self.files, GgufModel):
             return self.files.encode(text)
         else:
+            for name in TOKEN_LISTS:
+                self.files.has(name)  # From the hub, this fetches it.
             tokenizer = read_tokenizer(self.files.file("tokenizer.json"))
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -179,8 +182,19 @@ def follow_stored_biases(model: Any, state: dict[str, torch.Tensor], report: Any
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
+    """With the tokens that transformers adds from the files beside a tokenizer.json."""
     with reading(path, "a tokenizer"):
-        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        lists = [it for it in map(path.with_name, TOKEN_LISTS) if it.exists()]
+        if path.name != "tokenizer.json" or not lists:
+            return tokenizer
+        # Clean copies, since transformers cannot read a byte-order mark.
+        with tempfile.TemporaryDirectory() as folder:
+            for file in [path, *lists]:
+                Path(folder, file.name).write_text(file.read_text("utf-8-sig"), "utf-8")
+            loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        tokenizer.add_tokens([token for _, token in sorted(loaded.added_tokens_decoder.items())])
+        return tokenizer
 
 
 def open_model(name: str, weights: Path | None = None) -> Source:

@@ -1,4 +1,4 @@
-"""Holds real vocabularies against llama.cpp and tokenizers, and chat templates against transformers."""
+"""Holds real vocabularies to llama.cpp and tokenizers, and chat templates to transformers."""
 
 import argparse
 import importlib
@@ -30,7 +30,7 @@ ON_HUB = {
     "EleutherAI/pythia-70m": "olmo",
     "ibm-granite/granite-4.0-350m": "dbrx",
 }
-# Each vocabulary among llama.cpp's tests, a token that separates the texts, and others to put in them.
+# Each of llama.cpp's test vocabularies, a token to separate the texts, and others to put in them.
 IN_CHECKOUT = {
     "llama-spm": ["</s>", "<s>", "<unk>"],
     "phi-3": ["<|endoftext|>", "<s>", "<|user|>", "<|end|>"],

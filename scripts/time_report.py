@@ -8,6 +8,7 @@ import csv
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -82,15 +83,18 @@ def write_input(path: Path, shape: str, kind: str, count: int) -> None:
         file.write("]}" if kind == "ours" else "]")
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokscope")
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--kinds", nargs="+", default=["ours", "json", "csv"])
     parser.add_argument("--keep", type=Path, help="write the inputs and reports here")
-    args = parser.parse_args()
-    print("| Shape | Input | Seconds | CPU seconds | Peak MiB |\n| --- | --- | ---: | ---: | ---: |")
+    parser.add_argument("--limit", type=float, default=10, help="fail above so many seconds")
+    args, slowest = parser.parse_args(), 0.0
+    print(
+        "| Shape | Input | Seconds | CPU seconds | Peak MiB |\n| --- | --- | ---: | ---: | ---: |"
+    )
     for shape in args.shapes:
         for kind in args.kinds:
             with tempfile.TemporaryDirectory() as scratch:
@@ -106,7 +110,9 @@ def main() -> None:
                     raise SystemExit(child.communicate()[1].decode())
                 cpu, mib = usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
                 print(f"| {shape} | {kind} | {seconds:.1f} | {cpu:.1f} | {mib} |", flush=True)
+                slowest = max(slowest, seconds)
+    return int(slowest > args.limit)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -102,8 +102,8 @@ pub mod internal {
     pub use crate::atomic_file::AtomicFile;
     pub use crate::bytes::{Bytes, Mapping};
     pub use crate::checksum::{Checksum, Memo};
-    pub use crate::files::describe_unexpected;
     pub use crate::files::gguf::header::check_gguf_header;
+    pub use crate::files::{check_tensor_name, describe_unexpected};
     pub use crate::partial::Partial;
-    pub use crate::tokenizer::{Encoder, vocabulary_difference};
+    pub use crate::tokenizer::{Encoder, TokenizerSupport, vocabulary_difference};
 }

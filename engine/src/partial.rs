@@ -139,11 +139,16 @@ fn remove_if_stale(path: &Path) -> io::Result<()> {
             && (is_conversion && path.join("config.json").exists()
                 || is_random_after(".tmp", 6) && path.join("gguf_settings.py").exists())
     } else if let Some(process) = writer {
-        (is_in_cache(path) || is_unfinished_output(path)?)
+        (is_in_cache(path) || is_unfinished_trace(&start_of(path)?))
             && is_running(process).map_or(is_old, |it| !it)
     } else {
+        // A name without capitals is more likely a word.
+        let is_output = |start: Vec<u8>| {
+            name.contains(char::is_uppercase)
+                && (start.starts_with(b"GGUF") || is_unfinished_trace(&start))
+        };
         is_random_after(".partial-", 6)
-            && (is_in_cache(path) || is_unfinished_output(path)?)
+            && (is_in_cache(path) || is_output(start_of(path)?))
             && is_open(path).map_or(is_old, |it| !it)
     };
     if is_stale {
@@ -159,12 +164,15 @@ fn is_in_cache(path: &Path) -> bool {
         .any(|folder| path.parent() == Some(&cache.join(folder)))
 }
 
-/// Empty, a GGUF file, or a trace with or without its header.
-fn is_unfinished_output(path: &Path) -> io::Result<bool> {
+fn start_of(path: &Path) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     File::open(path)?.take(4096).read_to_end(&mut start)?;
-    let is_trace = start.get(4..10) == Some(b"\0\0\0\0{\"");
-    Ok(start.starts_with(b"GGUF") || is_trace || start.iter().all(|&byte| byte == 0))
+    Ok(start)
+}
+
+/// With its header, or with the zeros that hold its place.
+fn is_unfinished_trace(start: &[u8]) -> bool {
+    start.get(4..10) == Some(b"\0\0\0\0{\"") || start.iter().all(|&byte| byte == 0)
 }
 
 /// `None` on a system that does not tell.

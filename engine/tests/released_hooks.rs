@@ -1,7 +1,7 @@
 //! Every hook of every fixture keeps the bits that it had in release 0.1.0, on each kernel set.
 //!
-//! `fixtures/released/hooks/SET.txt` has a line for each run, with four hex digits for each hook that
-//! `names.txt` lists. With `RECORD_RELEASE=1`, this writes those files for the sets that can run.
+//! `fixtures/released/hooks/ARCH-SET.txt` has a line for each run, with four hex digits for each
+//! hook in `names.txt`. With `RECORD_RELEASE=1`, this writes those files for the sets that can run.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -140,12 +140,13 @@ fn sets() -> Vec<(&'static str, bool)> {
         vec![("scalar", true), ("neon", true), ("dotprod", has!("dotprod")), ("i8mm", has!("i8mm"))]
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    vec![("scalar", true)]
+    vec![("scalar", false)]
 }
 
 /// Written past the test runner, which would hide it.
 fn skipped(what: &str) {
-    write!(std::io::stderr(), "\nSKIPPED the released hook hashes of {what}\n").unwrap();
+    let line = format!("\nSKIPPED the released hook hashes of {what}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// A file of `key = value` lines.
@@ -186,11 +187,12 @@ fn every_hook_keeps_its_bits() {
     let mut names = Table::open("names", is_recording);
     let mut tables = Vec::new();
     for (name, can_run) in sets() {
+        let file = format!("{}-{name}", std::env::consts::ARCH);
         match can_run {
             true => {
-                tables.push((name.parse::<Kernels>().unwrap(), Table::open(name, is_recording)))
+                tables.push((name.parse::<Kernels>().unwrap(), Table::open(&file, is_recording)))
             }
-            false => skipped(&format!("{name}: this CPU lacks its instructions")),
+            false => skipped(&format!("{name}: this CPU cannot run it as it was recorded")),
         }
     }
     let library = library_fingerprints();

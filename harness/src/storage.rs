@@ -30,17 +30,21 @@ pub fn cache_dir() -> Result<&'static Path> {
     chosen.as_deref().context("no folder can be written; set TOKSCOPE_CACHE to a writable one")
 }
 
-/// A derived file by its path inside the cache folder. A read-only cache still serves what it has.
+/// A read-only cache still serves what it `holds`. All else is made in [`cache_dir`].
+pub fn cache_holding(holds: impl Fn(&Path) -> bool) -> Result<PathBuf> {
+    let usual = std::path::absolute(tokscope_engine::default_cache_dir())?;
+    if holds(&usual) { Ok(usual) } else { Ok(cache_dir()?.into()) }
+}
+
+/// A derived file by its path inside the cache folder.
 pub fn cached_path(name: &str) -> Result<PathBuf> {
-    let usual = tokscope_engine::default_cache_dir().join(name);
-    if usual.exists() { Ok(std::path::absolute(usual)?) } else { Ok(cache_dir()?.join(name)) }
+    Ok(cache_holding(|cache| cache.join(name).exists())?.join(name))
 }
 
 /// The same, with the checksum that tells whether it is still what was written.
 pub fn cached_file(name: &str) -> Result<Checksum> {
-    let path = cached_path(name)?;
-    let cache = path.ancestors().nth(Path::new(name).components().count());
-    Ok(Checksum::of(cache.expect("the path ends with the name"), name))
+    let cache = cache_holding(|cache| Checksum::of(cache, name).verified().is_some())?;
+    Ok(Checksum::of(&cache, name))
 }
 
 /// A folder that is removed when it is dropped, on a signal, or else by a later run.

@@ -169,3 +169,14 @@ def test_the_dumps_sentencepiece_agrees_with_the_library():
     encode = encoder(path, GgufModel(path).get)
     for text in awkward_texts(300, ["x"]):
         assert encode(text) == library.encode(text, add_bos=True)
+
+
+def test_text_gets_the_tokens_that_a_folders_settings_add(tmp_path):
+    cases = json.loads((FIXTURES / "tokenizers/expected.json").read_text())["folders"]
+    cases = {name: case for name, case in cases.items() if "tokenizer.json" in case["files"]}
+    assert len(cases) > 3
+    for name, case in cases.items():
+        folder = Path(shutil.copytree(FIXTURES / "llama3", tmp_path / name))
+        for file, contents in case["files"].items():
+            (folder / file).write_text(json.dumps(contents), "utf-8-sig")
+        assert open_model(str(folder)).encode(case["text"], None) == case["tokens"], name

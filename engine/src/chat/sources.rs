@@ -143,6 +143,25 @@ impl ChatTemplate {
         })
     }
 
+    /// The source for a GGUF file, which gives a template only the `stored` variables rightly. It
+    /// sets any other that it uses itself.
+    pub(crate) fn standing_alone(&self, stored: &[&str]) -> String {
+        let mut variables = self.variables.clone();
+        // A reader would take these from the model's settings.
+        for name in ["bos_token", "eos_token"] {
+            variables.entry(name).or_insert("".into());
+        }
+        let is_needed = |name: &str| {
+            name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+                && self.source().contains(name)
+                && !stored.contains(&name)
+        };
+        let needed = variables.iter().filter(|(name, _)| is_needed(name));
+        // Jinja drops the newline after a tag, and would otherwise drop the template's first.
+        let settings = needed.map(|(name, value)| format!("{{% set {name} = {value} %}}\n"));
+        settings.collect::<String>() + self.source()
+    }
+
     pub(crate) fn from_gguf(metadata: &Metadata, path: &Path) -> Result<Self> {
         let tokens = metadata.strings("tokenizer.ggml.tokens").in_file(path)?.unwrap_or_default();
         let mut variables = Map::new();

@@ -22,8 +22,10 @@ const QUANTIZED_TENSORS: [(&[&str], &str); 6] = [
 
 /// Refuses a folder with a PEFT adapter, which transformers would apply.
 pub(super) fn check_for_adapter(folder: &Path) -> Result<()> {
-    let Some(path) = ADAPTER_FILES.iter().map(|name| folder.join(name)).find(|it| it.exists())
-    else {
+    // Beside a model, transformers ignores an adapter's weights that lack their settings.
+    let has_model = folder.join("config.json").exists();
+    let names = if has_model { &[ADAPTER_CONFIG][..] } else { &ADAPTER_FILES };
+    let Some(path) = names.iter().map(|name| folder.join(name)).find(|it| it.exists()) else {
         return Ok(());
     };
     // These only add detail to the refusal.
@@ -33,7 +35,7 @@ pub(super) fn check_for_adapter(folder: &Path) -> Result<()> {
     let kind = text("peft_type").filter(|kind| *kind != "LORA");
     let kind = kind.map_or("LoRA".into(), |kind| format!("PEFT {:.40}", kind.escape_debug()));
     let base = text("base_model_name_or_path").map(|base| format!(" for {base:.200?}"));
-    let without = match folder.join("config.json").exists() {
+    let without = match has_model {
         true => "; to run the weights beside it as they are, move the adapter_* files away",
         false => "",
     };
@@ -78,7 +80,7 @@ fn method(settings: &Fields) -> String {
 }
 
 /// Refuses a tensor whose name shows an adapter or a quantization that `config.json` is silent about.
-pub(super) fn check_tensor_name(name: &str) -> std::result::Result<(), String> {
+pub fn check_tensor_name(name: &str) -> std::result::Result<(), String> {
     if name.contains(".lora_") {
         return Err(format!("found a LoRA adapter, with tensor {name:.200?}; {MERGE}"));
     }

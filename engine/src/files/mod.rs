@@ -25,7 +25,9 @@ pub(crate) mod stop_tokens;
 mod stored;
 mod weight_files;
 
+pub use hf_unsupported::check_tensor_name;
 pub use open::Model;
+pub(crate) use open::Origin;
 pub use sniff::describe as describe_unexpected;
 
 fn unimplemented(key: &str, value: impl std::fmt::Display) -> String {

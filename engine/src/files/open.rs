@@ -35,7 +35,7 @@ struct Contents {
     stop_tokens: Vec<u32>,
 }
 
-pub(super) enum Origin {
+pub(crate) enum Origin {
     Gguf(Metadata),
     Folder(PathBuf),
 }
@@ -142,7 +142,7 @@ impl Model {
         &self.0.stop_tokens
     }
 
-    /// Loads the model's own tokenizer, from its GGUF metadata or the `tokenizer.json` in its folder.
+    /// Loads the model's own tokenizer, from its GGUF metadata or the files in its folder.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         match &self.0.origin {
             Origin::Gguf(metadata) => Tokenizer::from_gguf(metadata).in_file(&self.0.files[0].path),
@@ -218,7 +218,7 @@ impl Model {
         &self.0.network
     }
 
-    pub(super) fn origin(&self) -> &Origin {
+    pub(crate) fn origin(&self) -> &Origin {
         &self.0.origin
     }
 

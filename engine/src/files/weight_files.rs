@@ -86,11 +86,12 @@ fn only_checkpoint(folder: &Path) -> Result<String> {
     let mut names: Vec<_> = entries
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
         .filter(|name| name.ends_with(".safetensors") && !name.starts_with("._"))
+        .filter(|name| !name.starts_with("adapter_model."))
         .collect();
     // Mistral puts its own format beside that of transformers.
-    if names.iter().any(|name| !name.starts_with("consolidated")) {
-        names.retain(|name| !name.starts_with("consolidated"));
-    }
+    let rank = |name: &String| (!name.starts_with("model."), name.starts_with("consolidated"));
+    let best = names.iter().map(rank).min();
+    names.retain(|name| Some(rank(name)) == best);
     names.sort();
     names.dedup_by(|a, b| split_shard(a).is_some() && split_shard(a) == split_shard(b));
     let problem = match &names[..] {

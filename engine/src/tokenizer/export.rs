@@ -27,7 +27,13 @@ pub(crate) fn write(
         let path = folder.join(FILE_NAME);
         return Ok(Some(format!("{} is missing, so the file has no tokenizer", path.display())));
     };
-    let tokenizer = Tokenizer::open(&path)?;
+    let tokenizer = match Tokenizer::open(&path) {
+        // Several formats that are not implemented go by the older files' names.
+        Err(error) if !path.ends_with(FILE_NAME) => {
+            return Ok(Some(format!("the file has no tokenizer: {error}")));
+        }
+        opened => opened?,
+    };
     let Inner::Library(library) = &tokenizer.0 else {
         return Err(Error::file(&path, "found a GGUF file under this name; download it again"));
     };
@@ -202,20 +208,22 @@ fn write_ends(
     let (template, path) = (ChatTemplate::of_folder(folder)?, folder.join("config.json"));
     let declared = Fields::read_optional(&path)?.token_ids("bos_token_id").in_file(&path)?;
     let named = |name| tokenizer.id_of(template.special_token(name)?);
-    for (key, id) in [
-        ("bos", first.or(named("bos_token")).or(declared.first().copied())),
-        ("eos", last.or(named("eos_token"))),
-        ("unknown", named("unk_token")),
-        ("padding", named("pad_token")),
+    let mut stored = Vec::new();
+    for (key, variable, id) in [
+        ("bos", "bos_token", first.or(named("bos_token")).or(declared.first().copied())),
+        ("eos", "eos_token", last.or(named("eos_token"))),
+        ("unknown", "unk_token", named("unk_token")),
+        ("padding", "pad_token", named("pad_token")),
     ] {
         if let Some(id) = id.filter(|&id| (id as usize) < vocab_size) {
             metadata.set(&format!("tokenizer.ggml.{key}_token_id"), Value::u32(id as usize));
+            stored.extend((named(variable) == Some(id)).then_some(variable));
         }
     }
     metadata.set("tokenizer.ggml.add_bos_token", Value::bool(first.is_some()));
     metadata.set("tokenizer.ggml.add_eos_token", Value::bool(last.is_some()));
     if !template.is_built_in() {
-        metadata.set("tokenizer.chat_template", Value::string(template.source()));
+        metadata.set("tokenizer.chat_template", Value::string(&template.standing_alone(&stored)));
     }
     Ok(extra <= 1 && framed[first.iter().len()..].starts_with(&plain))
 }

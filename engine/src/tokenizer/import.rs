@@ -114,7 +114,7 @@ pub(super) fn byte_level_of<'a>(
     Ok(tokenizer)
 }
 
-fn splitter(metadata: &Metadata, tokens: &[&str]) -> Result<Splitter, String> {
+pub(super) fn splitter(metadata: &Metadata, tokens: &[&str]) -> Result<Splitter, String> {
     let name = match metadata.text("tokenizer.ggml.pre")? {
         None | Some("" | "default") => splitters::recognised(architecture(metadata)?, tokens)
             .ok_or(

@@ -11,6 +11,7 @@ pub(crate) mod settings;
 pub(crate) mod special_ids;
 mod splitters;
 mod stream;
+mod support;
 mod vocabulary;
 mod windows;
 
@@ -21,6 +22,7 @@ use crate::error::{Error, InFile, Result};
 use crate::files::gguf::value::Metadata;
 use crate::files::{gguf, json};
 pub use stream::TextStream;
+pub use support::TokenizerSupport;
 pub use vocabulary::vocabulary_difference;
 pub use windows::Encoder;
 

@@ -240,7 +240,10 @@ fn an_adapter_is_named_beside_the_weights_or_alone() {
     for folder in [scratch_copy("llama3"), tempfile::tempdir().unwrap()] {
         let weights = folder.path().join("adapter_model.safetensors");
         fs::write(&weights, "").unwrap();
-        assert!(refusal(&weights).contains("found a LoRA adapter"));
+        match folder.path().join("config.json").exists() {
+            true => drop(Model::open(&folder).unwrap()),
+            false => assert!(refusal(&weights).contains("found a LoRA adapter")),
+        }
         fs::write(folder.path().join("adapter_config.json"), &settings).unwrap();
         for message in [refusal(&folder), Config::of_folder(folder.path()).unwrap_err().to_string()]
         {

@@ -160,7 +160,8 @@ impl Subject {
             "measuring the KL divergence of {} with its cache in {kv_type}, once",
             self.located.title()
         ));
-        let (tokens, first) = eval::tokenize(&tokenizer, eval::SAMPLE_TEXT, usize::MAX)?;
+        let tokens = eval::read_tokens(&tokenizer, eval::SAMPLE_TEXT.as_bytes(), usize::MAX)?;
+        let first = tokenizer.first_token();
         let context = KL_CONTEXT
             .min(tokens.len())
             .min(base.model.config().context_length.max(eval::SHORTEST_CONTEXT));

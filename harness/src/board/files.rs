@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::models::{self, Located};
+use crate::models::{self, Located, selection};
 use crate::storage::hash_file;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,14 +47,10 @@ impl Parcel {
         let (model, main) = (&located.model, located.path_on_disk()?);
         let here = if main.is_dir() { &main } else { main.parent().unwrap_or(&main) };
         let there = PathBuf::from(format!("models/{}", models::source_id(model)));
-        let settings = ["config.json", "generation_config.json", "model.safetensors.index.json"];
-        let settings =
-            model.folder().into_iter().flat_map(|folder| settings.map(|name| folder.join(name)));
-        let sources: Vec<_> = model
-            .files()
-            .map(Path::to_owned)
-            .chain(settings.filter(|path| path.exists()))
-            .collect();
+        let mut sources: Vec<_> = model.files().map(Path::to_owned).collect();
+        if let Some(folder) = model.folder() {
+            sources.extend(small_files(folder)?);
+        }
         if sources.len() == 1 {
             // By one name, whatever it is called here, so that it is copied once.
             let entry = there.join("model.gguf");
@@ -71,6 +67,19 @@ impl Parcel {
             sources.iter().map(|source| item(source, place(source)?)).collect::<Result<_>>()?;
         Ok(Self { items, entry: place(&main)?, working_bytes: panel_bytes(located) })
     }
+}
+
+/// A checkpoint's settings, tokenizer and index.
+fn small_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let settings = selection::settings_in(folder).into_iter().map(str::to_owned);
+    let mut names: Vec<_> = settings.collect();
+    let declared = selection::named_in_config(&names, &|name| Ok(folder.join(name)))?;
+    names.push(
+        declared
+            .filter(|name| name.ends_with(".json"))
+            .unwrap_or("model.safetensors.index.json".into()),
+    );
+    Ok(names.iter().map(|name| folder.join(name)).filter(|path| path.exists()).collect())
 }
 
 /// The engine keeps quantized weights a second time, in its kernels' layout.

@@ -10,7 +10,7 @@ use crate::board::machine::Machine;
 use crate::board::verification::Verification;
 use crate::board::{Board, LOCAL, Link};
 use crate::console::{self, shell_word};
-use crate::models::{self, Located, ModelSpec};
+use crate::models::{self, Located, ModelSpec, selection};
 use crate::reference::{Input, Request};
 use crate::trace::Trace;
 use crate::trace::foreign::Known;
@@ -182,8 +182,8 @@ impl Arguments {
         let tokenizer = chosen
             .map(models::tokenizer_file)
             .transpose()?
-            .or(original.filter(|file| file.exists()))
-            .filter(|file| file.extension().is_none_or(|it| it != "gguf"));
+            .or(original)
+            .filter(|file| file.exists() && is_read_by_pytorch(file));
         let input = match tokenizer.filter(|_| is_text) {
             Some(file) => Input::Text(text.to_owned(), file),
             None => Input::Tokens(tokens),
@@ -212,6 +212,12 @@ impl Arguments {
         let from_its_text = || self.encode(model, trace.metadata.get("prompt")?).ok();
         Ok(self.given_tokens(model)?.or_else(from_its_text))
     }
+}
+
+/// Its side has only the tokenizers library. For the other forms it is given ids.
+fn is_read_by_pytorch(tokenizer: &Path) -> bool {
+    let is_older = selection::VOCABULARIES[1..].iter().any(|name| tokenizer.ends_with(name));
+    !is_older && tokenizer.extension().is_none_or(|it| it != "gguf")
 }
 
 fn dump_command(model: &Located, base: Option<&Located>, trace: &Trace) -> String {

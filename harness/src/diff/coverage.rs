@@ -53,12 +53,12 @@ fn lacked_by(trace: &Trace, other: &Trace) -> Vec<Missing> {
 fn stops_short(traces: [&Trace; 2], pairs: &[Pair<'_>]) -> Option<String> {
     let last = pairs.iter().rev().find(|pair| !pair.is_blank)?;
     let Ok(last_hook) = last.name.parse::<Hook>() else {
-        // Without a hook's name, only a later tensor shows that the pass goes on.
-        let later = traces.iter().find_map(|trace| super::first_after(trace, last.place))?;
-        return Some(format!(
-            "the last tensor that could be compared is {}, so a fault after it, as at {later}, cannot show",
-            last.name
-        ));
+        let gap = match traces.iter().find_map(|trace| super::first_after(trace, last.place)) {
+            Some(later) => format!("so a fault after it, as at {later}, cannot show"),
+            None if last.place == Place::Last => return None,
+            None => "which is not named like the logits, so a fault after it cannot show".into(),
+        };
+        return Some(format!("the last tensor that could be compared is {}, {gap}", last.name));
     };
     if last.place == Place::Last {
         return None;

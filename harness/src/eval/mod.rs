@@ -50,19 +50,6 @@ struct Prediction {
     same_favourite: bool,
 }
 
-/// The tokens of a short text, and the beginning token if the tokenizer adds one.
-pub fn tokenize(
-    tokenizer: &Tokenizer,
-    text: &str,
-    limit: usize,
-) -> Result<(Vec<u32>, Option<u32>)> {
-    let first = tokenizer.first_token();
-    let mut tokens = Vec::from_iter(first);
-    tokens.extend(tokenizer.encode_plain(&text.replace("\r\n", "\n"))?);
-    tokens.truncate(limit);
-    Ok((tokens, first))
-}
-
 /// Refuses a model and a base whose tokens differ. Either may have rows of padding that the other
 /// lacks, if their tokenizers show that this is all.
 pub fn check_vocabularies(sizes: [usize; 2], tokenizers: [Option<&Tokenizer>; 2]) -> Result<()> {

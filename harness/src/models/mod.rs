@@ -10,8 +10,9 @@ pub mod selection;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use tokscope_engine::internal::Checksum;
+use tokscope_engine::internal::{Bytes, Checksum};
 use tokscope_engine::{Model, Quant};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::outputs::inputs;
 use crate::{console, storage};
@@ -146,7 +147,8 @@ impl ModelSpec {
     }
 }
 
-/// The `tokenizer.json` that a file, a folder or a hub id stands for.
+/// The `tokenizer.json` that a file, a folder or a hub id stands for. If that is missing, the engine
+/// reads an older form beside it.
 pub fn tokenizer_file(name: &str) -> Result<PathBuf> {
     let path = Path::new(name);
     if path.exists() {
@@ -181,17 +183,23 @@ pub fn write_gguf(model: &Model, quant: Quant, path: &Path) -> Result<()> {
 
 /// A hash of all that a file made from `model` depends on: its weights, settings and tokenizer.
 pub fn source_id(model: &Model) -> String {
-    let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+    let mut hasher = Xxh3::new();
     hasher.update(model.content_id(Some(&tokscope_engine::default_cache_dir())).as_bytes());
-    for path in model
-        .folder()
-        .into_iter()
-        .flat_map(|folder| selection::SETTINGS.map(|name| folder.join(name)))
-    {
-        hasher.update(&std::fs::read(path).unwrap_or_default());
+    if let Some(folder) = model.folder() {
+        hash_settings(folder, &mut hasher);
     }
     hasher.update(env!("CARGO_PKG_VERSION").as_bytes());
     format!("{:032x}", hasher.digest128())
+}
+
+/// A file that is too long or cannot be read is left out, and the engine refuses it if it is needed.
+pub fn hash_settings(folder: &Path, hasher: &mut Xxh3) {
+    for name in selection::settings_in(folder) {
+        let bytes = Bytes::map(&folder.join(name)).ok();
+        if let Some(bytes) = bytes.filter(|it| it.len() <= selection::LONGEST_SETTINGS) {
+            hasher.update(&bytes);
+        }
+    }
 }
 
 fn derived_file(model: &Model, quant: Quant) -> Result<Checksum> {

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokscope_engine::Config;
-use tokscope_engine::internal::{Bytes, Partial, describe_unexpected};
+use tokscope_engine::internal::{AtomicFile, Bytes, Checksum, Partial, describe_unexpected};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{derived, selection};
@@ -19,26 +19,33 @@ pub fn readable(path: &Path) -> Result<PathBuf> {
     let source = selection::folder_of(first);
     pickles.iter().try_for_each(|file| check_container(file))?;
     Config::of_folder(source)?;
-    let settings = selection::SETTINGS.iter().filter(|name| source.join(name).exists());
+    let settings = selection::settings_in(source);
+    for file in settings.iter().map(|name| source.join(name)) {
+        ensure!(
+            file.metadata()?.len() <= selection::LONGEST_SETTINGS as u64,
+            "{}: expected at most {}; is it the right file?",
+            file.display(),
+            console::size(selection::LONGEST_SETTINGS)
+        );
+    }
     let mut hasher = Xxh3::new();
-    for file in pickles.iter().cloned().chain(settings.clone().map(|name| source.join(name))) {
+    for file in pickles.iter().cloned().chain(settings.iter().map(|name| source.join(name))) {
         hasher.update(storage::hash_file(&file)?.as_bytes());
     }
     let name = format!("models/{:032x}-converted", hasher.digest128());
-    let folder = storage::cached_path(&name)?;
-    let checksum = |file: &str| storage::cached_file(&format!("{name}/{file}"));
+    let checksum = |cache: &Path, file: &str| Checksum::of(cache, &format!("{name}/{file}"));
     let shard = |number| format!("model-{number:05}-of-{:05}.safetensors", pickles.len());
     let mut files: Vec<_> = (1..=pickles.len()).map(shard).collect();
-    files.extend(settings.clone().chain(&[INDEX]).map(|name| name.to_string()));
-    if files.iter().all(|file| checksum(file).is_ok_and(|it| it.verified().is_some())) {
+    files.extend(settings.iter().chain(&[INDEX]).map(|name| name.to_string()));
+    let is_whole = |cache: &Path| files.iter().all(|it| checksum(cache, it).verified().is_some());
+    let cache = storage::cache_holding(is_whole)?;
+    let folder = cache.join(&name);
+    if is_whole(&cache) {
         return Ok(folder);
     }
     console::note(format_args!("converting {} to safetensors, once", path.display()));
     let parent = selection::folder_of(&folder);
     let partial = Partial::folder_in(parent).with_context(|| parent.display().to_string())?;
-    for name in settings {
-        std::fs::copy(source.join(name), partial.path().join(name))?;
-    }
     let arguments = [partial.path()].into_iter().chain(pickles.iter().map(PathBuf::as_path));
     reference::run_script(
         "unpickle.py",
@@ -47,8 +54,11 @@ pub fn readable(path: &Path) -> Result<PathBuf> {
     // One by one, since another process may be using the folder. It counts once all are recorded.
     std::fs::create_dir_all(&folder)?;
     for file in &files {
-        std::fs::rename(partial.path().join(file), folder.join(file))?;
-        checksum(file)?.record()?;
+        match settings.contains(&file.as_str()) {
+            true => AtomicFile::write(&folder.join(file), &*Bytes::map(&source.join(file))?)?,
+            false => std::fs::rename(partial.path().join(file), folder.join(file))?,
+        }
+        checksum(&cache, file).record()?;
     }
     derived::note_source(&folder, &path.display().to_string());
     Ok(folder)

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use same_file::is_same_file;
 use tokscope_engine::internal::{AtomicFile, Bytes};
 
-use crate::models::selection::SETTINGS;
+use crate::models::selection::{SETTINGS, settings_in};
 use crate::storage;
 
 /// A file that appears under one of these names changes which weights a folder stands for.
@@ -94,7 +94,7 @@ pub fn note_model_folder(folder: &Path) -> Result<()> {
 
 /// A GGUF file needs no settings, but those beside it are likely its original's.
 pub fn note_settings_in(folder: &Path) -> Result<()> {
-    SETTINGS.iter().try_for_each(|name| note(&folder.join(name)))
+    settings_in(folder).iter().try_for_each(|name| note(&folder.join(name)))
 }
 
 fn is_gguf_or_trace(path: &Path) -> bool {

@@ -9,7 +9,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tokscope_engine::internal::Partial;
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::models::{self, Located};
 use crate::trace::Trace;
@@ -131,7 +131,12 @@ impl Request<'_> {
 /// `program` stands for the scripts and the packages that they run on.
 fn key(models: &[String], input: &Input, last_positions: &[u32], program: &str) -> Result<String> {
     let input = match input {
-        Input::Text(text, tokenizer) => json!([text, storage::hash_file(tokenizer)?]),
+        Input::Text(text, tokenizer) => {
+            // The files beside it may add tokens.
+            let mut beside = Xxh3::new();
+            models::hash_settings(models::selection::folder_of(tokenizer), &mut beside);
+            json!([text, storage::hash_file(tokenizer)?, beside.digest()])
+        }
         Input::Tokens(tokens) => json!(tokens),
     };
     let all = json!([models, input, last_positions, program]).to_string();

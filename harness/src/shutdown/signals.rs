@@ -72,8 +72,10 @@ extern "C" fn handle(signal: c_int, details: *mut libc::siginfo_t, _: *mut c_voi
         libc::write(WAKER.load(SeqCst), [signal as u8].as_ptr().cast(), 1);
         // Returning would repeat the faulty read. A SIGBUS from `kill` has no positive code, and
         // may have come to the thread that has to act on it.
-        while signal == SIGBUS && (*details).si_code > 0 {
-            libc::pause();
+        if signal == SIGBUS && (*details).si_code > 0 {
+            loop {
+                libc::pause();
+            }
         }
     }
 }

@@ -200,7 +200,7 @@ impl<'a> Verifier<'a> {
         report: &mut Report,
     ) -> Result<Vec<preflight::Blame>> {
         let model = self.model;
-        report.notes.extend(conversion::vocabulary::compare_sizes(model, base)?);
+        conversion::vocabulary::compare_sizes(model, base, report)?;
         let (tensors, in_weights) = conversion::weights::compare(model, base)?;
         conversion::text::compare(model, base, report);
         let base_can_run =

@@ -227,6 +227,17 @@ fn verify_runs_on_the_board_and_reports_here() {
     assert_eq!(sandbox.json(&arguments, 1)["failures"], json!(["logits"]));
     assert!(sandbox.read("out/index.html").contains("logits"));
 
+    for (folder, template) in [("m", "{{ 1 }}"), ("base", "{{ 2 }}")] {
+        sandbox.copy_fixture("llama-biased", folder);
+        let tokenizer = std::fs::read(fixture("builtin/tokenizer.json")).unwrap();
+        sandbox.write(&format!("{folder}/tokenizer.json"), tokenizer);
+        sandbox.write(&format!("{folder}/chat_template.jinja"), template);
+    }
+    let trace = fixture("traces/llama-biased.safetensors");
+    let converted =
+        ["verify", "--board", "board", "-m", "m", "--base", "base", "--reference", &trace];
+    assert_eq!(sandbox.json(&converted, 1)["failures"], json!(["chat_template"]));
+
     // A board that says it is ARM gets the ARM binary, which `chmod` wraps in an emulator.
     sandbox.write_script("remote-bin/uname", "[ $1 = -m ] && echo aarch64 || echo Linux");
     let wrap = r#"cp "$2" arm && /bin/chmod +x arm && echo 'exec qemu-aarch64 -cpu cortex-a76 ./arm "$@"' > "$2""#;

@@ -72,3 +72,16 @@ fn removing_everything_spares_the_users_files() {
     let count = |folder| sandbox.path(folder).read_dir().unwrap().count();
     assert_eq!([count("cache/models"), count("cache/checksums")], [3, 0]);
 }
+
+#[test]
+fn a_huge_template_is_refused_without_being_hashed() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_fixture("llama-biased", "m");
+    // It is sparse, and reading it would take a minute.
+    fs::File::create(sandbox.path("m/chat_template.jinja")).unwrap().set_len(1 << 36).unwrap();
+    sandbox.write(
+        "m/tokenizer.json",
+        r#"{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}"#,
+    );
+    sandbox.run_line("inspect -m m:Q8_0").refused_for("chat_template.jinja");
+}

@@ -71,7 +71,8 @@ fn a_conversion_that_breaks_text_or_chat_fails() {
         set_end_tokens(it, "m", &[101]);
     };
     type Change<'a> = &'a dyn Fn(&Sandbox);
-    let cases: [(Change, _, _); 7] = [
+    let cases: [(Change, _, _); 8] = [
+        (&|it| it.write("m/tokenizer.json", "{}"), "tokenizer", "tokenizer.json"),
         (&|it| unmark(it, 100), "tokenizer", "a chat gets other tokens"),
         (
             &|it| edit_json(it, "m/tokenizer.json", swap_letters),
@@ -141,7 +142,8 @@ fn an_embedding_may_lose_or_gain_padding_rows_but_no_token() {
     };
     for (model, base) in [("short", "long"), ("long", "short")] {
         let out = verify(model, base).with_status(0).out;
-        assert!(out.contains("taken for padding") && out.contains("logits 0 for"), "{out}");
+        assert!(out.contains("taken for padding") && out.contains("PASS in part"), "{out}");
+        assert!(out.contains("logits 0 for"), "{out}");
     }
     add_tokenizer(&sandbox, "long");
     verify("short", "long").refused_for("only one has token 120");

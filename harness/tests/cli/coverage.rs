@@ -59,6 +59,18 @@ fn a_dump_that_stops_early_names_the_layers_after_it() {
 }
 
 #[test]
+fn two_dumps_that_stop_early_under_their_own_names_are_partial() {
+    let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
+    let values = trace.hooks["layers.0.resid_post"].clone();
+    trace.hooks = [("blk.0.out".into(), values.clone())].into();
+    trace.save(&sandbox, "t");
+    assert_unchecked(&sandbox.json(&["diff", "t", "t"], 0), &["blk.0.out"]);
+    trace.hooks.insert("lm_head".into(), values);
+    trace.save(&sandbox, "t");
+    assert_unchecked(&sandbox.json(&["diff", "t", "t"], 0), &[]);
+}
+
+#[test]
 fn misnamed_arrays_are_listed_with_the_nearest_name() {
     let misname_all = |trace: &mut Edited| {
         let rename = |(name, values): (String, Vec<f32>)| match name.as_str() {

@@ -218,3 +218,21 @@ fn a_variant_is_fetched_without_the_consolidated_copy() {
     hub.run(INSPECT).with_status(0);
     assert_eq!(hub.downloads(), ["config.json", "model.fp16.safetensors"]);
 }
+
+#[test]
+fn an_older_form_of_tokenizer_is_fetched_only_where_there_is_no_other() {
+    let older = std::fs::read(fixture("tokenizers/sentencepiece.model")).unwrap();
+    for (settings, is_needed) in [(&SETTINGS[..1], false), (&[], true)] {
+        let hub = hub_with(settings);
+        hub.put("tokenizer.model", older.clone());
+        hub.put("additional_chat_templates/default.jinja", "{{ 1 }}");
+        hub.run(INSPECT).with_status(0);
+        let downloads = hub.downloads();
+        assert_eq!(downloads.contains(&"tokenizer.model".into()), is_needed);
+        assert!(downloads.contains(&"additional_chat_templates/default.jinja".into()));
+        needs_nothing(&hub);
+    }
+    let hub = MockHub::empty();
+    hub.put("tokenizer.model", older);
+    hub.run("tokenize --tokenizer owner/tiny -p a").with_status(0);
+}

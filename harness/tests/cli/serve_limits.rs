@@ -113,9 +113,13 @@ fn stalled_connections_make_way_but_a_running_request_does_not() {
     let mut running = server.open(&endless);
     server.wait_for("sequences_running", 1.0);
     let starts = ["", "POST /v1/completions HTTP/1.1\r\nHo", &head(100)];
-    let mut streams: Vec<_> =
-        starts.iter().cycle().take(530).map(|start| stalled(&server, start.as_bytes())).collect();
-    assert_eq!(server.send("GET /health", &[], "").status(), 200);
+    let mut streams = Vec::new();
+    for count in [3, 527] {
+        let more = starts.iter().cycle().take(count);
+        streams.extend(more.map(|start| stalled(&server, start.as_bytes())));
+        // By its answer, the server has read the earlier ones, which settles their order.
+        assert_eq!(server.send("GET /health", &[], "").status(), 200);
+    }
     for stream in &mut streams[..3] {
         assert_eq!(stream.read(&mut [0]).unwrap(), 0);
     }

@@ -151,8 +151,8 @@ fn only_stale_partial_files_are_swept() {
     sandbox.write(&format!("out/{own}"), "");
     sandbox.write("out/.partial-inUse1", "GGUF");
     let _held = File::open(sandbox.path("out/.partial-inUse1")).unwrap();
-    let mine = [".partial-backup", ".partial-99999999-notes", ".partial-tokscope-notes"];
-    mine.iter().for_each(|name| sandbox.write(&format!("out/{name}"), "the user's"));
+    let mine = [".partial-backup", ".partial-99999999-run.gguf", ".partial-tokscope-notes"];
+    mine.iter().for_each(|name| sandbox.write(&format!("out/{name}"), "GGUF"));
 
     let mut kept = [&mine[..], &[&own, ".partial-inUse1", &live]].concat();
     kept.sort();

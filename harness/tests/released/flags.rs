@@ -66,7 +66,7 @@ fn aliases_lists_repeats_and_values_with_a_dash_are_understood() {
         "tokenize -tok a -p -a --system -b --template-var a=1 --template-var b=2",
         "trace -tok a --tokens 1,2 --tokens 3 --last-positions 8,9 --hooks a --hooks b",
         "trace -p -a",
-        "verify -tok a --tokens 1,2 --board-binary a --board-binary b",
+        "verify -tok a --tokens 1,2 --board-binary a",
         "verify -p -a",
         "eval -tok a",
         "bench -m a,b -m c -q Q4_0,Q8_0 -t 1,2 -p 0,1 -n 0,1 -d 0,1 -c 1,2 --kv-type f16,tq4",

@@ -32,7 +32,7 @@ fn every_command_keeps_its_json_fields() {
         ("verify -m @llama-biased --reference @traces/llama-biased.safetensors", 0),
         ("verify -m wrong --reference @traces/llama-biased.safetensors", 1),
         ("verify -m q8.gguf --base @llama-biased --reference q8", 0),
-        ("eval -c 32 --chunks 2", 0),
+        ("eval --kv-type q8_0 -c 32 --chunks 2", 0),
         ("eval -m built-in:Q8_0 -c 32 --chunks 2", 0),
         ("pull -m owner/name", 0),
         ("models", 0),

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 use tokscope_engine::{Config, Quant};
 
-use super::selection::{self, Choice, SETTINGS, TOKENIZER, adapter};
+use super::selection::{self, Choice, TOKENIZER, VOCABULARIES, adapter};
 use crate::console;
 #[cfg(feature = "hub")]
 use remote::Remote;
@@ -143,11 +143,16 @@ impl Repository {
     /// The folder that holds the tokenizer and its settings.
     pub fn tokenizer(&self) -> Result<PathBuf> {
         let fetch = |remote: Remote| {
-            let folder = fetch_settings(&remote, TOKENIZER)?;
+            let names = remote.names();
+            let listed = VOCABULARIES.into_iter().find(|name| names.iter().any(|it| it == name));
+            let folder = fetch_settings(&remote, listed.unwrap_or(TOKENIZER))?;
             remote.finish().map(|()| folder)
         };
         let fetch = || self.connect().and_then(fetch);
-        let Some(snapshot) = self.snapshot().filter(|it| it.folder.join(TOKENIZER).exists()) else {
+        let has_vocabulary = |snapshot: &Snapshot| {
+            VOCABULARIES.iter().any(|name| snapshot.folder.join(name).exists())
+        };
+        let Some(snapshot) = self.snapshot().filter(has_vocabulary) else {
             return fetch().with_context(|| self.to_string());
         };
         let mut missing = snapshot.missing();
@@ -220,7 +225,7 @@ fn check_makeable(quant: Option<&str>) -> Result<()> {
 /// Returns their folder.
 fn fetch_settings(remote: &Remote, needed: &str) -> Result<PathBuf> {
     let (path, names) = (remote.fetch(needed)?, remote.names());
-    for name in SETTINGS.into_iter().filter(|name| names.iter().any(|listed| listed == name)) {
+    for name in selection::settings_among(|name| names.iter().any(|listed| listed == name)) {
         remote.fetch(name)?;
     }
     Ok(path.parent().context("the cache has no folder")?.to_owned())

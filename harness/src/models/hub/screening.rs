@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde_json::Value;
-use tokscope_engine::internal::{Bytes, check_gguf_header};
+use tokscope_engine::internal::{Bytes, check_gguf_header, check_tensor_name};
 
 use crate::console;
 
@@ -31,6 +31,7 @@ fn screen_safetensors(start: &[u8]) -> Result<bool> {
         .and_then(|(len, rest)| rest.get(..usize::try_from(u64::from_le_bytes(*len)).ok()?));
     let Some(header) = header else { return Ok(false) };
     let tensors: BTreeMap<String, Value> = serde_json::from_slice(header).unwrap_or_default();
+    tensors.keys().try_for_each(|name| check_tensor_name(name)).map_err(anyhow::Error::msg)?;
     // Only the layers' matrices are sure to be used.
     let is_matrix = |name: &str| name.starts_with("model.layers.") && name.ends_with("proj.weight");
     for (name, tensor) in tensors.iter().filter(|(name, _)| is_matrix(name)) {

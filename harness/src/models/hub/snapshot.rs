@@ -113,10 +113,12 @@ impl Snapshot {
     /// The settings files that are not here though the repository has them or, without a listing,
     /// though it may have them and the rest leave something unsaid.
     pub fn missing(&self) -> Vec<&'static str> {
-        let lacking = SETTINGS.into_iter().filter(|name| !self.folder.join(name).exists());
+        let is_lacking = |name: &&str| !self.folder.join(name).exists();
         if let Some(listing) = &self.listing {
-            return lacking.filter(|name| listing.iter().any(|listed| listed == name)).collect();
+            let needed = selection::settings_among(|name| listing.iter().any(|it| it == name));
+            return needed.into_iter().filter(is_lacking).collect();
         }
+        let lacking = SETTINGS.into_iter().filter(is_lacking);
         let config = read_json(&self.folder.join("tokenizer_config.json")).unwrap_or_default();
         let unknown = lacking.filter(|name| !self.absent.join(name).exists());
         unknown.filter(|name| self.would_matter(name, &config)).collect()

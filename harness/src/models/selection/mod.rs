@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-pub use checkpoint::Format;
+pub use checkpoint::{Format, named_in_config};
 use gguf_names::{Role, is_last_label, parts, role, split};
 pub use gguf_names::{is_labelled, unsupported_label};
 
@@ -27,6 +27,26 @@ pub const SETTINGS: [&str; 8] = [
     TOKENIZER,
     "added_tokens.json",
 ];
+
+/// Each may hold the vocabulary, in the order in which the engine prefers them.
+pub const VOCABULARIES: [&str; 3] = [TOKENIZER, "tokenizer.model", "vocab.json"];
+/// The largest is a `tokenizer.json`. The engine refuses a longer one, or sooner.
+pub const LONGEST_SETTINGS: usize = 128 << 20;
+
+/// The small files that the engine reads, of those that a folder or a repository `has`.
+pub fn settings_among(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
+    let mut names = SETTINGS.to_vec();
+    names.push("additional_chat_templates/default.jinja");
+    if !has(TOKENIZER) {
+        names.extend(VOCABULARIES.into_iter().chain(["merges.txt"]));
+    }
+    names.retain(|name| has(name));
+    names
+}
+
+pub fn settings_in(folder: &Path) -> Vec<&'static str> {
+    settings_among(|name| folder.join(name).is_file())
+}
 
 /// Gives the path of a small file by its name, and fetches it if need be.
 pub type Find<'a> = &'a dyn Fn(&str) -> Result<PathBuf>;

@@ -3,7 +3,7 @@
 //! No activation shows these, yet a file that has them wrong chats badly or never stops. A
 //! difference that an ordinary text or chat would meet is a failure, and any other is a note.
 
-use tokscope_engine::internal::vocabulary_difference;
+use tokscope_engine::internal::{TokenizerSupport, vocabulary_difference};
 use tokscope_engine::{ChatTemplate, GenerateOptions, Message, Model, Tokenizer};
 
 use crate::verdict::{Failure, Report};
@@ -24,9 +24,14 @@ struct Text<'a> {
 }
 
 pub fn compare(model: &Model, base: &Model, report: &mut Report) {
+    let support = [model, base].map(TokenizerSupport::of);
     let (ours, theirs) = match [model, base].map(Text::of) {
         [Ok(ours), Ok(theirs)] => (ours, theirs),
-        [Err(_), Err(_)] => return,
+        _ if support == [TokenizerSupport::Absent; 2] => return,
+        [Err(error), Ok(_)] if support[0] == TokenizerSupport::Implemented => {
+            let cause = format!("the conversion is wrong: {error}");
+            return report.blame(Failure::evident("tokenizer", 1.0, 0.0, cause));
+        }
         [Err(error), _] | [_, Err(error)] => {
             return report.leave_unchecked([format!(
                 "the tokenizer and the chat template were not compared with the base's: {error}"

@@ -4,20 +4,29 @@ use anyhow::{Result, bail};
 use tokscope_engine::Model;
 use tokscope_engine::internal::vocabulary_difference;
 
-/// A note if the sizes differ by padding, and an error if they differ by ordinary tokens.
-pub fn compare_sizes(model: &Model, base: &Model) -> Result<Option<String>> {
+use crate::verdict::Report;
+
+/// Notes sizes that differ by padding, and refuses those that differ by ordinary tokens.
+pub fn compare_sizes(model: &Model, base: &Model, report: &mut Report) -> Result<()> {
     let rows = [model, base].map(|it| it.config().vocab_size);
     let [ours, theirs] = rows;
     if ours == theirs {
-        return Ok(None);
+        return Ok(());
     }
     let sizes = format!("the model's embedding has {ours} rows and the base's has {theirs}");
-    // Either side's tokenizer can stand for both. A difference between them is blamed elsewhere.
-    let tokenizer = base.tokenizer().or_else(|_| model.tokenizer()).ok();
-    if let Some(difference) = tokenizer.and_then(|it| vocabulary_difference([&it, &it], rows)) {
+    let larger = if ours > theirs { model } else { base };
+    let Ok(tokenizer) = larger.tokenizer() else {
+        report.leave_unchecked([format!(
+            "{sizes}; the difference is taken for padding, though no tokenizer shows that it is"
+        )]);
+        return Ok(());
+    };
+    // A difference among the tokens that both have is blamed elsewhere.
+    if let Some(difference) = vocabulary_difference([&tokenizer; 2], rows) {
         bail!(
             "{sizes}, and {difference}, which is no padding; name the model that this file was made from"
         );
     }
-    Ok(Some(format!("{sizes}; the difference is taken for padding")))
+    report.notes.push(format!("{sizes}; the difference is padding"));
+    Ok(())
 }
