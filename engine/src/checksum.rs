@@ -71,9 +71,7 @@ impl Checksum {
     /// Records the file, which has just been written.
     pub fn record(&self) -> Result<()> {
         let file = open_file(&self.path).in_file(&self.path)?;
-        // Any later write now shows in the time, so the stamp can be relied on at once. If this
-        // fails, the file is hashed until it has settled.
-        let _ = file.set_modified(SystemTime::now() - 2 * SETTLING_TIME);
+        settle(&file);
         let stamp = self.settled_stamp(&file);
         self.remember(self.hash(&file).in_file(&self.path)?, stamp)
     }
@@ -111,10 +109,21 @@ impl Checksum {
 
     fn settled_stamp(&self, file: &File) -> Option<[u8; 16]> {
         let found = file.metadata().ok().filter(|found| found.len() > SMALL_FILE as u64)?;
-        let is_settled = found.modified().ok()?.elapsed().ok()? > SETTLING_TIME;
-        let stamp = stamp(&found, &self.seed.to_le_bytes()).filter(|_| is_settled)?;
+        let stamp = stamp(&found, &self.seed.to_le_bytes()).filter(|_| is_settled(&found))?;
         Some(stamp.to_le_bytes())
     }
+}
+
+/// Sets a new file's time back. Any later write then shows in the time, so its stamp can be relied
+/// on at once. If this fails, the file is hashed until it has settled.
+pub(crate) fn settle(file: &File) {
+    if !file.metadata().is_ok_and(|found| is_settled(&found)) {
+        let _ = file.set_modified(SystemTime::now() - 2 * SETTLING_TIME);
+    }
+}
+
+fn is_settled(file: &Metadata) -> bool {
+    file.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > SETTLING_TIME))
 }
 
 fn open_file(path: &Path) -> io::Result<File> {

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::atomic_file::{AtomicFile, write_buffered};
 use crate::bytes::Bytes;
-use crate::checksum::Checksum;
+use crate::checksum::{self, Checksum};
 use crate::error::{InFile, Result};
 use crate::files::Model;
 use crate::kernels::panel::LAYOUT_VERSION;
@@ -95,6 +95,8 @@ impl Layout<'_> {
         }
         let out = AtomicFile::create(path)?;
         write_buffered(out.file(), |out| self.write(out)).in_file(path)?;
+        // Done after mapping, this would look like another program's write.
+        checksum::settle(out.file());
         let panels = Bytes::map_opened(path, out.file())?;
         out.commit()?;
         checksum.record()?;

@@ -1,6 +1,10 @@
 use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::SystemTime;
 
 use serde_json::json;
+use tokscope_engine::internal::Mapping;
 use tokscope_engine::{DType, Engine, EngineOptions, Hook, Model, Point, Quant};
 
 use crate::{all_logits, converted, edit_json, exact_logits, fixture, open, scratch_copy};
@@ -164,7 +168,7 @@ fn older_and_windows_spellings_of_the_configuration_are_read() {
 }
 
 /// A model too large for its panels to stay on the heap: a fixture with a wide vocabulary.
-fn large_model(folder: &std::path::Path) -> std::path::PathBuf {
+fn large_model(folder: &Path) -> PathBuf {
     use safetensors::tensor::{Dtype, SafeTensors, TensorView};
     const VOCAB: usize = 48_000;
     let source = scratch_copy("llama-biased");
@@ -212,4 +216,22 @@ fn results_are_the_same_with_a_good_damaged_unwritable_or_absent_cache() {
     }
 
     assert!(run(Some(path.join("not-a-folder"))) == (expected.0, 1));
+}
+
+/// The command warns when a file that it has mapped gets another time.
+#[test]
+fn new_panels_keep_the_time_that_they_were_mapped_with() {
+    static MAPPED: Mutex<Vec<(PathBuf, SystemTime)>> = Mutex::new(Vec::new());
+    Mapping::observe(|path, file, _| {
+        MAPPED.lock().unwrap().push((path.into(), file.metadata().unwrap().modified().unwrap()));
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let (path, cache) = (large_model(folder.path()), folder.path().join("cache"));
+    let mut options = EngineOptions::default();
+    options.cache_dir = Some(cache.clone());
+    Engine::new(&Model::open(&path).unwrap(), &options).unwrap();
+
+    let stored = cache.join("panels").read_dir().unwrap().next().unwrap().unwrap();
+    let now = (stored.path(), stored.metadata().unwrap().modified().unwrap());
+    assert!(MAPPED.lock().unwrap().contains(&now));
 }
