@@ -1,10 +1,8 @@
 //! The `tojson` filter, spaced as Python's `json.dumps` spaces it. Jinja's own would escape HTML.
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, Value};
+use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
-
-use super::jinja::invalid;
 
 struct Style {
     indent: Option<usize>,
@@ -14,7 +12,8 @@ struct Style {
 }
 
 pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let mut json = serde_json::to_value(value).map_err(|cause| invalid(cause.to_string()))?;
+    let mut json = serde_json::to_value(value)
+        .map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         json.sort_all_objects();
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value as Json;
 use tokenizers::Tokenizer as Library;
 
-use super::import::architecture;
+use super::keys::architecture;
 use super::pieces::{SPACE, byte_of};
 use super::splitters::{self, Splitter};
 use super::{EMBEDDED_JSON, FILE_NAME, Inner, Tokenizer, token_type};

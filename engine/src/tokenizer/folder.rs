@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use tokenizers::Tokenizer;
 use tokenizers::models::bpe::Vocab;
 
-use super::import::{self, Framing};
+use super::import;
+use super::keys::Framing;
 use super::settings::Settings;
 use super::{FILE_NAME, outline, sentencepiece, splitters};
 use crate::bytes::Bytes;

@@ -4,15 +4,13 @@ use serde_json::json;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
 
+use super::keys::{Framing, architecture, damaged, kind_of};
 use super::pieces::Pieces;
-use super::special_ids::special_id;
 use super::splitters::{self, Splitter};
 use super::{EMBEDDED_JSON, Inner, outline, token_type};
 use crate::files::gguf::value::Metadata;
-use crate::files::stop_tokens;
 
 pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
     if let Some(text) = metadata.text(EMBEDDED_JSON)? {
@@ -25,48 +23,6 @@ pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
         Some(other) => Err(format!(
             "the tokenizer is of kind {other:.60?}, and only \"gpt2\" and \"llama\" are implemented"
         )),
-    }
-}
-
-pub(super) fn damaged(cause: impl std::fmt::Display) -> String {
-    format!("the tokenizer is damaged ({cause})")
-}
-
-/// The tokens that a tokenizer puts around every text.
-#[derive(Clone, Copy)]
-pub(super) struct Framing {
-    pub first: Option<u32>,
-    pub last: Option<u32>,
-}
-
-impl Framing {
-    pub fn read(metadata: &Metadata, adds_bos: bool) -> Result<Self, String> {
-        let added = |end: &str, default: bool| {
-            if !metadata.flag(&format!("tokenizer.ggml.add_{end}_token"))?.unwrap_or(default) {
-                return Ok(None);
-            }
-            let id = |metadata: &Metadata, _: &str| special_id(metadata, end);
-            metadata.need(&format!("tokenizer.ggml.{end}_token_id"), id).map(|id| Some(id as u32))
-        };
-        Ok(Self { first: added("bos", adds_bos)?, last: added("eos", false)? })
-    }
-
-    pub fn processor(self) -> Result<TemplateProcessing, String> {
-        let template = [self.first.map(|_| "bos"), Some("$A"), self.last.map(|_| "eos")];
-        let specials = [("bos", self.first), ("eos", self.last)].into_iter();
-        let specials: Vec<_> =
-            specials.filter_map(|(end, id)| Some(SpecialToken::from((end, id?)))).collect();
-        let mut builder = TemplateProcessing::builder();
-        builder.try_single(template.into_iter().flatten().collect::<Vec<_>>()).map_err(damaged)?;
-        builder.special_tokens(specials).build().map_err(damaged)
-    }
-}
-
-/// A token's type. As in llama.cpp, one that ends a turn is special even if the file says not.
-pub(super) fn kind_of(text: &str, declared: f64) -> i32 {
-    match declared as i32 {
-        token_type::NORMAL if stop_tokens::NAMES.contains(&text) => token_type::CONTROL,
-        declared => declared,
     }
 }
 
@@ -127,8 +83,4 @@ pub(super) fn splitter(metadata: &Metadata, tokens: &[&str]) -> Result<Splitter,
             "the pre-tokenizer {name:.60?} is not implemented, and a guess would give wrong tokens"
         )
     })
-}
-
-pub(super) fn architecture(metadata: &Metadata) -> Result<&str, String> {
-    Ok(metadata.text("general.architecture")?.unwrap_or_default())
 }

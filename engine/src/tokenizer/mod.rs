@@ -4,6 +4,7 @@
 pub(crate) mod export;
 mod folder;
 mod import;
+mod keys;
 mod outline;
 mod pieces;
 mod sentencepiece;

@@ -5,7 +5,7 @@ use std::collections::{BinaryHeap, HashMap};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
-use super::import::{Framing, architecture, damaged, kind_of};
+use super::keys::{Framing, architecture, damaged, kind_of};
 use super::token_type::{BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED};
 use crate::files::gguf::value::Metadata;
 

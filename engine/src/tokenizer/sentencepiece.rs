@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
-use super::import::damaged;
+use super::keys::damaged;
 use super::pieces::{MISTRAL_MARKER, SPACE};
 use super::settings::Settings;
 use super::token_type::{CONTROL, NORMAL, UNKNOWN, USER_DEFINED};
