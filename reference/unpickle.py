@@ -34,7 +34,7 @@ def read_pickle(path: Path) -> "dict[str, torch.Tensor]":
 def convert(shards: list[Path], folder: Path) -> None:
     from safetensors.torch import save_file
 
-    weight_map, config = {}, json.loads((folder / "config.json").read_text("utf-8-sig"))
+    weight_map, config = {}, json.loads((shards[0].parent / "config.json").read_text("utf-8-sig"))
     is_tied = config.get("tie_word_embeddings", config["model_type"].startswith("gemma"))
     for number, shard in enumerate(shards, 1):
         state, name = read_pickle(shard), f"model-{number:05}-of-{len(shards):05}.safetensors"
@@ -54,8 +54,8 @@ def convert(shards: list[Path], folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where to write, beside config.json")
-    parser.add_argument("shards", type=Path, nargs="+")
+    parser.add_argument("folder", type=Path, help="where to write")
+    parser.add_argument("shards", type=Path, nargs="+", help="beside their config.json")
     arguments = parser.parse_args()
     return exit_status(lambda: convert(arguments.shards, arguments.folder))
 

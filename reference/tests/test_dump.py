@@ -147,8 +147,9 @@ def test_pickled_weights_dump_and_convert_like_safetensors(run, tmp_path):
         for model in [folder, FIXTURES / "qwen2"]
     ]
     assert torch.equal(*logits)
-    unpickle.convert([pickled], folder)
-    converted = load_file(folder / "model-00001-of-00001.safetensors")
+    (tmp_path / "empty").mkdir()
+    unpickle.convert([pickled], tmp_path / "empty")
+    converted = load_file(tmp_path / "empty/model-00001-of-00001.safetensors")
     torch.testing.assert_close(converted, state, atol=0, rtol=0)
 
 
