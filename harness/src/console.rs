@@ -56,6 +56,11 @@ pub fn size(bytes: usize) -> String {
     indicatif::BinaryBytes(bytes as u64).to_string()
 }
 
+/// For a noun whose plural ends in "s".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Text from a file, with the characters made visible that could steer a terminal, break a line,
 /// reorder the text around them, or that XML forbids.
 pub fn printable(text: &str) -> String {

@@ -6,6 +6,7 @@ use tokscope_engine::Hook;
 
 use super::Pair;
 use super::order::Place;
+use crate::console::counted;
 use crate::trace::Trace;
 use crate::trace::unmatched::Missing;
 use crate::verdict::Report;
@@ -23,7 +24,7 @@ pub fn add_to(report: &mut Report, traces: [&Trace; 2], pairs: &[Pair<'_>], limi
     if one_sided > 0 {
         report
             .notes
-            .push(format!("{one_sided} hooks are in one trace only, and were not compared"));
+            .push(format!("not compared: {} in one trace only", counted(one_sided, "hook")));
     }
     report.leave_unchecked(stops_short(traces, pairs));
     report.leave_unchecked(too_few_tokens(traces));
@@ -91,7 +92,7 @@ pub fn blank_tensors(pairs: &[Pair<'_>]) -> Option<String> {
     let mut blank = pairs.iter().filter(|pair| pair.is_blank);
     let first = blank.next()?;
     Some(format!(
-        "{} of the {} tensors, such as {}, are zero or constant on both sides in most rows, so their agreement shows nothing; check that the dumps were filled",
+        "{} of the {} tensors, such as {}, are zero or constant on both sides, in most rows or from row to row, so their agreement shows nothing; check that the dumps were filled",
         blank.count() + 1,
         pairs.len(),
         first.name

@@ -135,7 +135,8 @@ struct Pair<'a> {
 }
 
 impl<'a> Pair<'a> {
-    fn new(name: String, place: Place, [expected, found]: [&'a Table; 2], tokens: usize) -> Self {
+    fn new(name: String, place: Place, [expected, found]: [&'a Table; 2], ids: &[u32]) -> Self {
+        let tokens = ids.len();
         let is_flat = |row: Vec<f32>| row.iter().all(|value| *value == row[0]);
         let blank_rows =
             (0..tokens).filter(|&it| is_flat(expected.row(it)) && is_flat(found.row(it)));
@@ -143,7 +144,11 @@ impl<'a> Pair<'a> {
         let is_routing = name
             .parse::<Hook>()
             .is_ok_and(|hook| matches!(hook.point(), Point::Experts | Point::ExpertWeights));
-        let is_blank = !is_routing && expected.width > 1 && 2 * blank_rows.count() >= tokens;
+        // As when a dump copies the first token's row for every token.
+        let repeats = |table: &Table| (1..tokens).all(|it| table.row(it) == table.row(0));
+        let is_stuck = ids.iter().any(|id| *id != ids[0]) && repeats(expected) && repeats(found);
+        let is_blank =
+            !is_routing && expected.width > 1 && (is_stuck || 2 * blank_rows.count() >= tokens);
         Self { name, place, expected, found, is_blank }
     }
 }
@@ -175,9 +180,8 @@ fn first_after(trace: &Trace, place: Place) -> Option<String> {
 
 /// In the order of the pass.
 fn shared_tables<'a>(reference: &'a Trace, candidate: &'a Trace) -> Result<Vec<Pair<'a>>> {
-    let pair = |name, place, tables| {
-        Pair::new(name, place, tables, reference.sequence.len().min(candidate.sequence.len()))
-    };
+    let ids = &reference.tokens()[..reference.sequence.len().min(candidate.sequence.len())];
+    let pair = |name, place, tables| Pair::new(name, place, tables, ids);
     let known = reference.hooks.iter().filter_map(|(hook, table)| {
         Some(pair(
             hook.to_string(),

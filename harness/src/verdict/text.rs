@@ -6,7 +6,7 @@ use tokscope_engine::Hook;
 
 use super::score::{NOT_FINITE, Score};
 use super::{Check, Failure, HookResult, Quantization, Report, Status};
-use crate::console::printable;
+use crate::console::{counted, printable};
 use crate::report::table::Table;
 
 const FAILURES_SHOWN: usize = 5;
@@ -94,9 +94,9 @@ impl Report {
         let kernels = self.kernels.map(|name| format!(", {name} kernels")).unwrap_or_default();
         let cache = self.kv_type.filter(|it| it.is_compressed()).map(|it| format!(", {it} cache"));
         format!(
-            "{} tokens, {} hooks, judged as {}{kernels}{}",
-            self.token_count,
-            self.hooks.len(),
+            "{}, {}, judged as {}{kernels}{}",
+            counted(self.token_count, "token"),
+            counted(self.hooks.len(), "hook"),
             self.precision,
             cache.unwrap_or_default()
         )
@@ -110,6 +110,9 @@ impl Report {
             _ => format!("{judged} hooks are within their limits"),
         };
         match &self.failures[..] {
+            [] if self.partial && judged == 0 => {
+                format!("PASS in part: {within}, so no fault could have shown")
+            }
             [] if self.partial => {
                 format!("PASS in part: {within}, but some faults could not have shown")
             }

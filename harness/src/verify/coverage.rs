@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use tokscope_engine::{Config, Hook, Point, RopeScaling};
+use anyhow::Result;
+use tokscope_engine::{Config, Engine, Hook, RopeScaling};
 
 use super::finding::Findings;
 use super::graph::Span;
-use super::oracle::rotation::{self, Rotation};
-use super::oracle::{Operation, gaps};
 use super::reference_check::ReferenceCheck;
+use super::rope_coverage::RopeCoverage;
 use crate::trace::Trace;
 use crate::trace::unmatched::Missing;
 use crate::verdict::Report;
@@ -47,7 +47,7 @@ impl<'a> Coverage<'a> {
         Self { config, trace, check, findings, seen_at }
     }
 
-    pub fn add_to(&self, report: &mut Report) {
+    pub fn add_to(&self, report: &mut Report, exact: &mut Engine) -> Result<()> {
         let (config, sequence) = (self.config, &self.trace.sequence);
         let absent = config.hooks().into_iter().filter(|hook| !self.trace.hooks.contains_key(hook));
         let missing = absent.map(|hook| Missing {
@@ -57,7 +57,8 @@ impl<'a> Coverage<'a> {
         report.account_for_unmatched("the trace", self.trace, &missing.collect::<Vec<_>>());
         report.leave_unchecked(self.operations_never_judged());
         report.leave_unchecked(self.too_few_tokens());
-        report.leave_unchecked(self.positions_too_near());
+        let rope = RopeCoverage { check: self.check, findings: self.findings };
+        report.leave_unchecked(rope.positions_too_near(exact, &self.seen_at)?);
         report.leave_unchecked(self.wide_limits());
         report.notes.extend(self.layers_without_hooks());
         report.notes.extend(self.small_faults());
@@ -68,6 +69,7 @@ impl<'a> Coverage<'a> {
                 "the trace reaches past position {original_context}, so it tests LongRoPE's long factors; a shorter one tests the short factors"
             ));
         }
+        Ok(())
     }
 
     fn operations_never_judged(&self) -> Option<String> {
@@ -111,56 +113,6 @@ impl<'a> Coverage<'a> {
             ));
         }
         found
-    }
-
-    fn positions_too_near(&self) -> Option<String> {
-        let (config, sequence) = (self.config, &self.trace.sequence);
-        let rotations = || self.seen_at.keys().filter(|hook| hook.point() == Point::KRope);
-        let slides = |hook: &&Hook| hook.layer().and_then(|it| config.window_at(it)).is_some();
-        // Layers with a window have a rotary embedding of their own.
-        let mut firsts =
-            rotations().find(slides).into_iter().chain(rotations().find(|it| !slides(it)));
-        let fault = firsts.find_map(|&hook| self.hidden_rope_fault(hook))?;
-        Some(format!(
-            "the positions end at {}, where {fault} stays within the limit; use more tokens, or give some a far position",
-            sequence.reach() - 1
-        ))
-    }
-
-    /// Tries the usual faults of RoPE at the furthest token, and names one that would pass.
-    fn hidden_rope_fault(&self, hook: Hook) -> Option<&'static str> {
-        let (site, sequence) = (self.check.plain_site(hook), &self.trace.sequence);
-        let Operation::Rotate(right) = &site.operation else { return None };
-        let token = (0..sequence.len()).max_by_key(|&token| sequence.positions[token])?;
-        let limit = self.findings.scores[&self.seen_at[&hook]].0[token].limit;
-        if limit > WIDEST_LIMIT_OVER_A_SPAN {
-            return None; // The width of the limit is the reason, and has its own sentence.
-        }
-        let passes = |frequencies: Vec<f64>| {
-            let wrong = site.with(Operation::Rotate(Rotation { frequencies, ..right.clone() }));
-            gaps(&site.evaluate(&[token]), &wrong.evaluate(&[token]))[0].error() <= limit
-        };
-        let (rope, pairs) =
-            (rotation::rope_at(self.config, hook.layer()?), right.frequencies.len());
-        let slowed = rotation::frequencies(2.0, pairs).into_iter().zip(&right.frequencies);
-        let unscaled = rotation::frequencies(rope.base.into(), pairs);
-        match rope.scaling {
-            // A single pair turns at the same rate whatever the base.
-            _ if (pairs > 1 || sequence.reach() == 1)
-                && passes(slowed.map(|(by, it)| by * it).collect()) =>
-            {
-                Some("a wrong RoPE base")
-            }
-            RopeScaling::LongRope { original_context, .. }
-                if (sequence.reach()..self.config.context_length).contains(&original_context) =>
-            {
-                Some("a fault in LongRoPE's long factors")
-            }
-            _ if unscaled != right.frequencies && passes(unscaled) => {
-                Some("a missing RoPE scaling")
-            }
-            _ => None,
-        }
     }
 
     fn is_span_end(&self, hook: Hook) -> bool {

@@ -13,6 +13,7 @@ mod other_weights;
 mod preflight;
 pub(crate) mod probes;
 mod reference_check;
+mod rope_coverage;
 mod span_noise;
 
 use std::collections::BTreeMap;
@@ -131,7 +132,7 @@ impl<'a> Verifier<'a> {
             report.notes.extend(other_weights::by_failures(model, trace, &check, &reference)?);
         }
         report.notes.extend(check.near_ties());
-        Coverage::new(config, trace, &check, &reference).add_to(&mut report);
+        Coverage::new(config, trace, &check, &reference).add_to(&mut report, &mut exact)?;
         match check.beyond_judging() {
             Some(reason)
                 if reference.scores.is_empty()

@@ -157,7 +157,11 @@ impl<'a> ReferenceCheck<'a> {
     }
 
     pub fn plain_site(&self, hook: Hook) -> Site<'_> {
-        Site::new(self.model, hook, Values { trace: self.trace, fallback: &self.isolated })
+        Site::new(self.model, hook, self.values())
+    }
+
+    pub fn values(&self) -> Values<'_> {
+        Values { trace: self.trace, fallback: &self.isolated }
     }
 
     /// The operation once for each way in which the producer may have rounded its input.

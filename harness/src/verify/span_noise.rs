@@ -149,7 +149,7 @@ impl SpanNoise {
 
 /// Runs the engine on the trace's values, with every row changed, and returns the furthest that
 /// each token's row strays at the `ends`.
-fn disturb(
+pub fn disturb(
     exact: &mut Engine,
     values: Values<'_>,
     ends: &[Hook],

@@ -71,7 +71,7 @@ fn a_conversion_that_breaks_text_or_chat_fails() {
         set_end_tokens(it, "m", &[101]);
     };
     type Change<'a> = &'a dyn Fn(&Sandbox);
-    let cases: [(Change, _, _); 8] = [
+    let cases: [(Change, _, _); 10] = [
         (&|it| it.write("m/tokenizer.json", "{}"), "tokenizer", "tokenizer.json"),
         (&|it| unmark(it, 100), "tokenizer", "a chat gets other tokens"),
         (
@@ -94,6 +94,8 @@ fn a_conversion_that_breaks_text_or_chat_fails() {
             "chat_template",
             "the model has none",
         ),
+        (&|it| set_setting(it, "chat_template", json!("{% if")), "chat_template", "fails where"),
+        (&|it| set_setting(it, "eos_token", json!("<|turn|>")), "end_tokens", "ends only at"),
         (&other_end, "end_tokens", "would not stop"),
         (&|it| set_end_tokens(it, "m", &[0, 101, 14]), "end_tokens", "stop at ordinary text"),
     ];
@@ -101,6 +103,7 @@ fn a_conversion_that_breaks_text_or_chat_fails() {
         let report = after(change, 1);
         let cause = report["first_failure"]["cause"].as_str().unwrap();
         assert!(report["failures"] == json!([part]) && cause.contains(words), "{cause}");
+        assert!(!cause.contains("--template"), "{cause}");
     }
 }
 
@@ -113,6 +116,14 @@ fn a_difference_that_no_chat_meets_is_a_note() {
         after(|it| set_setting(it, "chat_template", json!(respaced)), 0)["notes"],
         json!([])
     );
+    for (old, new) in [
+        ("m.content", "m.content|trim"),
+        ("%}<|turn|>{{", "%}{{ '<|turn|>' if add_generation_prompt }}{{"),
+    ] {
+        let changed = json!(TEMPLATE.replace(old, new));
+        let report = after(|it| set_setting(it, "chat_template", changed), 0);
+        assert!(report["notes"].to_string().contains("a finished chat"), "{new}");
+    }
     assert!(after(|it| unmark(it, 101), 0)["notes"].to_string().contains("<|tool|>"));
     assert!(
         after(|it| set_end_tokens(it, "m", &[0]), 0)["notes"].to_string().contains("still ends")

@@ -151,6 +151,26 @@ fn one_token_hides_a_wrong_rope_base_and_says_so() {
 }
 
 #[test]
+fn a_wrong_rope_base_that_attention_dilutes_is_never_a_whole_pass() {
+    let sixteen = Vec::from_iter((0..16).map(|it| (5 + 3 * it).to_string())).join(",");
+    for (model, base, doubled, tokens) in
+        [("llama3", "500.0", "1000.0", "5,8"), ("gemma3", "30000.0", "60000.0", &sixteen)]
+    {
+        let sandbox = Sandbox::new();
+        sandbox.copy_fixture(model, "m");
+        sandbox.write("m/config.json", sandbox.read("m/config.json").replace(base, doubled));
+        sandbox.run_line(&format!("trace -m m --exact --tokens {tokens} -o own")).with_status(0);
+        let mut trace = Edited::of(sandbox.path("own"));
+        trace.metadata.remove("config");
+        trace.hooks.retain(|name, _| name == "logits" || name.ends_with("resid_post"));
+        trace.save(&sandbox, "t");
+        let verify = ["verify", "-m", &fixture(model), "--reference", "t", "--precision"];
+        assert_unchecked(&sandbox.json(&[&verify[..], &["f16"]].concat(), 0), &["RoPE base"]);
+        sandbox.run(&[&verify[..], &["f32"]].concat()).with_status(1);
+    }
+}
+
+#[test]
 fn a_limit_too_wide_for_a_real_fault_is_named() {
     let coarse = |trace: &mut Edited| {
         trace.dtype = Dtype::BF16;
@@ -200,6 +220,10 @@ fn two_traces_of_zeros_prove_nothing() {
     trace.hooks.get_mut("layers.1.k").unwrap()[48..].fill(0.0);
     trace.save(&sandbox, "one");
     assert_unchecked(&sandbox.json(&["diff", "one", "one"], 0), &["1 of the 33", "layers.1.k"]);
+    let logits = trace.hooks.get_mut("logits").unwrap();
+    *logits = logits[..logits.len() / trace.tokens.len()].repeat(trace.tokens.len());
+    trace.save(&sandbox, "stuck");
+    assert_unchecked(&sandbox.json(&["diff", "stuck", "stuck"], 0), &["2 of the 33"]);
     trace.hooks.values_mut().for_each(|values| values.fill(0.0));
     trace.save(&sandbox, "all");
     assert!(

@@ -15,6 +15,8 @@ const CHATS: [&[(&str, &str)]; 3] = [
     &[("user", "Hi there"), ("assistant", ANSWER), ("user", "What is 2 + 2?")],
     &[("system", "Answer briefly."), ("user", "Hi there")],
 ];
+/// It has space around its texts, and is written as for training: with no opening for an answer.
+const RARE_CHAT: &[(&str, &str)] = &[("user", " Hi there\n"), ("assistant", "\nHello. ")];
 
 /// How one of the two models handles text.
 struct Text<'a> {
@@ -46,6 +48,9 @@ pub fn compare(model: &Model, base: &Model, report: &mut Report) {
     let in_tokenizer = pair.vocabulary_differs().or(in_text).or_else(in_chat);
     if in_tokenizer.is_none() {
         report.notes.extend(pair.marker_differs());
+    }
+    if in_template.is_none() {
+        report.notes.extend(pair.rare_chat_differs());
     }
     let (in_ends, harmless_ends) = pair.ends_differ();
     report.notes.extend(harmless_ends);
@@ -179,21 +184,21 @@ impl Pair<'_> {
             }
             [false, false] => {}
         }
-        // What the base refuses, such as a system message, has no right answer.
         CHATS.iter().find_map(|chat| {
-            match self.both(|side| side.template.render(&messages(chat))) {
-                [_, Err(_)] => None,
-                [Err(error), Ok(_)] => {
-                    Some(format!("the chat template fails where the base's does not: {error}"))
-                }
-                [Ok(ours), Ok(theirs)] => (ours != theirs).then(|| {
-                    let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
-                    let [ours, theirs] = [ours, theirs].map(|text| {
-                        text.chars().skip(same.saturating_sub(12)).take(60).collect::<String>()
-                    });
-                    format!("the chat template writes {ours:?} where the base's writes {theirs:?}")
-                }),
-            }
+            rendering_differs(self.both(|side| side.template.render(&messages(chat))))
+        })
+    }
+
+    fn rare_chat_differs(&self) -> Option<String> {
+        let difference = rendering_differs(self.both(|side| {
+            let mut template = side.template.clone();
+            template.set("add_generation_prompt", false.into());
+            template.render(&messages(RARE_CHAT))
+        }));
+        difference.filter(|_| !self.theirs.template.is_built_in()).map(|it| {
+            format!(
+                "for a finished chat with space around its messages, {it}; ordinary chats are alike"
+            )
         })
     }
 
@@ -220,6 +225,17 @@ impl Pair<'_> {
             (Some(format!("generation would not stop, since {described}")), None)
         } else if ours.iter().any(is_word) {
             (Some(format!("generation would stop at ordinary text, since {described}")), None)
+        } else if let Some(id) = our_end.filter(|id| their_end.is_some() && !theirs.contains(id))
+            // Converters mend a base that leaves out the end of its own turns.
+            && Some(id) != self.ours.end_of_turn()
+        {
+            let (found, expected) = (self.ours.named(id), listed(&self.theirs, &theirs));
+            (
+                Some(format!(
+                    "the model declares {found} as its end token, and the base ends only at {expected}"
+                )),
+                None,
+            )
         } else if theirs.iter().any(|id| !ours.contains(id)) {
             (None, Some(format!("{described}; an answer still ends as it should")))
         } else if let (Some(our_end), Some(their_end)) = (our_end, their_end)
@@ -235,6 +251,27 @@ impl Pair<'_> {
         } else {
             (None, None)
         }
+    }
+}
+
+fn rendering_differs(renderings: [tokscope_engine::Result<String>; 2]) -> Option<String> {
+    match renderings {
+        // What the base refuses, such as a system message, has no right answer.
+        [_, Err(_)] => None,
+        [Err(error), Ok(_)] => {
+            // The advice at the end is for the commands that take another template.
+            let error = error.to_string();
+            let problem = error.rsplit_once("; ").filter(|(_, fix)| fix.ends_with("--template"));
+            let problem = problem.map_or(error.as_str(), |(problem, _)| problem);
+            Some(format!("the chat template fails where the base's does not: {problem}"))
+        }
+        [Ok(ours), Ok(theirs)] => (ours != theirs).then(|| {
+            let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+            let [ours, theirs] = [ours, theirs].map(|text| {
+                text.chars().skip(same.saturating_sub(12)).take(60).collect::<String>()
+            });
+            format!("the chat template writes {ours:?} where the base's writes {theirs:?}")
+        }),
     }
 }
 
