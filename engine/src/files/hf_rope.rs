@@ -10,6 +10,7 @@ use super::unimplemented;
 use crate::model::family::Family;
 use crate::model::rope::{Rope, RopeScaling};
 
+const TYPES: &str = "default, linear, dynamic, yarn, longrope, llama3 and proportional";
 /// The divisor that keeps a pair of channels from turning, as in llama.cpp's files.
 const NO_ROTATION: f32 = 1e30;
 
@@ -131,7 +132,10 @@ impl Reader<'_> {
                         || given.flag("truncate")?.unwrap_or(!given.0.contains_key("truncate")),
                 }
             }
-            (other, _) => return Err(unimplemented("rope_type", format!("{other:?}"))),
+            (other, _) => {
+                let problem = unimplemented("rope_type", format!("{other:?}"));
+                return Err(format!("{problem}. The types that run are {TYPES}"));
+            }
         };
         Ok(Rope { scaling, ..rope })
     }

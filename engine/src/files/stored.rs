@@ -130,10 +130,17 @@ impl Source<'_> {
     /// The name, the type and the bytes of a tensor, once its shape is known to be right.
     fn checked(&self, name: &str, expected: &[usize]) -> Result<(&str, DType, &Bytes)> {
         let Some(StoredTensor { name, file, dtype, shape, data }) = self.tensors.get(name) else {
-            let problem = format!(
-                "tensor {name:?} is missing, though the configuration calls for it; check that the \
-                 download is complete and the configuration is this model's"
-            );
+            let prefixed = self.tensors.iter().find(|it| it.name.ends_with(&format!(".{name}")));
+            let fix = match prefixed {
+                Some(it) => format!("found {:.200?}, so save it without that prefix", it.name),
+                None if name == "lm_head.weight" => {
+                    "save the model with its output layer, as AutoModelForCausalLM has it".into()
+                }
+                None => "check that the download is complete and the configuration is this model's"
+                    .into(),
+            };
+            let problem =
+                format!("tensor {name:?} is missing, though the configuration calls for it; {fix}");
             return Err(Error::file(&self.tensors.origin, problem));
         };
         let dtype = dtype.clone().map_err(|found| {

@@ -14,6 +14,7 @@ fn settings_that_are_wrong_or_not_implemented_are_named() {
         ("hidden_act", json!("relu"), "`hidden_act`"),
         ("rope_scaling", json!({"type": "mrope", "factor": 2}), "\"mrope\""),
         ("rope_parameters", json!({"rope_type": "axial"}), "\"axial\""),
+        ("rope_parameters", json!({"rope_type": "ntk"}), "types that run are default, linear"),
         ("quantization_config", json!({"bits": 4}), "`quantization_config`"),
         ("hidden_size", json!("96"), "expected a whole number"),
         ("num_key_value_heads", json!(4), "multiple of the 4"),

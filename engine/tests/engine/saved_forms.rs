@@ -71,6 +71,16 @@ fn a_body_or_a_wrapper_may_have_been_saved() {
 }
 
 #[test]
+fn a_missing_tensor_is_explained_by_what_is_there() {
+    let compiled = with_tensors("llama3", |tensors| {
+        tensors.iter_mut().for_each(|it| it.0.insert_str(0, "_orig_mod."));
+    });
+    assert!(refusal(&compiled).contains("found \"_orig_mod."), "{}", refusal(&compiled));
+    let body = with_tensors("llama3", |tensors| tensors.retain(|it| it.0 != "lm_head.weight"));
+    assert!(refusal(&body).contains("with its output layer"));
+}
+
+#[test]
 fn buffers_and_other_heads_are_skipped() {
     for name in [
         "model.layers.0.self_attn.rotary_emb.cos_cached",

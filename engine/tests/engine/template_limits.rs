@@ -56,6 +56,15 @@ fn the_deepest_source_that_is_allowed_renders() {
 }
 
 #[test]
+fn comparing_nested_items_is_paid_for() {
+    for filter in ["unique", "sort"] {
+        assert_refused(&format!("{{{{ range(99999)|batch(1)|{filter}|length }}}}"), "steps");
+        let short = format!("{{{{ range(999)|batch(1)|{filter}|length }}}}");
+        assert_eq!(rendered(&short, &[]).unwrap(), "999");
+    }
+}
+
+#[test]
 fn a_value_cannot_be_deep_or_hold_itself() {
     for step in ["[ns.s]", "(ns.s,)", "{'a': ns.s}", "dict(a=ns.s)", "ns.s|batch(1)|list"] {
         assert_refused(&repeated("[1]", step), "levels deep");

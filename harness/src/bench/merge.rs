@@ -106,11 +106,13 @@ pub fn read(path: &Path, board: Option<&str>) -> Result<Results> {
         return parse_results(path).with_context(advice);
     }
     // It follows a byte-order mark: PowerShell's `>` and Excel's "Unicode text" write UTF-16.
-    let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(&bytes);
+    let (text, encoding, has_bad_bytes) = encoding_rs::UTF_8.decode(&bytes);
     let output = llama_bench::parse(&text).with_context(advice)?;
-    let bad_bytes = "some bytes are not UTF-8, and show as \u{fffd}; save the file as UTF-8";
-    for warning in output.warnings(&text).into_iter().chain(has_bad_bytes.then(|| bad_bytes.into()))
-    {
+    let bad_bytes = format!(
+        "some bytes are not {}, and show as \u{fffd}; save the file as UTF-8",
+        encoding.name()
+    );
+    for warning in output.warnings(&text).into_iter().chain(has_bad_bytes.then_some(bad_bytes)) {
         console::warn(format_args!("{name}: {warning}"));
     }
     drop(text);

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use tokscope_engine::Tokenizer;
 use tokscope_engine::internal::Encoder;
 
@@ -23,17 +23,19 @@ pub fn read_tokens(tokenizer: &Tokenizer, mut source: impl Read, limit: usize) -
             "found over {MOST_TOKENS} tokens; give a shorter text, or stop early with --chunks"
         );
         let is_last = source.by_ref().take(PART_BYTES).read_to_end(&mut bytes)? == 0;
-        let not_text = |at| anyhow!("byte {} is not UTF-8 text; save the file as UTF-8", done + at);
         let text = match str::from_utf8(&bytes) {
             Ok(text) => text,
             // The rest of the character comes with the next part.
             Err(cause) if cause.error_len().is_none() && !is_last => {
                 str::from_utf8(&bytes[..cause.valid_up_to()])?
             }
-            Err(cause) => bail!(not_text(cause.valid_up_to())),
+            Err(cause) => bail!(
+                "byte {} is not UTF-8 text; save the file as UTF-8",
+                done + cause.valid_up_to()
+            ),
         };
         if let Some(at) = text.find('\0') {
-            bail!(not_text(at));
+            bail!("byte {} is NUL, as in UTF-16 or a binary file; give UTF-8 text", done + at);
         }
         // A line's end waits until it is known not to be the last.
         let text = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text);

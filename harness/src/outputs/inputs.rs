@@ -12,11 +12,12 @@ use anyhow::{Context, Result, ensure};
 use same_file::is_same_file;
 use tokscope_engine::internal::{AtomicFile, Bytes};
 
-use crate::models::selection::{SETTINGS, settings_in};
+use crate::models::selection::{SETTINGS, adapter, settings_in};
 use crate::storage;
 
 /// A file that appears under one of these names changes which weights a folder stands for.
-const WEIGHTS: [&str; 4] = [
+const WEIGHTS: [&str; 5] = [
+    adapter::CONFIG,
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",

@@ -99,7 +99,7 @@ impl Table {
 /// Text that stays on its line, and that a spreadsheet does not run as a formula.
 pub fn csv_text(text: &str) -> String {
     let text = printable(text);
-    if text.starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
 /// Text that Markdown shows as it is.

@@ -110,8 +110,9 @@ async fn complete(
     endpoint: Endpoint,
     body: Body,
 ) -> Result<Response> {
-    let duty = shared.duties.subscribe();
     let mut request = Request::parse(endpoint, &shared.bodies.read(body).await?)?;
+    // Only now, so that a stalled body cannot hold up the server's exit.
+    let duty = shared.duties.subscribe();
     if let Some(name) = request.model.as_ref().filter(|_| shared.settings.insists_on_name) {
         check_name(&shared, name)?;
     }

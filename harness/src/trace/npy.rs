@@ -56,6 +56,7 @@ fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
         .and_then(|rest| Some(rest.strip_prefix('(')?.split_once(')')?.0))
         .ok_or_else(damaged)?;
     let sizes = sizes.split(',').map(str::trim).filter(|size| !size.is_empty());
+    super::reader::check_rank(sizes.clone().count()).map_err(|it| format!("the array {it}"))?;
     let shape: Vec<usize> =
         sizes.map(str::parse).collect::<Result<_, _>>().map_err(|_| damaged())?;
     if field("fortran_order").ok_or_else(damaged)?.starts_with("True")

@@ -15,6 +15,8 @@ pub(super) type Metadata = BTreeMap<String, String>;
 
 /// The hooks of a hundred layers take 200 KB.
 const LONGEST_HEADER: u64 = 16 << 20;
+/// As in NumPy.
+const MOST_DIMENSIONS: usize = 64;
 
 impl Trace {
     /// Opens a trace in tokscope's format.
@@ -83,6 +85,15 @@ fn check_format(metadata: &Metadata) -> Result<(), String> {
     }
 }
 
+pub(super) fn check_rank(rank: usize) -> Result<(), String> {
+    match rank {
+        ..=MOST_DIMENSIONS => Ok(()),
+        _ => Err(format!(
+            "has {rank} dimensions, expected at most {MOST_DIMENSIONS}; it is damaged, so write it again"
+        )),
+    }
+}
+
 pub(super) fn read_safetensors(bytes: &Bytes) -> Result<(Vec<RawTensor>, Metadata), String> {
     if let Some((stated, [b'{', ..])) = bytes.split_first_chunk()
         && let stated = u64::from_le_bytes(*stated)
@@ -104,12 +115,13 @@ pub(super) fn read_safetensors(bytes: &Bytes) -> Result<(Vec<RawTensor>, Metadat
         _ => format!("the safetensors header is damaged ({cause}); make the trace again"),
     })?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
+        check_rank(info.shape.len()).map_err(|problem| format!("{name:.200?} {problem}"))?;
         let (start, end) = info.data_offsets;
         let data =
             bytes.slice(8 + header_len + start, end - start).expect("the header was checked");
-        RawTensor { name, dtype: info.dtype, shape: info.shape.clone(), data }
+        Ok(RawTensor { name, dtype: info.dtype, shape: info.shape.clone(), data })
     });
-    let mut tensors: Vec<_> = tensors.collect();
+    let mut tensors = tensors.collect::<Result<Vec<_>, String>>()?;
     tensors.sort_by(|a, b| a.name.cmp(&b.name));
     Ok((tensors, header.metadata().clone().unwrap_or_default().into_iter().collect()))
 }

@@ -131,6 +131,10 @@ fn a_header_is_measured_before_it_is_read() {
         .set_len(8 + len)
         .unwrap();
     sandbox.run(&["diff", "long", "long"]).refused_for("expected at most 16777216");
+    let header = json!({"tokens": {"dtype": "U8", "shape": vec![1; 65], "data_offsets": [0, 1]}});
+    let header = header.to_string();
+    sandbox.write("deep", [&header.len().to_le_bytes(), header.as_bytes(), &[0]].concat());
+    sandbox.run(&["diff", "deep", "deep"]).refused_for("has 65 dimensions");
 }
 
 proptest! {

@@ -44,6 +44,7 @@ fn a_stale_token_is_told_from_a_missing_model() {
         ("401 -\nX-Error-Message: Invalid credentials in Authorization header", "hf_x", stale),
         ("401 -\nX-Error-Message: User Access Token \"old\" is expired", "hf_x", stale),
         ("401 -", "hf_x", stale),
+        ("401 -", "hf_x\u{2026}", "the token in HF_TOKEN has characters"),
         ("401 -\nX-Error-Message: Invalid username or password.", "", "no such model"),
         ("404 -\nX-Error-Code: RepoNotFound", "hf_x", "no such model"),
         ("403 -\nX-Error-Code: GatedRepo", "hf_x", "gated; accept its terms"),

@@ -69,6 +69,21 @@ fn a_spreadsheets_copy_reads_as_the_original() {
 }
 
 #[test]
+fn mixed_formats_and_values_that_are_no_numbers_are_named() {
+    let sandbox = Sandbox::new();
+    let header = "n_threads,n_prompt,n_gen,avg_ts,stddev_ts\n";
+    assert_eq!(import(format!("{header}4,16,0,9.5,-nan\n")).0[0]["tok_s"], 9.5);
+    for (text, complaint) in [
+        (format!("{header}4,16,0,nan,0\n"), "avg_ts"),
+        (output("csv") + &output("json"), "mixes JSON and CSV"),
+        (output("jsonl") + &output("csv"), "mixes JSON and CSV"),
+    ] {
+        sandbox.write("input", text);
+        sandbox.run_line("report input -o out").refused_for(complaint);
+    }
+}
+
+#[test]
 fn a_number_that_could_be_misread_is_named() {
     let sandbox = Sandbox::new();
     for (row, complaint) in [

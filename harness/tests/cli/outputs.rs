@@ -78,6 +78,7 @@ fn a_models_folder_takes_new_results_but_keeps_its_own_files() {
             "m/tokenizer.model",
             "m/additional_chat_templates/tools.jinja",
             "m/chat_template.jinja",
+            "m/adapter_config.json",
             "elsewhere",
         ] {
             is_refused(&sandbox, &format!("trace -m {model} --tokens 1 -o {name}"), "is an input");

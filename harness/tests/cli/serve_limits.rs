@@ -143,6 +143,17 @@ fn unfinished_bodies_share_a_budget_and_the_oldest_makes_way() {
 }
 
 #[test]
+fn a_stalled_body_does_not_hold_up_the_exit() {
+    let mut server = Server::start("");
+    let mut client = stalled(&server, (head(100) + "{").as_bytes());
+    assert_eq!(status_from(&server, "http://localhost"), 200);
+    server.terminate();
+    // The server hangs up before the read's timeout, with no answer.
+    assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
 fn long_headers_and_long_chunked_bodies_are_refused() {
     let server = Server::start("--max-body 1");
     let start = "GET /health HTTP/1.1\r\nCookie: ";

@@ -73,8 +73,14 @@ fn foreseen_bytes(
             total
         }
         "join" => times(items(), argument_bytes),
-        "list" | "sort" | "unique" | "groupby" | "map" | "select" | "reject" | "selectattr"
-        | "rejectattr" | "min" | "max" => {
+        // The library pays for each comparison, but not for what it goes through inside an item.
+        "sort" | "dictsort" | "unique" | "groupby" => {
+            let rounds = 2 * items().max(1).ilog2() as usize;
+            state.consume_fuel(times(size.items.saturating_sub(items()), rounds) as u64)?;
+            budget.scan(state, times(items(), argument_bytes))?;
+            items() * ITEM_BYTES
+        }
+        "list" | "map" | "select" | "reject" | "selectattr" | "rejectattr" | "min" | "max" => {
             budget.scan(state, times(items(), argument_bytes))?;
             items() * ITEM_BYTES
         }

@@ -104,6 +104,7 @@ fn line_at(text: &str, offset: usize) -> usize {
 pub fn parse(text: &str) -> Result<Output> {
     ensure!(!text.trim().is_empty(), "it is empty");
     if json::next_object(text, 0).is_some() || text.trim_start().starts_with('[') {
+        ensure!(!table::has_header(text), "it mixes JSON and CSV; give each in a file of its own");
         json::parse(text)
     } else {
         table::parse(text)
@@ -111,7 +112,11 @@ pub fn parse(text: &str) -> Result<Output> {
 }
 
 impl Output {
-    fn push(&mut self, fields: Value) -> Result<()> {
+    fn push(&mut self, mut fields: Value) -> Result<()> {
+        // A value such as `nan` counts as missing: it has a default, or the error names its field.
+        if let Some(fields) = fields.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         let test = Test::deserialize(fields)?;
         for speed in test.samples_ts.iter().chain([&test.avg_ts]) {
             ensure!(speed.is_finite() && *speed > 0.0, "it reports {speed} tokens a second");

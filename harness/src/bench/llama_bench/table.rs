@@ -55,6 +55,10 @@ pub fn parse(text: &str) -> Result<Output> {
     Ok(output)
 }
 
+pub fn has_header(text: &str) -> bool {
+    !runs(text).is_empty()
+}
+
 /// Nothing but delimiters, or the line that tells Excel which one is used.
 fn is_blank(line: &str) -> bool {
     let line = line.trim_matches(|c: char| c.is_whitespace() || ",;\"\u{feff}".contains(c));

@@ -58,6 +58,7 @@ impl Client {
     /// The answer, unless it is a refusal. A busy hub is asked again. If there was no answer at
     /// all, the error holds a `ureq::Error`.
     pub fn send(&self, request: impl Fn() -> Request) -> Result<Response<Body>> {
+        self.token.as_ref().map_or(Ok(()), Token::check)?;
         let (mut retries, mut waited) = (0, Duration::ZERO);
         loop {
             let response = request().call();

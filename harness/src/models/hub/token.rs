@@ -1,5 +1,7 @@
 //! The user's access token.
 
+use anyhow::{Result, ensure};
+
 use super::{cache, environment};
 
 pub const DISABLING_VARIABLE: &str = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
@@ -23,6 +25,15 @@ impl Token {
             Self::new(&crate::storage::read_text(&path, 4096).ok()?, path.display().to_string())
         };
         named("HF_TOKEN").or_else(|| named("HUGGING_FACE_HUB_TOKEN")).or_else(stored)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.secret.chars().all(|it| it.is_ascii() && !it.is_ascii_control()),
+            "the token in {} has characters that no token has; copy it again, or remove it",
+            self.source
+        );
+        Ok(())
     }
 
     fn new(text: &str, source: String) -> Option<Self> {

@@ -28,11 +28,17 @@ pub fn refuse(names: &[String], find: Find<'_>) -> Result<()> {
     let kind = field("peft_type").filter(|kind| kind != "LORA").unwrap_or("LoRA".into());
     let base =
         field("base_model_name_or_path").unwrap_or("a base model that it does not name".into());
-    let found =
-        if is_alone { "and no model" } else { "beside the weights, which would run without it" };
+    let (found, without) = match is_alone {
+        true => ("and no model", ""),
+        false => (
+            "beside the weights, which would run without it",
+            ". A folder of your own runs without it once the adapter_* files are moved away",
+        ),
+    };
     bail!(
         "found a {kind} adapter for {base}, {found}. Adapters are not implemented: merge it into its \
-         base with PEFT's merge_and_unload() and name the saved folder, or name the base model alone"
+         base with PEFT's merge_and_unload() and name the saved folder, or name the base model alone\
+         {without}"
     )
 }
 
