@@ -2,14 +2,12 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fs::File;
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indexmap::{IndexMap, IndexSet};
+use rayon::prelude::*;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokscope_engine::internal::Bytes;
 
@@ -20,8 +18,7 @@ use crate::{console, distinct};
 const LARGEST_FILE: usize = 1 << 30;
 
 pub fn read_results(path: &Path) -> Result<Results> {
-    map(path)?;
-    parse_results(path).with_context(|| path.display().to_string())
+    parse_results(&map(path)?).with_context(|| path.display().to_string())
 }
 
 fn map(path: &Path) -> Result<Bytes> {
@@ -35,25 +32,17 @@ fn map(path: &Path) -> Result<Bytes> {
     Ok(bytes)
 }
 
-/// As a stream, since the text is larger than the rows that it holds.
-fn parse_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let mut start = Vec::new();
-    let mut file = File::open(path)?;
-    file.by_ref().take(3).read_to_end(&mut start)?;
-    let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
-    Ok(serde_json::from_reader(BufReader::new(start.chain(file)))?)
-}
-
-fn parse_results(path: &Path) -> Result<Results> {
+fn parse_results(bytes: &[u8]) -> Result<Results> {
     #[derive(Deserialize)]
     struct Versioned {
         #[serde(default)]
         version: Value,
     }
-    let parsed = parse_json::<Results>(path);
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let parsed = serde_json::from_slice::<Results>(bytes);
     let version = match &parsed {
         Ok(results) => results.version.into(),
-        Err(_) => parse_json::<Versioned>(path)?.version,
+        Err(_) => serde_json::from_slice::<Versioned>(bytes)?.version,
     };
     ensure!(
         version == VERSION,
@@ -103,7 +92,7 @@ pub fn read(path: &Path, board: Option<&str>) -> Result<Results> {
         )
     };
     if is_ours(&bytes) {
-        return parse_results(path).with_context(advice);
+        return parse_results(&bytes).with_context(advice);
     }
     // It follows a byte-order mark: PowerShell's `>` and Excel's "Unicode text" write UTF-16.
     let (text, encoding, has_bad_bytes) = encoding_rs::UTF_8.decode(&bytes);
@@ -174,13 +163,13 @@ pub fn join(parts: Vec<Results>) -> Results {
 
 /// In place: a second list would double the memory.
 fn drop_repeats(rows: &mut Vec<Row>) {
+    let cells = rows.par_iter().map(|row| match &row.origin.cell_id {
+        Some(id) => fingerprint(&(id, &row.engine, &row.board)),
+        None => fingerprint(row),
+    });
     let mut places = HashMap::<u128, usize>::new();
-    for index in 0..rows.len() {
+    for (index, cell) in cells.collect::<Vec<_>>().into_iter().enumerate() {
         let (row, kept) = (&rows[index], places.len());
-        let cell = match &row.origin.cell_id {
-            Some(id) => fingerprint(&(id, &row.engine, &row.board)),
-            None => fingerprint(row),
-        };
         match places.entry(cell) {
             Entry::Vacant(place) => rows.swap(*place.insert(kept), index),
             Entry::Occupied(place) if row.is_ok() || !rows[*place.get()].is_ok() => {

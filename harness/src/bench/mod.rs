@@ -31,10 +31,10 @@ use crate::{console, distinct};
 use cell::Method;
 use ids::CellKey;
 use load::Load;
-use results::{Phase, Results};
+use results::Phase;
 use runner::Runner;
 use speculation::Text;
-use store::Store;
+use store::{Finished, Store};
 use subject::{Named, Subject, Subjects};
 
 const MOST_CELLS: usize = 100_000;
@@ -154,7 +154,7 @@ impl<'a> Task<'a> {
 
 impl Sweep {
     /// Runs every cell that `folder` does not hold yet, or with `fresh`, every cell.
-    pub fn run(&self, folder: &Path, fresh: bool) -> Result<Results> {
+    pub fn run(&self, folder: &Path, fresh: bool) -> Result<Finished> {
         let store = Store::open(folder)?;
         let tasks = self.tasks()?;
         let mut subjects = self.subjects(&tasks)?;

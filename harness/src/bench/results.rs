@@ -1,6 +1,8 @@
 //! What a sweep stores: `results.json`.
 
-use serde::{Deserialize, Serialize};
+use rayon::prelude::*;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 use tokscope_engine::measure::Ceilings;
 
 use super::cell::Measurement;
@@ -41,7 +43,18 @@ pub struct Results {
     pub machine: String,
     #[serde(default)]
     pub ceilings: Vec<BoardCeilings>,
+    #[serde(deserialize_with = "rows_on_all_cores")]
     pub rows: Vec<Row>,
+}
+
+fn rows_on_all_cores<'de, D: Deserializer<'de>>(source: D) -> Result<Vec<Row>, D::Error> {
+    let texts = Vec::<&RawValue>::deserialize(source)?;
+    let rows = texts.par_iter().enumerate().map(|(index, text)| {
+        serde_json::from_str(text.get()).map_err(|cause| {
+            format!("row {}: {cause} of that row, in the list that ends", index + 1)
+        })
+    });
+    rows.collect::<Result<_, _>>().map_err(serde::de::Error::custom)
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

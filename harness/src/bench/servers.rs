@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::api::Api;
 use super::figures::Figures;
 use super::load::Loader;
-use super::results::{OURS, Origin, PEER, Phase, Results, Row};
-use super::store::Store;
+use super::results::{OURS, Origin, PEER, Phase, Row};
+use super::store::{Finished, Store};
 use super::{Sweep, ids};
 use crate::{console, serve};
 
@@ -21,7 +21,7 @@ struct Served {
 }
 
 /// Without `names`, each server's first model is used.
-pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> Result<Results> {
+pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> Result<Finished> {
     let (store, mut all) = (Store::open(folder)?, Vec::new());
     let key = std::env::var(serve::KEY_VARIABLE).ok().filter(|key| !key.is_empty());
     let apis = urls.iter().map(|url| Api::new(url, key.clone(), sweep.method.time_limit()));

@@ -24,6 +24,12 @@ pub struct Store {
     _lock: Option<File>,
 }
 
+pub struct Finished {
+    /// The tables for the terminal.
+    pub summary: String,
+    pub all_ok: bool,
+}
+
 struct State {
     results: Results,
     /// Each cell's place in the sweep.
@@ -172,10 +178,10 @@ impl Store {
     }
 
     /// The plots wait until now, because drawing them would disturb a cell on this machine.
-    pub fn finish(self) -> Result<Results> {
+    pub fn finish(self) -> Result<Finished> {
         let results = self.state.into_inner().unwrap_or_else(PoisonError::into_inner).results;
-        report::sweep::write(&results, &self.folder)?;
-        Ok(results)
+        let summary = report::sweep::write(&results, &self.folder)?;
+        Ok(Finished { summary, all_ok: results.rows.iter().all(Row::is_ok) })
     }
 }
 

@@ -8,10 +8,10 @@ use super::options::Arithmetic;
 use crate::bench::plan::{
     Concurrency, Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens,
 };
-use crate::bench::results::{Results, Row};
+use crate::bench::store::Finished;
 use crate::bench::{preview, servers};
 use crate::settings::Within;
-use crate::{console, distinct, report};
+use crate::{console, distinct};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -179,8 +179,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
 }
 
-pub fn conclude(results: &Results, folder: &Path) -> Result<Outcome> {
-    console::print_line(report::sweep::terminal(results))?;
+pub fn conclude(finished: &Finished, folder: &Path) -> Result<Outcome> {
+    console::print_line(&finished.summary)?;
     console::note(console::printable(&format!("wrote {}", folder.join("index.html").display())));
-    Ok(Outcome::passed_if(results.rows.iter().all(Row::is_ok)))
+    Ok(Outcome::passed_if(finished.all_ok))
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::Outcome;
 use crate::bench::merge;
 use crate::bench::results::Results;
-use crate::bench::store::{self, Store};
+use crate::bench::store::{self, Finished, Store};
 use crate::report;
 
 #[derive(clap::Args)]
@@ -36,17 +36,17 @@ pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
     let store = Store::open(output)?;
     let replaced = output.join(store::FILE);
     let is_replaced = |file: &PathBuf| same_file::is_same_file(file, &replaced).unwrap_or(false);
-    if files.iter().all(is_replaced) {
-        report::sweep::write_views(&results, output)?;
+    let summary = if files.iter().all(is_replaced) {
+        report::sweep::write_views(&results, output)?
     } else {
         if files.iter().any(is_replaced) || replaced.exists() && !holds_all_of(&results, &replaced)
         {
             store.set_aside()?;
         }
-        report::sweep::write(&results, output)?;
-    }
+        report::sweep::write(&results, output)?
+    };
     // A failed cell was the finding of its sweep; the job here is only to show it.
-    super::bench::conclude(&results, output).map(|_| Outcome::Passed)
+    super::bench::conclude(&Finished { summary, all_ok: true }, output)
 }
 
 fn holds_all_of(results: &Results, earlier: &Path) -> bool {

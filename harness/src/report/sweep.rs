@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use rayon::prelude::*;
 use serde_json::Value;
 
 use super::page::{self, Part};
@@ -17,28 +18,45 @@ pub fn write_data(results: &Results, folder: &Path) -> Result<()> {
     folder::write(folder, Kind::Sweep, &[json(results)?, entry("results.csv", csv(&results.rows)?)])
 }
 
-pub fn write(results: &Results, folder: &Path) -> Result<()> {
-    folder::write(folder, Kind::Sweep, &[json(results)?])?;
-    write_views(results, folder)
+/// Returns the tables for the terminal.
+pub fn write(results: &Results, folder: &Path) -> Result<String> {
+    let save = || folder::write(folder, Kind::Sweep, &[json(results)?]);
+    let (saved, views) = rayon::join(save, || views(results));
+    saved?;
+    let (files, summary) = views?;
+    folder::write(folder, Kind::Sweep, &files).map(|()| summary)
+}
+
+/// The same without `results.json`.
+pub fn write_views(results: &Results, folder: &Path) -> Result<String> {
+    let (files, summary) = views(results)?;
+    folder::write(folder, Kind::Sweep, &files).map(|()| summary)
 }
 
 fn json(results: &Results) -> Result<Entry> {
     Ok(entry(store::FILE, serde_json::to_string_pretty(results)? + "\n"))
 }
 
-/// All but `results.json`.
-pub fn write_views(results: &Results, folder: &Path) -> Result<()> {
-    let mut files = vec![
-        entry("results.csv", csv(&results.rows)?),
-        entry("devices.csv", device_table(&results.rows).to_csv()?),
-    ];
+fn views(results: &Results) -> Result<(Vec<Entry>, String)> {
+    let tables = || {
+        let devices = device_table(&results.rows).to_csv()?;
+        anyhow::Ok([entry("results.csv", csv(&results.rows)?), entry("devices.csv", devices)])
+    };
+    let (pages, tables) = rayon::join(|| pages(results), tables);
+    let (pages, summary) = pages?;
+    Ok((tables?.into_iter().chain(pages).collect(), summary))
+}
+
+fn pages(results: &Results) -> Result<(Vec<Entry>, String)> {
+    let (mut files, sections) = (Vec::new(), sections(results));
+    let summary = terminal(&sections);
     let method = format!(
         "tokscope {} on {}. Command: {}",
         results.tokscope_version, results.machine, results.command
     );
     let mut markdown = format!("# Speed\n\n{}\n", markdown_text(&method));
     let (mut parts, mut details) = (vec![Part::Text(method)], Vec::new());
-    for Section { title, note, table, leads, .. } in sections(results) {
+    for Section { title, note, table, leads, .. } in sections {
         markdown += &format!("\n## {title}\n\n{}\n\n{}", markdown_text(&note), table.to_markdown());
         let place = if leads { &mut parts } else { &mut details };
         place.extend([Part::Heading(title.into()), Part::Text(note), Part::Table(table)]);
@@ -56,11 +74,11 @@ pub fn write_views(results: &Results, folder: &Path) -> Result<()> {
         entry("results.md", markdown),
         entry("index.html", page::render("Speed", &parts)?),
     ]);
-    folder::write(folder, Kind::Sweep, &files)
+    Ok((files, summary))
 }
 
-pub fn terminal(results: &Results) -> String {
-    let shown = sections(results).into_iter().filter(|section| section.in_terminal);
+fn terminal(sections: &[Section]) -> String {
+    let shown = sections.iter().filter(|section| section.in_terminal);
     let mut texts: Vec<_> = shown.map(|section| section.to_terminal()).collect();
     // The conclusion should be what stays on the screen.
     texts.reverse();
@@ -68,6 +86,11 @@ pub fn terminal(results: &Results) -> String {
 }
 
 fn csv(rows: &[Row]) -> Result<Vec<u8>> {
+    let parts = rows.par_chunks(1000).enumerate().map(|(index, rows)| csv_part(rows, index == 0));
+    Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn csv_part(rows: &[Row], has_header: bool) -> Result<Vec<u8>> {
     fn cell(value: &Value) -> String {
         match value {
             Value::Null => String::new(),
@@ -77,10 +100,13 @@ fn csv(rows: &[Row]) -> Result<Vec<u8>> {
         }
     }
     let mut writer = csv::Writer::from_writer(Vec::new());
-    for (index, row) in rows.iter().enumerate() {
+    for (index, mut row) in rows.iter().cloned().enumerate() {
+        // They are left out, and would take most of the time.
+        (row.figures.profile, row.figures.conditions) = Default::default();
         let Value::Object(mut fields) = serde_json::to_value(row)? else { continue };
-        fields.retain(|name, _| name != "profile" && name != "conditions");
-        if index == 0 {
+        fields.shift_remove("profile");
+        fields.shift_remove("conditions");
+        if index == 0 && has_header {
             writer.write_record(fields.keys())?;
         }
         writer.write_record(fields.values().map(cell))?;

@@ -26,6 +26,10 @@ impl Table {
         self
     }
 
+    pub fn is_full(&self) -> bool {
+        self.rows.len() >= self.most_rows
+    }
+
     /// Counts rows that there is no room for.
     pub fn skip(&mut self, count: usize) {
         self.total += count;
@@ -38,7 +42,7 @@ impl Table {
 
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
         self.total += 1;
-        if self.rows.len() < self.most_rows {
+        if !self.is_full() {
             self.rows.push(row.into_iter().map(|cell| printable(&cell)).collect());
         }
     }

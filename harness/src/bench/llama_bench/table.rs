@@ -56,7 +56,9 @@ pub fn parse(text: &str) -> Result<Output> {
 }
 
 pub fn has_header(text: &str) -> bool {
-    !runs(text).is_empty()
+    // In JSON, a colon follows the name.
+    let mut after_name = text.split(SPEED).skip(1).map(|rest| rest.trim_start_matches('"'));
+    after_name.any(|rest| !rest.starts_with(':')) && !runs(text).is_empty()
 }
 
 /// Nothing but delimiters, or the line that tells Excel which one is used.

@@ -79,6 +79,10 @@ pub(super) fn ceilings(results: &Results) -> Section {
 pub(super) fn profile(rows: &[Row]) -> Section {
     let mut table = table(CELL.into_iter().chain(["operation", "µs a token", "share"]));
     for row in rows.iter().filter(|row| row.speed().is_some()) {
+        if table.is_full() {
+            table.skip(row.figures.profile.len());
+            continue;
+        }
         let total: f64 = row.figures.profile.iter().map(|operation| operation.seconds).sum();
         for (index, operation) in row.figures.profile.iter().enumerate() {
             let heading = if index == 0 { cell(row) } else { Default::default() };
