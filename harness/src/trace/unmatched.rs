@@ -10,7 +10,7 @@ use super::table::RawTensor;
 const MOST_EXAMINED: usize = 10_000;
 /// Only so much of a name is compared, since the cost is the product of two lengths.
 const LONGEST_NAME: usize = 120;
-/// A name this near to a hook's is a slip of the keyboard, whatever the array holds.
+/// A name this near to a hook's may be a slip of the keyboard.
 const TYPO: usize = 2;
 const MOST_IN_A_LAYER: usize = 100;
 const MOST_SHOWN: usize = 3;
@@ -112,13 +112,15 @@ impl Unmatched {
     /// The name of a missing hook that the array was probably meant to have.
     fn likely_name<'a>(&self, array: &Ignored, missing: &'a [Spelling<'_>]) -> Option<&'a str> {
         let (name, number) = (clipped(&array.name), first_number(&array.name));
-        // A preset's program has many more tensors than there are hooks, and they share sizes.
-        let fits = |hook: &Missing| !self.names.is_preset() && array.floats == Some(hook.floats);
         let same_layer = |it: &&Spelling<'_>| it.number.is_none_or(|it| it == number.unwrap_or(0));
         let candidates = missing.iter().filter(same_layer).take(MOST_IN_A_LAYER).filter_map(|it| {
             let distance = strsim::levenshtein(&name, &clipped(&it.name));
-            (distance <= TYPO.min(it.name.len() / 4) || fits(it.hook))
-                .then_some((distance, &it.name))
+            let is_near = distance <= TYPO.min(it.name.len() / 4);
+            let fits = array.floats == Some(it.hook.floats);
+            // A preset's program has many more tensors than there are hooks. They share sizes, and
+            // their names are as near as qkv_proj is to q_proj, so one sign alone means nothing.
+            let is_likely = if self.names.is_preset() { is_near && fits } else { is_near || fits };
+            is_likely.then_some((distance, &it.name))
         });
         candidates.min_by_key(|(distance, _)| *distance).map(|(_, name)| name.as_str())
     }

@@ -99,6 +99,20 @@ fn misnamed_arrays_are_listed_with_the_nearest_name() {
 }
 
 #[test]
+fn under_a_preset_a_near_name_is_a_slip_only_if_its_size_fits() {
+    let (sandbox, model) = (Sandbox::new(), fixture(MODEL));
+    let verify = ["verify", "-m", &model, "--reference", "t", "--names", "transformers"];
+    for (module, copies, words) in [("qkv_proj", 2, &[][..]), ("q_prj", 1, &["q_proj)"])] {
+        let mut trace = Edited::of(TRACE);
+        let (logits, q) = (trace.hooks["logits"].clone(), trace.hooks["layers.0.q"].repeat(copies));
+        trace.hooks =
+            [("lm_head".into(), logits), (format!("model.layers.0.self_attn.{module}"), q)].into();
+        trace.save(&sandbox, "t");
+        assert_unchecked(&sandbox.json(&verify, 0), words);
+    }
+}
+
+#[test]
 fn a_rule_that_fits_no_array_is_listed_with_the_nearest_one() {
     let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
     for layer in 0..2 {
