@@ -118,14 +118,15 @@ def verify(case: Case, tokscope: Path, trace: Path) -> Any:
 
 
 def summary_row(name: str, reports: list[Any]) -> list[str]:
-    hooks = [hook for report in reports for hook in report["hooks"]]
+    hooks = [hook for report in reports for hook in report["hooks"] if hook["status"] != "unjudged"]
     loads = [
         max(score["error"] / score["limit"] for score in scores if score["limit"])
         for scores in [hooks, [hook["kernel"] for hook in hooks]]
     ]
     lengths = [report["token_count"] for report in reports]
     alarms = sum(report["verdict"] != "pass" for report in reports)
-    figures = [len(reports), f"{min(lengths)} to {max(lengths)}", alarms]
+    partial = sum(report["partial"] for report in reports)
+    figures = [len(reports), f"{min(lengths)} to {max(lengths)}", alarms, partial]
     return [name, *map(str, figures), *(f"{load:.0%}" for load in loads)]
 
 
@@ -143,6 +144,8 @@ def main() -> int:
             report = verify(case, tokscope, Path(folder, "trace.safetensors"))
             if report["verdict"] != "pass":
                 print(f"false alarm: {case}: {report['first_failure']}", file=sys.stderr)
+            if any(hook["status"] == "unjudged" for hook in report["hooks"]):
+                print(f"hooks left unjudged: {case}: {report['unchecked']}", file=sys.stderr)
             side = (
                 "tokscope's fast path"
                 if case.producer == "tokscope"
@@ -158,10 +161,19 @@ def main() -> int:
     method = (
         f"`python scripts/healthy_runs.py` verified {arguments.small} healthy traces of small "
         f"models, with experts and state-space layers too, and {arguments.real} of SmolLM2-135M, "
-        f"over {', '.join(QUANTS)}, 1 to 5 threads, and the kernel sets {', '.join(kernels)}. The "
-        "last two columns give how close any row of any hook came to its limit."
+        f"over {', '.join(QUANTS)}, 1 to 5 threads, and the kernel sets {', '.join(kernels)}. Many "
+        "traces are too short or too sparse to show every fault, and pass in part. The last two "
+        "columns give how close any row of any judged hook came to its limit."
     )
-    header = ["trace", "runs", "tokens", "false alarms", "reference check", "kernel check"]
+    header = [
+        "trace",
+        "runs",
+        "tokens",
+        "false alarms",
+        "in part",
+        "reference check",
+        "kernel check",
+    ]
     publish(arguments.output, f"# Healthy runs\n\n{method}\n\n{markdown_table(header, rows)}")
     return int(any(report["verdict"] != "pass" for report in reports))
 
