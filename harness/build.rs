@@ -11,16 +11,24 @@ fn git(arguments: &[&str]) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
+/// The `src` folders of the crate at `root`, and of the crates directly inside it.
+fn source_folders(root: &Path) -> Vec<String> {
+    let children = root.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let sources = children.chain([root.to_owned()]).map(|folder| folder.join("src"));
+    sources.filter(|path| path.is_dir()).map(|path| path.display().to_string()).collect()
+}
+
 fn from_checkout() -> Option<String> {
     // An unpacked package may lie inside someone else's repository.
     git(&["ls-files", "--error-unmatch", "build.rs", "../engine/Cargo.toml"])?;
     let history = git(&["rev-parse", "--git-path", "logs/HEAD"])?;
-    for path in
-        ["src", "../engine/src", &history].into_iter().filter(|path| Path::new(path).exists())
-    {
+    let sources = [source_folders(Path::new(".")), source_folders(Path::new("../engine"))].concat();
+    for path in sources.iter().chain([&history]).filter(|path| Path::new(path).exists()) {
         println!("cargo::rerun-if-changed={path}");
     }
-    let is_clean = git(&["status", "--porcelain", "src", "../engine/src"])?.is_empty();
+    let mut status = vec!["status", "--porcelain"];
+    status.extend(sources.iter().map(String::as_str));
+    let is_clean = git(&status)?.is_empty();
     Some(git(&["rev-parse", "--short=12", "HEAD"])? + if is_clean { "" } else { "-modified" })
 }
 

@@ -1,11 +1,13 @@
 """One tiny random model of each family, with every awkward setting that the family has."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 COMMON = {
     "vocab_size": 101,
@@ -39,7 +41,32 @@ MAMBA_BIASED |= {"use_bias": True, "use_conv_bias": False}
 # Each pairing of a mixer with a feed-forward block is one of its layers.
 JAMBA = {"num_hidden_layers": 5, "attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 3}
 JAMBA |= {"hidden_size": 36, "intermediate_size": 20, "mamba_d_state": 6, "mamba_dt_rank": 7}
-ATTENTION_ONLY = ["intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"]
+GPT2 = {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 512}
+GPT2_SCALED = {
+    "num_hidden_layers": 3,
+    "n_inner": 64,
+    "activation_function": "gelu",
+    "scale_attn_by_inverse_layer_idx": True,
+    "tie_word_embeddings": False,
+}
+GPT_NEOX = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 96}
+GPT_NEOX_SEQUENTIAL = {
+    "use_parallel_residual": False,
+    "attention_bias": False,
+    "hidden_act": "gelu_fast",
+    "tie_word_embeddings": True,
+    # 12.16 channels, which transformers rounds down.
+    "rotary_pct": 0.76,
+    "rotary_emb_base": 500,
+}
+SMOLLM3 = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64, "rope_theta": 5e2}
+SMOLLM3_WINDOW = {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 8}
+# The common settings that a model type does not have.
+UNUSED = {
+    "mamba": ["intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"],
+    "gpt2": ["intermediate_size", "num_key_value_heads", "head_dim"],
+    "gpt_neox": ["num_key_value_heads", "head_dim"],
+}
 
 # The name of each fixture, its model type and its settings.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -85,7 +112,22 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "mamba": ("mamba", {"hidden_size": 42, "state_size": 5}),
     "mamba-biased": ("mamba", MAMBA_BIASED),
     "jamba": ("jamba", JAMBA),
+    "gpt2": ("gpt2", GPT2 | {"layer_norm_epsilon": 3e-4}),
+    "gpt2-scaled": ("gpt2", GPT2 | GPT2_SCALED),
+    "gpt-neox": ("gpt_neox", GPT_NEOX | {"rotary_pct": 0.25, "layer_norm_eps": 3e-4}),
+    "gpt-neox-sequential": ("gpt_neox", GPT_NEOX | GPT_NEOX_SEQUENTIAL),
+    "smollm3": ("smollm3", SMOLLM3 | {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 0, 1]}),
+    "smollm3-window": ("smollm3", SMOLLM3 | SMOLLM3_WINDOW),
 }
+# Files in fixtures/gguf as llama.cpp's converter writes them: whose weights, and whose trace.
+CONVERTED = {
+    "gpt2": ("gpt2", "gpt2"),
+    "gpt-neox": ("gpt-neox", "gpt-neox"),
+    # The converter drops the window.
+    "smollm3": ("smollm3-window", "smollm3-gguf"),
+}
+# Published checkpoints have a causal mask as long as the context, which nothing reads.
+MASK = torch.ones(1, 1, 8, 8).tril()
 # Wide enough for every block format.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
 VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "image_size": 4}
@@ -99,8 +141,11 @@ def random_model(model_type: str, **settings: Any) -> Any:
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        spread = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim in (2, 3) else 0.3
-        is_factor = "norm" in name and not model_type.startswith("gemma")
+        # GPT-2's matrices are transposed.
+        inputs = parameter.shape[0 if ".c_" in name else -1]
+        spread = 1.5 * inputs**-0.5 if parameter.ndim in (2, 3) else 0.3
+        is_norm = ("norm" in name or ".ln_" in name) and name.endswith("weight")
+        is_factor = is_norm and not model_type.startswith("gemma")
         # Short time steps give a state-space layer a long memory.
         mean = -2.0 if name.endswith("dt_proj.bias") else 1.0 if is_factor else 0.0
         torch.nn.init.normal_(parameter, mean=mean, std=spread)
@@ -109,7 +154,7 @@ def random_model(model_type: str, **settings: Any) -> Any:
 
 def family_model(name: str, **changes: Any) -> Any:
     model_type, settings = FAMILIES[name]
-    unused = ATTENTION_ONLY if model_type == "mamba" else []
+    unused = UNUSED.get(model_type, [])
     settings = {key: it for key, it in (COMMON | settings | changes).items() if key not in unused}
     # transformers changes the nested settings that it is given.
     return random_model(model_type, **copy.deepcopy(settings))
@@ -118,6 +163,35 @@ def family_model(name: str, **changes: Any) -> Any:
 def save(model: Any, name: str, folder: Path) -> None:
     """One fixture keeps its experts stacked, as transformers 5 holds them."""
     model.save_pretrained(folder, save_original_format=name != "qwen3-moe-mixed")
+    if name == "gpt2":
+        as_published_gpt2(folder / "model.safetensors", model.config.n_layer)
+    elif name == "gpt-neox":
+        add_pythias_buffers(folder / "model.safetensors", model)
+    elif name == "gpt-neox-sequential":
+        use_pythias_keys(folder / "config.json")
+
+
+def as_published_gpt2(file: Path, layers: int) -> None:
+    tensors = {name.removeprefix("transformer."): it for name, it in load_file(file).items()}
+    tensors |= {f"h.{layer}.attn.bias": MASK.clone() for layer in range(layers)}
+    save_file(tensors, file, {"format": "pt"})
+
+
+def add_pythias_buffers(file: Path, model: Any) -> None:
+    tensors = load_file(file)
+    for layer in range(model.config.num_hidden_layers):
+        prefix = f"gpt_neox.layers.{layer}.attention."
+        tensors[prefix + "bias"] = MASK.to(torch.uint8)
+        tensors[prefix + "masked_bias"] = torch.tensor(-torch.inf, dtype=torch.float16)
+        tensors[prefix + "rotary_emb.inv_freq"] = model.gpt_neox.rotary_emb.inv_freq.clone()
+    save_file(tensors, file, {"format": "pt"})
+
+
+def use_pythias_keys(file: Path) -> None:
+    settings = json.loads(file.read_text())
+    rope = settings.pop("rope_parameters")
+    settings |= {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope["partial_rotary_factor"]}
+    file.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
 def wide_model(name: str, folder: Path) -> Path:

@@ -1,19 +1,17 @@
 """Restates a GGUF file's experts and state-space layers as config.json would hold them."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gguf_file import GgufFile
 from problems import InputError
 
-if TYPE_CHECKING:
-    from gguf_model import GgufModel
 
-
-def layers_with(file: "GgufModel", name: str) -> list[int]:
+def layers_with(file: GgufFile, name: str) -> list[int]:
     return sorted(int(it.name.split(".")[1]) for it in file.tensors if it.name.endswith(f".{name}"))
 
 
-def experts_of(file: "GgufModel") -> dict[str, Any]:
+def experts_of(file: GgufFile) -> dict[str, Any]:
     routers = layers_with(file, "ffn_gate_inp.weight")
     if not routers:
         layers = [*range(file.setting("block_count"))]
@@ -30,7 +28,7 @@ def experts_of(file: "GgufModel") -> dict[str, Any]:
     }
 
 
-def mamba_of(file: "GgufModel") -> dict[str, Any]:
+def mamba_of(file: GgufFile) -> dict[str, Any]:
     if file.setting("ssm.dt_b_c_rms", False):
         raise InputError(f"{file.path}: this is a Falcon Mamba, which is not implemented")
     return {
@@ -44,7 +42,7 @@ def mamba_of(file: "GgufModel") -> dict[str, Any]:
     }
 
 
-def jamba_of(file: "GgufModel") -> dict[str, Any]:
+def jamba_of(file: GgufFile) -> dict[str, Any]:
     layers = file.setting("block_count")
     settings = {
         "num_experts": max(file.setting("expert_count", 0), 1),

@@ -1,51 +1,28 @@
 """Restates a GGUF file's settings as config.json would hold them."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from families import model_type_of
 from gguf_blocks import experts_of, jamba_of, mamba_of
+from gguf_file import EPSILON, GgufFile
 from problems import InputError
 
-if TYPE_CHECKING:
-    from gguf_model import GgufModel
-
-MODEL_TYPES = {"gemma3": "gemma3_text", "qwen3moe": "qwen3_moe"}
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6}
 # Known by their layer counts, these scale attention by the hidden size over the heads.
 LARGE_GEMMAS = [("gemma2", 46), ("gemma3", 62)]
-OLLAMAS_KEYS = {
-    "rope.global.freq_base": "rope.freq_base",
-    "rope.local.freq_base": "rope.freq_base_swa",
-    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
-    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
-    "norm_top_k_prob": "expert_weights_norm",
-}
-EPSILON = "attention.layer_norm_rms_epsilon"
+LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
+# The erf form, and the tanh form.
+GELUS = ["gelu", "gelu_new"]
 
 
-def restate_ollamas_keys(family: str, keys: dict[str, Any]) -> None:
-    """Ollama names some keys its own way, and its engine supplies what its Gemma 3 files lack."""
-    has_own_bases = "rope.global.freq_base" in keys or "rope.local.freq_base" in keys
-    for theirs, usual in OLLAMAS_KEYS.items():
-        if theirs in keys:
-            keys.setdefault(usual, keys.pop(theirs))
-    if family != "gemma3" or (EPSILON in keys and not has_own_bases):
-        return
-    keys.setdefault(EPSILON, 1e-6)
-    keys.setdefault("rope.freq_base", 1e6)
-    if keys.get("block_count") == 26:
-        keys.pop("final_logit_softcapping", None)
-    elif keys.get("block_count") in (34, 48, 62) and "rope.scaling.type" not in keys:
-        keys.setdefault("rope.scaling.factor", 8.0)
-
-
-def settings_of(file: "GgufModel") -> dict[str, Any]:
+def settings_of(file: GgufFile) -> dict[str, Any]:
     shapes = {tensor.name: tensor.shape for tensor in file.tensors}
     vocab_size = file.vocab_size()
     family, layers = file.family, file.setting("block_count")
     hidden = file.setting("embedding_length")
     outline = {
-        "model_type": MODEL_TYPES.get(family, family),
+        "model_type": model_type_of(family),
         "vocab_size": vocab_size,
         "hidden_size": hidden,
         "num_hidden_layers": layers,
@@ -54,6 +31,10 @@ def settings_of(file: "GgufModel") -> dict[str, Any]:
     }
     if family == "mamba":
         return outline | mamba_of(file)
+    if family == "gpt2":
+        return outline | gpt2_of(file)
+    if family == "gptneox":
+        return outline | gpt_neox_of(file)
     heads, kv_heads = file.heads()
     head_dim = file.setting("attention.key_length", hidden // heads)
     settings = outline | {
@@ -76,11 +57,13 @@ def settings_of(file: "GgufModel") -> dict[str, Any]:
         settings["query_pre_attn_scalar"] = round(scale**-2) if scale else usual
         for cap, default in [("attn_logit_softcapping", 50.0), ("final_logit_softcapping", 30.0)]:
             settings[cap] = file.setting(cap, default if family == "gemma2" else 0) or None
-    elif scale and not math.isclose(scale, head_dim**-0.5, rel_tol=1e-6):
-        raise InputError(f"{file.path}: transformers has no attention scale for {family}")
+    else:
+        require_usual_scale(file, head_dim)
     if family == "phi3":
         original = file.setting("rope.scaling.original_context_length", 0)
         settings["original_max_position_embeddings"] = original or file.setting("context_length")
+    if family == "smollm3":
+        settings["no_rope_layers"] = rope_layers_of(file, layers)
     if family == "gemma3":
         local = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base_swa", 0) or 1e4}
         both = {"full_attention": settings["rope_parameters"], "sliding_attention": local}
@@ -88,7 +71,62 @@ def settings_of(file: "GgufModel") -> dict[str, Any]:
     return settings
 
 
-def window_of(file: "GgufModel", layers: int) -> dict[str, Any]:
+def require_usual_scale(file: GgufFile, head_dim: int) -> None:
+    scale = file.setting("attention.scale", 0)
+    if scale and not math.isclose(scale, head_dim**-0.5, rel_tol=1e-6):
+        raise InputError(
+            f"{file.path}: transformers has no attention scale of {scale:g} for {file.family}"
+        )
+
+
+def gelu_of(file: GgufFile, usual: str) -> str:
+    found: str = file.setting("hidden_activation", usual)
+    if found not in GELUS:
+        raise InputError(f"{file.path}: found hidden_activation {found!r}, expected one of {GELUS}")
+    return found
+
+
+def gpt2_of(file: GgufFile) -> dict[str, Any]:
+    heads = file.setting("attention.head_count")
+    is_scaled = file.setting("attention.scale", 0) != 1
+    if is_scaled:
+        require_usual_scale(file, file.setting("embedding_length") // heads)
+    return {
+        "n_head": heads,
+        "n_inner": file.setting("feed_forward_length"),
+        "n_positions": file.setting("context_length"),
+        "layer_norm_epsilon": file.setting(LAYER_NORM_EPSILON),
+        "activation_function": gelu_of(file, "gelu_new"),
+        "scale_attn_weights": is_scaled,
+        "scale_attn_by_inverse_layer_idx": file.setting("scale_attn_by_inverse_layer_idx", False),
+    }
+
+
+def gpt_neox_of(file: GgufFile) -> dict[str, Any]:
+    heads = file.setting("attention.head_count")
+    head_dim = file.setting("embedding_length") // heads
+    require_usual_scale(file, head_dim)
+    return {
+        "num_attention_heads": heads,
+        "intermediate_size": file.setting("feed_forward_length"),
+        "max_position_embeddings": file.setting("context_length"),
+        "layer_norm_eps": file.setting(LAYER_NORM_EPSILON),
+        "hidden_act": gelu_of(file, "gelu"),
+        "use_parallel_residual": file.setting("use_parallel_residual", True),
+        # Left unsaid, transformers would rotate a quarter of each head.
+        "rope_parameters": {"partial_rotary_factor": 1.0} | rope_of(file, head_dim),
+    }
+
+
+def rope_layers_of(file: GgufFile, layers: int) -> list[int]:
+    """Despite the key's name, 1 is a layer that has RoPE."""
+    found = file.keys.get("no_rope_layers", [(layer + 1) % 4 != 0 for layer in range(layers)])
+    if not isinstance(found, list) or len(found) != layers:
+        raise InputError(f"{file.path}: found no_rope_layers {found}, expected {layers} flags")
+    return list(map(int, found))
+
+
+def window_of(file: GgufFile, layers: int) -> dict[str, Any]:
     family = file.family
     window = file.setting("attention.sliding_window", 4096 if family == "gemma2" else 0)
     pattern = file.keys.get("attention.sliding_window_pattern", WINDOW_PERIODS.get(family, 0))
@@ -99,19 +137,19 @@ def window_of(file: "GgufModel", layers: int) -> dict[str, Any]:
         return {"sliding_window": window or 4096, "layer_types": types}
     if not window:
         return {}
-    if family.startswith("qwen"):
+    if family.startswith(("qwen", "smollm3")):
         return {"sliding_window": window, "layer_types": types, "use_sliding_window": True}
     renamed = {"model_type": "mistral"} if family == "llama" else {}
     return renamed | {"sliding_window": window} | ({} if all(pattern) else {"layer_types": types})
 
 
-def rope_of(file: "GgufModel", head_dim: int) -> dict[str, Any]:
+def rope_of(file: GgufFile, head_dim: int) -> dict[str, Any]:
     def scaling(key: str, default: Any) -> Any:
         return file.setting(f"rope.scaling.{key}", default)
 
     rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", 0) or 1e4}
     if (channels := file.setting("rope.dimension_count", head_dim)) != head_dim:
-        if file.family != "phi3":
+        if file.family not in ("phi3", "gptneox"):
             raise InputError(f"{file.path}: transformers rotates all of a {file.family} head")
         # transformers rounds the product down.
         rope["partial_rotary_factor"] = (channels + 0.5) / head_dim

@@ -61,6 +61,8 @@ ALIASES = {
 # For files that name no family: the architecture if it matters, tokens that tell, and the family.
 SIGNS: list[tuple[str | None, set[str], str]] = [
     *((architecture, set(), "qwen2") for architecture in ("qwen2", "qwen3", "qwen3moe")),
+    ("gpt2", {"<|endoftext|>"}, "gpt-2"),
+    ("gptneox", {"<|padding|>"}, "olmo"),
     ("mamba", {"<|padding|>"}, "olmo"),
     ("phi3", {"<|endofprompt|>", "<|tool_call|>"}, "gpt-4o"),
     (None, {"<|im_sep|>", "<|dummy_0|>"}, "dbrx"),

@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
+from families import FAMILIES, LLAMA
 from gguf_model import GgufModel
 from problems import InputError, reading
 from unpickle import read_pickle
@@ -20,13 +21,14 @@ from unpickle import read_pickle
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-ARCHITECTURES = ["llama", "mistral", "ministral", "qwen2", "qwen3", "phi3"]
-ARCHITECTURES += ["gemma", "gemma2", "gemma3_text", "mixtral", "qwen3_moe", "mamba", "jamba"]
-WRAPPERS = re.compile(r"^((model|backbone|language_model)\.)*")
+BODIES = sorted({family.body for family in FAMILIES.values()})
+WRAPPERS = re.compile(rf"^(({'|'.join(BODIES)}|language_model)\.)*")
 NOT_FOR_TEXT = re.compile(
     r"^(vision_tower|vision_model|multi_modal_projector|v_head|mtp)\."
     r"|(inv_freq|(cos|sin)_cached|position_ids|causal_mask|masked_bias)$"
     r"|(embed_scale|normalizer|_extra_state)$"
+    # Older versions of transformers saved the causal mask.
+    r"|\.(attn|attention)\.bias$"
 )
 USUAL_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 USUAL_WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
@@ -98,14 +100,17 @@ class Checkpoint:
 
     def state(self) -> dict[str, torch.Tensor]:
         """Named as in a causal language model, whether that, its body or a wrapper was saved."""
-        body = "backbone." if self.json("config.json")["model_type"] == "mamba" else "model."
+        body = FAMILIES.get(self.json("config.json")["model_type"], LLAMA).body
         state: dict[str, torch.Tensor] = {}
         for path in self.weight_files():
             with reading(path, "safetensors weights"):
                 state |= read_pickle(path) if path.suffix == ".bin" else load_file(path)
         inner = {WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
+        # GPT-NeoX's checkpoints have their own name for the output matrix.
+        if "embed_out.weight" in inner:
+            inner["lm_head.weight"] = inner.pop("embed_out.weight")
         return {
-            name if name.startswith("lm_head.") else body + name: tensor
+            name if name.startswith("lm_head.") else f"{body}.{name}": tensor
             for name, tensor in inner.items()
             if not NOT_FOR_TEXT.search(name)
         }
@@ -134,8 +139,8 @@ class Source:
     def load(self) -> Any:
         """The model in f32."""
         state = self.weights.state()
-        is_mamba = self.config.model_type == "mamba"
-        embedding = "backbone.embeddings.weight" if is_mamba else "model.embed_tokens.weight"
+        family = FAMILIES[self.config.model_type]
+        embedding = f"{family.body}.{family.path('token_embd')}.weight"
         if "backbone.embedding.weight" in state:
             state[embedding] = state.pop("backbone.embedding.weight")
         if self.config.tie_word_embeddings and embedding not in state and "lm_head.weight" in state:
@@ -166,7 +171,7 @@ class Source:
         # GGUF holds Llama 3's scaling as these divisors, for which transformers has no setting.
         if isinstance(self.files, GgufModel) and (each := self.files.vector("rope_freqs.weight")):
             name = "full_attention_inv_freq" if self.files.family == "gemma3" else "inv_freq"
-            getattr(model.model.rotary_emb, name).div_(torch.tensor(each))
+            getattr(model.base_model.rotary_emb, name).div_(torch.tensor(each))
         return model.eval()
 
 
@@ -213,8 +218,8 @@ def open_model(name: str, weights: Path | None = None) -> Source:
         settings = (settings.get("text_config") or settings) | tied
     elif kind == "mistral" and "layer_types" in settings:
         kind = "ministral"
-    if kind not in ARCHITECTURES:
-        raise InputError(f"{name}: the model type is {kind!r}, expected one of {ARCHITECTURES}")
+    if kind not in FAMILIES:
+        raise InputError(f"{name}: the model type is {kind!r}, expected one of {list(FAMILIES)}")
     with reading(name, "the configuration"):
         config = transformers.AutoConfig.for_model(**settings | {"model_type": kind})
     if weights is None:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
-from family_fixtures import FAMILIES, family_model, random_model, save
+from family_fixtures import CONVERTED, FAMILIES, family_model, random_model, save
 from gguf_export import Type, export
-from gguf_model import dequantize
+from gguf_file import dequantize
 from loading import open_model, read_tokenizer
 from recording import record
 from text_fixtures import expected_chats, expected_tokens, make_tokenizers
@@ -30,6 +30,8 @@ UNSEARCHED = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 STORY = "Once upon a time, a clever fox lived by the river. One day the fox found a golden key."
 TOKENS = [3, 77, 12, 12, 0, 96, 41, 5, 60, 23, 88]
 FAR_POSITIONS = [0, 1, 2, 3, 64, 65, 66, 1000, 1001, 4000, 4001]
+# GPT-2 has learned positions, and the fixtures have 512 of them.
+LEARNED_POSITIONS = [0, 1, 2, 3, 64, 65, 66, 300, 301, 510, 511]
 TEXTS = [
     STORY,
     "",
@@ -46,13 +48,19 @@ class TraceSpec:
     positions: list[int] | None = None
 
 
+def family_trace(name: str) -> TraceSpec:
+    positions = LEARNED_POSITIONS if FAMILIES[name][0] == "gpt2" else FAR_POSITIONS
+    return TraceSpec(name, f"traces/{name}.safetensors", positions=positions)
+
+
 TRACES = [
     TraceSpec("builtin/model.gguf", "builtin/trace.safetensors", prompt=STORY),
     TraceSpec("llama-biased", "traces/llama-biased.safetensors"),
     TraceSpec("llama-mixed.gguf", "traces/llama-mixed.safetensors"),
     TraceSpec("llama-odd", "traces/llama-odd.safetensors", positions=FAR_POSITIONS),
-    *(TraceSpec(name, f"traces/{name}.safetensors", positions=FAR_POSITIONS) for name in FAMILIES),
+    *map(family_trace, FAMILIES),
     TraceSpec("phi3", "traces/phi3-short.safetensors"),
+    TraceSpec("gguf/smollm3.gguf", "traces/smollm3-gguf.safetensors", positions=FAR_POSITIONS),
 ]
 
 
@@ -101,6 +109,10 @@ def make_models() -> None:
     odd.save_pretrained(FIXTURES / "llama-odd", max_shard_size="100KB")
     for name in FAMILIES:
         save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
+    (FIXTURES / "gguf").mkdir(exist_ok=True)
+    for name, (source, _) in CONVERTED.items():
+        model = open_model(str(FIXTURES / source)).load()
+        export(model, None, FIXTURES / f"gguf/{name}.gguf", lambda _: Type.BF16)
     make_tokenizers(FIXTURES / "tokenizers")
 
 

@@ -26,11 +26,13 @@ class Recorder(ExitStack):
     def on_input(self, name: str, module: Any) -> None:
         self.enter_context(module.register_forward_pre_hook(lambda _, rows: self.keep(name, rows)))
 
-    def on_parts(self, prefix: str, widths: dict[str, int], module: Any) -> None:
-        """For a module that stacks several projections."""
+    def on_parts(self, prefix: str, widths: dict[str, int], module: Any, groups: int = 1) -> None:
+        """For a module that stacks several projections, in each of `groups` equal groups."""
+        sizes = [width // groups for width in widths.values()]
 
         def keep_parts(_: Any, __: Any, output: Any) -> None:
-            for name, part in zip(widths, output.split(list(widths.values()), -1), strict=True):
+            parts = output.unflatten(-1, (groups, -1)).split(sizes, -1)
+            for name, part in zip(widths, parts, strict=True):
                 self.keep(prefix + name, part)
 
         self.enter_context(module.register_forward_hook(keep_parts))

@@ -5,28 +5,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
+from families import Family, family_of
 from problems import InputError
 from recorder import Recorder
 
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-def child(module: Any, *names: str) -> Any:
-    """The first of these that the module has, or None. Families name the same part differently."""
-    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+def inputs_of(projection: Any) -> int:
+    return int(projection.nx if isinstance(projection, Conv1D) else projection.in_features)
 
 
-def on_attention(recorder: Recorder, prefix: str, attention: Any) -> None:
-    if hasattr(attention, "qkv_proj"):
-        queries = attention.o_proj.in_features
-        keys = (attention.qkv_proj.out_features - queries) // 2
-        recorder.on_parts(prefix, {"q": queries, "k": keys, "v": keys}, attention.qkv_proj)
+def outputs_of(projection: Any) -> int:
+    return int(projection.nf if isinstance(projection, Conv1D) else projection.out_features)
+
+
+def on_attention(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
+    attention = family.find_parent(layer, "attn_output")
+    output = family.find(layer, "attn_output")
+    if fused := family.find(layer, "attn_qkv"):
+        queries = inputs_of(output)
+        keys = (outputs_of(fused) - queries) // 2
+        groups = attention.config.num_attention_heads if family.fuses_by_head else 1
+        recorder.on_parts(prefix, {"q": queries, "k": keys, "v": keys}, fused, groups)
     else:
         for name in "qkv":
-            recorder.on_output(prefix + name, getattr(attention, f"{name}_proj"))
-    recorder.on_input(prefix + "attn", attention.o_proj)
-    recorder.on_output(prefix + "attn_out", attention.o_proj)
+            recorder.on_output(prefix + name, family.find(layer, f"attn_{name}"))
+    recorder.on_input(prefix + "attn", output)
+    recorder.on_output(prefix + "attn_out", output)
 
     def hear(rotated: Any, *arguments: Any) -> None:
         kept = dict(zip(["q_rope", "k_rope"], rotated, strict=True))
@@ -48,7 +56,7 @@ def on_state_space(recorder: Recorder, prefix: str, mixer: Any) -> None:
     recorder.on_input(prefix + "ssm_conv", mixer.x_proj)
     recorder.on_parts(prefix, selectors, mixer.x_proj)
     for name in ["dt", "b", "c"]:
-        if norm := child(mixer, f"{name}_layernorm"):
+        if norm := getattr(mixer, f"{name}_layernorm", None):
             recorder.on_output(f"{prefix}ssm_{name}_norm", norm)
     recorder.on_input(prefix + "ssm_scan", mixer.out_proj)
     recorder.on_output(prefix + "ssm_out", mixer.out_proj)
@@ -60,19 +68,22 @@ def on_state_space(recorder: Recorder, prefix: str, mixer: Any) -> None:
     recorder.on_calls(mixer, torch.nn.functional, "softplus", hear)
 
 
-def on_dense(recorder: Recorder, prefix: str, block: Any) -> None:
-    if hasattr(block, "gate_up_proj"):
-        inner = block.down_proj.in_features
-        recorder.on_parts(prefix, {"ffn_gate": inner, "ffn_up": inner}, block.gate_up_proj)
+def on_dense(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
+    up = family.find(layer, "ffn_up")
+    down = family.find(layer, "ffn_down")
+    if gate := family.find(layer, "ffn_gate"):
+        recorder.on_output(prefix + "ffn_gate", gate)
+    if outputs_of(up) == inputs_of(down):
+        recorder.on_output(prefix + "ffn_up", up)
     else:
-        recorder.on_output(prefix + "ffn_gate", block.gate_proj)
-        recorder.on_output(prefix + "ffn_up", block.up_proj)
-    recorder.on_input(prefix + "ffn_act", block.down_proj)
-    recorder.on_output(prefix + "ffn_out", block.down_proj)
+        recorder.on_parts(prefix, dict.fromkeys(["ffn_gate", "ffn_up"], inputs_of(down)), up)
+    recorder.on_input(prefix + "ffn_act", down)
+    recorder.on_output(prefix + "ffn_out", down)
 
 
-def on_experts(recorder: Recorder, prefix: str, block: Any) -> None:
+def on_experts(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
     """transformers runs one expert after another, with two products for each."""
+    block = family.find_parent(layer, "ffn_gate_inp")
     products: list[tuple[Tensor, Tensor]] = []
 
     def regroup(_: Any, inputs: Any, __: Any) -> None:
@@ -97,28 +108,39 @@ def on_experts(recorder: Recorder, prefix: str, block: Any) -> None:
     def hear(output: Tensor, rows: Tensor, *_: Any) -> None:
         products.append((rows, output))
 
-    recorder.on_output(prefix + "router", child(block, "gate", "router"))
+    recorder.on_output(prefix + "router", family.find(layer, "ffn_gate_inp"))
     recorder.on_calls(block.experts, torch.nn.functional, "linear", hear)
     recorder.enter_context(block.experts.register_forward_hook(regroup))
     recorder.on_output(prefix + "ffn_out", block)
 
 
-def on_layer(recorder: Recorder, prefix: str, layer: Any) -> None:
-    recorder.on_output(prefix + "attn_norm", child(layer, "input_layernorm", "norm"))
+def on_layer(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
+    recorder.on_output(prefix + "attn_norm", family.find(layer, "attn_norm"))
     recorder.on_output(prefix + "resid_post", layer)
-    if hasattr(layer, "self_attn"):
-        on_attention(recorder, prefix, layer.self_attn)
+    if family.find(layer, "attn_output"):
+        on_attention(recorder, prefix, family, layer)
     else:
-        on_state_space(recorder, prefix, child(layer, "mamba", "mixer"))
-    if (block := child(layer, "mlp", "feed_forward")) is None:
+        on_state_space(recorder, prefix, family.find_parent(layer, "ssm_out"))
+    if (norm := family.find(layer, "ffn_norm")) is None:
         return
-    norm = child(layer, "pre_feedforward_layernorm", "pre_ff_layernorm", "post_attention_layernorm")
-    recorder.on_input(prefix + "resid_mid", norm)
+    if not getattr(layer, "use_parallel_residual", False):
+        recorder.on_input(prefix + "resid_mid", norm)
     recorder.on_output(prefix + "ffn_norm", norm)
-    (on_experts if hasattr(block, "experts") else on_dense)(recorder, prefix, block)
-    if hasattr(layer, "post_feedforward_layernorm"):
-        recorder.on_output(prefix + "attn_out_norm", layer.post_attention_layernorm)
-        recorder.on_output(prefix + "ffn_out_norm", layer.post_feedforward_layernorm)
+    (on_dense if family.find(layer, "ffn_down") else on_experts)(recorder, prefix, family, layer)
+    if last_norm := family.find(layer, "post_ffw_norm"):
+        recorder.on_output(prefix + "attn_out_norm", family.find(layer, "post_attention_norm"))
+        recorder.on_output(prefix + "ffn_out_norm", last_norm)
+
+
+def on_learned_positions(recorder: Recorder, family: Family, body: Any, last: int) -> None:
+    table = family.find(body, "position_embd")
+    if last >= table.num_embeddings:
+        raise InputError(
+            f"found position {last}, but this model learned positions 0 to "
+            f"{table.num_embeddings - 1} only; give fewer tokens, or lower --last-positions"
+        )
+    recorder.on_output("token_embed", family.find(body, "token_embd"))
+    recorder.on_output("position_embed", table)
 
 
 def record(
@@ -128,15 +150,20 @@ def record(
     # Casting the whole model would round RoPE's frequencies too, which loading it does not.
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DTYPES[precision])
-    ids, body = torch.tensor([tokens]), model.base_model
+    ids = torch.tensor([tokens])
+    positions = positions or list(range(len(tokens)))
+    family = family_of(model)
+    layers = family.layers_of(model)
     with torch.no_grad(), Recorder(len(tokens)) as recorder:
-        recorder.on_input("embed", body.layers[0])
-        recorder.on_output("final_norm", child(body, "norm", "norm_f", "final_layernorm"))
-        for index, layer in enumerate(body.layers):
-            on_layer(recorder, f"layers.{index}.", layer)
+        if "position_embd" in family.modules:
+            on_learned_positions(recorder, family, model.base_model, max(positions))
+        recorder.on_input("embed", layers[0])
+        recorder.on_output("final_norm", family.find(model.base_model, "output_norm"))
+        for index, layer in enumerate(layers):
+            on_layer(recorder, f"layers.{index}.", family, layer)
         output = model(
             input_ids=ids,
-            position_ids=torch.tensor([positions or list(range(len(tokens)))]),
+            position_ids=torch.tensor([positions]),
             # Without a mask, a jump in the positions is taken for the start of another sequence.
             attention_mask=torch.ones_like(ids),
             use_cache=False,

@@ -10,25 +10,25 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from families import FAMILIES, family_of
 from output_file import atomic_file
-
-FAMILIES = dict.fromkeys(["mistral", "ministral", "mixtral"], "llama")
-FAMILIES |= {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}
 
 
 def weights_hash(model: Any) -> str:
     """The sum, and the sum of squares, of the f32 bit patterns in the embedding and the
-    matrices of products.
+    matrices of products. A table of positions is left out.
 
     It depends on the values alone, not on the format, the names or the order of rows. An output
     matrix that repeats the embedding counts once.
     """
     embedding = model.get_input_embeddings().weight
     output = model.get_output_embeddings().weight
+    positions = family_of(model).find(model.base_model, "position_embd")
     total = squares = 0
     for name, matrix in model.named_parameters():
         is_copy = matrix is output and output is not embedding and torch.equal(output, embedding)
-        if matrix.ndim < 2 or is_copy or name.endswith(("A_log", "conv1d.weight")):
+        is_positions = positions is not None and matrix is positions.weight
+        if matrix.ndim < 2 or is_copy or is_positions or name.endswith(("A_log", "conv1d.weight")):
             continue
         for piece in matrix.detach().flatten().split(1 << 16):
             # Adding zero turns -0 into 0.
@@ -51,13 +51,14 @@ def describe_files(paths: list[Path]) -> dict[str, str]:
 def settings(config: Any) -> dict[str, Any]:
     """The configuration under tokscope's names."""
     rope = getattr(config, "rope_parameters", None) or {}
-    is_mamba = config.model_type == "mamba"
+    family = FAMILIES[config.model_type]
+    heads = None if config.model_type == "mamba" else config.num_attention_heads
     known = {
-        "family": FAMILIES.get(config.model_type, config.model_type),
+        "family": family.name,
         "layers": config.num_hidden_layers,
-        "heads": None if is_mamba else config.num_attention_heads,
-        "kv_heads": None if is_mamba else config.num_key_value_heads,
-        "norm_epsilon": config.layer_norm_epsilon if is_mamba else config.rms_norm_eps,
+        "heads": heads,
+        "kv_heads": heads and getattr(config, "num_key_value_heads", heads),
+        "norm_epsilon": getattr(config, family.epsilon),
         "rope_base": rope.get("full_attention", rope).get("rope_theta"),
     }
     return {key: value for key, value in known.items() if value is not None}

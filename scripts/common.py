@@ -1,4 +1,4 @@
-"""What the measuring scripts share. Importing it also makes reference/ importable."""
+"""What the scripts share."""
 
 import json
 import os
@@ -14,7 +14,6 @@ FIXTURES = ROOT / "fixtures"
 SAMPLE_TEXT = ROOT / "harness/embedded/sample.txt"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-sys.path.insert(0, str(ROOT / "reference"))
 os.environ.setdefault("TOKSCOPE_PYTHON", sys.executable)
 
 
@@ -28,6 +27,13 @@ def build(root: Path = ROOT, *flags: str) -> Path:
     return Path(next(program for program in programs if program))
 
 
+def seeded(target: Path) -> Path:
+    """Starts a new target folder from this tree's, whose dependencies take minutes to build."""
+    if (ROOT / "target/release").exists() and not target.exists():
+        shutil.copytree(ROOT / "target/release", target / "release")
+    return target
+
+
 def build_patched(edits: list[tuple[str, str, str]]) -> Path:
     """Builds a copy of the source. An edit is a file of the engine, a text and its replacement."""
     copy = ROOT / "target/planted"
@@ -35,9 +41,6 @@ def build_patched(edits: list[tuple[str, str, str]]) -> Path:
         shutil.copytree(ROOT / name, copy / name, dirs_exist_ok=True)
     for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
         shutil.copy2(ROOT / name, copy / name)
-    # The dependencies are mostly the same, and take minutes to build.
-    if (ROOT / "target/release").exists() and not (copy / "target").exists():
-        shutil.copytree(ROOT / "target/release", copy / "target/release")
     source = copy / "engine/src"
     # A file that the last build patched has its old date again, so cargo would miss the change.
     (source / "lib.rs").touch()
@@ -46,7 +49,7 @@ def build_patched(edits: list[tuple[str, str, str]]) -> Path:
         if text.count(old) != 1:
             raise SystemExit(f"{file} no longer has `{old}` once; update the script")
         (source / file).write_text(text.replace(old, new))
-    return build(copy, "--no-default-features", "--target-dir", str(copy / "target"))
+    return build(copy, "--no-default-features", "--target-dir", str(seeded(copy / "target")))
 
 
 def run(*command: object, allowed: tuple[int, ...] = (0,), **variables: str) -> str:

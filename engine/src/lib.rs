@@ -44,7 +44,8 @@
 //! # Ok::<(), tokscope_engine::Error>(())
 //! ```
 //!
-//! [`Session::submit`] runs many requests together. [`Engine::step_with_hooks`] reads and replaces activations.
+//! [`Session::submit`] runs many requests together. [`Model::graph`] lists a model's operations, and
+//! [`Engine::step_with_taps`] and [`Session::generate_with_taps`] read and replace their outputs.
 
 #[cfg(target_endian = "big")]
 compile_error!("model files are read in place, which needs a little-endian CPU");
@@ -54,56 +55,60 @@ compile_error!(
     "tokscope maps whole models, which needs a 64-bit system; on a Raspberry Pi, install the 64-bit OS"
 );
 
-mod atomic_file;
-mod blocks;
-mod bytes;
-mod chat;
-mod checksum;
-mod disk_cache;
-mod engine;
-mod error;
-mod files;
+// Each module uses only those above it.
+mod format;
+
+mod graph;
+mod text;
+
+mod arch;
 mod kernels;
+
+mod model;
+
+mod backend;
+
+mod engine;
+mod sampler;
+
 #[doc(hidden)]
 pub mod measure;
-mod model;
-mod panel_store;
-mod partial;
-mod sampler;
 mod session;
-mod tokenizer;
 
-pub use blocks::DType;
-pub use chat::{ChatTemplate, Message};
-pub use disk_cache::default_cache_dir;
+pub use arch::config::{Config, Experts, StateSpace, Window};
+pub use arch::{Activation, Family};
+pub use backend::cache::KvCache;
+pub use backend::feed::{Feed, Logits};
+pub use backend::taps::{Row, Tap, TapResult};
 pub use engine::{Engine, EngineOptions, Rounding};
-pub use error::{Error, Result};
-pub use files::Model;
-pub use files::recipe::Quant;
+pub use format::blocks::DType;
+pub use format::tensor::Tensor;
+pub use graph::{Graph, Node, NodeId, Rope, RopeScaling};
 pub use kernels::Kernels;
 pub use kernels::kv::KvType;
-pub use kernels::tensor::Tensor;
-pub use model::cache::KvCache;
-pub use model::config::{Config, Experts, StateSpace, Window};
-pub use model::family::{Activation, Family};
-pub use model::feed::{Feed, Logits};
-pub use model::hook::{Hook, Point};
-pub use model::rope::{Rope, RopeScaling};
+pub use model::Model;
+pub use model::recipe::Quant;
 pub use sampler::{Sampler, Sampling};
 pub use session::{
     Draft, Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId,
     Session, SessionOptions, Token, Usage,
 };
-pub use tokenizer::{TextStream, Tokenizer};
+pub use text::chat::{ChatTemplate, Message};
+pub use text::tokenizer::{TextStream, Tokenizer};
+pub use tokscope_base::{Error, Hook, Point, Result, default_cache_dir};
 
-/// Helpers that the `tokscope` command shares. Like `measure`, they are no part of the API.
+/// What tokscope's other crates share. Like `measure`, it is no part of the API: [`Op`](internal::Op)
+/// gains variants, so that the verifier's matches on it fail to compile until they handle them.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::atomic_file::AtomicFile;
-    pub use crate::bytes::{Bytes, Mapping};
-    pub use crate::checksum::{Checksum, Memo};
-    pub use crate::files::gguf::header::check_gguf_header;
-    pub use crate::files::{check_tensor_name, describe_unexpected};
-    pub use crate::partial::Partial;
-    pub use crate::tokenizer::{Encoder, TokenizerSupport, vocabulary_difference};
+    pub use tokscope_base::atomic_file::AtomicFile;
+    pub use tokscope_base::bytes::{Bytes, Mapping};
+    pub use tokscope_base::checksum::{Checksum, Memo};
+    pub use tokscope_base::partial::Partial;
+
+    pub use crate::format::sniff::describe as describe_unexpected;
+    pub use crate::format::unsupported::check_tensor_name;
+    pub use crate::graph::{Attention, Builder, Function, Op, State};
+    pub use crate::model::header::check_gguf_header;
+    pub use crate::text::tokenizer::{Encoder, TokenizerSupport, vocabulary_difference};
 }

@@ -1,9 +1,14 @@
 //! Results go to standard output; progress and warnings go to standard error.
 
+use std::cell::RefCell;
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+pub use tokscope_base::text::printable;
+use tokscope_hub::Event;
+use tokscope_hub::internal::environment_flag;
+pub use tokscope_hub::internal::size;
 
 /// Writes at once. Returns false if the reader has left, as `head` does, which is no error.
 pub fn print(text: &str) -> Result<bool> {
@@ -35,9 +40,39 @@ pub fn error(text: impl std::fmt::Display) {
     note(format_args!("error: {}", printable(&format!("{text:#}"))));
 }
 
-/// A bar that shows only on a terminal.
-pub fn byte_progress(label: &str) -> ProgressBar {
-    progress(label, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
+/// Shows what the naming of a model reports. A bar shows only on a terminal.
+pub fn show_event(event: Event<'_>) {
+    thread_local!(static BAR: RefCell<Option<ProgressBar>> = const { RefCell::new(None) });
+    let byte_progress =
+        |label: &str| progress(label, "{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+    match event {
+        Event::Note(text) => note(text),
+        Event::Warning(text) => warn(text),
+        Event::Downloading { file, resumed, total } => {
+            let bar = byte_progress(file);
+            if environment_flag("HF_HUB_DISABLE_PROGRESS_BARS") {
+                bar.set_draw_target(ProgressDrawTarget::hidden());
+            }
+            bar.set_length(total);
+            if bar.is_hidden() {
+                let verb = if resumed > 0 { "resuming" } else { "fetching" };
+                note(format_args!("{verb} {file} ({})", size(total as usize)));
+            }
+            BAR.set(Some(bar));
+        }
+        Event::Quantizing(quant) => BAR.set(Some(byte_progress(&quant.to_string()))),
+        Event::Progress { done, total } => BAR.with_borrow(|bar| {
+            if let Some(bar) = bar {
+                // Setting the length redraws at once, which a download should not wait for.
+                if bar.length() != Some(total) {
+                    bar.set_length(total);
+                }
+                bar.set_position(done);
+            }
+        }),
+        Event::Finished => BAR.set(None),
+        _ => {}
+    }
 }
 
 pub fn step_progress(label: &str, steps: usize) -> ProgressBar {
@@ -50,30 +85,6 @@ fn progress(label: &str, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are fixed");
     let bar = ProgressBar::new(0).with_style(style).with_message(label.to_owned());
     bar.with_finish(indicatif::ProgressFinish::AndClear)
-}
-
-pub fn size(bytes: usize) -> String {
-    indicatif::BinaryBytes(bytes as u64).to_string()
-}
-
-/// For a noun whose plural ends in "s".
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// Text from a file, with the characters made visible that could steer a terminal, break a line,
-/// reorder the text around them, or that XML forbids.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        let is_layout = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || is_layout || matches!(c, '\u{fffe}' | '\u{ffff}') {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }
 
 /// `word` as it must be typed in a shell.

@@ -3,60 +3,60 @@
 //! This is the library behind the `tokscope` command. Its public part reads, writes and compares
 //! traces, so that another engine's tests can use it.
 
-mod bench;
-mod board;
-#[doc(hidden)]
-pub mod cli;
+// The modules are in layers. Each uses only those that are listed before it.
+
+// Text and numbers.
+mod compute;
 mod console;
-mod diff;
-mod eval;
-mod gate;
-mod models;
-mod outputs;
-mod reference;
-mod report;
-mod sensors;
-mod serve;
-mod settings;
-mod shutdown;
 mod statistics;
+
+mod table;
+
+// Files.
+mod inputs;
+
+mod outputs;
 mod storage;
-mod trace;
+
+mod settings;
+
+// Processes, and the machine that they run on.
+mod linux;
+mod shutdown;
+
+mod process;
+mod python;
+
+mod sensors;
+
+// Models, and what is computed from them.
+mod models;
+
+mod eval;
+mod reference;
 mod verdict;
-mod verify;
+
+// Machines that run jobs.
+mod board;
+
+// Measurements.
+mod bench;
+mod gate;
+
+// Tables, plots and pages.
+mod report;
+
+// The command, and the process that it starts for a job.
 mod worker;
 
-pub use diff::diff;
+#[doc(hidden)]
+pub mod cli;
+
 pub use tokscope_engine as engine;
-pub use trace::{Precision, Trace, TraceWriter};
-pub use verdict::{Check, Failure, Report};
-pub use verify::Verifier;
-
-/// The items in their order, each once.
-fn distinct<T: Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    indexmap::IndexSet::<T>::from_iter(items).into_iter().collect()
-}
-
-/// The engine's defaults, but for what was asked.
-fn engine_options(
-    threads: Option<usize>,
-    kernels: Option<&str>,
-    exact: bool,
-) -> anyhow::Result<engine::EngineOptions> {
-    let mut options = engine::EngineOptions::default();
-    options.threads = threads.unwrap_or(options.threads);
-    options.kernels = kernels.map_or(Ok(options.kernels), str::parse)?;
-    options.exact = exact;
-    Ok(options)
-}
-
-/// The type of cache that was asked for, or else the usual one.
-fn kv_type(chosen: Option<engine::KvType>, exact: bool) -> anyhow::Result<engine::KvType> {
-    let usual = if exact { engine::KvType::F32 } else { engine::KvType::default() };
-    let kv_type = chosen.unwrap_or(usual);
-    anyhow::ensure!(
-        !exact || kv_type == usual,
-        "exact mode keeps the KV cache in f32, not {kv_type}; ask for only one of the two"
-    );
-    Ok(kv_type)
-}
+pub use tokscope_hub as hub;
+pub use tokscope_server as server;
+pub use tokscope_trace::{Precision, Trace, TraceBuilder, TraceWriter};
+pub use tokscope_verify::{
+    Check, Failure, HookResult, LayerLoss, Quantization, Report, Score, Status, TensorLoss,
+    Verifier, diff,
+};

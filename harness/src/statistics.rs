@@ -1,6 +1,7 @@
 //! Summaries of samples.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
+pub use tokscope_verify::statistics::{median, percentile};
 
 /// A mean and its standard error.
 pub struct Estimate {
@@ -18,19 +19,6 @@ impl Estimate {
     }
 }
 
-/// The value below which `share` of the values lie, interpolating between neighbours.
-pub fn percentile(values: &[f64], share: f64) -> Option<f64> {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let place = share * values.len().checked_sub(1)? as f64;
-    let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
-    Some(low + (high - low) * place.fract())
-}
-
-pub fn median(values: &[f64]) -> Option<f64> {
-    percentile(values, 0.5)
-}
-
 /// Two of the values that enclose their distribution's median with at least this confidence,
 /// whatever its shape. Too few values for that give their range.
 pub fn median_interval(values: &[f64], confidence: f64) -> Option<(f64, f64)> {
@@ -39,7 +27,8 @@ pub fn median_interval(values: &[f64], confidence: f64) -> Option<(f64, f64)> {
     let count = sorted.len();
     // The number of values below the median is binomial. Logarithms keep large counts in range.
     let mut log_chance = -(count as f64) * std::f64::consts::LN_2;
-    let (mut tail, mut dropped) = (log_chance.exp(), 0);
+    let mut tail = log_chance.exp();
+    let mut dropped = 0;
     loop {
         log_chance += ((count - dropped) as f64 / (dropped + 1) as f64).ln();
         tail += log_chance.exp();

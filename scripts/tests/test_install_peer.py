@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "install_peer.sh"
+SCRIPT = Path(__file__).parents[1] / "setup/install_peer.sh"
 
 
 def install(*arguments, **variables):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common import SMOLLM, build
-from server import KEY, serving
+from scripts.common import SMOLLM, build
+from scripts.server import KEY, serving
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

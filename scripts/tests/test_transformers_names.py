@@ -4,9 +4,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from common import FIXTURES, build, run_json
 from family_fixtures import FAMILIES
 from loading import open_model
+from scripts.common import FIXTURES, build, run_json
+
+BLOCKS = {
+    f"layers.1.{it}" for it in ["attn", "attn_out", "ffn_norm", "ffn_up", "ffn_act", "ffn_out"]
+}
+LAYER_NORM_HOOKS = {
+    "gpt2": BLOCKS | {"token_embed", "position_embed", "embed", "layers.1.resid_mid", "logits"},
+    "gpt-neox": BLOCKS | {"embed", "logits"},
+    "gpt-neox-sequential": BLOCKS | {"layers.1.resid_mid"},
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -29,3 +38,6 @@ def test_a_healthy_dump_passes_and_reaches_every_operation(family, tmp_path):
     report = run_json(build(), "verify", "-m", FIXTURES / family, *options)
     assert report["failures"] == []
     assert not any("no hook" in sentence for sentence in report["unchecked"])
+    judged = {hook["hook"] for hook in report["hooks"]}
+    assert judged >= {"layers.1.attn_norm", "layers.1.resid_post", "final_norm"}
+    assert judged >= LAYER_NORM_HOOKS.get(family, set())

@@ -1,4 +1,4 @@
-//! A reusable run of floats that starts on a cache line, so that no vector load straddles two.
+//! A reusable slice of floats that starts on a cache line, so that no vector load straddles two.
 
 use std::ops::{Deref, DerefMut};
 

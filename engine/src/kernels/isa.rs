@@ -4,16 +4,17 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::kv::PAGE_TOKENS;
-use super::tensor::Rows;
 use super::tile::Tile;
-use crate::blocks::{DType, GROUP};
+use crate::format::blocks::{DType, GROUP};
+use crate::format::tensor::Rows;
+use crate::graph::Function;
 
 /// The most tokens that one call of a matrix kernel takes.
 pub(crate) const TILE_TOKENS: usize = 64;
 /// Rows of float weights that are reused over the tokens: about half of a level-1 cache.
 pub(crate) const FLOAT_ROWS: usize = 16;
 
-/// Thirty-two activations rounded to int8.
+/// Thirty-two activations quantized to int8.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Int8Group {
@@ -31,12 +32,12 @@ pub(crate) struct Int8Group {
 }
 
 impl Int8Group {
-    /// The scale of a group whose largest magnitude is `peak`, and the factor that gives its codes.
+    /// The scale of a group whose largest magnitude is `amax`, and the factor that gives its codes.
     #[inline(always)]
-    pub fn scale_and_inverse(peak: f32) -> (f32, f32) {
+    pub fn scale_and_inverse(amax: f32) -> (f32, f32) {
         // Below this the inverse could overflow.
         const TINY: f32 = 1e-36;
-        (peak / 127.0, if peak > TINY { 127.0 / peak } else { 0.0 })
+        (amax / 127.0, if amax > TINY { 127.0 / amax } else { 0.0 })
     }
 }
 
@@ -47,18 +48,18 @@ pub(crate) struct Strided<'a, T> {
     pub stride: usize,
 }
 
-/// `out += left × right`, where `left` has `depth` columns: both products of attention.
-pub(crate) struct Mix<'a, T> {
+/// `out += left × right`, where `left` has `depth` columns: both matmuls of attention.
+pub(crate) struct Gemm<'a, T> {
     pub left: Strided<'a, f32>,
     pub right: Strided<'a, T>,
     pub depth: usize,
-    /// What a later call will have on the right, to be fetched meanwhile.
+    /// What a later call will have on the right, to be prefetched meanwhile.
     pub upcoming: &'a [T],
     pub out: Tile<'a>,
 }
 
 /// Turns some rows of packed codes into floats: `out[row][column] = scale × levels[code]`.
-pub(crate) struct Expansion<'a> {
+pub(crate) struct KvDequantization<'a> {
     /// Each column's codes form a stream of bits, row after row, low bits first. Its words are
     /// `out.columns()` apart.
     pub words: &'a [u32],
@@ -107,32 +108,44 @@ impl Scan<'_> {
 pub(crate) trait Isa: Send + Sync {
     fn name(&self) -> &'static str;
 
-    /// Rounds one token's activations, writing every `stride`-th group of `out`.
-    fn round_to_int8(&self, values: &[f32], out: &mut [Int8Group], stride: usize);
+    /// Quantizes one token's activations, writing every `stride`-th group of `out`.
+    fn quantize_activations(&self, values: &[f32], out: &mut [Int8Group], stride: usize);
 
     /// `out[token][row] = weights[row] · input[token]`. The input holds every token's first
     /// group, then every token's second, and so on.
-    fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>);
+    fn matmul_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>);
 
     /// The same for rows of float weights, and an input of one token after another.
-    fn multiply_f32(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
+    fn matmul_f32(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
 
-    fn multiply_f16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
+    fn matmul_f16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
 
-    fn multiply_bf16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
+    fn matmul_bf16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>);
 
-    fn mix_f32(&self, mix: Mix<'_, f32>);
+    fn gemm_f32(&self, gemm: Gemm<'_, f32>);
 
-    fn mix_f16(&self, mix: Mix<'_, f16>);
+    fn gemm_f16(&self, gemm: Gemm<'_, f16>);
 
-    fn expand(&self, expansion: Expansion<'_>);
+    fn dequantize_kv(&self, job: KvDequantization<'_>);
 
     fn scan(&self, scan: Scan<'_>);
 
-    /// Replaces each score by `exp(score − peak)`, and returns the peak and the sum.
+    /// Replaces each score by `exp(score − max)`, and returns that maximum and the sum.
     fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32);
 
     fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]);
+
+    fn layer_norm(
+        &self,
+        input: &[f32],
+        weight: &[f32],
+        bias: &[f32],
+        epsilon: f32,
+        out: &mut [f32],
+    );
+
+    /// `out = function(input)`.
+    fn activation(&self, function: Function, input: &[f32], out: &mut [f32]);
 
     /// `out = silu(gate) × up`.
     fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);

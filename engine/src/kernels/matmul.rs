@@ -1,4 +1,4 @@
-//! Multiplies inputs by weight matrices, as a single job for the team.
+//! Multiplies inputs by weight matrices, as a single job for the thread pool.
 
 use std::cell::RefCell;
 
@@ -8,90 +8,96 @@ use super::Compute;
 use super::buffer::Buffer;
 use super::isa::{FLOAT_ROWS, Int8Group, Isa, TILE_TOKENS};
 use super::panel::PANEL_ROWS;
-use super::tensor::{Rows, Tensor};
 use super::tile::Tile;
-use crate::blocks::{DType, GROUP};
+use crate::format::blocks::{DType, GROUP};
+use crate::format::tensor::{Rows, Tensor};
 
 /// Fewer multiply-adds than this are not worth a task of their own.
 const SMALLEST_TASK: usize = 16 * 1024;
 
-/// The input after rounding, kept between calls for its memory.
+/// The quantized activations, kept between calls for their memory.
 #[derive(Default)]
-pub(crate) struct RoundedInput(Vec<Int8Group>);
+pub(crate) struct QuantizedInput {
+    groups: Vec<Int8Group>,
+}
 
 struct Task<'a> {
     weights: &'a Tensor,
     first_row: usize,
     input: &'a [f32],
     /// Empty unless the integer kernels apply.
-    rounded: &'a [Int8Group],
+    quantized: &'a [Int8Group],
     out: Tile<'a>,
 }
 
-/// Whether products with `weights` round their input to int8.
-pub(crate) fn rounds_input(weights: &Tensor, exact: bool) -> bool {
+/// Whether matmuls with `weights` quantize their input to int8.
+pub(crate) fn quantizes_input(weights: &Tensor, exact: bool) -> bool {
     !exact && weights.dtype().scheme().is_some()
 }
 
 /// Some tokens' rows, and the matrices to multiply them by, each with room for its output.
 pub(crate) struct Batch<'a, const N: usize> {
     pub input: &'a [f32],
-    pub products: [(&'a Tensor, &'a mut [f32]); N],
+    pub matmuls: [(&'a Tensor, &'a mut [f32]); N],
 }
 
 /// Sets each `out[token][row]` to `weights[row] · input[token]`. All matrices are equally wide.
-pub(crate) fn multiply<const N: usize>(
+pub(crate) fn matmul<const N: usize>(
     compute: Compute<'_>,
-    rounded: &mut RoundedInput,
+    quantized: &mut QuantizedInput,
     batches: &mut [Batch<'_, N>],
 ) {
-    let mut matrices = batches.iter().flat_map(|batch| &batch.products);
-    if let Some((weights, _)) = matrices.find(|(weights, _)| rounds_input(weights, compute.exact)) {
-        rounded.fill(compute, batches.iter().map(|batch| batch.input), weights.columns());
+    let mut matrices = batches.iter().flat_map(|batch| &batch.matmuls);
+    if let Some((weights, _)) =
+        matrices.find(|(weights, _)| quantizes_input(weights, compute.exact))
+    {
+        quantized.fill(compute, batches.iter().map(|batch| batch.input), weights.columns());
     }
-    multiply_rounded(compute, rounded, batches);
+    matmul_quantized(compute, quantized, batches);
 }
 
-/// [`multiply`], once `rounded` has been filled from the inputs.
-pub(crate) fn multiply_rounded<const N: usize>(
+/// [`matmul`], once `quantized` has been filled from the inputs.
+pub(crate) fn matmul_quantized<const N: usize>(
     compute: Compute<'_>,
-    rounded: &RoundedInput,
+    quantized: &QuantizedInput,
     batches: &mut [Batch<'_, N>],
 ) {
-    let work = |Batch { input, products }: &Batch<'_, N>| {
-        products.iter().map(|(weights, _)| weights.rows()).sum::<usize>() * input.len()
+    let work = |Batch { input, matmuls }: &Batch<'_, N>| {
+        matmuls.iter().map(|(weights, _)| weights.rows()).sum::<usize>() * input.len()
     };
-    let (mut work_left, mut groups_before) = (batches.iter().map(work).sum::<usize>(), 0);
+    let mut work_left = batches.iter().map(work).sum::<usize>();
+    let mut groups_before = 0;
     let mut tasks = Vec::with_capacity(32);
-    for Batch { input, products } in batches {
-        let columns = products[0].0.columns();
+    for Batch { input, matmuls } in batches {
+        let (first_weights, _) = matmuls[0];
+        let columns = first_weights.columns();
         let mut outputs =
-            products.each_mut().map(|(weights, out)| (*weights, Tile::new(out, weights.rows())));
+            matmuls.each_mut().map(|(weights, out)| (*weights, Tile::new(out, weights.rows())));
         for input in input.chunks(TILE_TOKENS * columns) {
             for (weights, out) in &mut outputs {
-                let rounded = match rounds_input(weights, compute.exact) {
-                    true => &rounded.0[groups_before..][..input.len() / GROUP],
+                let quantized = match quantizes_input(weights, compute.exact) {
+                    true => &quantized.groups[groups_before..][..input.len() / GROUP],
                     false => &[],
                 };
                 let mut band = out.take_rows(TILE_TOKENS);
                 while band.columns() > 0 {
                     // Long tasks first keep memory streaming; short ones last even out the finish.
-                    let share = work_left / compute.crew.threads();
+                    let share = work_left / compute.workers.threads();
                     let rows = share.max(SMALLEST_TASK).div_ceil(input.len());
                     let first_row = weights.rows() - band.columns();
                     let out = band.take_columns(rows.next_multiple_of(PANEL_ROWS));
                     work_left -= out.columns() * input.len();
-                    tasks.push(Task { weights, first_row, input, rounded, out });
+                    tasks.push(Task { weights, first_row, input, quantized, out });
                 }
             }
             groups_before += input.len() / GROUP;
         }
     }
     let isa = compute.isa;
-    compute.crew.for_each(tasks.into_iter(), |task| task.run(isa));
+    compute.workers.for_each(tasks.into_iter(), |task| task.run(isa));
 }
 
-impl RoundedInput {
+impl QuantizedInput {
     pub fn fill<'a>(
         &mut self,
         compute: Compute<'_>,
@@ -99,16 +105,17 @@ impl RoundedInput {
         columns: usize,
     ) {
         let len = inputs.clone().map(<[f32]>::len).sum::<usize>() / GROUP;
-        if self.0.len() < len {
-            self.0.resize(len, Int8Group::zeroed());
+        if self.groups.len() < len {
+            self.groups.resize(len, Int8Group::zeroed());
         }
-        let (isa, mut free) = (compute.isa, &mut self.0[..]);
+        let isa = compute.isa;
+        let mut free = &mut self.groups[..];
         let tiles = inputs.flat_map(|input| input.chunks(TILE_TOKENS * columns)).map(|input| {
             (input, free.split_off_mut(..input.len() / GROUP).expect("there is room for all"))
         });
-        compute.crew.for_each(tiles, |(input, out)| {
+        compute.workers.for_each(tiles, |(input, out)| {
             for (token, values) in input.chunks_exact(columns).enumerate() {
-                isa.round_to_int8(values, &mut out[token..], input.len() / columns);
+                isa.quantize_activations(values, &mut out[token..], input.len() / columns);
             }
         });
     }
@@ -120,17 +127,18 @@ thread_local! {
 
 impl Task<'_> {
     fn run(self, isa: &dyn Isa) {
-        if self.rounded.is_empty() { self.run_floats(isa) } else { self.run_integers(isa) }
+        if self.quantized.is_empty() { self.run_floats(isa) } else { self.run_integers(isa) }
     }
 
     fn run_integers(self, isa: &dyn Isa) {
-        let Self { weights, first_row, rounded, mut out, .. } = self;
-        let (first, panel_bytes) = (first_row / PANEL_ROWS, weights.panel_bytes());
+        let Self { weights, first_row, quantized, mut out, .. } = self;
+        let first = first_row / PANEL_ROWS;
+        let panel_bytes = weights.panel_bytes();
         if let Some(panels) = weights.panels() {
-            return isa.multiply_panels(
+            return isa.matmul_panels(
                 weights.dtype(),
                 &panels[first * panel_bytes..],
-                rounded,
+                quantized,
                 out,
             );
         }
@@ -138,17 +146,24 @@ impl Task<'_> {
         let mut panel = vec![0; panel_bytes];
         for index in first..first + out.columns().div_ceil(PANEL_ROWS) {
             weights.pack_panels(index, &mut panel);
-            isa.multiply_panels(weights.dtype(), &panel, rounded, out.take_columns(PANEL_ROWS));
+            isa.matmul_panels(weights.dtype(), &panel, quantized, out.take_columns(PANEL_ROWS));
         }
     }
 
     fn run_floats(self, isa: &dyn Isa) {
-        let Self { weights, first_row, input, mut out, .. } = self;
-        match weights.dtype() {
-            DType::F32 => return isa.multiply_f32(weights.rows_from(first_row), input, out),
-            DType::F16 => return isa.multiply_f16(weights.rows_from(first_row), input, out),
-            DType::BF16 => return isa.multiply_bf16(weights.rows_from(first_row), input, out),
-            _ => {}
+        let Self { weights, mut first_row, input, mut out, .. } = self;
+        if weights.dtype().is_float() {
+            while out.columns() > 0 {
+                let rows = weights.rows_from(first_row);
+                let out = out.take_columns(rows.count());
+                first_row += out.columns();
+                match weights.dtype() {
+                    DType::F16 => isa.matmul_f16(rows, input, out),
+                    DType::BF16 => isa.matmul_bf16(rows, input, out),
+                    _ => isa.matmul_f32(rows, input, out),
+                }
+            }
+            return;
         }
         DECODED_ROWS.with_borrow_mut(|decoded| {
             for first in (first_row..first_row + out.columns()).step_by(FLOAT_ROWS) {
@@ -157,7 +172,7 @@ impl Task<'_> {
                 for (row, values) in (first..).zip(decoded.chunks_exact_mut(weights.columns())) {
                     weights.read_row(row, values);
                 }
-                isa.multiply_f32(Rows::of_f32(decoded, weights.columns()), input, out);
+                isa.matmul_f32(Rows::of_f32(decoded, weights.columns()), input, out);
             }
         });
     }

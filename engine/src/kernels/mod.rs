@@ -1,4 +1,4 @@
-//! The arithmetic: kernel sets, and the code that spreads their work over the thread team.
+//! The arithmetic: kernel sets, and the code that spreads their work over the thread pool.
 
 pub(crate) mod attention;
 #[cfg(target_arch = "x86_64")]
@@ -6,28 +6,30 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod buffer;
-pub(crate) mod census;
-pub(crate) mod fetch;
 pub(crate) mod isa;
+mod job_queue;
 pub(crate) mod kv;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod lanes;
 pub(crate) mod matmul;
+pub(crate) mod moe;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+pub(crate) mod page_counter;
 pub(crate) mod panel;
+pub(crate) mod prefetch;
 pub(crate) mod recurrence;
-pub(crate) mod routed;
+pub(crate) mod rope;
 mod scalar;
-pub(crate) mod team;
-pub(crate) mod tensor;
 #[cfg(test)]
 mod tests;
-mod tile;
+pub(crate) mod thread_pool;
+pub(crate) mod tile;
 
-use crate::error::Error;
+use tokscope_base::Error;
+
 use isa::Isa;
-use team::Crew;
+use job_queue::Workers;
 
 /// A set of kernels that this CPU can run. The default is the fastest.
 ///
@@ -105,7 +107,7 @@ impl std::fmt::Debug for Kernels {
 #[derive(Clone, Copy)]
 pub(crate) struct Compute<'a> {
     pub isa: &'static dyn Isa,
-    pub crew: &'a Crew<'a>,
+    pub workers: &'a Workers<'a>,
     /// Keep activations in f32 for quantized weights too.
     pub exact: bool,
 }
@@ -122,6 +124,6 @@ impl Compute<'_> {
         if out.len() <= rows * width {
             return run_task((0, out));
         }
-        self.crew.for_each(out.chunks_mut(rows * width).enumerate(), run_task);
+        self.workers.for_each(out.chunks_mut(rows * width).enumerate(), run_task);
     }
 }

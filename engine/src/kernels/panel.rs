@@ -1,8 +1,8 @@
 //! The layout that the integer kernels read: sixteen rows side by side, one per vector lane.
 //!
 //! A *panel* is sixteen rows of a matrix. It is a sequence of blocks, each a header of scales and
-//! then its *groups* of 32 columns. A group is the rows' run scales, if the format has them, and
-//! then the codes of eight *steps*. Step `s` is 64 bytes: for each row, its codes for columns
+//! then its *groups* of 32 columns. A group is the rows' sub-block scales, if the format has them,
+//! and then the codes of eight *steps*. Step `s` is 64 bytes: for each row, its codes for columns
 //! `4s..4s + 4`. Codes shorter than a byte are cut into *planes* of 4, 2 and 1 bits, low bits
 //! first, and a plane packs consecutive steps into each byte, again low bits first.
 //!
@@ -11,7 +11,10 @@
 
 use std::array::from_fn;
 
-use crate::blocks::{Block, GROUP, Scales, Scheme, Unpacked};
+use tokscope_base::bytes::Bytes;
+
+use crate::format::blocks::{Block, GROUP, Scales, Scheme, Unpacked, with_block};
+use crate::format::tensor::Tensor;
 
 /// Part of the name of cached panel files. Change it with the layout.
 pub(crate) const LAYOUT_VERSION: u32 = 1;
@@ -66,9 +69,10 @@ impl Scheme {
         if self.has_min { 2 * SCALES_BYTES } else { SCALES_BYTES }
     }
 
-    /// For each row, a run's scale and perhaps its minimum, or the scales of two runs, which have any
-    /// minimums in their high nibbles. All rows' first bytes come before their second ones.
-    pub const fn run_bytes(self) -> usize {
+    /// For each row, a sub-block's scale and perhaps its minimum, or the scales of two sub-blocks,
+    /// which have any minimums in their high nibbles. All rows' first bytes come before their
+    /// second ones.
+    pub const fn sub_scale_bytes(self) -> usize {
         match self.scales {
             Scales::Flat => 0,
             Scales::Per32 if !self.has_min => PANEL_ROWS,
@@ -77,7 +81,7 @@ impl Scheme {
     }
 
     pub const fn group_bytes(self) -> usize {
-        self.run_bytes() + self.bits * STEP_BYTES
+        self.sub_scale_bytes() + self.bits * STEP_BYTES
     }
 
     pub const fn groups_per_block(self) -> usize {
@@ -114,19 +118,19 @@ fn write_lane(scheme: Scheme, from: &Unpacked, lane: usize, block: &mut [u8]) {
         scales[2 * lane..][..2].copy_from_slice(&half);
     }
     for (index, group) in groups.chunks_exact_mut(scheme.group_bytes()).enumerate() {
-        let (runs, codes) = group.split_at_mut(scheme.run_bytes());
+        let (sub_scales, codes) = group.split_at_mut(scheme.sub_scale_bytes());
         match scheme.scales {
             Scales::Flat => {}
             Scales::Per32 => {
-                runs[lane] = from.run_scales[index] as u8;
+                sub_scales[lane] = from.sub_scales[index] as u8;
                 if scheme.has_min {
-                    runs[PANEL_ROWS + lane] = from.run_mins[index];
+                    sub_scales[PANEL_ROWS + lane] = from.sub_mins[index];
                 }
             }
             Scales::Per16 => {
-                for (run, at) in (2 * index..).zip([lane, PANEL_ROWS + lane]) {
-                    let min = if scheme.has_min { from.run_mins[run] << 4 } else { 0 };
-                    runs[at] = from.run_scales[run] as u8 | min;
+                for (sub_block, at) in (2 * index..).zip([lane, PANEL_ROWS + lane]) {
+                    let min = if scheme.has_min { from.sub_mins[sub_block] << 4 } else { 0 };
+                    sub_scales[at] = from.sub_scales[sub_block] as u8 | min;
                 }
             }
         }
@@ -153,19 +157,22 @@ pub(crate) fn read_lane(scheme: Scheme, block: &[u8], lane: usize, into: &mut Un
         *half = from_fn(|byte| scales[2 * lane + byte]);
     }
     for (index, group) in groups.chunks_exact(scheme.group_bytes()).enumerate() {
-        let (runs, codes) = group.split_at(scheme.run_bytes());
+        let (sub_scales, codes) = group.split_at(scheme.sub_scale_bytes());
         match scheme.scales {
             Scales::Flat => {}
             Scales::Per32 => {
-                into.run_scales[index] = runs[lane] as i8;
+                into.sub_scales[index] = sub_scales[lane] as i8;
                 if scheme.has_min {
-                    into.run_mins[index] = runs[PANEL_ROWS + lane];
+                    into.sub_mins[index] = sub_scales[PANEL_ROWS + lane];
                 }
             }
             Scales::Per16 => {
-                for (run, byte) in (2 * index..).zip([runs[lane], runs[PANEL_ROWS + lane]]) {
-                    into.run_scales[run] = if scheme.has_min { byte & 15 } else { byte } as i8;
-                    into.run_mins[run] = byte >> 4;
+                for (sub_block, byte) in
+                    (2 * index..).zip([sub_scales[lane], sub_scales[PANEL_ROWS + lane]])
+                {
+                    into.sub_scales[sub_block] =
+                        if scheme.has_min { byte & 15 } else { byte } as i8;
+                    into.sub_mins[sub_block] = byte >> 4;
                 }
             }
         }
@@ -191,5 +198,42 @@ pub(crate) fn decode_lane<B: Block>(panel: &[u8], lane: usize, values: &mut [f32
     for (block, values) in blocks.zip(values.chunks_exact_mut(B::SCHEME.len())) {
         read_lane(B::SCHEME, block, lane, &mut unpacked);
         unpacked.weights(B::SCHEME, values);
+    }
+}
+
+impl Tensor {
+    /// Bytes in one panel; 0 for a type without integer kernels.
+    pub(crate) fn panel_bytes(&self) -> usize {
+        self.dtype().scheme().map_or(0, |scheme| scheme.panel_bytes(self.columns()))
+    }
+
+    pub(crate) fn panel_count(&self) -> usize {
+        self.rows().div_ceil(PANEL_ROWS)
+    }
+
+    /// Fills `out` with panels, starting at panel `first`.
+    pub(crate) fn pack_panels(&self, first: usize, out: &mut [u8]) {
+        for (index, out) in (first..).zip(out.chunks_exact_mut(self.panel_bytes())) {
+            let rows = (index * PANEL_ROWS..self.rows()).take(PANEL_ROWS).map(|row| self.row(row));
+            with_block!(self.dtype(), B => pack::<B>(rows, out), _ => unreachable!());
+        }
+    }
+
+    pub(crate) fn panels(&self) -> Option<&[u8]> {
+        self.panels.get().map(|panels| &panels[..])
+    }
+
+    pub(crate) fn attach_panels(&self, panels: Bytes) {
+        assert_eq!(panels.len(), self.panel_count() * self.panel_bytes());
+        self.panels.get_or_init(|| panels);
+    }
+
+    /// `read_row` from the panels where there are any, which keeps a second copy of a tied
+    /// embedding out of memory.
+    pub(crate) fn read_resident_row(&self, row: usize, values: &mut [f32]) {
+        let Some(panels) = self.panels() else { return self.read_row(row, values) };
+        let panel = &panels[row / PANEL_ROWS * self.panel_bytes()..];
+        let lane = row % PANEL_ROWS;
+        with_block!(self.dtype(), B => decode_lane::<B>(panel, lane, values), _ => unreachable!());
     }
 }

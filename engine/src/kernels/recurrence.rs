@@ -1,66 +1,73 @@
 //! The two operations of a state-space layer that remember earlier tokens, and their memory.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Compute;
 use super::buffer::Buffer;
-use super::census::{Census, Tally};
 use super::isa::{SCAN_LANES, Scan, Strided};
-use super::tensor::Tensor;
+use super::page_counter::{Counted, PageCounter};
 use super::tile::Tile;
+use crate::format::tensor::Tensor;
+use crate::graph::State;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct StateShape {
-    pub layers: usize,
-    pub channels: usize,
-    /// Earlier tokens that the convolution sees.
-    pub history: usize,
-    pub state_size: usize,
-}
-
-impl StateShape {
-    fn layer_len(self) -> usize {
-        self.channels * self.history + self.channels.next_multiple_of(SCAN_LANES) * self.state_size
-    }
-
-    pub fn bytes(self) -> usize {
-        self.layers * self.layer_len() * size_of::<f32>()
+/// Values that a state of this kind takes in a sequence's [`States`].
+pub(crate) fn state_len(state: State) -> Option<usize> {
+    match state {
+        State::Kv { .. } => None,
+        State::Conv { channels, history } => Some(channels * history),
+        State::Recurrent { channels, size } => Some(channels.next_multiple_of(SCAN_LANES) * size),
     }
 }
 
-/// One sequence's memory in every state-space layer. Clones share it until one of them writes.
+/// One sequence's memory in every convolution and scan. Clones share it until one of them writes.
 #[derive(Clone)]
 pub(crate) struct States {
-    pub shape: StateShape,
+    /// Where each operation's values lie.
+    pub places: Arc<[Range<usize>]>,
     /// How many pages of a cache it counts for.
     pub pages: usize,
-    census: Census,
+    page_counter: PageCounter,
     /// `None` before the first token.
-    held: Option<Arc<(Vec<f32>, Tally)>>,
+    held: Option<Arc<Counted<f32>>>,
 }
 
-/// One sequence's memory in one layer, and how many rows of the batch it has.
+/// One sequence's memory in one operation, and how many rows of the batch it has.
 pub(crate) struct Memory<'a> {
     tokens: usize,
-    /// The convolution's latest inputs, the oldest first.
-    history: &'a mut [f32],
-    /// Laid out as [`Scan`] has it.
-    state: &'a mut [f32],
+    /// A convolution's latest inputs, the oldest first; or a state, laid out as [`Scan`] has it.
+    values: &'a mut [f32],
 }
 
 impl States {
-    pub fn new(shape: StateShape, pages: usize, census: &Census) -> Self {
-        Self { shape, pages, census: census.clone(), held: None }
+    /// It counts for as many pages of `page_bytes` as it would fill, or for one if that is 0.
+    pub fn new(
+        states: impl IntoIterator<Item = State>,
+        page_bytes: usize,
+        page_counter: &PageCounter,
+    ) -> Self {
+        let mut end = 0;
+        let place = |len| {
+            end += len;
+            end - len..end
+        };
+        let places = states.into_iter().filter_map(state_len).map(place).collect();
+        let pages = if page_bytes == 0 { 1 } else { (end * size_of::<f32>()).div_ceil(page_bytes) };
+        Self { places, pages, page_counter: page_counter.clone(), held: None }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.places.last().map_or(0, |place| place.end * size_of::<f32>())
     }
 
     pub fn clear(&mut self) {
         self.held = None;
     }
 
-    /// One for each page that it counts for; equal where it is shared.
+    /// An address for each page that it counts for; equal where it is shared.
     pub fn addresses(&self) -> impl Iterator<Item = usize> {
-        self.held.iter().flat_map(|held| (held.0.as_ptr().addr()..).take(self.pages))
+        self.held.iter().flat_map(|held| (held.values.as_ptr().addr()..).take(self.pages))
     }
 
     /// The pages that another token would add.
@@ -69,13 +76,12 @@ impl States {
         if is_own { 0 } else { self.pages }
     }
 
-    pub fn layer(&mut self, layer: usize, tokens: usize) -> Memory<'_> {
-        let (shape, len) = (self.shape, self.shape.layer_len());
-        let blank = || (vec![0.0; shape.layers * len], self.census.count(self.pages)).into();
-        let values =
-            &mut Arc::make_mut(self.held.get_or_insert_with(blank)).0[layer * len..][..len];
-        let (history, state) = values.split_at_mut(shape.channels * shape.history);
-        Memory { tokens, history, state }
+    /// The memory of one operation, by its index in `places`.
+    pub fn memory(&mut self, index: usize, tokens: usize) -> Memory<'_> {
+        let len = self.bytes() / size_of::<f32>();
+        let blank = || self.page_counter.count(vec![0.0; len], self.pages).into();
+        let all = &mut Arc::make_mut(self.held.get_or_insert_with(blank)).values;
+        Memory { tokens, values: &mut all[self.places[index].clone()] }
     }
 }
 
@@ -94,7 +100,9 @@ thread_local! {
 impl Convolution {
     /// `taps` has a row for each channel.
     pub fn new(taps: &Tensor, bias: Option<Vec<f32>>) -> Self {
-        let (channels, size, values) = (taps.rows(), taps.columns(), taps.to_vec());
+        let channels = taps.rows();
+        let size = taps.columns();
+        let values = taps.to_vec();
         Self {
             taps: (0..values.len())
                 .map(|at| values[at % channels * size + at / channels])
@@ -111,8 +119,9 @@ impl Convolution {
         mut rows: &[f32],
         mut out: &mut [f32],
     ) {
-        let (isa, width) = (compute.isa, self.bias.len());
-        for Memory { tokens, history, .. } in memories {
+        let isa = compute.isa;
+        let width = self.bias.len();
+        for Memory { tokens, values: history } in memories {
             let rows = rows.split_off(..*tokens * width).expect("the batch has these rows");
             let out = out.split_off_mut(..rows.len()).expect("the batch has these rows");
             compute.for_rows(out, width, |token, out| {
@@ -162,7 +171,8 @@ pub(crate) struct Decay {
 impl Decay {
     /// `rates` has a row for each channel.
     pub fn new(rates: &Tensor, skip: Vec<f32>) -> Self {
-        let (state_size, values) = (rates.columns(), rates.to_vec());
+        let state_size = rates.columns();
+        let values = rates.to_vec();
         let mut rates = vec![0.0; skip.len().next_multiple_of(SCAN_LANES) * state_size];
         for (at, value) in values.into_iter().enumerate() {
             rates[Scan::place(at / state_size, at % state_size, state_size)] = value;
@@ -178,19 +188,24 @@ impl Decay {
         rows: Selection<'_>,
         out: &mut [f32],
     ) {
-        let (isa, width, size) = (compute.isa, self.skip.len(), self.state_size);
-        let (mut out, mut first_row, mut tasks) = (Tile::new(out, width), 0, Vec::new());
-        for Memory { tokens, state, .. } in memories {
+        let isa = compute.isa;
+        let width = self.skip.len();
+        let size = self.state_size;
+        let mut out = Tile::new(out, width);
+        let mut first_row = 0;
+        let mut tasks = Vec::new();
+        for Memory { tokens, values: state } in memories {
             // A task's state stays in the level-1 cache; a lone token's needs no cache, only size.
-            let (channels, mut band) =
-                (if *tokens == 1 { 512 } else { 128 }, out.take_rows(*tokens));
+            let channels = if *tokens == 1 { 512 } else { 128 };
+            let mut band = out.take_rows(*tokens);
             for (first, state) in (0..).step_by(channels).zip(state.chunks_mut(channels * size)) {
                 let [input, steps, gate] = [rows.input, rows.steps, rows.gate].map(|all| Strided {
                     values: &all[first_row * width + first..],
                     stride: width,
                 });
                 let [b, c] = [rows.b, rows.c].map(|all| &all[first_row * size..][..*tokens * size]);
-                let (rates, skip) = (&self.rates[first * size..], &self.skip[first..]);
+                let rates = &self.rates[first * size..];
+                let skip = &self.skip[first..];
                 tasks.push(Scan {
                     rates,
                     skip,
@@ -205,6 +220,6 @@ impl Decay {
             }
             first_row += *tokens;
         }
-        compute.crew.for_each(tasks.into_iter(), |task| isa.scan(task));
+        compute.workers.for_each(tasks.into_iter(), |task| isa.scan(task));
     }
 }

@@ -5,12 +5,13 @@ use std::hint::black_box;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::fetch::LINE_BYTES;
-use super::isa::{Expansion, Int8Group, Isa, Mix, Scan, TILE_TOKENS};
+use super::isa::{Gemm, Int8Group, Isa, KvDequantization, Scan, TILE_TOKENS};
 use super::panel::{PANEL_ROWS, read_lane};
-use super::tensor::Rows;
+use super::prefetch::LINE_BYTES;
 use super::tile::Tile;
-use crate::blocks::{Block, DType, GROUP, Unpacked, half_value, nearest, with_block};
+use crate::format::blocks::{Block, DType, GROUP, Unpacked, half_value, nearest, with_block};
+use crate::format::tensor::Rows;
+use crate::graph::Function;
 
 pub(super) struct Scalar;
 
@@ -19,45 +20,45 @@ impl Isa for Scalar {
         "scalar"
     }
 
-    fn round_to_int8(&self, values: &[f32], out: &mut [Int8Group], stride: usize) {
+    fn quantize_activations(&self, values: &[f32], out: &mut [Int8Group], stride: usize) {
         for (values, out) in
             values.as_chunks::<GROUP>().0.iter().zip(out.iter_mut().step_by(stride))
         {
             // Compared as integers, NaN is the largest magnitude, so it is passed on.
-            let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
-            let (scale, inverse) = Int8Group::scale_and_inverse(f32::from_bits(peak));
+            let amax = values.iter().fold(0, |amax, value| value.abs().to_bits().max(amax));
+            let (scale, inverse) = Int8Group::scale_and_inverse(f32::from_bits(amax));
             let codes = values.map(|value| nearest(value * inverse, -127.0, 127.0) as i8);
             let sum = scale * f32::from(codes.into_iter().map(i16::from).sum::<i16>());
             *out = Int8Group { codes, scale, sum, correction: 0, first_correction: 0 };
         }
     }
 
-    fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-        with_block!(dtype, B => multiply_panels::<B>(panels, input, out), _ => unreachable!());
+    fn matmul_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+        with_block!(dtype, B => matmul_panels::<B>(panels, input, out), _ => unreachable!());
     }
 
-    fn multiply_f32(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
-        multiply_floats(DType::F32, rows, input, out);
+    fn matmul_f32(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
+        matmul_floats(DType::F32, rows, input, out);
     }
 
-    fn multiply_f16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
-        multiply_floats(DType::F16, rows, input, out);
+    fn matmul_f16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
+        matmul_floats(DType::F16, rows, input, out);
     }
 
-    fn multiply_bf16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
-        multiply_floats(DType::BF16, rows, input, out);
+    fn matmul_bf16(&self, rows: Rows<'_>, input: &[f32], out: Tile<'_>) {
+        matmul_floats(DType::BF16, rows, input, out);
     }
 
-    fn mix_f32(&self, mix: Mix<'_, f32>) {
-        mix_rows(mix, |from, to| to.copy_from_slice(from));
+    fn gemm_f32(&self, gemm: Gemm<'_, f32>) {
+        gemm_rows(gemm, |from, to| to.copy_from_slice(from));
     }
 
-    fn mix_f16(&self, mix: Mix<'_, f16>) {
-        mix_rows(mix, |from, to| from.convert_to_f32_slice(to));
+    fn gemm_f16(&self, gemm: Gemm<'_, f16>) {
+        gemm_rows(gemm, |from, to| from.convert_to_f32_slice(to));
     }
 
-    fn expand(&self, mut expansion: Expansion<'_>) {
-        expand_from(0, &mut expansion);
+    fn dequantize_kv(&self, mut job: KvDequantization<'_>) {
+        dequantize_kv_from(0, &mut job);
     }
 
     fn scan(&self, scan: Scan<'_>) {
@@ -79,11 +80,11 @@ impl Isa for Scalar {
     }
 
     fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32) {
-        let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         for score in scores.iter_mut() {
-            *score = (*score - peak).exp();
+            *score = (*score - max).exp();
         }
-        (peak, scores.iter().sum())
+        (max, scores.iter().sum())
     }
 
     fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
@@ -94,15 +95,42 @@ impl Isa for Scalar {
         }
     }
 
+    fn layer_norm(
+        &self,
+        input: &[f32],
+        weight: &[f32],
+        bias: &[f32],
+        epsilon: f32,
+        out: &mut [f32],
+    ) {
+        let wide = input.iter().copied().map(f64::from);
+        let mean = wide.clone().sum::<f64>() / input.len() as f64;
+        let factor =
+            inverse_rms(wide.map(|value| (value - mean).powi(2)).sum(), input.len(), epsilon);
+        for (((out, &value), weight), bias) in out.iter_mut().zip(input).zip(weight).zip(bias) {
+            *out = (f64::from(value) - mean) as f32 * factor * weight + bias;
+        }
+    }
+
+    fn activation(&self, function: Function, input: &[f32], out: &mut [f32]) {
+        for (out, &x) in out.iter_mut().zip(input) {
+            *out = match function {
+                Function::Silu => silu(x),
+                Function::GeluTanh => gelu_tanh(x),
+                Function::GeluErf => gelu_erf(x),
+            };
+        }
+    }
+
     fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
         for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = gate / (1.0 + (-gate).exp()) * up;
+            *out = silu(*gate) * up;
         }
     }
 
     fn geglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
         for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = gate / (1.0 + (-gate * (GELU[0] + GELU[1] * gate * gate)).exp()) * up;
+            *out = gelu_tanh(*gate) * up;
         }
     }
 
@@ -131,9 +159,9 @@ impl Isa for Scalar {
 }
 
 /// The columns from `first` on.
-pub(super) fn expand_from(first: usize, expansion: &mut Expansion<'_>) {
-    let &mut Expansion { words, bits, levels, scales, scales_rows, first_row, ref mut out } =
-        expansion;
+pub(super) fn dequantize_kv_from(first: usize, job: &mut KvDequantization<'_>) {
+    let &mut KvDequantization { words, bits, levels, scales, scales_rows, first_row, ref mut out } =
+        job;
     let (columns, mut widened) = (out.columns(), [0.0; super::kv::PAGE_TOKENS]);
     scales.convert_to_f32_slice(&mut widened);
     for row in first_row..first_row + out.rows() {
@@ -153,7 +181,7 @@ pub(super) fn inverse_rms(squares: f64, len: usize, epsilon: f32) -> f32 {
     (squares / len as f64 + f64::from(epsilon)).sqrt().recip() as f32
 }
 
-fn multiply_floats(dtype: DType, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
+fn matmul_floats(dtype: DType, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
     let mut weights = vec![0.0; input.len() / out.rows()];
     for index in 0..out.columns() {
         dtype.decode(rows.get(index), &mut weights);
@@ -163,7 +191,7 @@ fn multiply_floats(dtype: DType, rows: Rows<'_>, input: &[f32], mut out: Tile<'_
     }
 }
 
-fn multiply_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>) {
+fn matmul_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>) {
     let (scheme, tokens) = (B::SCHEME, out.rows());
     let panel_bytes = scheme.panel_bytes(input.len() / tokens * GROUP);
     let mut unpacked = Unpacked::default();
@@ -178,13 +206,13 @@ fn multiply_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'
                 let weights: [i16; GROUP] = std::array::from_fn(|i| {
                     let at = group * GROUP + i;
                     let code = i16::from(scheme.level(unpacked.codes[at]));
-                    code * i16::from(unpacked.run_scales[at / scheme.run_len()])
+                    code * i16::from(unpacked.sub_scales[at / scheme.sub_block_len()])
                 });
                 let mins: [i16; GROUP] = std::array::from_fn(|i| {
-                    unpacked.run_mins[(group * GROUP + i) / scheme.run_len()].into()
+                    unpacked.sub_mins[(group * GROUP + i) / scheme.sub_block_len()].into()
                 });
                 for (sum, input) in sums.iter_mut().zip(inputs) {
-                    let min = match (scheme.has_min, scheme.run_len()) {
+                    let min = match (scheme.has_min, scheme.sub_block_len()) {
                         (false, _) => 0.0,
                         (true, GROUP) => min_scale * f32::from(mins[0]) * input.sum,
                         (true, _) => min_scale * input.scale * int_dot(&mins, input),
@@ -208,6 +236,41 @@ fn int_dot(weights: &[i16; GROUP], input: &Int8Group) -> f32 {
 /// `gelu(x)` is `x × sigmoid(x × (GELU[0] + GELU[1] × x²))`.
 pub(super) const GELU: [f32; 2] = [1.595_769_2, 0.071_354_814];
 
+/// The normal distribution's tail beyond `x ≥ 0` is `e^(−x² / 2) × t × P(t)`, where
+/// `t = 1 / (1 + TAIL_STRETCH × x)`. These are P's coefficients, the highest first: a fit that is
+/// within 7e-8 of the tail up to `TAIL_END`, where the tail is below 1e-32.
+pub(super) const TAIL: [f32; 10] = [
+    -0.017_785_666,
+    0.096_207_835,
+    -0.187_883_94,
+    0.134_727_54,
+    -0.028_894_125,
+    0.067_179_68,
+    0.089_121_53,
+    0.107_767_33,
+    0.119_890_71,
+    0.119_669_095,
+];
+pub(super) const TAIL_STRETCH: f32 = 0.3;
+pub(super) const TAIL_END: f32 = 12.0;
+
+fn silu(x: f32) -> f32 {
+    x / (1.0 + (-x).exp())
+}
+
+fn gelu_tanh(x: f32) -> f32 {
+    x / (1.0 + (-x * (GELU[0] + GELU[1] * x * x)).exp())
+}
+
+/// Unlike `x × (1 + erf) / 2`, this does not cancel for negative `x`.
+fn gelu_erf(x: f32) -> f32 {
+    let size = x.abs().min(TAIL_END);
+    let t = (1.0 + TAIL_STRETCH * size).recip();
+    let series = TAIL.iter().fold(0.0, |sum, coefficient| sum * t + coefficient);
+    let relu = if x < 0.0 { 0.0 } else { x };
+    relu - size * (-0.5 * size * size).exp() * t * series
+}
+
 /// Eight partial sums, which a compiler can keep in vector registers.
 fn dot(left: &[f32], right: &[f32]) -> f32 {
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<8>(), right.as_chunks::<8>());
@@ -219,8 +282,8 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
     lanes.into_iter().chain(rest).sum()
 }
 
-fn mix_rows<T>(mix: Mix<'_, T>, widen: impl Fn(&[T], &mut [f32])) {
-    let Mix { left, right, depth, mut out, .. } = mix;
+fn gemm_rows<T>(gemm: Gemm<'_, T>, widen: impl Fn(&[T], &mut [f32])) {
+    let Gemm { left, right, depth, mut out, .. } = gemm;
     let mut widened = vec![0.0; out.columns()];
     for k in 0..depth {
         widen(&right.values[k * right.stride..][..widened.len()], &mut widened);

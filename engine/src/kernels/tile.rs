@@ -1,4 +1,4 @@
-//! A rectangle of a row-major buffer that one thread of the team may write.
+//! A rectangle of a row-major buffer that one thread of the thread pool may write.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;

@@ -1,18 +1,20 @@
 //! The list of kernel cases, which the gate and the benches share.
 
+use tokscope_base::Result;
+
 use super::cold::ColdPool;
 use super::operations::{
-    Operation, attention, experts, product, recurrence, round_to_int8, rows, short_jobs,
+    Operation, attention, experts, matmul, quantize_activations, recurrence, rows, short_jobs,
 };
+use super::prepared::PreparedCase;
 use super::whole_model;
-use crate::blocks::DType;
 use crate::engine::EngineOptions;
-use crate::error::Result;
-use crate::files::Model;
+use crate::format::blocks::DType;
+use crate::graph::Function;
 use crate::kernels::Compute;
-use crate::kernels::buffer::Buffer;
 use crate::kernels::kv::KvType;
-use crate::kernels::team::Team;
+use crate::kernels::thread_pool::ThreadPool;
+use crate::model::Model;
 
 const PREFILL_TOKENS: usize = 64;
 const ATTENTION_TOKENS: usize = 16;
@@ -21,7 +23,6 @@ const SCALAR_DIVISOR: usize = 8;
 
 /// Takes the number to divide the work by.
 type Preparation = Box<dyn Fn(&EngineOptions, usize) -> Result<PreparedCase>>;
-type Runs = Box<dyn FnMut(u64, &mut Buffer)>;
 
 /// A kernel with inputs of a typical size. The same name means the same work in every version.
 ///
@@ -42,12 +43,6 @@ pub struct KernelCase {
     prepare: Preparation,
 }
 
-/// A [`KernelCase`] whose inputs are made.
-pub struct PreparedCase {
-    runs: Runs,
-    out: Buffer,
-}
-
 impl KernelCase {
     /// Every case. A *hot* one reuses a matrix that fits the level-2 cache; a *cold* one takes
     /// each matrix from main memory. `model/prefill` and `model/decode` run a small random model.
@@ -57,39 +52,50 @@ impl KernelCase {
             for dtype in DType::ALL {
                 for (weights, pool) in [("hot", None), ("cold", Some(pool.clone()))] {
                     let name = format!("{dtype}/{phase}/{weights}");
-                    cases.push(Self::alone(name, move |divisor| {
-                        product(dtype, pool.as_ref(), tokens.div_ceil(divisor))
+                    cases.push(Self::single_threaded(name, move |divisor| {
+                        matmul(dtype, pool.as_ref(), tokens.div_ceil(divisor))
                     }));
                 }
             }
-            cases.push(Self::alone(format!("experts/{phase}"), move |divisor| {
+            cases.push(Self::single_threaded(format!("experts/{phase}"), move |divisor| {
                 experts(tokens.div_ceil(divisor))
             }));
             for (name, scans) in [("convolution", false), ("scan", true)] {
-                cases.push(Self::alone(format!("{name}/{phase}"), move |divisor| {
+                cases.push(Self::single_threaded(format!("{name}/{phase}"), move |divisor| {
                     recurrence(scans, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
                 }));
             }
             // The unbiased forms run these kernels twice.
             for cache in KvType::all().filter(|cache| !cache.to_string().ends_with("-ip")) {
                 let name = format!("attention/{phase}/{cache}");
-                cases.push(Self::alone(name, move |divisor| {
+                cases.push(Self::single_threaded(name, move |divisor| {
                     attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
                 }));
             }
         }
         cases.extend([
-            Self::alone("round_to_int8", |_| round_to_int8()),
-            Self::alone("rms_norm", |_| rows(|isa, a, b, out| isa.rms_norm(a, b, 1e-5, out))),
-            Self::alone("swiglu", |_| rows(|isa, a, b, out| isa.swiglu(a, b, out))),
-            Self::alone("geglu", |_| rows(|isa, a, b, out| isa.geglu(a, b, out))),
-            Self::alone("soft_cap", |_| {
+            Self::single_threaded("round_to_int8", |_| quantize_activations()),
+            Self::single_threaded("rms_norm", |_| {
+                rows(|isa, a, b, out| isa.rms_norm(a, b, 1e-5, out))
+            }),
+            Self::single_threaded("layer_norm", |_| {
+                rows(|isa, a, b, out| isa.layer_norm(a, b, b, 1e-5, out))
+            }),
+            Self::single_threaded("gelu_tanh", |_| {
+                rows(|isa, a, _, out| isa.activation(Function::GeluTanh, a, out))
+            }),
+            Self::single_threaded("gelu_erf", |_| {
+                rows(|isa, a, _, out| isa.activation(Function::GeluErf, a, out))
+            }),
+            Self::single_threaded("swiglu", |_| rows(|isa, a, b, out| isa.swiglu(a, b, out))),
+            Self::single_threaded("geglu", |_| rows(|isa, a, b, out| isa.geglu(a, b, out))),
+            Self::single_threaded("soft_cap", |_| {
                 rows(|isa, scores, _, out| {
                     out.copy_from_slice(scores);
                     isa.soft_cap(out, 0.5);
                 })
             }),
-            Self::alone("softmax", |_| {
+            Self::single_threaded("softmax", |_| {
                 rows(|isa, scores, _, out| {
                     out.copy_from_slice(scores);
                     isa.exponentiate(out);
@@ -115,7 +121,8 @@ impl KernelCase {
             Self {
                 name: format!("{name}/{phase}"),
                 is_threaded: true,
-                // Another order of sums tips some int8 roundings, and the layers magnify that.
+                // Another order of sums tips some quantized activations, and the layers magnify
+                // that.
                 tolerance: 0.2,
                 prepare: Box::new(move |options, _| prepare(&model()?, options)),
             }
@@ -123,7 +130,10 @@ impl KernelCase {
         phases.into_iter().map(case).collect()
     }
 
-    fn alone(name: impl Into<String>, build: impl Fn(usize) -> Operation + 'static) -> Self {
+    fn single_threaded(
+        name: impl Into<String>,
+        build: impl Fn(usize) -> Operation + 'static,
+    ) -> Self {
         Self::of_kernel(name.into(), false, build)
     }
 
@@ -134,12 +144,12 @@ impl KernelCase {
     ) -> Self {
         let prepare = move |&EngineOptions { threads, kernels, exact, .. }: &EngineOptions,
                             divisor| {
-            let (team, mut operation) =
-                (Team::new(if is_threaded { threads } else { 1 })?, build(divisor));
+            let thread_pool = ThreadPool::new(if is_threaded { threads } else { 1 })?;
+            let mut operation = build(divisor);
             Ok(PreparedCase::new(move |times, out| {
-                team.work(|crew| {
+                thread_pool.scope(|workers| {
                     (0..times)
-                        .for_each(|_| operation(Compute { isa: kernels.0, crew, exact }, out));
+                        .for_each(|_| operation(Compute { isa: kernels.0, workers, exact }, out));
                 });
             }))
         };
@@ -165,18 +175,6 @@ impl KernelCase {
     /// Makes the inputs, which are the same every time.
     pub fn prepare(&self, options: &EngineOptions) -> Result<PreparedCase> {
         (self.prepare)(options, if options.kernels.name() == "scalar" { SCALAR_DIVISOR } else { 1 })
-    }
-}
-
-impl PreparedCase {
-    pub(super) fn new(runs: impl FnMut(u64, &mut Buffer) + 'static) -> Self {
-        Self { runs: Box::new(runs), out: Buffer::default() }
-    }
-
-    /// Runs the kernel `times` times, and returns its output.
-    pub fn run(&mut self, times: u64) -> &[f32] {
-        (self.runs)(times, &mut self.out);
-        &self.out
     }
 }
 

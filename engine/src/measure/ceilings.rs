@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use tokscope_base::Result;
+
 use super::cold_bytes;
-use crate::error::Result;
 use crate::kernels::Kernels;
-use crate::kernels::team::Team;
+use crate::kernels::thread_pool::ThreadPool;
 
 /// Each limit is its best trial. They take turns, so that a busy moment spoils none of them.
 const TURNS: usize = 5;
@@ -39,7 +40,7 @@ impl Ceilings {
     /// Measures with the instructions of a kernel set. It takes about a second, and eight times
     /// the largest cache in memory (64 MiB to 1 GiB).
     pub fn measure(Kernels(isa): Kernels, threads: usize) -> Result<Self> {
-        let team = Team::new(threads)?;
+        let thread_pool = ThreadPool::new(threads)?;
         let memory = vec![1u8; cold_bytes()];
         let pieces: Vec<_> = memory.chunks(memory.len() / (32 * threads)).collect();
         let read = |piece: usize| {
@@ -49,9 +50,9 @@ impl Ceilings {
         let mut best = [0.0f64; 3];
         for _ in 0..TURNS {
             let rates = [
-                best_rate(&team, pieces.len(), read),
-                best_rate(&team, 32 * threads, |_| isa.spin_f32(ROUNDS)),
-                best_rate(&team, 32 * threads, |_| isa.spin_int8(ROUNDS)),
+                best_rate(&thread_pool, pieces.len(), read),
+                best_rate(&thread_pool, 32 * threads, |_| isa.spin_f32(ROUNDS)),
+                best_rate(&thread_pool, 32 * threads, |_| isa.spin_int8(ROUNDS)),
             ];
             best = std::array::from_fn(|limit| best[limit].max(rates[limit]));
         }
@@ -61,12 +62,14 @@ impl Ceilings {
 }
 
 /// `task` returns how much it did.
-fn best_rate(team: &Team, tasks: usize, task: impl Fn(usize) -> usize + Sync) -> f64 {
-    team.work(|crew| {
-        let (first_started, mut best) = (Instant::now(), 0.0f64);
+fn best_rate(thread_pool: &ThreadPool, tasks: usize, task: impl Fn(usize) -> usize + Sync) -> f64 {
+    thread_pool.scope(|workers| {
+        let first_started = Instant::now();
+        let mut best = 0.0f64;
         while first_started.elapsed() < TURN_TIME || best == 0.0 {
-            let (started, done) = (Instant::now(), AtomicUsize::new(0));
-            crew.for_each(0..tasks, |index| _ = done.fetch_add(task(index), Relaxed));
+            let started = Instant::now();
+            let done = AtomicUsize::new(0);
+            workers.for_each(0..tasks, |index| _ = done.fetch_add(task(index), Relaxed));
             best = best.max(done.into_inner() as f64 / started.elapsed().as_secs_f64());
         }
         best

@@ -8,11 +8,11 @@ use std::sync::{Arc, OnceLock};
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use tokscope_base::bytes::Bytes;
 
 use super::cold_bytes;
-use crate::bytes::Bytes;
-use crate::kernels::fetch::LINE_BYTES;
-use crate::kernels::tensor::Tensor;
+use crate::format::tensor::Tensor;
+use crate::kernels::prefetch::LINE_BYTES;
 
 const PAGE_BYTES: usize = 4096;
 
@@ -77,8 +77,10 @@ impl ColdPool {
 
     /// Cuts the pool into matrices of another's type and shape.
     pub(super) fn matrices_like(&self, other: &Tensor) -> ColdMatrices {
-        let (size, panels) = (other.size_bytes(), other.panel_count() * other.panel_bytes());
-        let (pool, spacing) = (self.bytes(), size.max(panels).next_multiple_of(LINE_BYTES));
+        let size = other.size_bytes();
+        let panels = other.panel_count() * other.panel_bytes();
+        let pool = self.bytes();
+        let spacing = size.max(panels).next_multiple_of(LINE_BYTES);
         let matrix_at = |start| {
             let data = pool.slice(start, size)?;
             let matrix = Tensor::new("cold", other.dtype(), other.rows(), other.columns(), data);

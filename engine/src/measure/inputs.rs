@@ -4,15 +4,16 @@
 use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use tokscope_base::bytes::Bytes;
 
-use crate::blocks::DType;
-use crate::bytes::Bytes;
+use crate::format::blocks::DType;
+use crate::format::tensor::Tensor;
 use crate::kernels::buffer::Buffer;
-use crate::kernels::fetch::LINE_BYTES;
-use crate::kernels::tensor::Tensor;
+use crate::kernels::prefetch::LINE_BYTES;
 
 pub(super) fn random_values(len: usize, seed: u64) -> Buffer {
-    let (mut random, mut values) = (Pcg64::seed_from_u64(seed), Buffer::default());
+    let mut random = Pcg64::seed_from_u64(seed);
+    let mut values = Buffer::default();
     values.sized(len).fill_with(|| random.random_range(-1.0..1.0));
     values
 }

@@ -5,11 +5,14 @@ mod ceilings;
 mod cold;
 mod inputs;
 mod operations;
+mod prepared;
 mod whole_model;
 
-pub use cases::{KernelCase, PreparedCase};
+pub use cases::KernelCase;
 pub use ceilings::Ceilings;
 pub use cold::ColdPool;
+pub use prepared::PreparedCase;
+pub use whole_model::random_model;
 
 /// So many bytes that reading them in turn finds none in a cache.
 fn cold_bytes() -> usize {

@@ -1,17 +1,15 @@
 //! Cases that run a whole model through the public [`Engine`].
 
-use super::cases::PreparedCase;
+use tokscope_base::Result;
+
 use super::inputs::random_matrix;
-use crate::blocks::DType;
+use super::prepared::PreparedCase;
+use crate::arch::Family;
+use crate::arch::config::Config;
 use crate::engine::{Engine, EngineOptions};
-use crate::error::Result;
-use crate::files::Model;
-use crate::kernels::tensor::Tensor;
-use crate::model::config::Config;
-use crate::model::family::Family;
-use crate::model::hook::Point;
-use crate::model::network::{Network, Slot, TensorSource};
-use crate::model::rope::Rope;
+use crate::format::blocks::DType;
+use crate::graph::{Graph, Node, Rope};
+use crate::model::Model;
 
 const PREFILL_TOKENS: usize = 64;
 const DECODE_DEPTH: usize = 64;
@@ -25,31 +23,43 @@ pub(super) fn small_model() -> Result<Model> {
         head_dim: 64,
         rope: Rope::plain(1e4, 64),
         attention_scale: 0.125,
-        ..Config::outline(Family::Llama, [1024, 384, 2, 1024], 1e-5)
+        ..Config::outline(Family::Llama, [1024, 384, 2, 1024], 1e-5).expect("the sizes are valid")
     };
-    Ok(Model::in_memory("random weights", Network::assemble(config, &mut RandomWeights(0))?))
+    let mut graph = config.graph();
+    give_random_weights(&mut graph, |node| match (node.role(), node.layer) {
+        ("embed" | "v", _) => DType::Q8_0,
+        ("ffn_out", Some(0)) => DType::Q6_K,
+        ("ffn_out", _) => DType::Q4_K,
+        _ => DType::Q5_0,
+    });
+    Ok(Model::in_memory("random weights", config, graph))
 }
 
-/// Holds the last seed used.
-struct RandomWeights(u64);
+/// A model of any graph, with random f32 weights. Its configuration has only the outline.
+pub fn random_model(mut graph: Graph) -> Model {
+    give_random_weights(&mut graph, |_| DType::F32);
+    let layers =
+        graph.nodes().iter().filter_map(|node| node.layer).max().map_or(1, |last| last + 1);
+    let sizes = [graph.logits().width, graph.token_embedding().width, layers, 1024];
+    let config = Config::outline(Family::Llama, sizes, 0.0).expect("the sizes are valid");
+    Model::in_memory("random weights", config, graph)
+}
 
-impl TensorSource for RandomWeights {
-    fn has(&self, _: Slot) -> bool {
-        false
-    }
-
-    fn take(&mut self, Slot { hook, .. }: Slot, shape: &[usize]) -> Result<Tensor> {
-        let dtype = match hook.point() {
-            _ if shape.len() == 1 => DType::F32,
-            Point::Embed | Point::V => DType::Q8_0,
-            Point::FfnOut if hook == Point::FfnOut.at(0) => DType::Q6_K,
-            Point::FfnOut => DType::Q4_K,
-            _ => DType::Q5_0,
+/// Matrices get the type that `dtype_of` names, and the output is tied to the embedding.
+fn give_random_weights(graph: &mut Graph, dtype_of: impl Fn(&Node) -> DType) {
+    let mut seeds = 1..;
+    let (logits, others) = graph.nodes.split_last_mut().expect("a graph has nodes");
+    for node in others.iter_mut() {
+        let Some(shape) = node.shape else { continue };
+        let (dtype, rows, columns) = match shape.dims()[..] {
+            [rows, columns] => (dtype_of(node), rows, columns),
+            ref dims => (DType::F32, 1, dims[0]),
         };
-        let (&columns, rows) = shape.split_last().expect("shapes are not empty");
-        self.0 += 1;
-        Ok(random_matrix(dtype, rows.iter().product(), columns, self.0))
+        let seeds = seeds.by_ref().take(shape.count());
+        node.weights = seeds.map(|seed| random_matrix(dtype, rows, columns, seed)).collect();
     }
+    logits.weights.clone_from(&others[0].weights);
+    logits.is_tied = true;
 }
 
 pub(super) fn prefill(model: &Model, options: &EngineOptions) -> Result<PreparedCase> {

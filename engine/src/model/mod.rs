@@ -1,11 +1,247 @@
-//! The network: its description, its weights and its forward pass. Nothing here knows a file format.
+//! A model as it lies on disk: opening its files as a graph with weights, and writing it as GGUF.
 #![forbid(unsafe_code)]
 
-pub(crate) mod cache;
-pub(crate) mod config;
-pub(crate) mod family;
-pub(crate) mod feed;
-pub(crate) mod hook;
-pub(crate) mod network;
-pub(crate) mod pass;
-pub(crate) mod rope;
+mod convert;
+pub(crate) mod header;
+pub(crate) mod recipe;
+mod stable_hash;
+mod weights;
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use itertools::Itertools;
+use tokscope_base::bytes::Bytes;
+use tokscope_base::error::InFile;
+use tokscope_base::{Error, Hook, Result};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::arch;
+use crate::arch::config::Config;
+use crate::arch::hf::HfConfig;
+use crate::format::gguf::reader::{self, Gguf};
+use crate::format::gguf::value::Metadata;
+use crate::format::json::Fields;
+use crate::format::sniff::describe;
+use crate::format::source_file::SourceFile;
+use crate::format::tensor::Tensor;
+use crate::format::{safetensors, weight_files};
+use crate::graph::{Graph, Node};
+use crate::text::chat::ChatTemplate;
+use crate::text::tokenizer::{Tokenizer, TokenizerSupport, stop_tokens};
+
+/// A model's configuration and weights, mapped from its files. Clones share them.
+#[derive(Clone)]
+pub struct Model(Arc<Contents>);
+
+struct Contents {
+    config: Config,
+    graph: Graph,
+    origin: Origin,
+    /// The files that hold weights.
+    files: Vec<SourceFile>,
+    stop_tokens: Vec<u32>,
+}
+
+enum Origin {
+    Gguf(Metadata),
+    Folder(PathBuf),
+}
+
+impl Model {
+    /// Opens a `.gguf` file (the first part of a split one), a `.safetensors` file with
+    /// `config.json` beside it, or a folder that holds those two.
+    ///
+    /// This checks every tensor's shape and type, but reads no matrix, unless it is of F64 and
+    /// has to be narrowed, or is stored transposed, as in GPT-2's checkpoints. A folder with a LoRA adapter, or a quantized checkpoint, is an error.
+    ///
+    /// # The files must not change
+    ///
+    /// The weights are mapped, not copied, for as long as this model, a clone of it or an
+    /// [`Engine`](crate::Engine) made from it lives. If a file is overwritten or truncated in place
+    /// during that time, as `cp` and `curl -o` do, the weights change or the process gets SIGBUS.
+    /// Deleting a file, or renaming a new one over it as `mv` does, is safe: the model keeps the
+    /// old contents.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if path.is_dir() {
+            return Self::from_folder(path, None);
+        }
+        let file = SourceFile::open(path)?;
+        let has_extension =
+            |wanted| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted));
+        if file.bytes.starts_with(b"GGUF") || has_extension("gguf") {
+            Self::from_gguf(reader::read(file)?)
+        } else if has_extension("safetensors") {
+            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+            Self::from_folder(folder.unwrap_or(".".as_ref()), Some(path))
+        } else {
+            Err(Error::file(path, describe(&file.bytes, "a .gguf or .safetensors file")))
+        }
+    }
+
+    /// Reads a GGUF file that is already in memory. `name` stands for it in errors.
+    pub fn from_gguf_bytes(name: &str, bytes: impl Into<Cow<'static, [u8]>>) -> Result<Self> {
+        let bytes = match bytes.into() {
+            Cow::Borrowed(bytes) => Bytes::from(bytes),
+            Cow::Owned(bytes) => Bytes::from(bytes),
+        };
+        Self::from_gguf(reader::read(SourceFile::in_memory(name.as_ref(), bytes))?)
+    }
+
+    /// A model of a graph that has its weights already.
+    pub(crate) fn in_memory(name: &str, config: Config, graph: Graph) -> Self {
+        let file = SourceFile::in_memory(name.as_ref(), Vec::new().into());
+        Self::new(config, graph, Origin::Gguf(Metadata::default()), vec![file], Vec::new())
+    }
+
+    fn from_gguf(Gguf { mut metadata, mut tensors, files }: Gguf) -> Result<Self> {
+        let path = &files[0].path;
+        let config = arch::gguf::read(&mut metadata, &mut tensors).in_file(path)?;
+        let stop_tokens = stop_tokens::read(&metadata).in_file(path)?;
+        let graph = weights::load(&config, None, tensors)?;
+        Ok(Self::new(config, graph, Origin::Gguf(metadata), files, stop_tokens))
+    }
+
+    fn from_folder(folder: &Path, chosen: Option<&Path>) -> Result<Self> {
+        let hf = HfConfig::open(folder)?;
+        let generation_path = folder.join("generation_config.json");
+        let generation = Fields::read_optional(&generation_path)?;
+        let mut stop_tokens = hf.stop_tokens.clone();
+        stop_tokens.extend(generation.token_ids("eos_token_id").in_file(&generation_path)?);
+
+        let paths = weight_files::find(folder, hf.weights_name.as_deref(), chosen)?;
+        let names = &hf.config.family.architecture().tensors;
+        let (tensors, files) =
+            safetensors::read(chosen.unwrap_or(folder), &paths, &|name| names.usual_hf_name(name))?;
+        let graph =
+            weights::load(&hf.config, Some(&hf), tensors.keyed_by(|name| names.respelt(name))?)?;
+        Ok(Self::new(hf.config, graph, Origin::Folder(folder.to_owned()), files, stop_tokens))
+    }
+
+    fn new(
+        config: Config,
+        graph: Graph,
+        origin: Origin,
+        files: Vec<SourceFile>,
+        stop_tokens: Vec<u32>,
+    ) -> Self {
+        let exists = |token: &u32| (*token as usize) < config.vocab_size;
+        let stop_tokens = stop_tokens.into_iter().filter(exists).unique().collect();
+        Self(Arc::new(Contents { config, graph, origin, files, stop_tokens }))
+    }
+
+    /// The model's sizes and constants.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The model's operations, with their weights. Their names are the names of its hooks.
+    pub fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
+    /// Tokens that end a text or a turn.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.0.stop_tokens
+    }
+
+    /// Loads the model's own tokenizer, from its GGUF metadata or the files in its folder.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        match &self.0.origin {
+            Origin::Gguf(metadata) => Tokenizer::from_gguf(metadata).in_file(&self.0.files[0].path),
+            Origin::Folder(folder) => Tokenizer::open(folder),
+        }
+    }
+
+    /// The model's own chat template, or else the built-in one called `default`.
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        match &self.0.origin {
+            Origin::Gguf(metadata) => ChatTemplate::from_gguf(metadata, &self.0.files[0].path),
+            Origin::Folder(folder) => ChatTemplate::of_folder(folder),
+        }
+    }
+
+    /// Every tensor, in the order of use. A tied output matrix appears once, as the embedding.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.graph().nodes().iter().flat_map(Node::own_tensors)
+    }
+
+    /// The weights of the operation that produces a hook, if it has any. Where each expert has its
+    /// own, they are the first expert's. At `embed` they are the token embedding, and at `ssm_scan`
+    /// Mamba's A.
+    pub fn weight(&self, hook: Hook) -> Option<&Tensor> {
+        self.weights(hook).next()
+    }
+
+    /// All of them: none, one, or one for each expert.
+    pub fn weights(&self, hook: Hook) -> impl Iterator<Item = &Tensor> {
+        self.node_of(hook).into_iter().flat_map(|node| &node.weights)
+    }
+
+    /// The bias of the operation that produces a hook, if it has one. At `ssm_scan` it is Mamba's D.
+    pub fn bias(&self, hook: Hook) -> Option<&Tensor> {
+        self.node_of(hook)?.bias.as_ref()
+    }
+
+    fn node_of(&self, hook: Hook) -> Option<&Node> {
+        match hook {
+            Hook::EMBED => Some(self.graph().token_embedding()),
+            _ => self.graph().node(&hook.to_string()),
+        }
+    }
+
+    /// The files that hold the weights.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.0.files.iter().map(|file| file.path.as_path())
+    }
+
+    /// The folder that holds `config.json`; `None` for a GGUF file.
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.0.origin {
+            Origin::Gguf(_) => None,
+            Origin::Folder(folder) => Some(folder),
+        }
+    }
+
+    /// Thirty-two hex digits that change with the weight files or the configuration, and are the same
+    /// in every build.
+    ///
+    /// It reads the files through, unless `cache_dir` remembers them from an earlier call.
+    pub fn content_id(&self, cache_dir: Option<&Path>) -> String {
+        let mut hasher = Xxh3::new();
+        for file in &self.0.files {
+            hasher.update(&file.content_id(cache_dir).to_le_bytes());
+        }
+        if self.folder().is_some() {
+            let settings = serde_json::to_value(self.config()).expect("it has only plain fields");
+            stable_hash::update(&mut hasher, &settings);
+        }
+        format!("{:032x}", hasher.digest128())
+    }
+
+    /// Drops what has been read of the files from this process's resident memory.
+    pub(crate) fn release(&self) {
+        self.0.files.iter().for_each(|file| file.bytes.release());
+    }
+}
+
+impl TokenizerSupport {
+    /// That of the model's own files.
+    pub fn of(model: &Model) -> Self {
+        match &model.0.origin {
+            Origin::Gguf(metadata) => Self::of_gguf(metadata),
+            Origin::Folder(folder) => Self::of_folder(folder),
+        }
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model")
+            .field("path", &self.0.files[0].path)
+            .field("config", self.config())
+            .finish()
+    }
+}

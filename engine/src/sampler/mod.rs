@@ -9,9 +9,9 @@ use std::collections::HashMap;
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use tokscope_base::{Error, Result};
 
-use crate::error::{Error, Result};
-use ranking::{keep_best, likeliest_first};
+use ranking::{Candidate, keep_best, likeliest_first};
 pub use settings::Sampling;
 
 /// The likeliest tokens that are weighed when nothing is filtered.
@@ -22,8 +22,7 @@ const HEAD: usize = 128;
 pub struct Sampler {
     settings: Sampling,
     random: Pcg64,
-    /// A logit, later a weight, and its token.
-    candidates: Vec<(f32, u32)>,
+    candidates: Vec<Candidate>,
     /// The prompt, then the picks.
     history: Vec<u32>,
     prompt_len: usize,
@@ -44,7 +43,8 @@ impl Sampler {
 
     /// Starts a sequence, for the penalties.
     pub fn note_prompt(&mut self, tokens: &[u32]) {
-        (self.history, self.prompt_len) = (tokens.to_vec(), tokens.len());
+        self.history = tokens.to_vec();
+        self.prompt_len = tokens.len();
     }
 
     /// Picks a token. A logit of −∞ bans its token; NaN and +∞ are errors.
@@ -54,7 +54,7 @@ impl Sampler {
         Ok(token)
     }
 
-    /// `None` if there are no penalties.
+    /// The logits after the penalties, or `None` if there are no penalties.
     fn penalised(&self, logits: &[f32]) -> Option<Vec<f32>> {
         let Sampling {
             repetition_penalty,
@@ -99,18 +99,16 @@ impl Sampler {
         let count = if is_unfiltered { HEAD } else { top_k };
         keep_best(&mut self.candidates, logits, if temperature == 0.0 { 1 } else { count });
         if broken || self.candidates.is_empty() {
-            let problem =
-                "the model's logits are not finite; `tokscope verify` finds where that starts";
+            let problem = "the model's logits are not finite; the verifier finds where that starts";
             return Err(Error::Argument(problem.into()));
         }
         if self.candidates.len() == 1 {
-            return Ok(self.candidates[0].1);
+            return Ok(self.candidates[0].token);
         }
-        let peak = self.candidates.iter().fold(f32::MIN, |peak, (logit, _)| peak.max(*logit));
-        let (last, weight) = (self.candidates[self.candidates.len() - 1], |logit: f32| {
-            ((logit - peak) / temperature).exp()
-        });
-        self.candidates.iter_mut().for_each(|(value, _)| *value = weight(*value));
+        let max = self.candidates.iter().fold(f32::MIN, |max, it| max.max(it.score));
+        let last = self.candidates[self.candidates.len() - 1];
+        let weight = |logit: f32| ((logit - max) / temperature).exp();
+        self.candidates.iter_mut().for_each(|it| it.score = weight(it.score));
         if is_unfiltered && let Some(token) = self.draw_from_tail(logits, last, weight) {
             return Ok(token);
         }
@@ -118,13 +116,13 @@ impl Sampler {
             self.keep_nucleus(top_p);
         }
         // The likeliest has a weight of 1.
-        self.candidates.retain(|(weight, _)| *weight >= min_p);
+        self.candidates.retain(|it| it.score >= min_p);
         let mut left = self.random.random::<f64>() * self.total();
-        let picked = self.candidates.iter().find(|(weight, _)| {
-            left -= f64::from(*weight);
+        let picked = self.candidates.iter().find(|it| {
+            left -= f64::from(it.score);
             left < 0.0
         });
-        Ok(picked.unwrap_or(&self.candidates[0]).1)
+        Ok(picked.unwrap_or(&self.candidates[0]).token)
     }
 
     /// Rejection sampling, which spares weighing the whole vocabulary: every token after the `last`
@@ -133,14 +131,15 @@ impl Sampler {
     fn draw_from_tail(
         &mut self,
         logits: &[f32],
-        last: (f32, u32),
+        last: Candidate,
         weight: impl Fn(f32) -> f32,
     ) -> Option<u32> {
-        let (head, bound) = (self.total(), f64::from(weight(last.0)));
+        let head = self.total();
+        let bound = f64::from(weight(last.score));
         while self.random.random::<f64>() * (head + bound * logits.len() as f64) >= head {
             let token = self.random.random_range(0..logits.len() as u32);
             let logit = logits[token as usize];
-            if likeliest_first(&(logit, token), &last).is_gt()
+            if likeliest_first(&Candidate { score: logit, token }, &last).is_gt()
                 && self.random.random::<f64>() * bound < f64::from(weight(logit))
             {
                 return Some(token);
@@ -153,17 +152,17 @@ impl Sampler {
         let total = self.total();
         // Tokens this unlikely cannot add up to the excluded share, so they need no sorting.
         let floor = 0.5 * total * f64::from(1.0 - top_p) / self.candidates.len() as f64;
-        self.candidates.retain(|(weight, _)| f64::from(*weight) >= floor);
+        self.candidates.retain(|it| f64::from(it.score) >= floor);
         self.candidates.sort_unstable_by(likeliest_first);
         let mut left = total * f64::from(top_p);
-        let last = self.candidates.iter().position(|(weight, _)| {
-            left -= f64::from(*weight);
+        let last = self.candidates.iter().position(|it| {
+            left -= f64::from(it.score);
             left <= 0.0
         });
         self.candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
     }
 
     fn total(&self) -> f64 {
-        self.candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
+        self.candidates.iter().map(|it| f64::from(it.score)).sum()
     }
 }

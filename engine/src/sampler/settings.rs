@@ -1,6 +1,6 @@
 //! What a sampler is asked to do.
 
-use crate::error::{Error, Result};
+use tokscope_base::{Error, Result};
 
 /// How tokens are picked. Start from the default, or from [`Sampling::greedy`], and set fields.
 ///

@@ -53,7 +53,8 @@ fn unfiltered_picks_reach_the_unlikely_tokens_as_often_as_they_should() {
     let shares = [0.1, 0.6, 0.0, 0.3f32];
     let logits: Vec<_> = (0..400).map(|token| shares[token % 4].ln()).collect();
     let settings = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, ..Sampling::default() };
-    let (mut sampler, mut seen) = (Sampler::new(&settings).unwrap(), [0.0; 4]);
+    let mut sampler = Sampler::new(&settings).unwrap();
+    let mut seen = [0.0; 4];
     for _ in 0..40_000 {
         seen[sampler.sample(&logits).unwrap() as usize % 4] += 1.0 / 40_000.0;
     }

@@ -1,5 +1,6 @@
 //! Text or messages in, streamed text out, for one request or many at once.
 
+mod hooks;
 mod request;
 mod scheduler;
 mod sequence;
@@ -7,12 +8,16 @@ mod speculation;
 mod stop_strings;
 
 use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use crate::chat::ChatTemplate;
+use tokscope_base::{Error, Result};
+
+use crate::backend::feed::{Feed, Logits};
+use crate::backend::taps::Taps;
 use crate::engine::Engine;
-use crate::error::{Error, Result};
-use crate::model::feed::{Feed, Logits};
-use crate::tokenizer::Tokenizer;
+use crate::text::chat::ChatTemplate;
+use crate::text::tokenizer::Tokenizer;
+use hooks::{Dispatch, OwnedHooks};
 pub use request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Token,
 };
@@ -35,11 +40,11 @@ pub struct SessionOptions {
     /// The most prompt tokens in one step. Fewer keep other requests' tokens coming more evenly.
     /// The default is [`Engine::prefill_chunk`].
     pub step_tokens: Option<usize>,
-    /// The default is the model's own.
+    /// The chat template. The default is the model's own.
     pub template: Option<ChatTemplate>,
     /// Decode speculatively whenever a request runs alone. Its tokens stay the same.
     pub draft: Option<Draft>,
-    /// Always guess this many tokens. By default the number adapts to what guessing gains.
+    /// Always draft this many tokens. By default the number adapts to what drafting gains.
     pub draft_tokens: Option<usize>,
 }
 
@@ -70,7 +75,7 @@ pub struct Usage {
     pub used_pages: usize,
     /// Pages of finished requests, kept until their memory is needed.
     pub cached_pages: usize,
-    /// The most that those two add up to.
+    /// The most that `used_pages` and `cached_pages` add up to.
     pub page_limit: usize,
     /// The size of a page.
     pub page_bytes: usize,
@@ -89,6 +94,7 @@ pub struct Session {
     context: usize,
     scheduler: Scheduler,
     speculator: Option<Speculator>,
+    hooks: OwnedHooks,
     submitted: u64,
 }
 
@@ -102,9 +108,10 @@ impl Session {
             let problem = "a context, a batch or a step of 0 holds nothing; expected at least 1";
             return Err(Error::Argument(problem.into()));
         }
-        engine.model().config().check_reach(context)?;
+        engine.check_reach(context)?;
         let cache = engine.new_cache();
-        let (page_bytes, states) = (cache.page_bytes(), cache.states.pages);
+        let page_bytes = cache.page_bytes();
+        let states = cache.states.pages;
         let usual =
             cache.pages.needed_for(context).saturating_add(states.saturating_mul(max_batch));
         let page_limit = cache_bytes.map_or(usual, |bytes| bytes / page_bytes);
@@ -120,6 +127,7 @@ impl Session {
             speculator: options.draft.as_ref().map(speculator).transpose()?,
             template: options.template.clone(),
             scheduler: Scheduler::new(max_batch, step_tokens, page_limit),
+            hooks: OwnedHooks::new(),
             submitted: 0,
             engine,
             tokenizer,
@@ -136,6 +144,11 @@ impl Session {
         self.context
     }
 
+    /// Whether the model would take a longer context than this session has.
+    pub fn context_can_grow(&self) -> bool {
+        self.engine.check_reach(self.context.saturating_add(1)).is_ok()
+    }
+
     /// The most requests in one step.
     pub fn max_batch(&self) -> usize {
         self.scheduler.max_batch
@@ -147,21 +160,49 @@ impl Session {
         &mut self,
         prompt: impl Into<Prompt<'a>>,
         options: &GenerateOptions,
-        mut on_token: impl FnMut(&Token) -> ControlFlow<()>,
+        on_token: impl FnMut(&Token) -> ControlFlow<()>,
+    ) -> Result<Generation> {
+        self.run_alone(prompt.into(), options, None, &mut |_, _| Ok(()), on_token)
+    }
+
+    fn run_alone(
+        &mut self,
+        prompt: Prompt<'_>,
+        options: &GenerateOptions,
+        taps: Option<Taps>,
+        dispatch: Dispatch<'_>,
+        on_token: impl FnMut(&Token) -> ControlFlow<()>,
     ) -> Result<Generation> {
         if !self.is_idle() {
             let problem = "other requests are under way; finish or cancel them, or use `submit`";
             return Err(Error::Argument(problem.into()));
         }
-        let id = self.submit(prompt, options)?;
+        let id = self.enqueue(prompt, options, taps)?;
+        // The caller never learns the id, so a callback that panics must not leave the request behind.
+        catch_unwind(AssertUnwindSafe(|| self.run_to_end(id, dispatch, on_token))).unwrap_or_else(
+            |panic| {
+                self.cancel(id);
+                resume_unwind(panic)
+            },
+        )
+    }
+
+    fn run_to_end(
+        &mut self,
+        id: RequestId,
+        dispatch: Dispatch<'_>,
+        mut on_token: impl FnMut(&Token) -> ControlFlow<()>,
+    ) -> Result<Generation> {
         let (mut tokens, mut text_len) = (0, 0);
         loop {
-            let (mut is_cancelled, mut outcome) = (false, None);
-            for (_, event) in self.step() {
+            let mut is_cancelled = false;
+            let mut outcome = None;
+            for (_, event) in self.step_dispatching(dispatch) {
                 match event {
                     Event::Token(_) if is_cancelled => {}
                     Event::Token(token) => {
-                        (tokens, text_len) = (tokens + 1, text_len + token.text.len());
+                        tokens += 1;
+                        text_len += token.text.len();
                         is_cancelled = on_token(&token).is_break();
                     }
                     Event::Finished(finished) => outcome = Some(finished?),
@@ -171,7 +212,7 @@ impl Session {
             else {
                 continue;
             };
-            // A step that guessed may have gone on past the token that cancelled.
+            // A step that drafted may have gone on past the token that cancelled.
             if generation.tokens.len() > tokens {
                 generation.tokens.truncate(tokens);
                 generation.text.truncate(text_len);
@@ -207,9 +248,18 @@ impl Session {
         prompt: impl Into<Prompt<'a>>,
         options: &GenerateOptions,
     ) -> Result<RequestId> {
+        self.enqueue(prompt.into(), options, None)
+    }
+
+    fn enqueue(
+        &mut self,
+        prompt: Prompt<'_>,
+        options: &GenerateOptions,
+        taps: Option<Taps>,
+    ) -> Result<RequestId> {
         options.check()?;
         let mut options = options.clone();
-        let tokens = match prompt.into() {
+        let tokens = match prompt {
             Prompt::Text(text) => self.tokenizer.encode_within(text, self.context)?,
             Prompt::Tokens(tokens) => tokens.into(),
             Prompt::Messages(messages) => {
@@ -232,67 +282,79 @@ impl Session {
             false => options.end_tokens.extend(self.engine.model().stop_tokens()),
         }
         let id = RequestId(self.submitted);
-        self.scheduler.waiting.push_back(Sequence::new(
-            id,
-            tokens,
-            cache,
-            options,
-            &self.tokenizer,
-        )?);
+        let mut sequence = Sequence::new(id, tokens, cache, options, &self.tokenizer)?;
+        sequence.taps = taps;
+        self.scheduler.waiting.push_back(sequence);
         self.submitted += 1;
         Ok(id)
     }
 
-    /// Runs one pass over the batch: a token for each request that is generating, or several with a
-    /// draft, and a chunk of the prompts that are still being read.
-    pub fn step(&mut self) -> Vec<(RequestId, Event)> {
+    /// [`step`](Self::step), with `dispatch` called for the requests that have taps.
+    fn step_dispatching(&mut self, dispatch: Dispatch<'_>) -> Vec<(RequestId, Event)> {
         let counts = self.scheduler.plan(&self.engine);
-        match (self.speculator.take(), &counts[..]) {
-            (Some(mut speculator), &[count]) => {
-                self.advance_with_guess(&mut speculator, count);
+        let may_draft = matches!(&self.scheduler.running[..], [only] if only.taps.is_none());
+        match self.speculator.take_if(|_| may_draft) {
+            Some(mut speculator) => {
+                self.advance_with_draft(&mut speculator, counts[0]);
                 self.speculator = Some(speculator);
             }
-            (speculator, _) => {
-                self.speculator = speculator;
-                self.advance(&counts);
-            }
+            None => self.advance(&counts, dispatch),
         }
         let mut over = self.scheduler.retire();
         let sequences = over.iter_mut().chain(&mut self.scheduler.running);
-        sequences.flat_map(|Sequence { id, news, .. }| news.drain(..).map(|it| (*id, it))).collect()
+        sequences
+            .flat_map(|Sequence { id, events, .. }| events.drain(..).map(|it| (*id, it)))
+            .collect()
     }
 
     /// Feeds each running sequence so many of its tokens.
-    fn advance(&mut self, counts: &[usize]) {
+    fn advance(&mut self, counts: &[usize], dispatch: Dispatch<'_>) {
         self.scheduler.make_room(&self.engine, counts);
         let running = &mut self.scheduler.running;
-        let fed = running.iter_mut().zip(counts).filter(|(_, count)| **count > 0);
-        let feeds = fed.map(|(Sequence { cache, tokens, .. }, &count)| {
-            let unseen = &tokens[cache.len()..];
+        let mut feeds = Vec::new();
+        let mut requests = Vec::new();
+        for (sequence, &count) in running.iter_mut().zip(counts).filter(|(_, count)| **count > 0) {
+            requests.push((sequence.id, sequence.taps.clone()));
+            let unseen = &sequence.tokens[sequence.cache.len()..];
             let logits = if count == unseen.len() { Logits::Last } else { Logits::None };
-            Feed::new(cache, &unseen[..count]).logits(logits)
-        });
-        self.engine.step(&mut feeds.collect::<Vec<_>>()).expect("the prompts were validated");
+            feeds.push(Feed::new(&mut sequence.cache, &unseen[..count]).logits(logits));
+        }
+        if requests.iter().any(|(_, taps)| taps.is_some()) {
+            let mut failures =
+                hooks::step_with_taps(&mut self.engine, &mut feeds, &requests, dispatch);
+            for sequence in running.iter_mut() {
+                sequence
+                    .events
+                    .extend(failures.remove(&sequence.id).map(|error| Event::Finished(Err(error))));
+            }
+        } else {
+            self.engine.step(&mut feeds).expect("the prompts were validated");
+        }
         let ready = running.iter_mut().filter(|sequence| sequence.pending() == 0).collect();
-        self.engine.with_each_row(ready, Sequence::accept);
+        self.engine.with_each_row(ready, |sequence: &mut Sequence, logits| {
+            if !sequence.is_finished() {
+                sequence.accept(logits);
+            }
+        });
     }
 
-    /// The same for a sequence that runs alone.
-    fn advance_with_guess(&mut self, speculator: &mut Speculator, count: usize) {
-        let guess = speculator.guess(&self.scheduler.running[0], count, &self.engine);
+    /// [`advance`](Self::advance) for a sequence that runs alone, with draft tokens after its own.
+    fn advance_with_draft(&mut self, speculator: &mut Speculator, count: usize) {
+        let draft = speculator.propose(&self.scheduler.running[0], count, &self.engine);
         let before = self.scheduler.running[0].generated();
-        if guess.is_empty() {
-            self.advance(&[count]);
+        if draft.is_empty() {
+            self.advance(&[count], &mut |_, _| Ok(()));
         } else {
-            self.scheduler.make_room(&self.engine, &[count + guess.len()]);
-            self.scheduler.running[0].check_guess(&mut self.engine, &guess);
+            self.scheduler.make_room(&self.engine, &[count + draft.len()]);
+            self.scheduler.running[0].verify_draft(&mut self.engine, &draft);
         }
         let sequence = &self.scheduler.running[0];
-        speculator.learn(sequence, count, guess.len(), sequence.generated() - before);
+        speculator.update(sequence, count, draft.len(), sequence.generated() - before);
     }
 
     /// Ends a request and frees its pages. `None` if it is over already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Generation> {
+        self.hooks.remove(&id);
         Some(self.scheduler.remove(id)?.generation(Finish::Cancelled))
     }
 
@@ -304,11 +366,11 @@ impl Session {
     /// Requests and memory, as they are now.
     pub fn usage(&self) -> Usage {
         let Scheduler { running, waiting, page_limit, preemptions, .. } = &self.scheduler;
-        let cached_pages = self.scheduler.kept_pages();
+        let cached_pages = self.scheduler.prefix_cache_pages();
         Usage {
             running: running.len(),
             waiting: waiting.len(),
-            used_pages: self.engine.census.pages() - cached_pages,
+            used_pages: self.engine.page_counter.pages() - cached_pages,
             cached_pages,
             page_limit: *page_limit,
             page_bytes: self.engine.new_cache().page_bytes(),
@@ -317,7 +379,7 @@ impl Session {
     }
 }
 
-fn common_start(first: &[u32], second: &[u32]) -> usize {
+fn common_prefix_len(first: &[u32], second: &[u32]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 

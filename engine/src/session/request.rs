@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use crate::chat::Message;
-use crate::error::{Error, Result};
+use tokscope_base::{Error, Result};
+
 use crate::sampler::Sampling;
+use crate::text::chat::{ChatTemplate, Message};
+use crate::text::tokenizer::Tokenizer;
 
 /// What to continue. Text, messages and tokens each convert into it.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +80,20 @@ impl GenerateOptions {
     }
 }
 
+impl ChatTemplate {
+    /// Makes generation stop at the end of a turn in this format.
+    pub fn add_stops(&self, tokenizer: &Tokenizer, options: &mut GenerateOptions) {
+        let end = self.special_token("eos_token").and_then(|text| tokenizer.id_of(text));
+        options.end_tokens.extend(end);
+        if let Some(stop) = self.built_in_stop() {
+            match tokenizer.id_of(stop) {
+                Some(token) => options.end_tokens.push(token),
+                None => options.stop.push(stop.to_string()),
+            }
+        }
+    }
+}
+
 /// Names a request within its session. Later requests have greater ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
@@ -96,12 +112,12 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
-    /// Its id.
+    /// The token's index in the vocabulary.
     pub id: u32,
     /// The text that it completes: empty for a special token, part of a character, or what may
     /// be the start of a stop string. The last token brings whatever was held back.
     pub text: String,
-    /// If they were asked for.
+    /// Present if [`GenerateOptions::log_probabilities`] is set.
     pub log_probabilities: Option<LogProbabilities>,
 }
 
@@ -109,9 +125,9 @@ pub struct Token {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LogProbabilities {
-    /// Of the token that was picked.
+    /// The logprob of the token that was sampled.
     pub chosen: f32,
-    /// Tokens with theirs, the likeliest first.
+    /// The top tokens with their logprobs, the likeliest first.
     pub likeliest: Vec<(u32, f32)>,
 }
 
@@ -138,17 +154,17 @@ pub enum Finish {
 pub struct Generation {
     /// The prompt's tokens.
     pub prompt_tokens: Vec<u32>,
-    /// How many of them were already in the cache.
+    /// How many prompt tokens were already in the cache.
     pub cached_tokens: usize,
     /// The generated tokens, an end token included.
     pub tokens: Vec<u32>,
-    /// Their texts, joined.
+    /// The text of the generated tokens.
     pub text: String,
     /// Why it stopped.
     pub finish: Finish,
-    /// Tokens that a draft guessed.
+    /// Draft tokens that were proposed.
     pub drafted_tokens: usize,
-    /// Those of them that each saved a pass.
+    /// Draft tokens that were accepted, each of which saved a pass.
     pub accepted_tokens: usize,
     /// From its submission until it had a place in the batch.
     pub queue_time: Duration,

@@ -2,16 +2,18 @@
 
 use std::time::Instant;
 
+use tokscope_base::Result;
+
 use super::request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, RequestId, Token,
 };
 use super::stop_strings::StopStrings;
+use crate::backend::cache::KvCache;
+use crate::backend::feed::{Feed, Logits};
+use crate::backend::taps::Taps;
 use crate::engine::Engine;
-use crate::error::Result;
-use crate::model::cache::KvCache;
-use crate::model::feed::{Feed, Logits};
 use crate::sampler::{Sampler, ranking};
-use crate::tokenizer::{TextStream, Tokenizer};
+use crate::text::tokenizer::{TextStream, Tokenizer};
 
 pub(super) struct Sequence {
     pub id: RequestId,
@@ -19,7 +21,10 @@ pub(super) struct Sequence {
     pub tokens: Vec<u32>,
     pub cache: KvCache,
     /// What the last logits gave, until the step reports it.
-    pub news: Vec<Event>,
+    pub events: Vec<Event>,
+    /// The hooks that the request listens to. Its cache may hold replaced values, so it is not
+    /// shared.
+    pub taps: Option<Taps>,
     prompt_len: usize,
     options: GenerateOptions,
     pub sampler: Sampler,
@@ -28,8 +33,10 @@ pub(super) struct Sequence {
     stops: StopStrings,
     text: String,
     submitted: Instant,
-    /// When it first ran, and the tokens that were cached then.
-    started: Option<(Instant, usize)>,
+    /// When it first ran.
+    started: Option<Instant>,
+    /// The tokens that were in its cache when it first ran.
+    cached_tokens: usize,
     prefilled: Option<Instant>,
     drafted_tokens: usize,
     accepted_tokens: usize,
@@ -51,10 +58,12 @@ impl Sequence {
             stream: TextStream::new(tokenizer, &tokens)?,
             stops: StopStrings::new(&options.stop),
             prompt_len: tokens.len(),
-            news: Vec::new(),
+            events: Vec::new(),
+            taps: None,
             text: String::new(),
             submitted: Instant::now(),
             started: None,
+            cached_tokens: 0,
             prefilled: None,
             drafted_tokens: 0,
             accepted_tokens: 0,
@@ -86,32 +95,36 @@ impl Sequence {
     }
 
     pub fn note_start(&mut self) {
-        self.started.get_or_insert((Instant::now(), self.cache.len()));
+        if self.started.is_none() {
+            self.started = Some(Instant::now());
+            self.cached_tokens = self.cache.len();
+        }
     }
 
-    pub fn is_over(&self) -> bool {
-        matches!(self.news.last(), Some(Event::Finished(_)))
+    pub fn is_finished(&self) -> bool {
+        matches!(self.events.last(), Some(Event::Finished(_)))
     }
 
     pub fn accept(&mut self, logits: &[f32]) {
         self.prefilled.get_or_insert_with(Instant::now);
         if let Some(end) = self.pick(logits).transpose() {
-            self.news.push(Event::Finished(end.map(|finish| self.generation(finish))));
+            self.events.push(Event::Finished(end.map(|finish| self.generation(finish))));
         }
     }
 
-    /// Feeds the pending tokens and `guess` together, and picks for as long as the guess holds.
-    pub fn check_guess(&mut self, engine: &mut Engine, guess: &[u32]) {
-        let (pending, vocab_size) = (self.pending(), engine.model().config().vocab_size);
-        let fed = [&self.tokens[self.cache.len()..], guess].concat();
+    /// Feeds the pending tokens and `draft` together, and picks for as long as the draft holds.
+    pub fn verify_draft(&mut self, engine: &mut Engine, draft: &[u32]) {
+        let pending = self.pending();
+        let vocab_size = engine.model().config().vocab_size;
+        let fed = [&self.tokens[self.cache.len()..], draft].concat();
         let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
         let feed = Feed::new(&mut self.cache, &fed).logits(Logits::All);
-        let logits = engine.step(&mut [feed]).expect("the guess was made to fit");
-        self.drafted_tokens += guess.len();
-        let guessed = guess.iter().map(Some).chain([None]);
-        for (logits, guessed) in logits.chunks_exact(vocab_size).skip(pending - 1).zip(guessed) {
+        let logits = engine.step(&mut [feed]).expect("the draft was made to fit");
+        self.drafted_tokens += draft.len();
+        let drafted = draft.iter().map(Some).chain([None]);
+        for (logits, drafted) in logits.chunks_exact(vocab_size).skip(pending - 1).zip(drafted) {
             self.accept(logits);
-            if self.is_over() || self.tokens.last() != guessed {
+            if self.is_finished() || self.tokens.last() != drafted {
                 break;
             }
             self.accepted_tokens += 1;
@@ -155,19 +168,20 @@ impl Sequence {
             text += &self.stops.held();
         }
         self.text += &text;
-        let log_probabilities = self.options.log_probabilities.map(|count| odds(logits, id, count));
-        self.news.push(Event::Token(Token { id, text, log_probabilities }));
+        let log_probabilities =
+            self.options.log_probabilities.map(|count| logprobs(logits, id, count));
+        self.events.push(Event::Token(Token { id, text, log_probabilities }));
         Ok(finish)
     }
 
     pub fn generation(&self, finish: Finish) -> Generation {
         let now = Instant::now();
-        let (started, cached_tokens) = self.started.unwrap_or((now, 0));
-        let (prefilled, (prompt, generated)) =
-            (self.prefilled.unwrap_or(now), self.tokens.split_at(self.prompt_len));
+        let started = self.started.unwrap_or(now);
+        let prefilled = self.prefilled.unwrap_or(now);
+        let (prompt, generated) = self.tokens.split_at(self.prompt_len);
         Generation {
             prompt_tokens: prompt.into(),
-            cached_tokens,
+            cached_tokens: self.cached_tokens,
             tokens: generated.into(),
             text: self.text.clone(),
             finish,
@@ -180,12 +194,12 @@ impl Sequence {
     }
 }
 
-fn odds(logits: &[f32], chosen: u32, count: usize) -> LogProbabilities {
-    let log_sum = ranking::log_sum(logits);
-    let of = |logit: f32| (f64::from(logit) - log_sum) as f32;
-    let likeliest = ranking::likeliest(logits, count).into_iter();
+fn logprobs(logits: &[f32], chosen: u32, count: usize) -> LogProbabilities {
+    let log_sum_exp = ranking::log_sum_exp(logits);
+    let of = |logit: f32| (f64::from(logit) - log_sum_exp) as f32;
+    let likeliest = ranking::top_k(logits, count).into_iter();
     LogProbabilities {
         chosen: of(logits[chosen as usize]),
-        likeliest: likeliest.map(|(logit, token)| (token, of(logit))).collect(),
+        likeliest: likeliest.map(|it| (it.token, of(it.score))).collect(),
     }
 }

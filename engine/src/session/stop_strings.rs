@@ -2,9 +2,9 @@
 
 pub(super) struct StopStrings {
     stops: Vec<String>,
-    /// Text that may be the start of one.
+    /// Text that may be the start of a stop string.
     held: String,
-    /// For each of its bytes, false in a special token's name.
+    /// For each byte of `held`; false in a special token's name.
     is_shown: Vec<bool>,
 }
 
@@ -64,7 +64,8 @@ mod tests {
             [("xaaab東京x", "xa"), ("é東東京xaab", "é東"), ("東京 aa", "東京 aa")]
         {
             for len in 1..5 {
-                let (mut filter, mut given) = (StopStrings::new(&stops), String::new());
+                let mut filter = StopStrings::new(&stops);
+                let mut given = String::new();
                 let is_stopped = text.chars().collect::<Vec<_>>().chunks(len).any(|piece| {
                     let (safe, is_stopped) = filter.push(&String::from_iter(piece), "");
                     given += &safe;

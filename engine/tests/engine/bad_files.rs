@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 use tokscope_engine::{Kernels, Model};
 
-use crate::{FAMILIES, edit_json, engine, fixture, scratch_copy};
+use crate::{edit_json, engine, families, fixture, scratch_copy};
 
 #[test]
 fn settings_that_are_wrong_or_not_implemented_are_named() {
@@ -80,11 +80,11 @@ proptest! {
 
     #[test]
     fn a_damaged_configuration_is_refused_or_still_runs(
-        name in prop::sample::select(&FAMILIES[..]),
+        name in prop::sample::select(families()),
         line in any::<prop::sample::Index>(),
         value in prop::sample::select(&["0", "1", "3", "-1", "0.5", "1e300", "4294967297", "null", "true", "[]", "{}", "\"x\"", ""][..]),
     ) {
-        let folder = scratch_copy(name);
+        let folder = scratch_copy(&name);
         let path = folder.path().join("config.json");
         let text = fs::read_to_string(&path).unwrap();
         let line = *line.get(&text.lines().collect::<Vec<_>>());
@@ -96,7 +96,7 @@ proptest! {
             Ok(model) => {
                 let mut engine = engine(&model, Kernels::default(), 1, false);
                 let logits = engine.forward(&mut engine.new_cache().with_limit(2), &[0, 1]).unwrap();
-                prop_assert_eq!(logits.len(), 101);
+                prop_assert_eq!(logits.len(), model.config().vocab_size);
             }
         }
     }

@@ -1,7 +1,7 @@
 use serde_json::json;
-use tokscope_engine::{Feed, Hook, Kernels, Logits, Model, Quant};
+use tokscope_engine::{Feed, Hook, Kernels, Logits, Model, Point, Quant, Tap};
 
-use crate::{FAMILIES, all_logits, converted, edit_json, engine, fixture, open, scratch_copy};
+use crate::{all_logits, converted, edit_json, engine, families, fixture, open, scratch_copy};
 
 /// The worst relative distance of a token's row from transformers', at any hook of a whole run.
 fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f32 {
@@ -13,18 +13,18 @@ fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f3
     };
     let tokens = ids("tokens").unwrap();
     let positions = ids("positions").unwrap_or((0..tokens.len() as u32).collect());
-    assert_eq!(
-        model.config().hooks().len(),
-        trace.names().iter().filter(|name| name.parse::<Hook>().is_ok()).count()
-    );
+    let mut recorded = trace.names();
+    recorded.retain(|name| !["tokens", "positions"].contains(name));
+    assert_eq!(model.graph().nodes().len(), recorded.len());
 
     let (mut engine, mut worst) = (engine(model, kernels, 2, true), 0.0f32);
     let mut cache = engine.new_cache().reaching(positions[tokens.len() - 1] as usize + 1);
     for (tokens, positions) in tokens.chunks(chunk).zip(positions.chunks(chunk)) {
         let (first, feed) = (cache.len(), Feed::new(&mut cache, tokens).positions(positions));
-        let compare = |hook: Hook, rows: &mut [f32]| {
+        let compare = |tap: Tap<'_>| {
+            let rows = tap.values();
             let expected: Vec<f32> =
-                bytemuck::pod_collect_to_vec(trace.tensor(&hook.to_string()).unwrap().data());
+                bytemuck::pod_collect_to_vec(trace.tensor(tap.name()).unwrap().data());
             let width = rows.len() / tokens.len();
             for (found, expected) in rows.chunks(width).zip(expected[first * width..].chunks(width))
             {
@@ -32,17 +32,18 @@ fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f3
                 let error = (gap / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
                 worst = std::cmp::max_by(worst, error.abs(), f32::total_cmp);
             }
+            Ok(())
         };
-        engine.step_with_hooks(&mut [feed.logits(Logits::All)], compare).unwrap();
+        engine.step_with_taps(&mut [feed.logits(Logits::All)], &["*"], compare).unwrap();
     }
     worst
 }
 
 #[test]
 fn every_family_matches_transformers_from_both_formats() {
-    for (name, trace) in
-        FAMILIES.map(|name| (name, name)).into_iter().chain([("phi3", "phi3-short")])
-    {
+    let names = families();
+    let same_name = names.iter().map(|name| (name.as_str(), name.as_str()));
+    for (name, trace) in same_name.chain([("phi3", "phi3-short")]) {
         let (original, copy) = (open(name), converted(&open(name), Quant::F32));
         assert_eq!(copy.config(), original.config());
         for kernels in Kernels::available() {
@@ -54,10 +55,52 @@ fn every_family_matches_transformers_from_both_formats() {
     }
 }
 
+/// The `gguf` package wrote these as llama.cpp's converter does.
+#[test]
+fn converted_files_of_other_writers_match_transformers() {
+    for (name, trace) in [("gpt2", "gpt2"), ("gpt-neox", "gpt-neox"), ("smollm3", "smollm3-gguf")] {
+        let error = worst_error(&open(&format!("gguf/{name}.gguf")), trace, Kernels::default(), 7);
+        assert!(error < 1e-4, "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_configuration_is_a_view_of_the_graph_even_after_a_change() {
+    for model in families().iter().map(|name| open(name)) {
+        let config = model.config();
+        let with_points: Vec<_> =
+            model.graph().nodes().iter().filter(|it| it.hook.is_some()).collect();
+        assert_eq!(config.hooks(), Vec::from_iter(with_points.iter().filter_map(|it| it.hook)));
+        assert!(config.hooks().is_sorted());
+        for node in with_points {
+            let hook = node.hook.unwrap();
+            assert!(config.has(hook) && config.width(hook.point()) == node.width, "{hook}");
+        }
+        assert!(model.weight(Hook::EMBED).is_some_and(|it| it.rows() == config.vocab_size));
+    }
+    let mut config = open("llama3").config().clone();
+    assert!(config.has(Point::Q.at(0)) && !config.has(Point::Q.at(40)));
+    assert_eq!(config.width(Point::QNorm), config.width(Point::Q));
+    config.layers = 41;
+    assert!(config.has(Point::Q.at(40)));
+}
+
+#[test]
+fn learned_positions_end_with_the_table() {
+    let mut engine = engine(&open("gpt2"), Kernels::default(), 1, false);
+    let mut cache = engine.new_cache().with_limit(1000);
+    assert!(engine.step(&mut [Feed::new(&mut cache, &[1]).positions(&[511])]).is_ok());
+    let refused = engine.step(&mut [Feed::new(&mut cache, &[1]).positions(&[512])]).unwrap_err();
+    assert!(refused.to_string().contains("at most 512"), "{refused}");
+    assert!(engine.forward(&mut cache, &[1; 512]).is_err());
+}
+
 #[test]
 fn windows_experts_and_scans_give_the_same_bits_in_any_chunks() {
     let tokens: Vec<u32> = (0..270).map(|i| (i * i + 3) % 101).collect();
-    for model in ["mistral", "gemma2", "gemma3", "qwen3-moe", "mamba", "jamba"].map(open) {
+    for model in
+        ["mistral", "gemma2", "gemma3", "qwen3-moe", "mamba", "jamba", "gpt2", "gpt-neox"].map(open)
+    {
         let whole = all_logits(&mut engine(&model, Kernels::default(), 1, false), &tokens, 999);
         for (threads, chunk) in [(2, 1), (3, 50)] {
             assert!(
@@ -150,6 +193,15 @@ fn a_familys_unimplemented_settings_are_named() {
         ("mamba", json!({"use_conv_bias": false}), "has no place"),
         ("jamba", json!({"attn_layer_period": 0}), "`attn_layer_period`"),
         ("jamba", json!({"sliding_window": 4}), "`sliding_window`"),
+        ("gpt2", json!({"activation_function": "relu"}), "`activation_function`"),
+        ("gpt2", json!({"add_cross_attention": true}), "`add_cross_attention`"),
+        ("gpt2", json!({"n_head": 5}), "a multiple of the 5 heads"),
+        ("gpt2", json!({"n_positions": 1024}), "calls for [1024,"),
+        ("gpt-neox", json!({"hidden_act": "relu"}), "`hidden_act`"),
+        ("gpt-neox", json!({"attention_bias": false}), "has no place"),
+        ("smollm3", json!({"no_rope_layers": [1]}), "`no_rope_layers`"),
+        ("smollm3", json!({"no_rope_layers": null, "no_rope_layer_interval": 0}), "interval` is 0"),
+        ("smollm3-window", json!({"use_sliding_window": false}), "the window is off"),
         ("qwen3", json!({"model_type": "llama"}), "has no place"),
     ] {
         let message = with_settings(name, settings).unwrap_err().to_string();

@@ -14,6 +14,7 @@ mod published_tokenizers;
 mod saved_forms;
 mod sessions;
 mod speculation;
+mod taps;
 mod template_limits;
 mod text;
 mod tokenizers;
@@ -28,23 +29,18 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
-const FAMILIES: [&str; 15] = [
-    "llama3",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "phi3",
-    "gemma",
-    "gemma2",
-    "gemma3",
-    "gemma3-images",
-    "mixtral",
-    "qwen3-moe",
-    "qwen3-moe-mixed",
-    "mamba",
-    "mamba-biased",
-    "jamba",
-];
+/// The checkpoints in one file that have a trace from PyTorch.
+fn families() -> Vec<String> {
+    let names =
+        fixture("").read_dir().unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = names
+        .filter(|name| fixture(name).join("model.safetensors").exists())
+        .filter(|name| fixture(&format!("traces/{name}.safetensors")).exists())
+        .collect();
+    names.sort();
+    assert!(names.len() >= 22, "{names:?}");
+    names
+}
 
 fn json_fixture(name: &str) -> serde_json::Value {
     serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()

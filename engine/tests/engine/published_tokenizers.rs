@@ -158,7 +158,7 @@ fn an_old_file_may_lack_scores_ids_and_the_type_of_its_end_token() {
     let rendered = |settings| ChatTemplate::open(gguf("llama", &tokens, settings))?.render(&[]);
     assert_eq!(rendered(settings).unwrap(), "<s></s>");
     let refused = rendered(json!({"tokenizer.chat_template": "mistral-v7-tekken"})).unwrap_err();
-    assert!(refused.to_string().contains("--template"), "{refused}");
+    assert!(refused.to_string().contains("give the template"), "{refused}");
 }
 
 #[test]
@@ -177,6 +177,6 @@ fn a_file_that_names_no_pre_tokenizer_is_recognised_or_refused() {
             assert_eq!(spelt(architecture, &tokens, settings.clone(), "1111"), expected);
         }
         let refused = Tokenizer::open(gguf("llama", &digits, settings)).unwrap_err();
-        assert!(refused.to_string().contains("--tokenizer"), "{refused}");
+        assert!(refused.to_string().contains("tokenizer.json"), "{refused}");
     }
 }

@@ -83,7 +83,7 @@ fn a_file_decides_on_its_beginning_token_and_an_unknown_splitter_is_refused() {
     assert_eq!(with(off, off).unwrap().first_token(), None);
     assert_eq!(with(off, b"add_bos_token\x07\0\0\0\x01").unwrap().first_token(), Some(0));
     let message = with(b"smollm", b"novel1").unwrap_err().to_string();
-    assert!(message.contains("\"novel1\"") && message.contains("--tokenizer"), "{message}");
+    assert!(message.contains("\"novel1\"") && message.contains("tokenizer.json"), "{message}");
 }
 
 #[test]

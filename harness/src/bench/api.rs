@@ -10,6 +10,8 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use crate::board::timed_out;
 
+/// Holds the key that `serve` requires, and that `bench --url` sends.
+pub const KEY_VARIABLE: &str = "TOKSCOPE_API_KEY";
 const LONGEST_ANSWER: u64 = 256 << 20;
 
 #[derive(Clone)]
@@ -41,7 +43,7 @@ impl std::fmt::Display for Refused {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "the server answered {}: {:.200}", self.0, self.1)?;
         match self.0 {
-            401 | 403 => write!(f, "; put its key in {}", crate::serve::KEY_VARIABLE),
+            401 | 403 => write!(f, "; put its key in {KEY_VARIABLE}"),
             _ => Ok(()),
         }
     }
@@ -54,8 +56,7 @@ impl Api {
     pub fn new(url: &str, key: Option<String>, time_limit: Duration) -> Result<Self> {
         ensure!(
             !url.contains(['@', '?']),
-            "a URL with a password or a query would be stored in the results; put a key in {}",
-            crate::serve::KEY_VARIABLE
+            "a URL with a password or a query would be stored in the results; put a key in {KEY_VARIABLE}"
         );
         let uri = url.parse::<Uri>().ok();
         let parts =
@@ -79,7 +80,7 @@ impl Api {
             config = config.proxy(None);
         }
         #[cfg(feature = "hub")]
-        let config = config.tls_config(crate::models::hub::system_certificates());
+        let config = config.tls_config(tokscope_hub::internal::system_certificates());
         Ok(Self {
             agent: config.build().into(),
             base: format!("{scheme}://{host}{}", if path.is_empty() { "/v1" } else { base }),
@@ -120,7 +121,8 @@ impl Api {
     fn accepted(&self, sent: Result<Response<Body>, ureq::Error>) -> Result<Body> {
         let response =
             sent.map_err(|cause| self.failure(format!("cannot reach {} ({cause})", self.base)))?;
-        let (status, mut body) = (response.status(), response.into_body());
+        let status = response.status();
+        let mut body = response.into_body();
         if status.is_success() {
             return Ok(body);
         }
@@ -181,7 +183,8 @@ impl Streamed {
         let count = |name| chunk["usage"][name].as_u64().map(|count| count as usize);
         self.tokens = count("completion_tokens").or(self.tokens);
         self.prompt_tokens = count("prompt_tokens").or(self.prompt_tokens);
-        let (choice, delta) = (&chunk["choices"][0], &chunk["choices"][0]["delta"]);
+        let choice = &chunk["choices"][0];
+        let delta = &chunk["choices"][0]["delta"];
         let texts =
             [&choice["text"], &delta["content"], &delta["reasoning_content"], &delta["reasoning"]];
         let is_last = !choice["finish_reason"].is_null();

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::cell::{Cell, Measurement, Method};
-use super::peer;
+use super::cell::Cell;
+use super::measurement::{Measurement, Method};
+use super::peer::{self, PeerSample};
 use crate::board::{Link, timed_out};
 use crate::statistics::median;
-use crate::worker::Request;
 
 pub struct Contest {
     pub ours: Result<Measurement>,
@@ -24,9 +24,10 @@ pub fn run(link: &Link<'_>, cell: &Cell, peer: &Path, peer_model: &Path) -> Cont
     const PLAIN: usize = 1;
     const FLASH: usize = 2;
     let limit = cell.method.time_limit();
-    let needs_flash = peer::needs_flash_attention(cell.kv_type);
+    let needs_flash = peer::needs_flash_attention(cell);
     let mut sides: [Result<Measurement>; 3] = std::array::from_fn(|_| Ok(Measurement::default()));
-    let (mut our_time, mut their_time) = (Duration::ZERO, Duration::ZERO);
+    let mut our_time = Duration::ZERO;
+    let mut their_time = Duration::ZERO;
     for round in 0..cell.method.repetitions {
         let peer_runs = sides[FLASH].is_ok() || (sides[PLAIN].is_ok() && !needs_flash);
         if (sides[OURS].is_ok() && our_time > limit / 2) || (peer_runs && their_time > limit / 2) {
@@ -47,16 +48,16 @@ pub fn run(link: &Link<'_>, cell: &Cell, peer: &Path, peer_model: &Path) -> Cont
             let time_limit_seconds = limit.as_secs() - spent.as_secs();
             let method = Method { repetitions: 1, time_limit_seconds, ..cell.method };
             let cell = Cell { method, check: round == 0, ..cell.clone() };
-            let request = match side {
-                OURS => Request::Measure(cell),
-                _ => Request::Peer {
+            let started = Instant::now();
+            let outcome = match side {
+                OURS => link.ask(&cell),
+                _ => link.ask(&PeerSample {
                     program: peer.into(),
                     cell: Cell { model: peer_model.into(), ..cell },
                     flash_attention: side == FLASH,
-                },
+                }),
             };
-            let started = Instant::now();
-            match link.ask(&request) {
+            match outcome {
                 Ok(sample) => so_far.absorb(sample),
                 Err(cause) => sides[side] = Err(cause),
             }

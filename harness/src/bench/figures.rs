@@ -2,10 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cell::{Measurement, Sample};
 use super::limit::Resource;
+use super::measurement::{Measurement, Phase, Sample};
 use super::profile::Operation;
-use super::results::Phase;
 use crate::sensors::Conditions;
 use crate::statistics::{median, median_interval, percentile};
 
@@ -44,7 +43,7 @@ pub struct Figures {
     pub ratio_low: Option<f64>,
     pub ratio_high: Option<f64>,
     /// With a draft: the speed without it, the ratio of the two with its interval, the share of
-    /// guesses that were right, and the share of tokens that were guessed.
+    /// draft tokens that were accepted, and the share of the answer that they make up.
     pub plain_tok_s: Option<f64>,
     pub speedup: Option<f64>,
     pub speedup_low: Option<f64>,
@@ -107,11 +106,11 @@ impl Figures {
             profile: found.profile.clone(),
             ..Self::of_speeds(found.speeds())
         }
-        .with_guesses(samples)
+        .with_draft_stats(samples)
     }
 
-    fn with_guesses(self, samples: &[Sample]) -> Self {
-        let pairs = || samples.iter().filter_map(|sample| Some((sample, sample.guesses?)));
+    fn with_draft_stats(self, samples: &[Sample]) -> Self {
+        let pairs = || samples.iter().filter_map(|sample| Some((sample, sample.draft_stats?)));
         let speedups: Vec<_> = pairs().map(|(sample, it)| sample.tok_s / it.plain_tok_s).collect();
         let (speedup_low, speedup_high) = median_interval(&speedups, CONFIDENCE).unzip();
         let accepted: usize = pairs().map(|(_, it)| it.accepted).sum();

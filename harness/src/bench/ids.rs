@@ -4,12 +4,12 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use tokscope_engine::KvType;
-
-use super::cell::Method;
+use super::axes::KV_TYPE;
 use super::load::Load;
+use super::measurement::Method;
 use super::results::{Phase, Row};
-use super::speculation::Text;
+use super::texts::Text;
+use super::variant::Variant;
 
 /// All that tells one cell from another.
 pub struct CellKey<'a> {
@@ -21,7 +21,7 @@ pub struct CellKey<'a> {
     pub quant: &'a str,
     pub source_id: &'a str,
     pub threads: Option<usize>,
-    pub kv_type: KvType,
+    pub variant: &'a Variant,
     pub phase: Phase,
     pub tokens: usize,
     pub depth: usize,
@@ -48,7 +48,7 @@ impl CellKey<'_> {
         let model = [self.model, self.quant, self.source_id].map(quoted);
         let work = [
             optional(self.threads),
-            camel_case(self.kv_type),
+            camel_case(kv_type(self.variant)),
             camel_case(self.phase),
             self.tokens.to_string(),
             self.depth.to_string(),
@@ -60,11 +60,31 @@ impl CellKey<'_> {
         ];
         let [place, model, work] = [&place[..], &model, &work].map(|parts| parts.join(", "));
         let Method { exact, repetitions, profile, .. } = self.method;
-        hash(&format!("({place}) ({model}) ({work}) ({exact}, {repetitions}, {profile})"))
+        let later = later_axes(self.variant, exact);
+        hash(&format!("({place}) ({model}) ({work}) ({exact}, {repetitions}, {profile}){later}"))
     }
 }
 
-/// Of a load on a running server. `index` is the cell's place in its sweep.
+/// A variant's part in the name of a cached file.
+pub fn of_variant(variant: &Variant) -> String {
+    match later_axes(variant, false) {
+        later if later.is_empty() => kv_type(variant).into(),
+        later => format!("{}-{}", kv_type(variant), hash(&later)),
+    }
+}
+
+/// The one axis of version 1, which has a fixed place in the text.
+fn kv_type(variant: &Variant) -> &str {
+    variant.get(&KV_TYPE).expect("a sweep's variants have every axis")
+}
+
+/// Empty at their defaults, so that a new axis changes no stored id.
+fn later_axes(variant: &Variant, exact: bool) -> String {
+    let later = variant.non_default(exact).filter(|(axis, _)| axis.name != KV_TYPE.name);
+    later.map(|(axis, value)| format!(" {}={}", axis.name, quoted(value))).collect()
+}
+
+/// The id of a load on a running server. `index` is the cell's place in its sweep.
 pub fn of_load(Row { board, model, quant, .. }: &Row, load: Load, index: usize) -> String {
     let Load { concurrency, prompt_tokens, tokens } = load;
     let load =
@@ -104,6 +124,10 @@ mod tests {
 
     const BUILT_IN: &str = "6e92879cef52a38dd5ec1afe9815e88a";
 
+    fn with_cache(name: &str) -> Variant {
+        Variant::all(&[("kv_types", vec![name.into()])].into(), false).next().unwrap()
+    }
+
     /// The ids are those that version 0.1.0 stored for these cells.
     #[test]
     fn cell_ids_stay_as_they_were_stored() {
@@ -116,7 +140,7 @@ mod tests {
             quant: "F16",
             source_id: BUILT_IN,
             threads: None,
-            kv_type: KvType::F16,
+            variant: &with_cache("f16"),
             phase: Phase::Prefill,
             tokens: 8,
             depth: 0,
@@ -128,13 +152,16 @@ mod tests {
             method: Method { repetitions: 1, ..Method::default() },
         };
         assert_eq!(local.id(), "76ecb1261b454d38");
+        let lists = [("panel_stores", vec!["unkept".into()])].into();
+        let on_a_later_axis = &Variant::all(&lists, false).next().unwrap();
+        assert_ne!(CellKey { variant: on_a_later_axis, ..local }.id(), local.id());
         let remote = CellKey {
             board: "pi 5",
             host: Some("pi@board"),
             launcher: &["taskset".into(), "-c".into()],
             emulated: true,
             threads: Some(3),
-            kv_type: KvType::Tq4Ip,
+            variant: &with_cache("tq4-ip"),
             phase: Phase::Decode,
             tokens: 4,
             kernels: Some("neon"),

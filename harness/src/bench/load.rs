@@ -4,15 +4,18 @@ use std::net::TcpListener;
 use std::time::Instant;
 
 use anyhow::Result;
+use itertools::Itertools;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use serde_json::{Value, json};
 use tokscope_engine::{Engine, Session, SessionOptions};
+use tokscope_server::{Server, Settings};
 
 use super::api::{Api, Refused, Streamed};
-use super::cell::{Cell, Measurement, Method, Sample};
-use crate::serve::{self, Server, Settings};
+use super::cell::Cell;
+use super::measurement::{Measurement, Method, Sample};
+use crate::{models, shutdown};
 
 /// Each is one token in the usual vocabularies.
 const WORDS: &str = "time year people way day man thing world life hand part child eye place work \
@@ -47,7 +50,8 @@ impl Loader {
 
     /// Drops what the server refuses: plain completions, and the fields that not all servers know.
     pub fn adapt(&mut self) -> Result<()> {
-        let (full, mut tried) = (self.body.clone(), 0);
+        let full = self.body.clone();
+        let mut tried = 0;
         let droppable: [&[&str]; 4] =
             [&[], &["ignore_eos"], &["stream_options"], &["ignore_eos", "stream_options"]];
         loop {
@@ -123,7 +127,8 @@ impl Loader {
 
     /// This machine's sensors say nothing about another's server, so only `is_local` asks them.
     pub fn measure(&mut self, load: Load, method: Method, is_local: bool) -> Result<Measurement> {
-        let (started, mut warnings) = (Instant::now(), Vec::new());
+        let started = Instant::now();
+        let mut warnings = Vec::new();
         self.api.restart_clock();
         let short = |count: usize| count.min(WARM_UP_TOKENS);
         self.wave(Load {
@@ -133,38 +138,38 @@ impl Loader {
         })?;
         let mut found = Measurement::default();
         found.take_samples(method, started, is_local, || self.sample(load, &mut warnings))?;
-        found.warnings.extend(crate::distinct(warnings));
+        found.warnings.extend(warnings.into_iter().unique());
         Ok(found)
     }
 }
 
 /// Runs the real server in this process, on a loopback port, and loads it.
 pub fn measure_own(engine: Engine, cell: &Cell, concurrency: usize) -> Result<Measurement> {
-    let (model, mut options) = (engine.model().clone(), SessionOptions::default());
+    let model = engine.model().clone();
+    let mut options = SessionOptions::default();
     let load = Load { concurrency, prompt_tokens: cell.depth, tokens: cell.tokens };
     let context = cell.depth + cell.tokens;
-    (options.context, options.max_batch) = (Some(context), concurrency);
-    options.cache_bytes = Some(model.config().cache_bytes(cell.kv_type, context) * concurrency);
+    options.context = Some(context);
+    options.max_batch = concurrency;
+    options.cache_bytes =
+        Some(model.config().cache_bytes(engine.options().kv_type, context) * concurrency);
     // Nobody reads the text, so a model without a tokenizer can borrow one.
-    let borrowed = |_| crate::models::ModelSpec::parse(None)?.locate()?.tokenizer(None);
+    let borrowed = |_| models::open(models::BUILTIN_NAME)?.tokenizer();
     let tokenizer = model.tokenizer().or_else(borrowed)?;
     let session = Session::new(engine, tokenizer.clone(), &options)?;
-    let settings = Settings {
-        name: String::new(),
-        insists_on_name: false,
-        api_key: None,
-        origins: Vec::new(),
-        most_requests: concurrency,
-        body_bytes: serve::USUAL_BODY_BYTES + 8 * context,
-    };
+    let mut settings = Settings::new("");
+    settings.max_requests = concurrency;
+    settings.max_body_bytes += 8 * context;
+    settings.on_finish = shutdown::mapped_files::check;
     let server = Server::new(session, tokenizer, model.chat_template()?, settings)?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let api =
         Api::new(&format!("http://{}", listener.local_addr()?), None, cell.method.time_limit())?;
-    let (stop, stopped) = tokio::sync::watch::channel(false);
-    let serving = std::thread::spawn(move || server.run(listener, || Ok(stopped)));
+    let stopper = server.stopper();
+    let serving = std::thread::spawn(move || server.run(listener));
     let mut loader = Loader::new(api, "", Some(model.config().vocab_size as u32));
     let found = loader.measure(load, cell.method, true);
-    drop((loader, stop));
+    drop(loader);
+    stopper.stop();
     serving.join().expect("it does not panic").and(found)
 }

@@ -6,14 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indexmap::{IndexMap, IndexSet};
+use itertools::Itertools;
 use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::Value;
 use tokscope_engine::internal::Bytes;
 
+use super::llama_bench;
 use super::results::{Results, Row, VERSION};
-use super::{llama_bench, store};
-use crate::{console, distinct};
+use crate::console;
+use crate::outputs::folder::RESULTS_FILE;
 
 const LARGEST_FILE: usize = 1 << 30;
 
@@ -60,8 +62,8 @@ pub fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    if path.join(store::FILE).exists() {
-        return Ok(vec![path.join(store::FILE)]);
+    if path.join(RESULTS_FILE).exists() {
+        return Ok(vec![path.join(RESULTS_FILE)]);
     }
     let entries = path
         .read_dir()
@@ -77,7 +79,7 @@ pub fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
         !files.is_empty(),
         "{}: found no {}; name a folder that `bench` wrote, or llama-bench's JSON or CSV",
         path.display(),
-        store::FILE
+        RESULTS_FILE
     );
     files.sort();
     Ok(files)
@@ -85,7 +87,8 @@ pub fn files_in(path: &Path) -> Result<Vec<PathBuf>> {
 
 /// `board` names the machine of llama-bench's rows.
 pub fn read(path: &Path, board: Option<&str>) -> Result<Results> {
-    let (bytes, name) = (map(path)?, path.display());
+    let bytes = map(path)?;
+    let name = path.display();
     let advice = || {
         format!(
             "{name}: expected a results.json from `bench`, or the output of `llama-bench -o json` or `-o csv`"
@@ -129,7 +132,7 @@ fn is_ours(bytes: &[u8]) -> bool {
 /// binaries or models that went by one name get numbers, so that no table mixes them.
 pub fn join(parts: Vec<Results>) -> Results {
     let listed = |read: fn(&Results) -> &String, between| {
-        distinct(parts.iter().map(read).filter(|text| !text.is_empty()).cloned()).join(between)
+        parts.iter().map(read).filter(|text| !text.is_empty()).cloned().unique().join(between)
     };
     let mut all = Results {
         tokscope_version: listed(|part| &part.tokscope_version, ", "),
@@ -137,7 +140,8 @@ pub fn join(parts: Vec<Results>) -> Results {
         machine: listed(|part| &part.machine, "; "),
         ..Results::new()
     };
-    let (mut boards, mut models) = (Names(HashMap::new()), Names(HashMap::new()));
+    let mut boards = Names(HashMap::new());
+    let mut models = Names(HashMap::new());
     let mut ceilings = IndexMap::new();
     for mut part in parts {
         let mut renamed = HashMap::new();
@@ -169,7 +173,8 @@ fn drop_repeats(rows: &mut Vec<Row>) {
     });
     let mut places = HashMap::<u128, usize>::new();
     for (index, cell) in cells.collect::<Vec<_>>().into_iter().enumerate() {
-        let (row, kept) = (&rows[index], places.len());
+        let row = &rows[index];
+        let kept = places.len();
         match places.entry(cell) {
             Entry::Vacant(place) => rows.swap(*place.insert(kept), index),
             Entry::Occupied(place) if row.is_ok() || !rows[*place.get()].is_ok() => {

@@ -5,13 +5,14 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokscope_engine::KvType;
+use serde::{Deserialize, Serialize};
 
-use super::cell::{Cell, Measurement, Sample};
+use super::cell::Cell;
 use super::llama_bench;
-use super::results::Phase;
+use super::measurement::{Measurement, Phase, Sample};
+use crate::board::job::Job;
+use crate::process::{self, Finished};
 use crate::sensors::Conditions;
-use crate::worker::process::{self, Finished};
 
 /// Makes sure that a program on this machine starts, before any work depends on it.
 pub fn find(program: &Path) -> Result<PathBuf> {
@@ -20,25 +21,40 @@ pub fn find(program: &Path) -> Result<PathBuf> {
     process::start(Command::new(&path).arg("--help")).with_context(|| {
         format!(
             "{}: expected llama-bench, or a program that takes its flags; \
-             scripts/install_peer.sh builds one",
+             scripts/setup/install_peer.sh builds one",
             program.display()
         )
     })?;
     Ok(path)
 }
 
-/// Exact mode is compared with the peer's usual cache.
-pub fn has_cache(kv_type: KvType, exact: bool) -> bool {
-    exact || matches!(kv_type, KvType::F16 | KvType::Q8_0)
-}
-
 /// llama.cpp reads quantized values only with flash attention.
-pub fn needs_flash_attention(kv_type: KvType) -> bool {
-    kv_type.is_compressed()
+pub fn needs_flash_attention(cell: &Cell) -> bool {
+    cell.variant.peer_flags(cell.method.exact).is_ok_and(|flags| flags.contains(&"-ctv"))
 }
 
 /// One sample, after the peer's own warm-up.
-pub fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
+#[derive(Serialize, Deserialize)]
+pub struct PeerSample {
+    pub program: PathBuf,
+    pub cell: Cell,
+    pub flash_attention: bool,
+}
+
+impl Job for PeerSample {
+    const NAME: &str = "peer";
+    type Reply = Measurement;
+
+    fn run(self) -> Result<Measurement> {
+        sample(&self.program, &self.cell, self.flash_attention)
+    }
+
+    fn time_limit(&self) -> Duration {
+        self.cell.method.time_limit()
+    }
+}
+
+fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
     let started = Instant::now();
     let measure = |flags: &[&str]| measure(program, cell, flash_attention, flags, started);
     let help = || run(Command::new(program).arg("--help")).map(|it| it.output).unwrap_or_default();
@@ -88,9 +104,7 @@ fn measure(
     {
         command.arg(flag).arg(value.to_string());
     }
-    if cell.kv_type != KvType::F16 && !cell.method.exact {
-        command.args(["-ctk", "-ctv"].map(|flag| [flag.into(), cell.kv_type.to_string()]).concat());
-    }
+    command.args(cell.variant.peer_flags(cell.method.exact)?);
     let mut judge = cell.method.judge();
     let has_time = || started.elapsed() < cell.method.time_limit() / 4;
     let (finished, conditions) = judge.sample(|| run(&mut command), has_time)?;

@@ -5,19 +5,23 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use itertools::{Itertools, iproduct};
 use serde::Deserialize;
-use tokscope_engine::{Kernels, KvType};
+use tokscope_engine::Kernels;
 
-use super::cell::Method;
+use super::axes::AXES;
 use super::load::Load;
+use super::measurement::Method;
+use super::peer;
 use super::results::Phase;
-use super::speculation::Text;
 use super::subject::Named;
-use super::{MOST_CELLS, Sweep, Target, peer};
+use super::sweep::{MOST_CELLS, Setup, Sweep, Target};
+use super::texts::Text;
+use super::variant::{AxisLists, Variant};
 use crate::board::binary::Binary;
 use crate::board::ssh::Ssh;
 use crate::board::{Board, Deadlines, LOCAL};
-use crate::distinct;
+use crate::compute;
 use crate::models::BUILTIN_NAME;
 use crate::models::draft::LOOKUP;
 use crate::settings::{self, Within};
@@ -42,7 +46,9 @@ pub struct Plan {
     pub generated_tokens: Vec<Tokens>,
     pub depths: Vec<Tokens>,
     pub concurrency: Vec<Concurrency>,
-    pub kv_types: Vec<KvType>,
+    /// Each has its own key in the file.
+    #[serde(skip)]
+    pub axes: AxisLists,
     pub drafts: Vec<String>,
     pub draft_texts: Vec<PathBuf>,
     pub repetitions: Option<Repetitions>,
@@ -75,7 +81,9 @@ pub struct PlannedBoard {
 
 impl Plan {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut plan: Self = settings::read(path)?;
+        let axis_keys = AXES.iter().map(|axis| (axis.plan_key, axis.parse)).collect_vec();
+        let (plan, axes) = settings::read_with_lists(path, &axis_keys)?;
+        let mut plan = Self { axes, ..plan };
         ensure!(
             !settings::read::<toml::Table>(path)?.is_empty(),
             "{}: the plan is empty; give it `models`, or a [[boards]] table",
@@ -110,33 +118,13 @@ impl Plan {
 
     /// `binaries` are the files given with --board-binary.
     pub fn sweep(&self, binaries: &[PathBuf], shard: (usize, usize)) -> Result<Sweep> {
-        let numbers = |list: &[Tokens], usual| {
-            distinct(list.iter().map(|n| n.0).chain(list.is_empty().then_some(usual)))
-        };
-        let prefills =
-            numbers(&self.prompt_tokens, 512).into_iter().map(|tokens| (Phase::Prefill, tokens));
-        let decodes =
-            numbers(&self.generated_tokens, 128).into_iter().map(|tokens| (Phase::Decode, tokens));
+        let prompts = lengths(&self.prompt_tokens, 512);
+        let answers = lengths(&self.generated_tokens, 128);
+        let prefills = prompts.iter().map(|&tokens| (Phase::Prefill, tokens));
+        let decodes = answers.iter().map(|&tokens| (Phase::Decode, tokens));
         let workloads: Vec<_> = prefills.chain(decodes).filter(|(_, tokens)| *tokens > 0).collect();
         ensure!(!workloads.is_empty(), "-p 0 and -n 0 leave nothing to measure; raise one of them");
-        let mut loads = Vec::new();
-        for prompt_tokens in
-            distinct(numbers(&self.prompt_tokens, 512).into_iter().map(|it| it.max(1)))
-        {
-            for &(_, tokens) in workloads.iter().filter(|(phase, _)| *phase == Phase::Decode) {
-                let counts = distinct(self.concurrency.iter().map(|count| count.0)).into_iter();
-                loads.extend(counts.map(|concurrency| Load { concurrency, prompt_tokens, tokens }));
-                ensure!(
-                    loads.len() <= MOST_CELLS,
-                    "the sweep has too many cells; shorten its lists"
-                );
-            }
-        }
-        ensure!(
-            self.concurrency.is_empty() || !loads.is_empty(),
-            "a load on a server needs tokens to generate; raise -n"
-        );
-
+        let loads = self.loads(&prompts, &answers)?;
         ensure!(
             self.drafts.is_empty() || workloads.iter().any(|(phase, _)| *phase == Phase::Decode),
             "a draft needs tokens to generate; raise -n"
@@ -145,10 +133,6 @@ impl Plan {
             self.draft_texts.is_empty() || !self.drafts.is_empty(),
             "texts are only for drafts; name one, such as `{LOOKUP}`"
         );
-        let chosen =
-            self.kv_types.iter().copied().map(Some).chain(self.kv_types.is_empty().then_some(None));
-        let kv_types =
-            distinct(chosen).into_iter().map(|chosen| crate::kv_type(chosen, self.exact));
 
         let candidates = Binary::candidates(binaries)?;
         let this_machine = [PlannedBoard::default()];
@@ -175,16 +159,44 @@ impl Plan {
                 .collect::<Result<_>>()?,
             workloads,
             loads,
-            kv_types: kv_types.collect::<Result<_>>()?,
-            drafts: distinct(
-                self.drafts.iter().map(|name| (name != LOOKUP).then(|| Named::parse(name))),
-            ),
+            setups: self.setups()?,
+            drafts: self
+                .drafts
+                .iter()
+                .map(|name| (name != LOOKUP).then(|| Named::parse(name)))
+                .unique()
+                .collect_vec(),
             texts: Text::all(&self.draft_texts)?,
-            depths: numbers(&self.depths, 0),
+            depths: lengths(&self.depths, 0),
             method,
             divergence: self.kl.unwrap_or(true),
             shard,
         })
+    }
+
+    /// Every combination of a prompt's length, an answer's length and a number of requests.
+    fn loads(&self, prompts: &[usize], answers: &[usize]) -> Result<Vec<Load>> {
+        let prompts = prompts.iter().map(|&tokens| tokens.max(1)).unique();
+        let answers = answers.iter().copied().filter(|&tokens| tokens > 0);
+        let counts = self.concurrency.iter().map(|count| count.0).unique();
+        let loads = iproduct!(prompts, answers, counts)
+            .map(|(prompt_tokens, tokens, concurrency)| Load { concurrency, prompt_tokens, tokens })
+            .take(MOST_CELLS + 1)
+            .collect_vec();
+        ensure!(loads.len() <= MOST_CELLS, "the sweep has too many cells; shorten its lists");
+        ensure!(
+            self.concurrency.is_empty() || !loads.is_empty(),
+            "a load on a server needs tokens to generate; raise -n"
+        );
+        Ok(loads)
+    }
+
+    fn setups(&self) -> Result<Vec<Setup>> {
+        let options = compute::engine_options(None, None, self.exact)?;
+        let variants = Variant::all(&self.axes, self.exact).take(MOST_CELLS + 1);
+        variants
+            .map(|variant| Ok(Setup { options: variant.applied_to(options.clone())?, variant }))
+            .collect()
     }
 
     fn target(
@@ -212,22 +224,27 @@ impl Plan {
             (Some(program), None) => Some(peer::find(program)?),
             (other, _) => other.clone(),
         };
-        let usual = Board::PATIENCE_SECONDS.min(method.time_limit_seconds);
-        let patience = Duration::from_secs(self.reconnect_seconds.map_or(usual, |n| n.0 as u64));
+        let usual = Board::RECONNECT_SECONDS.min(method.time_limit_seconds);
+        let reconnect_timeout =
+            Duration::from_secs(self.reconnect_seconds.map_or(usual, |n| n.0 as u64));
         Ok(Target {
             board: Board {
                 name: planned.name().into(),
                 ssh,
                 binaries,
                 launcher: planned.launcher.clone(),
-                patience,
+                reconnect_timeout,
                 deadlines,
             },
             models: models(
                 own_or(&planned.models, &self.models),
                 own_or(&planned.quants, &self.quants),
             )?,
-            threads: distinct(own_or(&planned.threads, &self.threads).iter().map(|n| n.0)),
+            threads: own_or(&planned.threads, &self.threads)
+                .iter()
+                .map(|n| n.0)
+                .unique()
+                .collect_vec(),
             kernels: planned.kernels.clone(),
             peer,
             emulated: planned.emulated,
@@ -246,6 +263,11 @@ impl PlannedBoard {
     }
 }
 
+/// Each once, or `default` for an empty list.
+fn lengths(list: &[Tokens], default: usize) -> Vec<usize> {
+    list.iter().map(|n| n.0).chain(list.is_empty().then_some(default)).unique().collect()
+}
+
 fn own_or<'a, T>(own: &'a [T], shared: &'a [T]) -> &'a [T] {
     if own.is_empty() { shared } else { own }
 }
@@ -260,5 +282,5 @@ fn models(names: &[String], quants: &[String]) -> Result<Vec<Named>> {
         }
         ensure!(models.len() <= MOST_CELLS, "the sweep has too many cells; shorten its lists");
     }
-    Ok(distinct(models))
+    Ok(models.into_iter().unique().collect_vec())
 }

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 
+use super::axes::{AXES, Axis};
 use super::cell::memory_needed;
-use super::{Sweep, Target};
+use super::sweep::{Sweep, Target};
 use crate::board::binary;
 use crate::console;
-use crate::report::table::Table;
-use crate::sensors::linux::Linux;
+use crate::linux::Linux;
+use crate::table::Table;
 
 /// The system keeps about this much of a small board's memory.
 const RESERVED_BYTES: usize = 96 << 20;
@@ -16,11 +17,17 @@ const RESERVED_BYTES: usize = 96 << 20;
 pub fn describe(sweep: &Sweep) -> Result<(String, bool)> {
     let tasks = sweep.tasks()?;
     let subjects = sweep.subjects(&tasks)?;
-    let header = [
-        "board", "model", "quant", "threads", "phase", "tokens", "depth", "at once", "cache",
-        "draft", "needs", "fits",
-    ];
-    let (mut table, mut too_large) = (Table::new(header), 0);
+    let header = ["board", "model", "quant", "threads", "phase", "tokens", "depth", "at once"]
+        .into_iter()
+        .chain(AXES.iter().map(|axis| axis.noun))
+        .chain(["draft", "needs", "fits"]);
+    // An axis that stays at its default gets no column.
+    let is_shown = |axis: &Axis| {
+        sweep.setups.iter().any(|it| it.variant.non_default_on(axis, sweep.method.exact).is_some())
+    };
+    let shown: Vec<bool> = AXES.iter().map(is_shown).collect();
+    let mut table = Table::new(header);
+    let mut too_large = 0;
     for tasks in tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
         let target = tasks[0].target;
         let memory = memory_of(target).unwrap_or_else(|cause| {
@@ -32,7 +39,7 @@ pub fn describe(sweep: &Sweep) -> Result<(String, bool)> {
                 memory_needed(
                     &subject.located.model,
                     draft.map(|draft| &draft.located.model),
-                    task.kv_type,
+                    &task.setup.options,
                     task.work.drafting.map_or(task.work.depth, |it| it.text.rough_tokens())
                         + task.work.tokens,
                     task.work.concurrency.unwrap_or(1),
@@ -47,7 +54,7 @@ pub fn describe(sweep: &Sweep) -> Result<(String, bool)> {
                     format!("no, not in {}: bound by I/O", console::size(memory))
                 }
             };
-            table.push([
+            let cell = [
                 target.board.name.clone(),
                 task.model.name.clone(),
                 task.quant(&subjects),
@@ -56,18 +63,19 @@ pub fn describe(sweep: &Sweep) -> Result<(String, bool)> {
                 task.work.tokens.to_string(),
                 task.work.depth.to_string(),
                 task.work.concurrency.map(|count| count.to_string()).unwrap_or_default(),
-                if sweep.kv_types.len() > 1 || task.kv_type.is_compressed() {
-                    task.kv_type.to_string()
-                } else {
-                    String::new()
-                },
+            ];
+            let values = task.setup.variant.values().zip(&shown);
+            let values =
+                values.map(|((_, value), &is_shown)| if is_shown { value } else { "" }.to_owned());
+            let rest = [
                 task.work
                     .drafting
                     .map(|it| format!("{}: {}", it.title(&subjects), it.text.name))
                     .unwrap_or_default(),
                 needed.map(console::size).unwrap_or_default(),
                 fits,
-            ]);
+            ];
+            table.push(cell.into_iter().chain(values).chain(rest));
         }
     }
     let listing = format!(

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use tokscope_engine::{Engine, Feed, KvCache, Logits, Point};
+use tokscope_engine::{Engine, Feed, Graph, KvCache, Logits, Node};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Operation {
@@ -13,20 +14,19 @@ pub struct Operation {
     pub seconds: f64,
 }
 
-/// Projections of one input run as one job, so they have one time.
-fn operation_ending_at(point: Point) -> &'static str {
-    use Point::*;
-    match point {
-        _ if point.is_norm() => "norms",
-        Q | K | V => "q, k, v",
-        QRope | KRope => "rope",
-        ResidMid | ResidPost => "residual sums",
-        FfnGate | FfnUp => "ffn_gate, ffn_up",
-        SsmIn | SsmGate => "ssm_in, ssm_gate",
-        SsmDtLow | SsmB | SsmC => "ssm_dt_low, ssm_b, ssm_c",
-        Router | Experts | ExpertWeights => "routing",
-        ExpertGate | ExpertUp => "expert_gate, expert_up",
-        other => other.name(),
+/// The row of the profile that a node counts for. Matmuls of one input run as one job, so they have
+/// one time.
+fn operation_of(graph: &Graph, node: &Node) -> String {
+    let is_in_job = |other: &&Node| other.op.is_matmul() && other.inputs == node.inputs;
+    match (node.kind(), node.role()) {
+        _ if node.op.is_norm() => "norms".into(),
+        ("rope", _) => "rope".into(),
+        ("add", _) if node.layer.is_some() => "residual sums".into(),
+        ("top_k" | "expert_weights", _) | (_, "router") => "routing".into(),
+        _ if node.op.is_matmul() => {
+            graph.nodes().iter().filter(is_in_job).map(Node::role).join(", ")
+        }
+        (_, role) => role.into(),
     }
 }
 
@@ -37,27 +37,34 @@ pub fn measure(
     tokens: &[u32],
     step: usize,
 ) -> Result<Vec<Operation>> {
-    let (mut by_point, mut last) = (Vec::<(Point, f64)>::new(), Instant::now());
+    let mut seconds = vec![0.0; engine.model().graph().nodes().len()];
+    // Compiling the plan for these taps is no operation's time.
+    let mut warm_up = engine.new_cache();
+    engine.step_with_taps(&mut [Feed::new(&mut warm_up, &[0])], &["*"], |_| Ok(()))?;
+    let mut last = Instant::now();
     for call in tokens.chunks(step) {
         let mut chunks = call.chunks(engine.prefill_chunk()).peekable();
         while let Some(chunk) = chunks.next() {
             let logits = if chunks.peek().is_some() { Logits::None } else { Logits::Last };
-            engine.step_with_hooks(&mut [Feed::new(cache, chunk).logits(logits)], |hook, _| {
-                let started = std::mem::replace(&mut last, Instant::now());
-                let seconds = (last - started).as_secs_f64();
-                match by_point.iter_mut().find(|(point, _)| *point == hook.point()) {
-                    Some((_, total)) => *total += seconds,
-                    None => by_point.push((hook.point(), seconds)),
-                }
-            })?;
+            engine.step_with_taps(
+                &mut [Feed::new(cache, chunk).logits(logits)],
+                &["*"],
+                |tap| {
+                    let started = std::mem::replace(&mut last, Instant::now());
+                    seconds[tap.node().id.index()] += (last - started).as_secs_f64();
+                    Ok(())
+                },
+            )?;
         }
     }
+    let graph = engine.model().graph();
     let mut operations = Vec::<Operation>::new();
-    for (point, total) in by_point {
-        let (name, seconds) = (operation_ending_at(point), total / tokens.len() as f64);
+    for (node, total) in graph.nodes().iter().zip(seconds) {
+        let name = operation_of(graph, node);
+        let seconds = total / tokens.len() as f64;
         match operations.iter_mut().find(|operation| operation.name == name) {
             Some(operation) => operation.seconds += seconds,
-            None => operations.push(Operation { name: name.into(), seconds }),
+            None => operations.push(Operation { name, seconds }),
         }
     }
     Ok(operations)

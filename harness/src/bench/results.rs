@@ -5,8 +5,10 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use tokscope_engine::measure::Ceilings;
 
-use super::cell::Measurement;
 use super::figures::{CONFIDENCE, Figures};
+use super::measurement::Measurement;
+pub use super::measurement::Phase;
+use super::variant::Variant;
 use crate::board::{LOCAL, machine};
 use crate::statistics::median_interval;
 
@@ -15,22 +17,6 @@ pub const OK: &str = "ok";
 pub const OURS: &str = "tokscope";
 pub const PEER: &str = "llama.cpp";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Prefill,
-    Decode,
-}
-
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(match self {
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-        })
-    }
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Results {
     pub version: u64,
@@ -38,7 +24,7 @@ pub struct Results {
     pub tokscope_version: String,
     #[serde(default)]
     pub command: String,
-    /// The one that ran the command.
+    /// The machine that ran the command.
     #[serde(default)]
     pub machine: String,
     #[serde(default)]
@@ -106,22 +92,17 @@ pub struct Row {
     pub concurrency: Option<usize>,
     #[serde(flatten)]
     pub variant: Variant,
+    /// `lookup` or a model, in a row of speculative decoding. `tokens` is then the most to generate.
+    #[serde(default)]
+    pub draft: Option<String>,
+    /// What that row answered.
+    #[serde(default)]
+    pub text: Option<String>,
     pub status: String,
     #[serde(flatten)]
     pub figures: Figures,
     #[serde(flatten)]
     pub origin: Origin,
-}
-
-/// The settings that most rows leave alone.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Variant {
-    pub kv_type: Option<String>,
-    /// `lookup` or a model, in a row of speculative decoding. `tokens` is then the most to generate.
-    pub draft: Option<String>,
-    /// What that row answered.
-    pub text: Option<String>,
 }
 
 /// What it was measured on.
@@ -140,7 +121,7 @@ pub struct Origin {
     pub kl_mean_error: Option<f64>,
     /// A hash of the board's name, the model's contents and every setting.
     pub cell_id: Option<String>,
-    /// One that did some of llama.cpp's work, or may have.
+    /// The GPU that did some of llama.cpp's work, or may have.
     pub gpu: Option<String>,
 }
 
@@ -164,27 +145,22 @@ impl Row {
             None => status.clone(),
         };
         let quant = if quant.is_empty() { String::new() } else { format!(":{quant}") };
-        let threads = if *threads == 0 { String::new() } else { format!("-t {threads} ") };
-        let work = match (self.concurrency, &self.variant) {
-            (Some(count), _) => format!("-p {depth} -c {count}"),
-            (_, Variant { draft: Some(draft), text: Some(text), .. }) => {
+        let threads = if *threads == 0 { String::new() } else { format!(" -t {threads}") };
+        let work = match (self.concurrency, &self.draft, &self.text) {
+            (Some(count), ..) => format!("-p {depth} -c {count}"),
+            (_, Some(draft), Some(text)) => {
                 format!("--draft {draft}, {text}")
             }
             _ => format!("-d {depth}, {phase}"),
         };
-        let cache = self.unusual_cache().map(|it| format!("--kv-type {it} ")).unwrap_or_default();
-        let cell = format!("{board}, {engine}, {model}{quant}, {threads}{cache}{work}");
+        let flags = self.variant.flags(self.exact);
+        let cell = format!("{board}, {engine}, {model}{quant},{threads}{flags} {work}");
         crate::console::printable(&format!("[{done}/{total}] {cell}: {outcome}"))
     }
 
     /// Neither a load on a server nor speculative decoding.
     pub fn is_plain(&self) -> bool {
-        self.concurrency.is_none() && self.variant.draft.is_none()
-    }
-
-    /// Its type of KV cache, if that had to be asked for.
-    pub fn unusual_cache(&self) -> Option<&str> {
-        self.variant.kv_type.as_deref().filter(|name| *name != "f16" && !self.exact)
+        self.concurrency.is_none() && self.draft.is_none()
     }
 
     pub fn is_ok(&self) -> bool {

@@ -1,33 +1,64 @@
-//! Runs one board's cells. Whatever goes wrong there becomes a row.
+//! Runs a sweep's cells, a thread for each board. Whatever goes wrong on a board becomes a row.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use anyhow::{Result, anyhow};
+use itertools::Itertools;
 use tokscope_engine::measure::Ceilings;
 
-use super::cell::{Cell, Method};
+use super::cell::{Cell, Speculation};
 use super::figures::Figures;
-use super::results::{OURS, Origin, PEER, Row, Variant};
-use super::speculation::Guessing;
-use super::store::Store;
+use super::limit::MeasureCeilings;
+use super::measurement::Method;
+use super::results::{OURS, Origin, PEER, Row};
+use super::store::{Finished, Store};
 use super::subject::{Subject, Subjects};
-use super::{Task, Work, contest, limit, peer};
+use super::sweep::{Setup, Sweep, Task, Work};
+use super::variant::Variant;
+use super::{contest, limit};
 use crate::board::Link;
 use crate::board::machine::Machine;
 use crate::models::draft::LOOKUP;
-use crate::worker::Request;
 use crate::{console, models};
 
-pub(super) struct Runner<'a> {
-    pub store: &'a Store,
-    pub subjects: &'a Subjects<'a>,
-    pub method: Method,
-    pub total: usize,
+impl Sweep {
+    /// Runs every cell that `folder` does not hold yet, or with `fresh`, every cell.
+    pub fn run(&self, folder: &Path, fresh: bool) -> Result<Finished> {
+        let store = Store::open(folder)?;
+        let tasks = self.tasks()?;
+        let mut subjects = self.subjects(&tasks)?;
+        if self.divergence {
+            for model in tasks.iter().map(|task| task.model).unique() {
+                subjects.measure_divergences(model, self.setups.iter().map(|setup| &setup.variant));
+            }
+        }
+        let ids = tasks.iter().map(|task| (task.id(&subjects, self.method), &task.target.board));
+        store.resume(ids, fresh)?;
+        let runner =
+            Runner { store: &store, subjects: &subjects, method: self.method, total: tasks.len() };
+        std::thread::scope(|scope| {
+            let boards = tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target));
+            let jobs: Vec<_> =
+                boards.map(|tasks| scope.spawn(|| runner.run_board(tasks))).collect();
+            jobs.into_iter().try_for_each(|job| {
+                job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })?;
+        Ok(store.finish())
+    }
+}
+
+struct Runner<'a> {
+    store: &'a Store,
+    subjects: &'a Subjects<'a>,
+    method: Method,
+    total: usize,
 }
 
 impl Runner<'_> {
     /// Fails only if the results cannot be saved.
-    pub fn run_board(&self, tasks: &[Task<'_>]) -> Result<()> {
+    fn run_board(&self, tasks: &[Task<'_>]) -> Result<()> {
         let target = tasks[0].target;
         let connection = target.board.connect().map(|(link, machine)| {
             (link, Machine { emulated: machine.emulated || target.emulated, ..machine })
@@ -78,8 +109,9 @@ impl Runner<'_> {
     fn blank_row(&self, task: &Task<'_>, id: &str, machine: Option<&Machine>) -> Row {
         let subject = self.subjects.get(task.model).ok();
         let model = subject.map(|subject| &subject.located.model);
+        let Setup { variant, options } = task.setup;
         let (kl_mean, kl_mean_error) =
-            subject.and_then(|it| it.divergences.get(&task.kv_type)).copied().unzip();
+            subject.and_then(|it| it.divergences.get(variant)).copied().unzip();
         let Work { phase, tokens, depth, concurrency, drafting } = task.work;
         let kernels = task.target.kernels.as_ref().or(machine.map(|machine| &machine.kernels));
         Row {
@@ -94,11 +126,9 @@ impl Runner<'_> {
             tokens,
             depth,
             concurrency,
-            variant: Variant {
-                kv_type: Some(task.kv_type.to_string()),
-                draft: drafting.map(|it| it.title(self.subjects)),
-                text: drafting.map(|it| it.text.name.clone()),
-            },
+            variant: variant.clone(),
+            draft: drafting.map(|it| it.title(self.subjects)),
+            text: drafting.map(|it| it.text.name.clone()),
             status: String::new(),
             figures: Figures::default(),
             origin: Origin {
@@ -109,7 +139,7 @@ impl Runner<'_> {
                 binary_hash: machine.map(|machine| machine.binary_hash.clone()),
                 model_hash: subject.map(|subject| subject.hash.clone()),
                 parameters: model.map(models::parameters),
-                kv_bytes_per_token: model.map(|it| it.config().kv_bytes_per_token(task.kv_type)),
+                kv_bytes_per_token: model.map(|it| it.config().kv_bytes_per_token(options.kv_type)),
                 kl_mean,
                 kl_mean_error,
                 cell_id: Some(id.into()),
@@ -128,12 +158,13 @@ impl Runner<'_> {
         row: Row,
         probed: &mut HashSet<usize>,
     ) -> Result<Vec<Row>> {
-        let (located, is_remote) = (&subject.located, task.target.board.ssh.is_some());
+        let located = &subject.located;
+        let is_remote = task.target.board.ssh.is_some();
         let path_of = |it: &Subject| {
             anyhow::Ok(if is_remote {
                 it.parcel()?.entry.clone()
             } else {
-                it.located.argument().into()
+                models::argument(&it.located).into()
             })
         };
         let draft = match draft {
@@ -146,8 +177,8 @@ impl Runner<'_> {
         let Row { threads, phase, tokens, depth, concurrency, .. } = row;
         let cell = Cell {
             model: path_of(subject)?,
-            kv_type: task.kv_type,
-            guessing: task.work.drafting.map(|it| Guessing { draft, text: it.text.clone() }),
+            variant: task.setup.variant.clone(),
+            speculation: task.work.drafting.map(|it| Speculation { draft, text: it.text.clone() }),
             kernels: row.kernels.clone(),
             threads,
             phase,
@@ -158,17 +189,21 @@ impl Runner<'_> {
             check: true,
         };
         let peer = task.target.peer.as_ref().filter(|_| row.is_plain());
-        let peer_lacks = if !peer::has_cache(task.kv_type, row.exact) {
-            Some(format!("the peer has no {} cache", task.kv_type))
-        } else {
-            located.model.folder().map(|_| "the peer reads only GGUF; add -q F16 to compare".into())
+        let peer_lacks = match cell.variant.peer_flags(row.exact) {
+            Err(lack) => Some(lack.to_string()),
+            Ok(_) => located
+                .model
+                .folder()
+                .map(|_| "the peer reads only GGUF; add -q F16 to compare".into()),
         };
         let ceilings = row.is_plain().then(|| self.ceilings(link, &row, probed)).flatten();
-        let limit = ceilings.map(|ceilings| limit::of(&located.model, &cell, &ceilings));
+        let limit = ceilings
+            .map(|ceilings| limit::of(&located.model, &cell, &task.setup.options, &ceilings));
         let drops = link.drops.get();
         let mut rows = match peer.filter(|_| peer_lacks.is_none()) {
             Some(peer) => {
-                let file = if is_remote { cell.model.clone() } else { located.path_on_disk()? };
+                let file =
+                    if is_remote { cell.model.clone() } else { models::path_on_disk(located)? };
                 let contest = contest::run(link, &cell, peer, &file);
                 let kernels = format!("-fa {}", u8::from(contest.flash_attention));
                 let variant = if row.exact { Variant::default() } else { row.variant.clone() };
@@ -179,7 +214,7 @@ impl Runner<'_> {
                 ours.figures.compare_with(&theirs.figures);
                 vec![ours, theirs]
             }
-            None => vec![row.with_outcome(link.ask(&Request::Measure(cell)))],
+            None => vec![row.with_outcome(link.ask(&cell))],
         };
         rows[0].figures.warnings.extend(peer.and(peer_lacks));
         let remarks = [
@@ -208,7 +243,7 @@ impl Runner<'_> {
     ) -> Option<Ceilings> {
         let measure = || {
             probed.insert(row.threads).then_some(())?;
-            link.ask(&Request::Ceilings { threads: row.threads }).ok()
+            link.ask(&MeasureCeilings { threads: row.threads }).ok()
         };
         (!row.origin.emulated).then(|| self.store.ceilings(&row.board, row.threads, measure))?
     }

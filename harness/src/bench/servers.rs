@@ -5,13 +5,14 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
-use super::api::Api;
+use super::api::{Api, KEY_VARIABLE};
 use super::figures::Figures;
+use super::ids;
 use super::load::Loader;
 use super::results::{OURS, Origin, PEER, Phase, Row};
 use super::store::{Finished, Store};
-use super::{Sweep, ids};
-use crate::{console, serve};
+use super::sweep::Sweep;
+use crate::console;
 
 /// One model on one server.
 struct Served {
@@ -22,8 +23,9 @@ struct Served {
 
 /// Without `names`, each server's first model is used.
 pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> Result<Finished> {
-    let (store, mut all) = (Store::open(folder)?, Vec::new());
-    let key = std::env::var(serve::KEY_VARIABLE).ok().filter(|key| !key.is_empty());
+    let store = Store::open(folder)?;
+    let mut all = Vec::new();
+    let key = std::env::var(KEY_VARIABLE).ok().filter(|key| !key.is_empty());
     let apis = urls.iter().map(|url| Api::new(url, key.clone(), sweep.method.time_limit()));
     for (api, url) in apis.collect::<Result<Vec<_>>>()?.into_iter().zip(urls) {
         all.extend(contact(api, names, url));
@@ -58,7 +60,7 @@ pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> R
             console::note(row.progress(done, ids.len()));
         }
     }
-    store.finish()
+    Ok(store.finish())
 }
 
 fn contact(mut api: Api, names: &[String], url: &str) -> Vec<Served> {
@@ -80,6 +82,8 @@ fn contact(mut api: Api, names: &[String], url: &str) -> Vec<Served> {
             kernels: String::new(),
             exact: false,
             variant: Default::default(),
+            draft: None,
+            text: None,
             threads: 0,
             phase: Phase::Decode,
             tokens: 0,

@@ -9,14 +9,12 @@ use anyhow::{Context, Result, bail};
 use tokscope_engine::internal::AtomicFile;
 use tokscope_engine::measure::Ceilings;
 
-use super::merge;
 use super::results::{BoardCeilings, Results, Row};
+use super::{export, merge};
 use crate::board::Board;
 use crate::board::machine::Machine;
-use crate::outputs::folder::{self, Kind};
-use crate::{console, report};
-
-pub const FILE: &str = "results.json";
+use crate::console;
+use crate::outputs::folder::{self, Kind, RESULTS_FILE};
 
 pub struct Store {
     folder: PathBuf,
@@ -24,10 +22,10 @@ pub struct Store {
     _lock: Option<File>,
 }
 
+/// A sweep that has run. Its folder stays locked while the caller writes the report.
 pub struct Finished {
-    /// The tables for the terminal.
-    pub summary: String,
-    pub all_ok: bool,
+    pub results: Results,
+    _lock: Option<File>,
 }
 
 struct State {
@@ -72,12 +70,13 @@ impl Store {
         wanted: impl Iterator<Item = (String, &'a Board)>,
         fresh: bool,
     ) -> Result<()> {
-        let (mut state, mut boards) = (self.state(), HashMap::new());
+        let mut state = self.state();
+        let mut boards = HashMap::new();
         for (index, (id, board)) in wanted.enumerate() {
             state.order.insert(id.clone(), index);
             boards.insert(id, board);
         }
-        let path = self.folder.join(FILE);
+        let path = self.folder.join(RESULTS_FILE);
         if !path.exists() {
             return Ok(());
         }
@@ -93,7 +92,8 @@ impl Store {
         let kept: Vec<_> =
             cells.filter(|rows| rows.iter().all(|row| row.is_ok() && is_current(row))).collect();
         if !kept.is_empty() {
-            let (count, total) = (kept.len(), boards.len());
+            let count = kept.len();
+            let total = boards.len();
             console::note(format_args!(
                 "resuming: {count} of {total} cells are done; --fresh measures them again"
             ));
@@ -107,8 +107,8 @@ impl Store {
     /// Drops a board's earlier rows if its name now stands for another machine or binary.
     pub fn keep_only_from(&self, board: &str, machine: &Machine) -> Result<()> {
         let is_foreign = |row: &Row| {
-            let (binary, description) =
-                (row.origin.binary_hash.as_ref(), row.origin.machine.as_ref());
+            let binary = row.origin.binary_hash.as_ref();
+            let description = row.origin.machine.as_ref();
             row.board == board
                 && (binary, description) != (Some(&machine.binary_hash), Some(&machine.description))
         };
@@ -123,7 +123,7 @@ impl Store {
 
     /// Copies the saved results to a name that nothing will overwrite.
     pub fn set_aside(&self) -> Result<()> {
-        let path = self.folder.join(FILE);
+        let path = self.folder.join(RESULTS_FILE);
         let bytes = std::fs::read(&path).with_context(|| path.display().to_string())?;
         let names = (1..).map(|number| self.folder.join(format!("earlier-{number}.json")));
         for name in names {
@@ -154,7 +154,8 @@ impl Store {
 
     /// It writes every row, so call it after cells that took time and not for each that could not run.
     pub fn save(&self) -> Result<()> {
-        report::sweep::write_data(&self.state().results, &self.folder)
+        let results = &self.state().results;
+        folder::write(&self.folder, Kind::Sweep, &[export::json(results)?, export::csv(results)?])
     }
 
     pub fn ceilings(
@@ -177,11 +178,9 @@ impl Store {
         })
     }
 
-    /// The plots wait until now, because drawing them would disturb a cell on this machine.
-    pub fn finish(self) -> Result<Finished> {
+    pub fn finish(self) -> Finished {
         let results = self.state.into_inner().unwrap_or_else(PoisonError::into_inner).results;
-        let summary = report::sweep::write(&results, &self.folder)?;
-        Ok(Finished { summary, all_ok: results.rows.iter().all(Row::is_ok) })
+        Finished { results, _lock: self._lock }
     }
 }
 

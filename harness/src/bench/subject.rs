@@ -6,9 +6,12 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
+use itertools::Itertools;
 use tokscope_engine::internal::Memo;
-use tokscope_engine::{Engine, EngineOptions, KvType, Quant, default_cache_dir};
+use tokscope_engine::{Engine, EngineOptions, Quant, default_cache_dir};
 
+use super::ids;
+use super::variant::Variant;
 use crate::board::files::Parcel;
 use crate::models::{self, Located, ModelSpec};
 use crate::{console, eval, storage};
@@ -26,7 +29,7 @@ pub struct Named {
 
 impl Named {
     pub fn parse(text: &str) -> Self {
-        match ModelSpec::parse(Some(text)) {
+        match text.parse::<ModelSpec>() {
             Ok(spec) => {
                 Self { name: spec.name(), quant: spec.quant().map(Into::into), spec: Ok(spec) }
             }
@@ -72,7 +75,7 @@ impl<'a> Subjects<'a> {
         let locate = |model: &Named| {
             Subject::locate(model.spec.as_ref()?).map_err(|cause| format!("{cause:#}"))
         };
-        Self(crate::distinct(models).into_iter().map(|model| (model, locate(model))).collect())
+        Self(models.unique().map(|model| (model, locate(model))).collect())
     }
 
     pub fn get(&self, model: &Named) -> Result<&Subject> {
@@ -84,12 +87,16 @@ impl<'a> Subjects<'a> {
     }
 
     pub fn failures(&self) -> Vec<&String> {
-        crate::distinct(self.0.values().filter_map(|found| found.as_ref().err()))
+        self.0.values().filter_map(|found| found.as_ref().err()).unique().collect_vec()
     }
 
-    pub fn measure_divergences(&mut self, model: &Named, kv_types: &[KvType]) {
+    pub fn measure_divergences<'v>(
+        &mut self,
+        model: &Named,
+        variants: impl Iterator<Item = &'v Variant>,
+    ) {
         if let Ok(subject) = &mut self.0[model] {
-            subject.measure_divergences(kv_types);
+            subject.measure_divergences(variants);
         }
     }
 }
@@ -100,14 +107,14 @@ pub struct Subject {
     pub hash: String,
     /// Covers its settings as well as its weights.
     pub source_id: String,
-    /// For each type of cache, the mean and its standard error.
-    pub divergences: HashMap<KvType, (f64, f64)>,
+    /// For each variant, the mean KL divergence and its standard error.
+    pub divergences: HashMap<Variant, (f64, f64)>,
     parcel: OnceLock<Result<Parcel>>,
 }
 
 impl Subject {
     fn locate(spec: &ModelSpec) -> Result<Self> {
-        let located = spec.locate()?;
+        let located = models::locate(spec)?;
         Ok(Self {
             quant: spec.quant().map_or_else(|| located.model.quant_label(), str::to_owned),
             hash: located.model.content_id(Some(&default_cache_dir())),
@@ -123,20 +130,20 @@ impl Subject {
         parcel.as_ref().map_err(|cause| anyhow!("{cause:#}"))
     }
 
-    /// From the model that it was quantized from. It stays unknown without one, or without a tokenizer.
-    fn measure_divergences(&mut self, kv_types: &[KvType]) {
+    /// Measures against the model that it was quantized from. It stays unknown without one, or without a tokenizer.
+    fn measure_divergences<'v>(&mut self, variants: impl Iterator<Item = &'v Variant>) {
         let is_unquantized =
             self.located.model.tensors().all(|tensor| tensor.dtype().block_len() == 1);
-        for &kv_type in kv_types {
+        for variant in variants {
             let found = match &self.located.base {
-                Some(base) => self.divergence_from(base, kv_type),
-                None if is_unquantized && kv_type.is_compressed() => {
-                    self.divergence_from(&self.located, kv_type)
+                Some(base) => self.divergence_from(base, variant),
+                None if is_unquantized && variant.is_lossy() => {
+                    self.divergence_from(&self.located, variant)
                 }
                 None => Ok(is_unquantized.then_some((0.0, 0.0))),
             };
             match found {
-                Ok(found) => self.divergences.extend(found.map(|found| (kv_type, found))),
+                Ok(found) => self.divergences.extend(found.map(|found| (variant.clone(), found))),
                 Err(cause) => console::warn(format_args!(
                     "the KL divergence of {} is unknown: {cause:#}",
                     self.located.title()
@@ -145,37 +152,32 @@ impl Subject {
         }
     }
 
-    fn divergence_from(&self, base: &Located, kv_type: KvType) -> Result<Option<(f64, f64)>> {
+    fn divergence_from(&self, base: &Located, variant: &Variant) -> Result<Option<(f64, f64)>> {
         let name = format!(
-            "divergences/{}-{}-{kv_type}.bin",
+            "divergences/{}-{}-{}.bin",
             self.source_id,
-            models::source_id(&base.model)
+            models::source_id(&base.model),
+            ids::of_variant(variant)
         );
         let memo = Memo(storage::cached_path(&name)?);
         if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             return Ok(Some(known));
         }
-        let Ok(tokenizer) = base.tokenizer(None) else { return Ok(None) };
+        let Ok(tokenizer) = base.tokenizer() else { return Ok(None) };
         console::note(format_args!(
-            "measuring the KL divergence of {} with its cache in {kv_type}, once",
-            self.located.title()
+            "measuring the KL divergence of {}{}, once",
+            self.located.title(),
+            variant.label(false)
         ));
         let tokens = eval::read_tokens(&tokenizer, eval::SAMPLE_TEXT.as_bytes(), usize::MAX)?;
         let first = tokenizer.first_token();
         let context = KL_CONTEXT
             .min(tokens.len())
             .min(base.model.config().context_length.max(eval::SHORTEST_CONTEXT));
-        let engine = |located: &Located, kv_type| {
-            let mut options = EngineOptions::default();
-            options.kv_type = kv_type;
-            Engine::new(&located.model, &options)
-        };
-        let found = eval::evaluate(
-            [&mut engine(&self.located, kv_type)?, &mut engine(base, KvType::default())?],
-            &tokens,
-            first,
-            context,
-        )?;
+        let options = EngineOptions::default();
+        let mut ours = Engine::new(&self.located.model, &variant.applied_to(options.clone())?)?;
+        let mut original = Engine::new(&base.model, &options)?;
+        let found = eval::evaluate([&mut ours, &mut original], &tokens, first, context)?;
         let divergence = (found.kl_mean, found.kl_mean_error);
         memo.write(&serde_json::to_vec(&divergence)?)?;
         Ok(Some(divergence))

@@ -30,7 +30,8 @@ impl Binary {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let (mut header, name) = (Vec::new(), || path.display().to_string());
+        let mut header = Vec::new();
+        let name = || path.display().to_string();
         let hash = storage::hash_file(path)?;
         std::fs::File::open(path)
             .and_then(|file| file.take(20).read_to_end(&mut header))

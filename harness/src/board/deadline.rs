@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
-use crate::worker::Request;
-use crate::worker::process::{Finished, Running};
+use crate::process::{Finished, Running};
 
 /// For logging in, and for a worker to say itself that its time is up.
 const GRACE: Duration = Duration::from_secs(3);
-const LONGEST_QUESTION: Duration = Duration::from_secs(120);
+pub const LONGEST_QUESTION: Duration = Duration::from_secs(120);
 /// A poor SD card's.
 const SLOWEST_DISK_BYTES_PER_S: u64 = 2 << 20;
 
@@ -32,19 +31,16 @@ pub fn finish(running: Running, limit: Duration) -> Result<Finished> {
 }
 
 impl Deadlines {
+    pub const DEFAULT_SECONDS: u64 = 1800;
+
     /// For what takes a healthy machine a moment.
     pub fn question(self) -> Duration {
         self.0.min(LONGEST_QUESTION)
     }
 
-    pub fn of(self, request: &Request) -> Duration {
-        let hashing = |bytes: u64| self.0 + Duration::from_secs(bytes / SLOWEST_DISK_BYTES_PER_S);
-        match request {
-            Request::Describe | Request::Ceilings { .. } => self.question(),
-            Request::Held(items) => hashing(items.iter().map(|item| item.bytes).sum()),
-            Request::Receive { item, .. } => hashing(item.bytes),
-            _ => request.time_limit(),
-        }
+    /// For reading or writing so many bytes on the board.
+    pub fn transfer(self, bytes: u64) -> Duration {
+        self.0 + Duration::from_secs(bytes / SLOWEST_DISK_BYTES_PER_S)
     }
 
     /// Copies `source` to a process. A copy may take any time, but not stand still.

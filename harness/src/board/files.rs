@@ -3,11 +3,15 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tokscope_hub::internal::{named_in_config, settings_in};
 
-use crate::models::{self, Located, selection};
+use super::deadline::Deadlines;
+use super::job::Job;
+use crate::models::{self, Located};
 use crate::storage::hash_file;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,7 +48,8 @@ impl Parcel {
     }
 
     pub fn of_model(located: &Located) -> Result<Self> {
-        let (model, main) = (&located.model, located.path_on_disk()?);
+        let model = &located.model;
+        let main = models::path_on_disk(located)?;
         let here = if main.is_dir() { &main } else { main.parent().unwrap_or(&main) };
         let there = PathBuf::from(format!("models/{}", models::source_id(model)));
         let mut sources: Vec<_> = model.files().map(Path::to_owned).collect();
@@ -71,9 +76,9 @@ impl Parcel {
 
 /// A checkpoint's settings, tokenizer and index.
 fn small_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let settings = selection::settings_in(folder).into_iter().map(str::to_owned);
+    let settings = settings_in(folder).into_iter().map(str::to_owned);
     let mut names: Vec<_> = settings.collect();
-    let declared = selection::named_in_config(&names, &|name| Ok(folder.join(name)))?;
+    let declared = named_in_config(&names, &|name| Ok(folder.join(name)))?;
     names.push(
         declared
             .filter(|name| name.ends_with(".json"))
@@ -88,19 +93,59 @@ fn panel_bytes(located: &Located) -> u64 {
     quantized.map(|tensor| tensor.size_bytes() as u64).sum()
 }
 
+/// Asks how much of each file is on the board.
+#[derive(Serialize, Deserialize)]
+pub struct Held(pub Vec<Item>);
+
+impl Job for Held {
+    const NAME: &str = "held";
+    type Reply = Vec<Option<u64>>;
+
+    fn run(self) -> Result<Self::Reply> {
+        Ok(self.0.iter().map(held).collect())
+    }
+
+    fn deadline(&self, deadlines: Deadlines) -> Duration {
+        deadlines.transfer(self.0.iter().map(|item| item.bytes).sum())
+    }
+}
+
+/// The file's bytes from `offset` on follow the request.
+#[derive(Serialize, Deserialize)]
+pub struct Receive {
+    pub item: Item,
+    pub offset: u64,
+}
+
+impl Job for Receive {
+    const NAME: &str = "receive";
+    const RUNS_ALONE: bool = false;
+    const READS_INPUT: bool = true;
+    type Reply = bool;
+
+    fn run(self) -> Result<bool> {
+        receive(&self.item, self.offset, std::io::stdin())
+    }
+
+    fn deadline(&self, deadlines: Deadlines) -> Duration {
+        deadlines.transfer(self.item.bytes)
+    }
+}
+
 fn partial_path(item: &Item) -> PathBuf {
     item.path.with_added_extension("partial")
 }
 
 /// The bytes of a broken copy, or `None` if the file is here and sound.
-pub fn held(item: &Item) -> Option<u64> {
+fn held(item: &Item) -> Option<u64> {
     let is_sound = hash_file(&item.path).is_ok_and(|hash| hash == item.hash);
     (!is_sound).then(|| partial_path(item).metadata().map_or(0, |file| file.len()).min(item.bytes))
 }
 
 /// Returns whether the file is now sound. If not, ask again how much is held.
-pub fn receive(item: &Item, offset: u64, mut source: impl Read) -> Result<bool> {
-    let (partial, name) = (partial_path(item), || item.path.display().to_string());
+fn receive(item: &Item, offset: u64, mut source: impl Read) -> Result<bool> {
+    let partial = partial_path(item);
+    let name = || item.path.display().to_string();
     std::fs::create_dir_all(partial.parent().unwrap_or(&partial)).with_context(name)?;
     // Another sweep may be copying the same file. Some file systems have no locks.
     let lock = File::create("copy-lock")?;

@@ -1,10 +1,14 @@
 //! What a machine, and the binary on it, say about themselves.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tokscope_engine::{EngineOptions, Kernels};
 
-use crate::sensors::linux::Linux;
+use super::deadline::{Deadlines, LONGEST_QUESTION};
+use super::job::Job;
+use crate::linux::Linux;
 use crate::storage;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,10 +24,26 @@ pub struct Machine {
     pub out_of_memory_kills: Option<u64>,
 }
 
-impl Machine {
-    pub fn this() -> Result<Self> {
+/// Asks a worker about its machine.
+#[derive(Serialize, Deserialize)]
+pub struct Describe;
+
+impl Job for Describe {
+    const NAME: &str = "describe";
+    const RUNS_ALONE: bool = false;
+    type Reply = Machine;
+
+    fn time_limit(&self) -> Duration {
+        LONGEST_QUESTION
+    }
+
+    fn deadline(&self, deadlines: Deadlines) -> Duration {
+        deadlines.question()
+    }
+
+    fn run(self) -> Result<Machine> {
         let linux = Linux::default();
-        Ok(Self {
+        Ok(Machine {
             description: describe(),
             cores: EngineOptions::default().threads,
             memory_bytes: linux.total_memory(),

@@ -1,12 +1,11 @@
 //! A machine that runs workers: this one, or one reached through SSH.
 
 pub mod binary;
-pub mod comparison;
 mod deadline;
 pub mod files;
+pub mod job;
 pub mod machine;
 pub mod ssh;
-pub mod verification;
 
 use std::cell::{Cell, OnceCell};
 use std::fs::File;
@@ -15,20 +14,18 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::de::DeserializeOwned;
 
-use crate::bench::cell::Method;
 use crate::console;
-use crate::worker::process::{self, Running};
-use crate::worker::{Order, PROTOCOL, REPLY, Request};
+use crate::process::{self, Running};
 use binary::Binary;
-pub use deadline::{Deadlines, timed_out};
-use files::{Item, Parcel};
-use machine::Machine;
+pub use deadline::{Deadlines, LONGEST_QUESTION, timed_out};
+use files::{Held, Item, Parcel, Receive};
+use job::{Job, Order, REPLY};
+use machine::{Describe, Machine};
 use ssh::{Lost, Ssh};
 
 pub const LOCAL: &str = "local";
-/// Of one job, over lost connections or damaged copies.
+/// Tries for one job, over lost connections or damaged copies.
 const ATTEMPTS: usize = 3;
 
 #[derive(Clone, Debug)]
@@ -42,19 +39,26 @@ pub struct Board {
     /// whatever the board's own CPU.
     pub launcher: Vec<String>,
     /// How long a board that dropped off has to come back.
-    pub patience: Duration,
+    pub reconnect_timeout: Duration,
     pub deadlines: Deadlines,
 }
 
 impl Board {
-    pub const PATIENCE_SECONDS: u64 = 60;
+    pub const RECONNECT_SECONDS: u64 = 60;
 
     /// `host` is [`LOCAL`], or what `ssh` takes.
     pub fn at(host: &str, binaries: Vec<Binary>) -> Result<Self> {
-        let deadlines = Deadlines(Method::default().time_limit());
+        let deadlines = Deadlines(Duration::from_secs(Deadlines::DEFAULT_SECONDS));
         let ssh = (host != LOCAL).then(|| Ssh::new(host, &[], None, deadlines)).transpose()?;
-        let patience = Duration::from_secs(Self::PATIENCE_SECONDS);
-        Ok(Self { name: host.into(), ssh, binaries, launcher: Vec::new(), patience, deadlines })
+        let reconnect_timeout = Duration::from_secs(Self::RECONNECT_SECONDS);
+        Ok(Self {
+            name: host.into(),
+            ssh,
+            binaries,
+            launcher: Vec::new(),
+            reconnect_timeout,
+            deadlines,
+        })
     }
 
     /// Makes sure that the board has the right binary, and that it runs.
@@ -77,10 +81,10 @@ impl Board {
             gone: OnceCell::new(),
             kills: Cell::new(None),
         };
-        let mut machine = match (link.ask::<Machine>(&Request::Describe), &self.ssh) {
+        let mut machine = match (link.ask(&Describe), &self.ssh) {
             (Ok(machine), _) if machine.binary_hash == binary.hash => machine,
             (_, Some(ssh)) => {
-                link.persist(|| {
+                link.with_retries(|| {
                     let file = File::open(&binary.path)?;
                     let bytes = file.metadata()?.len();
                     ssh.require_space(bytes)?;
@@ -89,7 +93,7 @@ impl Board {
                 })?;
                 let advice =
                     "tokscope does not start on the board; give --board-binary one built for it";
-                link.ask(&Request::Describe).context(advice)?
+                link.ask(&Describe).context(advice)?
             }
             (described, None) => described?,
         };
@@ -98,8 +102,8 @@ impl Board {
         Ok((link, machine))
     }
 
-    /// Of a remote board: see [`Ssh::system`].
-    fn system(&self) -> Result<[String; 3]> {
+    /// What a remote board runs: see [`Ssh::system`].
+    pub fn system(&self) -> Result<[String; 3]> {
         let ssh = self.ssh.as_ref().context("the board is this machine")?;
         let system = ssh.system().map_err(|cause| {
             anyhow!("{cause:#}; make sure that `ssh {} true` works without a prompt", ssh.host())
@@ -134,11 +138,11 @@ impl Link<'_> {
         self.gone.get().map_or(Ok(()), |reason| Err(anyhow!("{reason}")))
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
-        self.persist(|| self.answer(self.start(request)?, request))
+    pub fn ask<J: Job>(&self, job: &J) -> Result<J::Reply> {
+        self.with_retries(|| self.answer(self.start(job)?, job))
     }
 
-    fn start(&self, request: &Request) -> Result<Running> {
+    fn start(&self, job: &impl Job) -> Result<Running> {
         let launcher = &self.board.launcher;
         let mut running = match &self.board.ssh {
             // The shell stays, to turn a signal into an exit status.
@@ -154,27 +158,22 @@ impl Link<'_> {
                     .with_context(|| format!("cannot run {}", program.display()))?
             }
         };
-        let is_heavy = !matches!(request, Request::Describe | Request::Receive { .. });
-        let order = Order {
-            protocol: PROTOCOL,
-            request: request.clone(),
-            alone: is_heavy && self.board.ssh.is_some(),
-        };
+        let order = Order::new(job, self.board.ssh.is_some())?;
         let line = serde_json::to_string(&order)? + "\n";
         // If the pipe breaks, the exit status says why.
         let _ = running.input.as_mut().map(|input| input.write_all(line.as_bytes()));
         Ok(running)
     }
 
-    fn answer<T: DeserializeOwned>(&self, running: Running, request: &Request) -> Result<T> {
-        let limit = self.board.deadlines.of(request);
+    fn answer<J: Job>(&self, running: Running, job: &J) -> Result<J::Reply> {
+        let limit = job.deadline(self.board.deadlines);
         let finished = if self.board.ssh.is_some() {
             Ssh::finish(running, limit)
         } else {
             deadline::finish(running, limit)
         }?;
-        if finished.signal() == Some(9) && !matches!(request, Request::Describe) {
-            let kills = self.ask::<Machine>(&Request::Describe)?.out_of_memory_kills;
+        if finished.signal() == Some(9) && J::NAME != Describe::NAME {
+            let kills = self.ask(&Describe)?.out_of_memory_kills;
             ensure!(
                 self.kills.replace(kills) >= kills,
                 "out of memory: the system killed the process"
@@ -186,7 +185,7 @@ impl Link<'_> {
     }
 
     /// Does `work` again after a lost connection, if the board comes back in time.
-    fn persist<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+    fn with_retries<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         for attempt in 1.. {
             self.check()?;
             let (cause, ssh) = match (work(), &self.board.ssh) {
@@ -198,7 +197,7 @@ impl Link<'_> {
             console::warn(format_args!("{}: {reason}; trying again", self.board.title()));
             let started = Instant::now();
             while ssh.system().is_err() {
-                if started.elapsed() >= self.board.patience {
+                if started.elapsed() >= self.board.reconnect_timeout {
                     self.gone.get_or_init(|| cause.to_string());
                     break;
                 }
@@ -212,7 +211,7 @@ impl Link<'_> {
     pub fn deliver(&self, parcel: &Parcel, title: &str) -> Result<()> {
         let Some(ssh) = &self.board.ssh else { return Ok(()) };
         let items: Vec<Item> = parcel.items.iter().map(|(_, item)| item.clone()).collect();
-        let ask = Request::Held(items);
+        let ask = Held(items);
         let copy_missing = || {
             let held: Vec<Option<u64>> = self.answer(self.start(&ask)?, &ask)?;
             let missing: Vec<_> = parcel
@@ -239,17 +238,17 @@ impl Link<'_> {
             ));
             let mut sound = true;
             for ((source, item), offset) in missing {
-                let (mut file, request) =
-                    (File::open(source)?, Request::Receive { item: item.clone(), offset });
+                let mut file = File::open(source)?;
+                let request = Receive { item: item.clone(), offset };
                 file.seek(SeekFrom::Start(offset))?;
                 let mut running = self.start(&request)?;
                 self.board.deadlines.feed(&mut running, file)?;
-                sound &= self.answer::<bool>(running, &request)?;
+                sound &= self.answer(running, &request)?;
             }
             Ok(sound)
         };
         for _ in 0..ATTEMPTS {
-            if self.persist(copy_missing)? {
+            if self.with_retries(copy_missing)? {
                 return Ok(());
             }
         }

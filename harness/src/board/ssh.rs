@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::deadline::{self, Deadlines};
-use crate::worker::REPLY;
-use crate::worker::process::{self, Finished, Running};
+use super::job::REPLY;
+use crate::process::{self, Finished, Running};
 
 /// Nobody is there to type a password, and a dead network must not hang the sweep. OpenSSH keeps an
 /// option's first value, so a plan's `ssh_options` win over these.

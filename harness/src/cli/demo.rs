@@ -1,19 +1,20 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokscope_engine::{Engine, GenerateOptions, Hook, Point, Session, SessionOptions};
 
 use super::Outcome;
 use super::options::Compute;
 use crate::bench::plan::{Plan, PlannedBoard};
 use crate::console::print_line;
-use crate::models::{Located, ModelSpec};
+use crate::models::{self, Located};
 use crate::outputs::folder::{self, Kind};
 use crate::report::verdict::Rendered;
-use crate::trace::record::{replay, steps};
-use crate::trace::{Precision, Sequence, Trace, TraceWriter};
-use crate::verify::Verifier;
+use crate::verdict::verify;
+use tokscope_trace::{Precision, Sequence, Trace, TraceWriter};
+use tokscope_verify::Verifier;
+use tokscope_verify::record::{replay, steps};
 
 const PROMPT: &str = "Once upon a time";
 const FAULTY_LAYER: usize = 1;
@@ -28,7 +29,8 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
-    let (options, builtin) = (compute.options()?, ModelSpec::parse(None)?.locate()?);
+    let options = compute.options()?;
+    let builtin = models::open(models::BUILTIN_NAME)?;
     let model = &builtin.model;
     let [healthy_folder, faulty_folder] = ["verify", "planted-fault"].map(|name| output.join(name));
     folder::claim(output, Kind::Sweep)?;
@@ -43,9 +45,9 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     print_line(format_args!("{PROMPT}{}", story.text))?;
 
     print_line("\n2. Every operation is checked against a trace from PyTorch.\n")?;
-    let reference = builtin.builtin_trace()?.context("the built-in model has a trace")?;
+    let reference = models::builtin::trace()?;
     let verifier = Verifier::new(model).options(options.clone());
-    let healthy = verifier.check(&reference)?;
+    let healthy = verify(&verifier, &reference)?;
     Rendered::of(&healthy, true)?.write(&healthy_folder)?;
     print_line(&healthy)?;
 
@@ -53,7 +55,8 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     print_line(
         "\n3. A fault is planted in one layer's rotary embedding. The check sees only the trace.\n",
     )?;
-    let faulty = verifier.check(&faulty_trace(&builtin, compute, &reference.sequence, planted)?)?;
+    let faulty =
+        verify(&verifier, &faulty_trace(&builtin, compute, &reference.sequence, planted)?)?;
     Rendered::of(&faulty, true)?.write(&faulty_folder)?;
     let located = matches!(faulty.failures(), [only] if only.hook == planted.to_string());
     for failure in faulty.failures() {
@@ -90,7 +93,8 @@ fn faulty_trace(
     sequence: &Sequence,
     planted: Hook,
 ) -> Result<Trace> {
-    let (config, mut options) = (builtin.model.config(), compute.options()?);
+    let config = builtin.model.config();
+    let mut options = compute.options()?;
     options.exact = true;
     let mut writer = TraceWriter::scratch(sequence, Precision::F32)?;
     let mut queries = Vec::new();
@@ -98,11 +102,11 @@ fn faulty_trace(
         &mut Engine::new(&builtin.model, &options)?,
         sequence,
         &steps(sequence.len(), 1, 0),
-        |hook, position, row| {
-            if hook.point() == Point::Q {
+        |node, position, row| {
+            if node.role() == "q" {
                 queries = row.to_vec();
             }
-            if hook == planted {
+            if node.hook == Some(planted) {
                 for (pair, ([x, y], out)) in
                     queries.as_chunks().0.iter().zip(row.as_chunks_mut().0).enumerate()
                 {
@@ -111,7 +115,7 @@ fn faulty_trace(
                     *out = [x * cos - y * sin, y * cos + x * sin];
                 }
             }
-            writer.append(hook, row.len(), row)
+            writer.append_named(&node.name, row.len(), row)
         },
     )?;
     writer.into_trace("the built-in model with a planted fault")

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use super::Outcome;
 use super::options::{OtherEngine, VerdictOutput};
-use crate::trace::Trace;
-use crate::trace::foreign::Known;
+use tokscope_trace::Trace;
+use tokscope_verify::known_of_trace;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,13 +28,13 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     // Either side, if it is in our own format, may say which model the other is of.
     let known_from =
-        |path| Ok(Trace::open(path).map(|trace| Known::of_trace(&trace)).unwrap_or_default());
+        |path| Ok(Trace::open(path).map(|trace| known_of_trace(&trace)).unwrap_or_default());
     let reference = match arguments.reference.is_dir() {
         true => arguments.other.open(&arguments.reference, || known_from(&arguments.candidate))?,
         false => Trace::open(&arguments.reference)?,
     };
     let candidate =
-        arguments.other.open(&arguments.candidate, || Ok(Known::of_trace(&reference)))?;
+        arguments.other.open(&arguments.candidate, || Ok(known_of_trace(&reference)))?;
     arguments.output.prepare()?;
-    arguments.output.deliver(&crate::diff(&reference, &candidate, arguments.limit)?)
+    arguments.output.deliver(&crate::verdict::diff(&reference, &candidate, arguments.limit)?)
 }

@@ -8,8 +8,8 @@ use super::options::{Compute, ModelChoice, TokenizerChoice, within};
 use super::prompt::open_input;
 use crate::console;
 use crate::eval::{self, Evaluation, SAMPLE_TEXT, SHORTEST_CONTEXT};
-use crate::models::ModelSpec;
-use crate::report::table::Table;
+use crate::models;
+use crate::table::Table;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -45,20 +45,19 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     };
     let model = arguments.model.locate()?;
     let base = match &arguments.base {
-        Some(base) => ModelSpec::parse(Some(base))?.locate()?,
+        Some(base) => models::open(base)?,
         None => (model.base.as_deref().cloned())
             .or_else(|| arguments.compute.kv_type.map(|_| model.clone()))
             .context("there is nothing to compare with; name the original model with --base")?,
     };
     let [ours, theirs] = [&model, &base].map(|located| located.model.config());
-    let chosen = arguments.tokenizer.tokenizer.as_deref();
-    let tokenizer = model.tokenizer(chosen);
+    let tokenizer = arguments.tokenizer.of(&model);
     if arguments.base.is_some() {
-        let base_tokenizer = base.tokenizer(chosen);
+        let base_tokenizer = arguments.tokenizer.of(&base);
         let tokenizers = [&tokenizer, &base_tokenizer].map(|it| it.as_ref().ok());
         eval::check_vocabularies([ours.vocab_size, theirs.vocab_size], tokenizers)?;
     }
-    let tokenizer = tokenizer.or_else(|error| base.tokenizer(chosen).map_err(|_| error))?;
+    let tokenizer = tokenizer.or_else(|error| arguments.tokenizer.of(&base).map_err(|_| error))?;
 
     let longest = arguments.context.min(ours.context_length.max(SHORTEST_CONTEXT));
     let limit = arguments.chunks.unwrap_or(usize::MAX).saturating_mul(longest);

@@ -4,16 +4,15 @@ use anyhow::{Result, ensure};
 
 use super::Outcome;
 use super::options::{Arithmetic, within};
+use crate::board::Board;
 use crate::board::binary::Binary;
-use crate::board::{Board, comparison};
-use crate::gate::Comparison;
 use crate::gate::builds::{self, Source, Target};
 use crate::gate::outcome::{Measure, Verdict};
 use crate::gate::policy::{self, Pattern, Percent, Policy};
 use crate::gate::protocol::{self, Setup};
-use crate::models::ModelSpec;
+use crate::gate::{Comparison, on_board};
 use crate::outputs::folder::{self, Kind};
-use crate::{console, report};
+use crate::{console, models, report};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,7 +37,7 @@ pub struct Arguments {
     /// Also compare prefill and decode of this model: a file, a folder or a hub id
     #[arg(short, long)]
     model: Option<String>,
-    /// Threads for the team and for whole models [default: 2]
+    /// Threads for the thread pool and for whole models [default: 2]
     #[arg(short, long, value_parser = within(1..=1024), conflicts_with = "instructions")]
     threads: Option<usize>,
     #[command(flatten)]
@@ -81,14 +80,14 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let (policy, board) = (arguments.policy()?, arguments.board()?);
+    let policy = arguments.policy()?;
+    let board = arguments.board()?;
     ensure!(!arguments.base.is_empty(), "--base is empty; expected a revision or a binary");
     let base = Source::find("base", Some(&arguments.base))?;
     let head = Source::find("head", arguments.head.as_deref())?;
     arguments.output.as_deref().map_or(Ok(()), |path| folder::claim(path, Kind::Gate))?;
-    let target = board.as_ref().map_or(Ok(Target::ThisMachine), comparison::target)?;
-    let locate = |name: &String| ModelSpec::parse(Some(name))?.locate();
-    let model = arguments.model.as_ref().map(locate).transpose()?;
+    let target = board.as_ref().map_or(Ok(Target::ThisMachine), on_board::target)?;
+    let model = arguments.model.as_deref().map(models::open).transpose()?;
 
     let job = Comparison {
         // First, since it is the likelier to have a mistake.
@@ -99,7 +98,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             // Waiting threads spin, for no fixed number of instructions.
             threads: if arguments.instructions { 1 } else { arguments.threads.unwrap_or(2) },
             exact: arguments.arithmetic.exact,
-            model: model.as_ref().map(|located| located.path_on_disk()).transpose()?,
+            model: model.as_ref().map(models::path_on_disk).transpose()?,
             pool: None,
             cpu: None,
         },
@@ -111,8 +110,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             as u64,
     };
     let findings = match board {
-        Some(board) => comparison::run_on(board, job, model.as_ref())?,
-        None => job.run()?,
+        Some(board) => on_board::run_on(board, job, model.as_ref())?,
+        None => job.run_here()?,
     };
     if let Some(folder) = &arguments.output {
         report::gate::write(&findings, folder)?;

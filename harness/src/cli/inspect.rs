@@ -1,13 +1,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde_json::json;
 use tokscope_engine::{KvType, Model, Tensor};
 
 use super::Outcome;
 use super::options::ModelChoice;
 use crate::console::{self, size};
-use crate::report::table::Table;
+use crate::table::Table;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,14 +43,15 @@ fn shape(tensor: &Tensor) -> Vec<usize> {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let located = arguments.model.locate()?;
-    let (model, config) = (&located.model, located.model.config());
+    let model = &located.model;
+    let config = located.model.config();
     let total = share_of(model.tensors());
     let of_type = |dtype| {
         (format!("{dtype}"), share_of(model.tensors().filter(|tensor| tensor.dtype() == dtype)))
     };
-    let types: BTreeMap<_, _> =
-        crate::distinct(model.tensors().map(Tensor::dtype)).into_iter().map(of_type).collect();
-    let (per_token, state) = (config.kv_bytes_per_token(KvType::default()), config.state_bytes());
+    let types: BTreeMap<_, _> = model.tensors().map(Tensor::dtype).unique().map(of_type).collect();
+    let per_token = config.kv_bytes_per_token(KvType::default());
+    let state = config.state_bytes();
     let full =
         (total.bytes + state).saturating_add(per_token.saturating_mul(config.context_length));
     if arguments.json {
@@ -79,13 +81,10 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             format!("{:.1}%", 100.0 * bytes as f64 / total.bytes as f64),
         ]);
     }
-    let (hooks, mut points) = (config.hooks(), BTreeSet::new());
-    let firsts = hooks
-        .into_iter()
-        .filter(|&hook| model.weight(hook).is_some() && points.insert(hook.point()));
+    let with_weights = model.graph().nodes().iter().filter(|node| !node.weights.is_empty());
+    let firsts = with_weights.unique_by(|node| node.role());
     let firsts: BTreeSet<_> = firsts
-        .flat_map(|hook| [model.weight(hook), model.bias(hook)])
-        .flatten()
+        .flat_map(|node| node.weights.first().into_iter().chain(&node.bias))
         .map(Tensor::name)
         .collect();
     let mut by_tensor = Table::new([

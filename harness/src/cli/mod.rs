@@ -27,7 +27,7 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokscope_engine::internal::Mapping;
 
-use crate::outputs::inputs;
+use crate::inputs;
 use crate::{console, shutdown, storage};
 
 #[derive(Parser)]
@@ -104,7 +104,7 @@ pub fn main() -> ExitCode {
     let Arguments { command, offline } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if offline {
-        crate::models::hub::go_offline();
+        crate::models::go_offline();
     }
     let is_timed = matches!(command, Command::Worker | Command::Sampler);
     if !is_timed {
@@ -118,7 +118,7 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => {
-            console::error(error);
+            console::error(crate::verdict::naming_the_flag(error));
             ExitCode::from(2)
         }
     }

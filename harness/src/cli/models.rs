@@ -1,13 +1,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 use serde_json::json;
 
 use super::Outcome;
+use crate::models::HUB;
 use crate::models::derived::{self, Derived};
-use crate::models::hub::{Repository, cache};
-use crate::report::table::Table;
-use crate::{console, distinct, storage};
+use crate::table::Table;
+use crate::{console, storage};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,12 +23,12 @@ pub struct Arguments {
 #[derive(serde::Serialize)]
 struct Downloaded {
     model: String,
-    /// Of weights, in any revision.
+    /// The names of the weight files, in any revision.
     files: Vec<String>,
     bytes: u64,
 }
 
-fn downloaded((repository, folder): (Repository, PathBuf)) -> Downloaded {
+fn downloaded((model, folder): (String, PathBuf)) -> Downloaded {
     let mut paths = storage::children(&folder.join("snapshots"));
     for _ in 0..2 {
         let inside: Vec<_> = paths.iter().flat_map(|path| storage::children(path)).collect();
@@ -36,8 +37,9 @@ fn downloaded((repository, folder): (Repository, PathBuf)) -> Downloaded {
     let names = paths.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
     let is_weights =
         |name: &String| [".gguf", ".safetensors", ".bin"].iter().any(|it| name.ends_with(it));
-    let (files, bytes) = (distinct(names.filter(is_weights)), storage::size_on_disk(&folder));
-    Downloaded { model: repository.to_string(), files, bytes }
+    let files = names.filter(is_weights).unique().collect_vec();
+    let bytes = storage::size_on_disk(&folder);
+    Downloaded { model, files, bytes }
 }
 
 fn remove(names: &[String]) -> Result<()> {
@@ -51,7 +53,8 @@ fn remove(names: &[String]) -> Result<()> {
     }
     for chosen in made.iter().filter(|it| names.iter().any(|name| it.is_called(name))) {
         chosen.remove()?;
-        let (name, size) = (console::printable(&chosen.name), console::size(chosen.bytes as usize));
+        let name = console::printable(&chosen.name);
+        let size = console::size(chosen.bytes as usize);
         console::note(format_args!("removed {name} ({size})"));
     }
     Ok(())
@@ -59,8 +62,9 @@ fn remove(names: &[String]) -> Result<()> {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     remove(&arguments.remove)?;
-    let (hub, ours) = (cache::root()?, tokscope_engine::default_cache_dir());
-    let models: Vec<_> = cache::repositories()?.into_iter().map(downloaded).collect();
+    let hub = HUB.download_dir()?;
+    let ours = tokscope_engine::default_cache_dir();
+    let models: Vec<_> = HUB.downloads()?.into_iter().map(downloaded).collect();
     let made = derived::list();
     if arguments.json {
         let [hub, ours] = [&hub, &ours].map(|path| path.to_string_lossy());

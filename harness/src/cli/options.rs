@@ -2,21 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use tokscope_engine::{Engine, EngineOptions, KvType, Model, SessionOptions};
+use tokscope_engine::{Engine, EngineOptions, KvType, Model, SessionOptions, Tokenizer};
 
 use super::Outcome;
 use crate::models::draft::DraftSpec;
-use crate::models::{Located, ModelSpec};
+use crate::models::{self, Located, ModelSpec};
 use crate::outputs::folder::{self, Kind};
 use crate::report::verdict::Rendered;
-use crate::trace::foreign::Known;
-use crate::trace::names::NameMap;
-use crate::trace::{Precision, Trace};
-use crate::verdict::Report;
-use crate::{console, engine_options};
+use crate::{compute, console};
+use tokscope_trace::foreign::Known;
+use tokscope_trace::names::NameMap;
+use tokscope_trace::{Precision, Trace};
+use tokscope_verify::Report;
 
 pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
@@ -35,12 +35,15 @@ pub struct ModelChoice {
 
 impl ModelChoice {
     pub fn spec(&self) -> Result<ModelSpec> {
-        let spec = ModelSpec::parse(self.model.as_deref())?;
-        self.revision.iter().try_fold(spec, |spec, revision| spec.at_revision(revision))
+        let spec = self.model.as_deref().unwrap_or(models::BUILTIN_NAME).parse::<ModelSpec>()?;
+        match &self.revision {
+            Some(revision) => spec.at_revision(revision).context("--revision"),
+            None => Ok(spec),
+        }
     }
 
     pub fn locate(&self) -> Result<Located> {
-        self.spec()?.locate()
+        models::locate(&self.spec()?)
     }
 }
 
@@ -70,8 +73,8 @@ pub struct Compute {
 impl Compute {
     pub fn options(&self) -> Result<EngineOptions> {
         let Arithmetic { kernels, exact } = &self.arithmetic;
-        let mut options = engine_options(self.threads, kernels.as_deref(), *exact)?;
-        options.kv_type = crate::kv_type(self.kv_type, *exact)?;
+        let mut options = compute::engine_options(self.threads, kernels.as_deref(), *exact)?;
+        options.kv_type = compute::kv_type(self.kv_type, *exact)?;
         Ok(options)
     }
 
@@ -131,6 +134,26 @@ pub struct TokenizerChoice {
     /// A tokenizer.json, its folder, a GGUF file, or a hub id; -tok also works [default: the model's own]
     #[arg(long, value_name = "ID_OR_FILE")]
     pub tokenizer: Option<String>,
+}
+
+impl TokenizerChoice {
+    /// The tokenizer that the flag names, or else the model's own.
+    pub fn of(&self, model: &Located) -> Result<Tokenizer> {
+        self.or_else(|| model.tokenizer())
+    }
+
+    pub fn or_else(&self, own: impl FnOnce() -> Result<Tokenizer>) -> Result<Tokenizer> {
+        match &self.tokenizer {
+            Some(chosen) => models::HUB.tokenizer(chosen),
+            None => own().map_err(|error| with_flag(error, "--tokenizer")),
+        }
+    }
+}
+
+/// The libraries know no flags, so their errors get the one that fixes them here.
+pub fn with_flag(error: anyhow::Error, flag: &str) -> anyhow::Error {
+    let message = format!("{error:#}");
+    if message.contains(flag) { error } else { anyhow!("{message} (use {flag})") }
 }
 
 #[derive(Args)]

@@ -17,11 +17,13 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let spec = arguments.model.spec()?;
-    spec.update()?;
-    let located = spec.locate()?;
-    let (path, bytes) = (located.path_on_disk()?, models::weight_bytes(&located.model));
+    models::HUB.update(&spec)?;
+    let located = models::locate(&spec)?;
+    let path = models::path_on_disk(&located)?;
+    let bytes = models::weight_bytes(&located.model);
     if arguments.json {
-        let (quant, path) = (located.model.quant_label(), path.to_string_lossy());
+        let quant = located.model.quant_label();
+        let path = path.to_string_lossy();
         console::print_json(
             &json!({"model": located.name, "quant": quant, "path": path, "bytes": bytes}),
         )?;

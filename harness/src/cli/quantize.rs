@@ -21,7 +21,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { model, quant, output }: &Arguments) -> Result<Outcome> {
     let model = model.locate()?.model;
-    models::write_gguf(&model, *quant, output)?;
+    models::HUB.write_gguf(&model, *quant, output)?;
     let size = console::size(output.metadata()?.len() as usize);
     console::print_line(format_args!("wrote {} ({quant}, {size})", output.display()))?;
     Ok(Outcome::Passed)

@@ -6,7 +6,8 @@ use anyhow::Result;
 use super::Outcome;
 use crate::bench::merge;
 use crate::bench::results::Results;
-use crate::bench::store::{self, Finished, Store};
+use crate::bench::store::Store;
+use crate::outputs::folder::RESULTS_FILE;
 use crate::report;
 
 #[derive(clap::Args)]
@@ -34,7 +35,7 @@ pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
         inputs[0].display()
     );
     let store = Store::open(output)?;
-    let replaced = output.join(store::FILE);
+    let replaced = output.join(RESULTS_FILE);
     let is_replaced = |file: &PathBuf| same_file::is_same_file(file, &replaced).unwrap_or(false);
     let summary = if files.iter().all(is_replaced) {
         report::sweep::write_views(&results, output)?
@@ -46,7 +47,7 @@ pub fn run(Arguments { inputs, board, output }: &Arguments) -> Result<Outcome> {
         report::sweep::write(&results, output)?
     };
     // A failed cell was the finding of its sweep; the job here is only to show it.
-    super::bench::conclude(&Finished { summary, all_ok: true }, output)
+    super::bench::show(&summary, output).map(|()| Outcome::Passed)
 }
 
 fn holds_all_of(results: &Results, earlier: &Path) -> bool {

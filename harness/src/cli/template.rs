@@ -1,9 +1,9 @@
 //! The options that say how text and messages become tokens.
 
 use anyhow::Result;
-use tokscope_engine::{ChatTemplate, Tokenizer};
+use tokscope_engine::{ChatTemplate, Message, Tokenizer};
 
-use super::options::TokenizerChoice;
+use super::options::{TokenizerChoice, with_flag};
 use crate::console;
 use crate::models::{self, Located};
 
@@ -30,19 +30,24 @@ fn variable(text: &str) -> Result<(String, serde_json::Value), String> {
     ))
 }
 
+/// A failure names the flag that chooses another template.
+pub fn render(template: &ChatTemplate, messages: &[Message]) -> Result<String> {
+    template.render(messages).map_err(|error| with_flag(error.into(), "--template"))
+}
+
 impl TextChoice {
     pub fn names_template(&self) -> bool {
         self.template.is_some() || !self.template_var.is_empty()
     }
 
     pub fn tokenizer(&self, model: &Located) -> Result<Tokenizer> {
-        model.tokenizer(self.tokenizer.tokenizer.as_deref())
+        self.tokenizer.of(model)
     }
 
     pub fn template(&self, model: &Located, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
-        let mut template = model.base.as_deref().unwrap_or(model).model.chat_template()?;
+        let mut template = model.chat_template()?;
         if let Some(chosen) = self.tokenizer.tokenizer.as_ref().filter(|_| template.is_built_in()) {
-            template = ChatTemplate::open(models::tokenizer_file(chosen)?)?;
+            template = ChatTemplate::open(models::HUB.tokenizer_file(chosen)?)?;
         }
         match &self.template {
             Some(chosen) => template = template.replaced_by(chosen, tokenizer)?,

@@ -22,13 +22,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let (prompt, located) = (arguments.prompt.read()?, arguments.model.locate()?);
+    let prompt = arguments.prompt.read()?;
+    let located = arguments.model.locate()?;
     let tokenizer = arguments.prompt.text.tokenizer(&located)?;
     let (tokens, text) = match prompt {
         Prompt::Text(text) => (prompt::encode_text(&tokenizer, &text, usize::MAX)?, text),
         Prompt::Conversation(messages) => {
             let template = arguments.prompt.text.template(&located, &tokenizer)?;
-            (template.encode(&messages, &tokenizer)?, template.render(&messages)?)
+            let text = super::template::render(&template, &messages)?;
+            (template.encode(&messages, &tokenizer)?, text)
         }
         Prompt::Opening(_) => bail!("found no message from the user; give -p TEXT or -f FILE"),
     };

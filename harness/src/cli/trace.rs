@@ -1,15 +1,15 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use globset::{Glob, GlobSet};
-use tokscope_engine::{Config, Hook};
+use anyhow::{Result, anyhow, ensure};
+use tokscope_engine::{Graph, NodeId};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
 use crate::console;
-use crate::trace::record::{DEFAULT_CHUNK, precision_of, replay, steps};
-use crate::trace::{Sequence, TraceWriter, weights_id};
+use tokscope_trace::{Sequence, TraceWriter};
+use tokscope_verify::record::{DEFAULT_CHUNK, KV_TYPE_KEY, precision_of, replay, steps};
+use tokscope_verify::weights_id;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
@@ -43,17 +43,17 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
     let located = arguments.model.locate()?;
-    let (model, config) = (&located.model, located.model.config());
-    let wanted = matching_hooks(config, &arguments.hooks)?;
+    let model = &located.model;
+    let config = model.config();
+    let wanted = matching_hooks(model.graph(), &arguments.hooks)?;
     let tokens = match &arguments.prompt {
-        Some(prompt) => {
-            located.tokenizer(arguments.tokenizer.tokenizer.as_deref())?.encode(prompt)?
-        }
+        Some(prompt) => arguments.tokenizer.of(&located)?.encode(prompt)?,
         None => arguments.tokens.clone(),
     };
     ensure!(!tokens.is_empty(), "the prompt has no tokens; give some text");
     let mut sequence = Sequence::new(tokens);
-    let (len, last) = (sequence.len(), &arguments.last_positions);
+    let len = sequence.len();
+    let last = &arguments.last_positions;
     ensure!(last.len() <= len, "found {} positions for {len} tokens", last.len());
     sequence.positions[len - last.len()..].copy_from_slice(last);
 
@@ -61,17 +61,17 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let mut writer =
         TraceWriter::create(&arguments.output, &sequence.tokens, precision_of(&engine))?;
     writer.set_positions(&sequence.positions)?;
-    replay(&mut engine, &sequence, &steps(len, arguments.chunk, 0), |hook, _, rows| match wanted
-        .contains(&hook)
+    replay(&mut engine, &sequence, &steps(len, arguments.chunk, 0), |node, _, rows| match wanted
+        .contains(&node.id)
     {
-        true => writer.append(hook, config.width(hook.point()), rows),
+        true => writer.append_named(&node.name, node.width, rows),
         false => Ok(()),
     })?;
     for (key, value) in [
         ("producer", "tokscope"),
         ("producer_version", env!("CARGO_PKG_VERSION")),
         ("kernels", engine.options().kernels.name()),
-        (crate::trace::KV_TYPE_KEY, &engine.options().kv_type.to_string()),
+        (KV_TYPE_KEY, &engine.options().kv_type.to_string()),
         ("model", &located.title()),
         ("config", &serde_json::to_string(config)?),
         (weights_id::VALUES_KEY, &weights_id::of_values(model)),
@@ -90,22 +90,13 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-fn matching_hooks(config: &Config, patterns: &[String]) -> Result<BTreeSet<Hook>> {
-    let all = config.hooks();
-    let mut wanted = BTreeSet::from_iter(all.iter().copied().filter(|_| patterns.is_empty()));
-    for pattern in patterns {
-        // No hook's name has a comma, so one outside braces can only separate patterns.
-        let parts: Vec<&str> =
-            if pattern.contains('{') { vec![pattern] } else { pattern.split(',').collect() };
-        for part in parts {
-            let glob = GlobSet::new([Glob::new(part)?])?;
-            let found: Vec<_> = all.iter().filter(|hook| glob.is_match(hook.to_string())).collect();
-            ensure!(
-                !found.is_empty(),
-                "--hooks {part:?} matches no hook; they have names such as embed, layers.0.q_rope and logits"
-            );
-            wanted.extend(found);
-        }
-    }
-    Ok(wanted)
+fn matching_hooks(graph: &Graph, patterns: &[String]) -> Result<BTreeSet<NodeId>> {
+    // No hook's name has a comma, so one outside braces can only separate patterns.
+    let parts = patterns.iter().flat_map(|pattern| match pattern.contains('{') {
+        true => vec![pattern.as_str()],
+        false => pattern.split(',').collect(),
+    });
+    let parts: Vec<_> = if patterns.is_empty() { vec!["*"] } else { parts.collect() };
+    let nodes = graph.matching(&parts).map_err(|error| anyhow!("--hooks {error}"))?;
+    Ok(nodes.into_iter().map(|node| node.id).collect())
 }

@@ -1,21 +1,22 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use tokscope_hub::internal::VOCABULARIES;
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, OtherEngine, TokenizerChoice, VerdictOutput};
 use crate::board::binary::Binary;
 use crate::board::files::Parcel;
 use crate::board::machine::Machine;
-use crate::board::verification::Verification;
 use crate::board::{Board, LOCAL, Link};
+use crate::compute;
 use crate::console::{self, shell_word};
-use crate::models::{self, Located, ModelSpec, selection};
+use crate::models::{self, Located, builtin};
 use crate::reference::{Input, Request};
-use crate::trace::Trace;
-use crate::trace::foreign::Known;
-use crate::verify::{OtherWeights, Verifier, probes};
-use crate::worker;
+use crate::verdict::verify;
+use crate::worker::verification::Verification;
+use tokscope_trace::Trace;
+use tokscope_verify::{OtherWeights, Verifier, known_of_model, probes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -66,26 +67,23 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     let located = arguments.model.locate()?;
     let given = arguments.given_trace(&located)?;
-    let named_base =
-        arguments.base.as_deref().map(|base| ModelSpec::parse(Some(base))?.locate()).transpose()?;
+    let named_base = arguments.base.as_deref().map(models::open).transpose()?;
     let base = named_base.as_ref().or(located.base.as_deref());
 
     let is_default = arguments.prompt.is_none() && arguments.tokens.is_empty();
+    let has_builtin_trace = is_default && located.path().is_none();
     if let Some((link, machine)) = connection {
-        let reference =
-            match (&arguments.reference, located.builtin_trace_on_disk()?.filter(|_| is_default)) {
-                (Some(path), _) => path.clone(),
-                (None, Some(path)) => path,
-                (None, None) => arguments.request(&located, base)?.path()?,
-            };
+        let reference = match &arguments.reference {
+            Some(path) => path.clone(),
+            None if has_builtin_trace => builtin::trace_on_disk()?,
+            None => arguments.request(&located, base)?.path()?,
+        };
         return arguments.run_on(&link, &machine, &located, named_base.as_ref(), &reference);
     }
-    let (trace, source) = match (given, located.builtin_trace()?.filter(|_| is_default)) {
-        (Some(trace), _) => (trace.clone(), trace.name),
-        (None, Some(trace)) => (trace, "PyTorch".into()),
-        (None, None) => {
-            (Trace::open(arguments.request(&located, base)?.path()?)?, "PyTorch".into())
-        }
+    let (trace, source) = match given {
+        Some(trace) => (trace.clone(), trace.name),
+        None if has_builtin_trace => (builtin::trace()?, "PyTorch".into()),
+        None => (Trace::open(arguments.request(&located, base)?.path()?)?, "PyTorch".into()),
     };
     let mut verifier = Verifier::new(&located.model).options(arguments.compute.options()?);
     if let Some(base) = base {
@@ -94,15 +92,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(tokens) = arguments.expected_tokens(&located, &trace)? {
         verifier = verifier.expected_tokens(tokens);
     }
-    let mut report = verifier.check(&trace).map_err(|error| match error.is::<OtherWeights>() {
+    let report = verify(&verifier, &trace).map_err(|error| match error.is::<OtherWeights>() {
         true => anyhow!(
             "{error}; leave out --reference, or dump one from these weights: {}",
             dump_command(&located, base, &trace)
         ),
         false => error,
     })?;
-    report.title = format!("{} against {source}", located.title());
-    arguments.output.deliver(&report)
+    arguments.output.deliver(&report.with_title(&format!("{} against {source}", located.title())))
 }
 
 impl Arguments {
@@ -138,22 +135,23 @@ impl Arguments {
             threads: self.compute.threads,
             kernels: self.compute.arithmetic.kernels.clone(),
             exact: self.compute.arithmetic.exact,
-            kv_type: crate::kv_type(self.compute.kv_type, self.compute.arithmetic.exact)?,
+            kv_type: compute::kv_type(self.compute.kv_type, self.compute.arithmetic.exact)?,
             pages: self.output.wants_pages(),
         };
-        self.output.deliver_rendered(&link.ask(&worker::Request::Verify(verification))?)
+        self.output.deliver_rendered(&link.ask(&verification)?)
     }
 
     fn given_trace(&self, model: &Located) -> Result<Option<Trace>> {
-        let known = || Ok(Known::of_model(&model.model, self.given_tokens(model)?));
+        let known = || Ok(known_of_model(&model.model, self.given_tokens(model)?));
         self.reference.as_ref().map(|path| self.other.open(path, known)).transpose()
     }
 
     fn request<'a>(&self, model: &'a Located, base: Option<&'a Located>) -> Result<Request<'a>> {
-        let (config, chosen) = (model.model.config(), self.tokenizer.tokenizer.as_deref());
+        let config = model.model.config();
+        let chosen = self.tokenizer.tokenizer.as_deref();
         let is_default = self.prompt.is_none() && self.tokens.is_empty();
         let text = self.prompt.as_deref().unwrap_or(probes::TEXT);
-        let encoded = || anyhow::Ok(model.tokenizer(chosen)?.encode(text)?);
+        let encoded = || anyhow::Ok(self.tokenizer.of(model)?.encode(text)?);
         let fits =
             |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < config.vocab_size);
         let (tokens, is_text) = match (self.tokens.is_empty(), is_default && chosen.is_none()) {
@@ -180,7 +178,7 @@ impl Arguments {
         let original =
             base.unwrap_or(model).model.folder().map(|folder| folder.join("tokenizer.json"));
         let tokenizer = chosen
-            .map(models::tokenizer_file)
+            .map(|name| models::HUB.tokenizer_file(name))
             .transpose()?
             .or(original)
             .filter(|file| file.exists() && is_read_by_pytorch(file));
@@ -193,10 +191,7 @@ impl Arguments {
 
     /// By the tokenizer in the model's own file, since that is the one being checked.
     fn encode(&self, model: &Located, text: &str) -> Result<Vec<u32>> {
-        let tokenizer = match &self.tokenizer.tokenizer {
-            Some(chosen) => model.tokenizer(Some(chosen))?,
-            None => model.model.tokenizer()?,
-        };
+        let tokenizer = self.tokenizer.or_else(|| Ok(model.model.tokenizer()?))?;
         Ok(tokenizer.encode(text)?)
     }
 
@@ -209,20 +204,20 @@ impl Arguments {
 
     /// What the trace's tokens should be. A model without a tokenizer is still checked from the ids.
     fn expected_tokens(&self, model: &Located, trace: &Trace) -> Result<Option<Vec<u32>>> {
-        let from_its_text = || self.encode(model, trace.metadata.get("prompt")?).ok();
+        let from_its_text = || self.encode(model, trace.metadata().get("prompt")?).ok();
         Ok(self.given_tokens(model)?.or_else(from_its_text))
     }
 }
 
 /// Its side has only the tokenizers library. For the other forms it is given ids.
 fn is_read_by_pytorch(tokenizer: &Path) -> bool {
-    let is_older = selection::VOCABULARIES[1..].iter().any(|name| tokenizer.ends_with(name));
+    let is_older = VOCABULARIES[1..].iter().any(|name| tokenizer.ends_with(name));
     !is_older && tokenizer.extension().is_none_or(|it| it != "gguf")
 }
 
 fn dump_command(model: &Located, base: Option<&Located>, trace: &Trace) -> String {
     let word = |located: &Located| {
-        shell_word(&located.path_on_disk().unwrap_or_default().to_string_lossy())
+        shell_word(&models::path_on_disk(located).unwrap_or_default().to_string_lossy())
     };
     let source = match base.filter(|_| model.model.folder().is_none()) {
         Some(base) => format!("-m {} --weights {}", word(base), word(model)),

@@ -13,8 +13,8 @@ use tokscope_engine::{Engine, EngineOptions, Feed, KvType, Logits, Tokenizer};
 
 use crate::console;
 use crate::statistics::{Estimate, percentile};
-use crate::trace::record::DEFAULT_CHUNK;
 pub use text::read_tokens;
+use tokscope_verify::record::DEFAULT_CHUNK;
 
 pub static SAMPLE_TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/embedded/sample.txt"));
 pub const SHORTEST_CONTEXT: usize = 8;
@@ -44,10 +44,10 @@ pub struct Evaluation {
 
 /// One prediction by both models.
 struct Prediction {
-    surprise: f64,
-    base_surprise: f64,
+    nll: f64,
+    base_nll: f64,
     divergence: f64,
-    same_favourite: bool,
+    same_top_token: bool,
 }
 
 /// Refuses a model and a base whose tokens differ. Either may have rows of padding that the other
@@ -76,17 +76,16 @@ pub fn evaluate(
     context: usize,
 ) -> Result<Evaluation> {
     let [model, base] = engines;
-    let (width, base_width) = (model.model().config().vocab_size, base.model().config().vocab_size);
+    let width = model.model().config().vocab_size;
+    let base_width = base.model().config().vocab_size;
     let vocab = width.min(base_width);
     let bar = console::step_progress("evaluating", tokens.len() / context);
     let mut predictions = Vec::new();
     for window in tokens.chunks_exact(context) {
         let mut window = window.to_vec();
         window[0] = first.unwrap_or(window[0]);
-        let (mut ours, mut theirs) = (
-            model.new_cache().with_limit(context).reaching(context),
-            base.new_cache().with_limit(context).reaching(context),
-        );
+        let mut ours = model.new_cache().with_limit(context).reaching(context);
+        let mut theirs = base.new_cache().with_limit(context).reaching(context);
         let (past, scored) = window.split_at(context / 2);
         model.forward(&mut ours, past)?;
         base.forward(&mut theirs, past)?;
@@ -108,32 +107,31 @@ pub fn evaluate(
         }
         bar.inc(1);
     }
-    let finite =
-        predictions.iter().all(|it| (it.surprise + it.base_surprise + it.divergence).is_finite());
+    let finite = predictions.iter().all(|it| (it.nll + it.base_nll + it.divergence).is_finite());
     ensure!(finite, "a model's logits are not finite; `tokscope verify` finds where that starts");
     Ok(summarize(&predictions, context, model.options()))
 }
 
 fn compare(logits: &[f32], base_logits: &[f32], target: usize) -> Prediction {
-    let survey = |logits: &[f32]| {
-        let favourite = (0..logits.len())
+    let top_and_log_sum_exp = |logits: &[f32]| {
+        let top_token = (0..logits.len())
             .fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
-        let peak = logits[favourite];
+        let peak = logits[top_token];
         let total: f64 = logits.iter().map(|&logit| f64::from((logit - peak).exp())).sum();
-        (favourite, f64::from(peak) + total.ln())
+        (top_token, f64::from(peak) + total.ln())
     };
-    let ((favourite, log_total), (base_favourite, base_log_total)) =
-        (survey(logits), survey(base_logits));
+    let (top_token, log_sum_exp) = top_and_log_sum_exp(logits);
+    let (base_top_token, base_log_sum_exp) = top_and_log_sum_exp(base_logits);
     let terms = logits.iter().zip(base_logits).map(|(&logit, &base_logit)| {
-        let (log_chance, base_log_chance) =
-            (f64::from(logit) - log_total, f64::from(base_logit) - base_log_total);
-        base_log_chance.exp() * (base_log_chance - log_chance)
+        let logprob = f64::from(logit) - log_sum_exp;
+        let base_logprob = f64::from(base_logit) - base_log_sum_exp;
+        base_logprob.exp() * (base_logprob - logprob)
     });
     Prediction {
-        surprise: log_total - f64::from(logits[target]),
-        base_surprise: base_log_total - f64::from(base_logits[target]),
+        nll: log_sum_exp - f64::from(logits[target]),
+        base_nll: base_log_sum_exp - f64::from(base_logits[target]),
         divergence: terms.sum(),
-        same_favourite: favourite == base_favourite,
+        same_top_token: top_token == base_top_token,
     }
 }
 
@@ -143,14 +141,13 @@ fn summarize(predictions: &[Prediction], context: usize, options: &EngineOptions
         let Estimate { mean, error } = Estimate::of(&column(read));
         (mean.exp(), mean.exp() * error)
     };
-    let (perplexity, perplexity_error) = exponential(|it| it.surprise);
-    let (base_perplexity, base_perplexity_error) = exponential(|it| it.base_surprise);
-    let (perplexity_ratio, perplexity_ratio_error) =
-        exponential(|it| it.surprise - it.base_surprise);
+    let (perplexity, perplexity_error) = exponential(|it| it.nll);
+    let (base_perplexity, base_perplexity_error) = exponential(|it| it.base_nll);
+    let (perplexity_ratio, perplexity_ratio_error) = exponential(|it| it.nll - it.base_nll);
     // Rounding can take a divergence of zero a hair below it.
     let divergences = column(|it| it.divergence.max(0.0));
-    let (kl, agreement) =
-        (Estimate::of(&divergences), Estimate::of(&column(|it| it.same_favourite.into())));
+    let kl = Estimate::of(&divergences);
+    let agreement = Estimate::of(&column(|it| it.same_top_token.into()));
     let [kl_median, kl_p90, kl_p99, kl_max] =
         [0.5, 0.9, 0.99, 1.0].map(|share| percentile(&divergences, share).unwrap_or(0.0));
     Evaluation {
@@ -187,7 +184,7 @@ mod tests {
             0.5 * (4.0f64 / 3.0).ln(),
             epsilon = 1e-6
         );
-        approx::assert_relative_eq!(prediction.surprise, 4f64.ln(), epsilon = 1e-6);
-        assert!(!prediction.same_favourite);
+        approx::assert_relative_eq!(prediction.nll, 4f64.ln(), epsilon = 1e-6);
+        assert!(!prediction.same_top_token);
     }
 }

@@ -14,9 +14,10 @@ const MOST_TOKENS: usize = 1 << 25;
 ///
 /// CRLF is read as LF. A byte-order mark is dropped, and the last line's end, as in llama.cpp.
 pub fn read_tokens(tokenizer: &Tokenizer, mut source: impl Read, limit: usize) -> Result<Vec<u32>> {
-    let (mut encoder, mut tokens) =
-        (Encoder::new(tokenizer), Vec::from_iter(tokenizer.first_token()));
-    let (mut bytes, mut done) = (Vec::new(), 0);
+    let mut encoder = Encoder::new(tokenizer);
+    let mut tokens = Vec::from_iter(tokenizer.first_token());
+    let mut bytes = Vec::new();
+    let mut done = 0;
     while tokens.len() < limit {
         ensure!(
             tokens.len() <= MOST_TOKENS,
@@ -59,7 +60,7 @@ mod tests {
     use super::*;
 
     fn tokenizer() -> Tokenizer {
-        crate::models::ModelSpec::parse(None).unwrap().locate().unwrap().tokenizer(None).unwrap()
+        crate::models::open("built-in").unwrap().tokenizer().unwrap()
     }
 
     #[test]

@@ -99,7 +99,8 @@ impl Source {
 
     fn of_revision(&self, root: &Path, commit: &str, target: Target) -> Result<PathBuf> {
         let folder = storage::cache_dir()?.join("gate");
-        let (tree, kept) = (folder.join("tree"), kept_build(&build_id(root, commit, target))?);
+        let tree = folder.join("tree");
+        let kept = kept_build(&build_id(root, commit, target))?;
         std::fs::create_dir_all(&tree).with_context(|| tree.display().to_string())?;
         let lock = File::create(folder.join("lock"))?;
         // Some file systems have no locks, which is no reason to stop.
@@ -200,7 +201,8 @@ fn compile(cargo: &mut Command) -> Result<PathBuf> {
 }
 
 fn keep(built: &Path, kept: &Checksum) -> Result<PathBuf> {
-    let (copy, mut original) = (AtomicFile::create(kept.path())?, File::open(built)?);
+    let copy = AtomicFile::create(kept.path())?;
+    let mut original = File::open(built)?;
     std::io::copy(&mut original, &mut copy.file())
         .and_then(|_| copy.file().set_permissions(original.metadata()?.permissions()))
         .with_context(|| kept.path().display().to_string())?;

@@ -64,7 +64,8 @@ pub fn matched(
 /// The length of the difference over that of the base's output; infinite for another shape, or for
 /// a value that is not finite in one of them.
 pub fn distance(base: &[f32], head: &[f32]) -> f64 {
-    let (mut difference, mut length) = (0.0, f64::MIN_POSITIVE);
+    let mut difference = 0.0;
+    let mut length = f64::MIN_POSITIVE;
     for (&base, &head) in base.iter().zip(head).filter(|(a, b)| !(a.is_nan() && b.is_nan())) {
         difference += (f64::from(base) - f64::from(head)).powi(2);
         length += f64::from(base).powi(2);

@@ -25,7 +25,7 @@ pub struct Evidence {
     /// As ratios: above the first a kernel is slower, and above the second it fails.
     threshold: f64,
     limit: f64,
-    /// Of each interval.
+    /// The confidence level of each interval.
     risk: f64,
     rounds: Vec<Round>,
     /// The rounds that raised a suspicion, which cannot also confirm it.

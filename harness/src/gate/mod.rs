@@ -5,6 +5,7 @@ mod cases;
 mod evidence;
 mod instructions;
 mod memory_file;
+pub mod on_board;
 pub mod outcome;
 mod pinning;
 pub mod policy;
@@ -16,6 +17,7 @@ mod timing;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use tokscope_engine::measure::ColdPool;
 
@@ -43,11 +45,12 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    pub fn run(mut self) -> Result<Findings> {
+    pub fn run_here(mut self) -> Result<Findings> {
         let started = Instant::now();
         let pool = MemoryFile::with(|file| ColdPool::write(file));
         self.setup.pool = pool.as_ref().map(|file| file.path.clone());
-        let (mut notes, scratch) = (Vec::new(), storage::temporary_folder()?);
+        let mut notes = Vec::new();
+        let scratch = storage::temporary_folder()?;
         let (mut base, base_has) = self.base.start(&self.setup)?;
         let (mut head, head_has) = self.head.start(&self.setup)?;
         let mut matched =
@@ -123,6 +126,7 @@ fn output_distances(cases: &[Case], base: &mut Side<'_>, head: &mut Side<'_>) ->
 
 fn uncounted(timed: &Matched, counted: &Matched) -> Option<String> {
     let sets = timed.shared.iter().map(|case| case.set.as_str());
-    let hidden = crate::distinct(sets.filter(|set| counted.shared.iter().all(|it| it.set != *set)));
+    let hidden =
+        sets.filter(|set| counted.shared.iter().all(|it| it.set != *set)).unique().collect_vec();
     (!hidden.is_empty()).then(|| format!("valgrind cannot run {}", hidden.join(" or ")))
 }

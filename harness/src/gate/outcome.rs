@@ -84,8 +84,10 @@ impl Kernel {
     /// `distance` is between the two builds' outputs.
     pub fn of(case: &Case, measured: &Measured, distance: f64, policy: &Policy) -> Self {
         let &Measured { change, control, base, rounds, .. } = measured;
-        let (name, same_output) = (case.name.clone(), distance <= case.info.tolerance);
-        let (threshold, (limit, raised)) = (policy.threshold(&name), policy.limit(&name));
+        let name = case.name.clone();
+        let same_output = distance <= case.info.tolerance;
+        let threshold = policy.threshold(&name);
+        let (limit, raised) = policy.limit(&name);
         let excuse = policy.accepted_output(&name);
         let verdict =
             if same_output || excuse.is_some() { measured.verdict } else { Verdict::Fail };
@@ -109,7 +111,8 @@ impl Kernel {
             None => "the output has another length, or is not finite".into(),
         });
         let note = output.into_iter().chain(speed).reduce(|first, second| first + "; " + &second);
-        let (head, smallest_change) = (base * change.ratio, change.high / change.ratio - 1.0);
+        let head = base * change.ratio;
+        let smallest_change = change.high / change.ratio - 1.0;
         Self {
             name,
             change,

@@ -16,7 +16,8 @@ mod system {
     impl Pin {
         pub fn to(cpu: Option<usize>) -> Self {
             Self(cpu.filter(|&cpu| cpu < CpuSet::MAX_CPU).and_then(|cpu| {
-                let (before, mut only) = (sched_getaffinity(None).ok()?, CpuSet::new());
+                let before = sched_getaffinity(None).ok()?;
+                let mut only = CpuSet::new();
                 only.set(cpu);
                 sched_setaffinity(None, &only).ok().map(|()| before)
             }))

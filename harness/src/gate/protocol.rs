@@ -56,7 +56,7 @@ pub enum Ask {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Timed {
-    /// Of all the runs but the warming ones.
+    /// The time of all runs, without the warm-up.
     pub nanoseconds: u64,
     pub position: usize,
 }

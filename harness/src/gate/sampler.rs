@@ -10,7 +10,7 @@ use tokscope_engine::{Kernels, Model};
 
 use super::pinning::Pin;
 use super::protocol::{Ask, CaseInfo, Catalogue, Setup, Timed, VERSION};
-use crate::{console, engine_options};
+use crate::{compute, console};
 
 pub fn serve() -> Result<()> {
     let mut lines = std::io::stdin().lines();
@@ -36,9 +36,11 @@ pub fn serve() -> Result<()> {
                 // Helper threads must not inherit the pin.
                 drop(current.take());
                 let case = cases.iter().find(|known| known.name() == case);
-                let options = engine_options(Some(setup.threads), Some(&set), setup.exact)?;
+                let options =
+                    compute::engine_options(Some(setup.threads), Some(&set), setup.exact)?;
                 let mut prepared = case.context("no such case")?.prepare(&options)?;
-                let (pin, values) = (Pin::to(setup.cpu), prepared.run(1));
+                let pin = Pin::to(setup.cpu);
+                let values = prepared.run(1);
                 answer(&if output { values } else { &[] })?;
                 current = Some((prepared, pin));
             }

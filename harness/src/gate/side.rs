@@ -47,7 +47,8 @@ impl Build {
     /// kernel's speed by some percent, and that must not be the same in every round.
     pub fn start_afresh(&self, setup: &Setup) -> Result<Side<'_>> {
         let copy = MemoryFile::with(|copy| {
-            let (mut program, mut magic) = (File::open(&self.program)?, [0; 4]);
+            let mut program = File::open(&self.program)?;
+            let mut magic = [0; 4];
             program.read_exact(&mut magic)?;
             // A script may look for files beside itself.
             if &magic != b"\x7fELF" {
@@ -67,10 +68,12 @@ impl Build {
             format!("cannot run {}; expected a tokscope binary for this machine", self.title)
         })?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
-        let ((sender, answers), cpu) = (sync_channel(1), setup.cpu);
+        let (sender, answers) = sync_channel(1);
+        let cpu = setup.cpu;
         std::thread::spawn(move || {
             // Woken on another core, this thread would let the timed one fall idle.
-            let (_pin, mut output) = (Pin::to(cpu), BufReader::new(output));
+            let _pin = Pin::to(cpu);
+            let mut output = BufReader::new(output);
             loop {
                 let mut line = Vec::new();
                 let read = output.by_ref().take(LONGEST_ANSWER).read_until(b'\n', &mut line);
@@ -141,7 +144,8 @@ impl Side<'_> {
         // Its output closes a moment before it exits.
         std::thread::sleep(Duration::from_millis(50));
         let _ = self.child.kill();
-        let (status, mut bytes) = (self.child.wait()?, Vec::new());
+        let status = self.child.wait()?;
+        let mut bytes = Vec::new();
         self.errors.rewind()?;
         (&self.errors).take(600).read_to_end(&mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);

@@ -49,8 +49,10 @@ pub fn measure<'a>(
         Track { case, evidence, pace: None }
     };
     let mut tracks: Vec<_> = cases.iter().map(track).collect();
-    let (started, bar) = (Instant::now(), console::step_progress("kernels settled", cases.len()));
-    let (mut position, mut random) = (0, Pcg64::seed_from_u64(std::process::id().into()));
+    let started = Instant::now();
+    let bar = console::step_progress("kernels settled", cases.len());
+    let mut position = 0;
+    let mut random = Pcg64::seed_from_u64(std::process::id().into());
     for round in 0.. {
         let mut open: Vec<_> = tracks.iter_mut().filter(|it| it.evidence.is_open()).collect();
         bar.set_position((cases.len() - open.len()) as u64);
@@ -110,7 +112,8 @@ fn take_turns(
 
 fn find_pace(case: &Case, side: &mut Side<'_>, position: &mut usize) -> Result<Pace> {
     let wanted = if case.info.threaded { THREADED_SAMPLE_NANOSECONDS } else { SAMPLE_NANOSECONDS };
-    let (mut times, mut each) = (1, f64::INFINITY);
+    let mut times = 1;
+    let mut each = f64::INFINITY;
     for _ in 0..3 {
         each = each.min(side.time(0, times, position)?);
         times = (wanted / each).ceil() as u64;

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tokscope_engine::internal::{AtomicFile, Checksum};
+use tokscope_engine::internal::Checksum;
 use tokscope_engine::{Quant, default_cache_dir};
+use tokscope_hub::internal::source_note;
 
 use crate::storage::{self, children, is_hex};
 
@@ -27,15 +28,6 @@ pub struct Derived {
     pub bytes: u64,
     #[serde(skip)]
     paths: Vec<PathBuf>,
-}
-
-fn source_note(made: &Path) -> PathBuf {
-    made.with_added_extension("source")
-}
-
-/// For the listing, which can do without.
-pub fn note_source(made: &Path, source: &str) {
-    let _ = AtomicFile::write(&source_note(made), source);
 }
 
 /// The cache folder may be one that holds the user's files too.
@@ -63,7 +55,7 @@ fn is_ours(kind: &str, path: &Path) -> bool {
     }
 }
 
-/// Those of a file in the folder `kind`, or of the files inside it.
+/// The checksums of a file in the folder `kind`, or of the files inside it.
 fn checksums_of<'a>(
     kind: &str,
     path: &Path,

@@ -17,12 +17,12 @@ fn advice() -> String {
 
 impl DraftSpec {
     pub fn parse(name: &str) -> Result<Self> {
-        let model = (name != LOOKUP).then(|| ModelSpec::parse(Some(name)));
+        let model = (name != LOOKUP).then(|| name.parse::<ModelSpec>());
         Ok(Self(model.transpose().with_context(advice)?))
     }
 
     pub fn open(&self) -> Result<Draft> {
         let Some(spec) = &self.0 else { return Ok(Draft::Lookup) };
-        Ok(Draft::Model(spec.locate().with_context(advice)?.model))
+        Ok(Draft::Model(super::locate(spec).with_context(advice)?.model))
     }
 }

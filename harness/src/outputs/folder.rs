@@ -4,56 +4,19 @@
 //! or replaced is the user's.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use tokscope_engine::internal::{AtomicFile, Bytes, Partial};
+use tokscope_engine::internal::{AtomicFile, Partial};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{inputs, unlisted};
-use crate::bench::store;
-use crate::console;
+pub use super::kind::{Kind, RESULTS_FILE};
+use super::unlisted::{self, contents};
+use crate::{console, inputs};
 
 const LIST: &str = "tokscope-files.txt";
 const HEADING: &str =
     "# tokscope wrote these files, and replaces them only while they are unchanged.";
-
-/// Two kinds share some names, and neither may replace the other's files.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    /// Of `bench` and `report`.
-    Sweep,
-    /// Of `verify` and `diff`.
-    Verdict,
-    Gate,
-}
-
-impl Kind {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Sweep => "sweep",
-            Self::Verdict => "verdict",
-            Self::Gate => "gate",
-        }
-    }
-
-    /// A sweep's plots are not among them: which it gets is known only at its end, and its page
-    /// holds them all.
-    fn required_files(self) -> &'static [&'static str] {
-        match self {
-            Self::Sweep => &[store::FILE, "results.csv", "devices.csv", "results.md", "index.html"],
-            Self::Verdict => &["report.json", "report.md", "junit.xml", "index.html"],
-            Self::Gate => &[
-                "report.json",
-                "report.md",
-                "junit.xml",
-                "github-action-benchmark.json",
-                "bencher.json",
-            ],
-        }
-    }
-}
 
 /// A file's name, and its contents or `None` if the report has no such file this time.
 pub type Entry = (String, Option<Vec<u8>>);
@@ -83,7 +46,8 @@ pub fn claim(folder: &Path, kind: Kind) -> Result<()> {
 /// Writes the files and removes those that are `None`, except where another's is in the way.
 pub fn write(folder: &Path, kind: Kind, files: &[Entry]) -> Result<()> {
     let mut list = List::read(folder, kind)?;
-    let (mut changes, mut outdated) = (Vec::new(), Vec::new());
+    let mut changes = Vec::new();
+    let mut outdated = Vec::new();
     for (name, contents) in files {
         match (list.owner(name), contents) {
             (Owner::Other, Some(_)) => console::warn(format_args!(
@@ -138,15 +102,10 @@ fn file_of(line: &str) -> Option<&str> {
     line.split(' ').next()
 }
 
-/// Of a plain file; `None` for a link too.
-pub(super) fn contents(path: &Path) -> Option<Bytes> {
-    path.symlink_metadata().ok().filter(|found| found.is_file())?;
-    Bytes::map_file(&File::open(path).ok()?).ok()
-}
-
 impl<'a> List<'a> {
     fn read(folder: &'a Path, kind: Kind) -> Result<Self> {
-        let (path, mut lines) = (folder.join(LIST), BTreeSet::new());
+        let path = folder.join(LIST);
+        let mut lines = BTreeSet::new();
         if path.symlink_metadata().is_ok() {
             let bytes = contents(&path).filter(|bytes| bytes.starts_with(HEADING.as_bytes()));
             let bytes = bytes.with_context(|| {
@@ -180,7 +139,7 @@ impl<'a> List<'a> {
         let hash = xxh3_128(&bytes);
         let is_unchanged = self.lines.contains(&self.line(name, hash));
         let is_recognised = || unlisted::is_ours(self.folder, self.kind, name, &bytes);
-        let is_ours = if name == store::FILE {
+        let is_ours = if name == RESULTS_FILE {
             // A sweep reads its results, edited or not, and keeps a copy before it drops a row.
             is_unchanged || is_recognised()
         } else {

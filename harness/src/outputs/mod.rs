@@ -1,5 +1,5 @@
-//! Keeps a command from replacing what it reads, or what it did not write.
+//! Keeps a report from replacing a file that it did not write.
 
 pub mod folder;
-pub mod inputs;
+mod kind;
 mod unlisted;

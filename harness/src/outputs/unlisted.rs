@@ -2,18 +2,25 @@
 //!
 //! These are the forms that version 0.1.0 wrote. Later ones are listed, and need no entry here.
 
+use std::fs::File;
 use std::path::Path;
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use tokscope_engine::internal::Bytes;
 
-use super::folder::{Kind, contents};
-use crate::bench::results::Results;
-use crate::bench::store;
+use super::kind::{Kind, RESULTS_FILE};
 
+const ROW_KEYS: &str = "engine board model quant threads phase tokens depth status";
 const PAGE_STYLE: &str = "figure svg { max-width: 100%; min-width: 36rem; height: auto; }";
 const DEVICE_COLUMNS: &str = "board|model|quant|engine|prefill, tok/s|prefill threads|decode, tok/s|\
     decode threads|first token, s|peak memory|J a token|KL|remarks";
+
+/// A plain file's bytes. A link has none.
+pub fn contents(path: &Path) -> Option<Bytes> {
+    path.symlink_metadata().ok().filter(|found| found.is_file())?;
+    Bytes::map_file(&File::open(path).ok()?).ok()
+}
 
 pub fn is_ours(folder: &Path, kind: Kind, name: &str, bytes: &[u8]) -> bool {
     if let Some(plot) = name.strip_suffix(".png") {
@@ -27,13 +34,13 @@ pub fn is_ours(folder: &Path, kind: Kind, name: &str, bytes: &[u8]) -> bool {
         text.lines().last().is_some_and(|line| starts.iter().any(|it| line.starts_with(it)))
     };
     match (kind, name) {
-        (Kind::Sweep, store::FILE) => is_results(text),
+        (Kind::Sweep, RESULTS_FILE) => is_results(text),
         (Kind::Sweep, "results.csv") => columns(text).is_some_and(|columns| {
             text.starts_with("engine,board,model,quant,kernels,exact,threads,phase,")
                 && columns.iter().next_back() == Some("cell_id")
         }),
         (Kind::Sweep, "devices.csv") => columns(text).is_some_and(|columns| {
-            let results = || contents(&folder.join(store::FILE));
+            let results = || contents(&folder.join(RESULTS_FILE));
             columns.iter().all(|column| DEVICE_COLUMNS.split('|').any(|known| known == column))
                 && (text.contains(", tok/s\"")
                     || results().is_some_and(|it| str::from_utf8(&it).is_ok_and(is_results)))
@@ -88,7 +95,12 @@ pub fn is_ours(folder: &Path, kind: Kind, name: &str, bytes: &[u8]) -> bool {
 /// Also where they are cut short, or of a later version.
 fn is_results(text: &str) -> bool {
     let is_named = text.lines().take(3).any(|line| line.starts_with(r#"  "tokscope_version": "#));
-    let is_ours = |it: Results| !it.rows.is_empty() || !it.tokscope_version.is_empty();
+    let is_row = |row: &Value| ROW_KEYS.split(' ').all(|key| !row[key].is_null());
+    let is_ours = |it: Value| {
+        let has_version = it["tokscope_version"].as_str().is_some_and(|it| !it.is_empty());
+        let rows = it["rows"].as_array().filter(|rows| rows.iter().all(is_row));
+        it["version"].is_u64() && rows.is_some_and(|rows| has_version || !rows.is_empty())
+    };
     is_named || serde_json::from_str(text.trim_start_matches('\u{feff}')).is_ok_and(is_ours)
 }
 
@@ -97,7 +109,7 @@ fn has_keys(text: &str, keys: &[&str]) -> bool {
         .is_ok_and(|found| keys.iter().all(|key| found.contains_key(*key)))
 }
 
-/// Of a table whose rows all have them.
+/// A CSV file's header, if every row has as many fields.
 fn columns(text: &str) -> Option<csv::StringRecord> {
     let mut reader = csv::Reader::from_reader(text.as_bytes());
     let columns = reader.headers().ok()?.clone();

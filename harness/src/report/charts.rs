@@ -6,7 +6,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::plot::{self, Backend, GREY, WIDTH, colour, font, label, shortened};
-use super::table::figure;
+use crate::table::figure;
 
 const BAR_HEIGHT: i32 = 24;
 const PANEL_HEIGHT: u32 = 320;
@@ -247,10 +247,8 @@ impl Panel {
         label(canvas, &shortened(&self.heading, 100), (12, top as i32 + 12), 16, HPos::Left)?;
         let largest =
             |read: fn(&Point) -> f64| self.points().map(read).fold(1e-9, f64::max).min(1e12);
-        let (right, highest) = (
-            largest(|point| point.x + point.x_error),
-            largest(|point| point.y_range.1.max(point.y)),
-        );
+        let right = largest(|point| point.x + point.x_error);
+        let highest = largest(|point| point.y_range.1.max(point.y));
         let area = canvas.clone().shrink((0, top + 30), (WIDTH - LEGEND, PANEL_HEIGHT - 36));
         let mut chart = ChartBuilder::on(&area)
             .margin_left(14)
@@ -272,8 +270,8 @@ impl Panel {
             |x: f64, y: f64| chart.backend_coord(&(x.clamp(0.0, right), y.clamp(0.0, highest)));
         let spacing = 22.min((PANEL_HEIGHT as usize - 60) / self.series.len().max(1)) as i32;
         for (index, series) in (0..).zip(&self.series) {
-            let (line, ink) =
-                (series.points.iter().map(|point| at(point.x, point.y)), series.ink());
+            let line = series.points.iter().map(|point| at(point.x, point.y));
+            let ink = series.ink();
             canvas.draw(&PathElement::new(
                 line.collect::<Vec<_>>(),
                 ink.stroke_width(if series.is_peer { 1 } else { 2 }),

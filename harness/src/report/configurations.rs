@@ -38,7 +38,7 @@ pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
             &row.quant,
             &row.engine,
             kernels,
-            row.unusual_cache(),
+            row.variant.label(row.exact),
             &row.origin.gpu,
         )
     });
@@ -49,10 +49,9 @@ pub fn kernels(row: &Row) -> String {
     row.kernels.clone() + if row.exact { ", exact" } else { "" }
 }
 
-/// The weights' type, and the cache's if it is not the usual one.
+/// The weights' type, and each axis that is not at its default.
 pub fn types(row: &Row) -> String {
-    row.unusual_cache()
-        .map_or_else(|| row.quant.clone(), |cache| format!("{}, {cache} cache", row.quant))
+    row.quant.clone() + &row.variant.label(row.exact)
 }
 
 /// To follow a name, so that a GPU's speed is not taken for the CPU's.
@@ -96,7 +95,7 @@ impl<'a> Configuration<'a> {
         rows.filter(|row| Some(row.tokens) == tokens).collect()
     }
 
-    /// Of those, the ones at the least depth.
+    /// The rows of a phase at its greatest length and least depth.
     pub fn shallowest(&self, phase: Phase) -> Vec<&'a Row> {
         let mut rows = self.of_phase(phase);
         let depth = rows.iter().map(|row| row.depth).min();

@@ -6,12 +6,12 @@ use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde_json::{Value, json};
 
-use super::table::{Table, markdown_text};
 use crate::console::printable;
 use crate::gate::RISK;
 use crate::gate::outcome::{Findings, Interval, Kernel, Measure, Verdict};
 use crate::outputs::folder::{self, Kind, entry};
 use crate::statistics::median;
+use crate::table::{Table, markdown_text};
 
 /// So many of the other kernels are shown, those with the largest ratios.
 const RUNNERS_UP: usize = 5;

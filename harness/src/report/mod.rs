@@ -8,6 +8,5 @@ mod plot;
 pub mod sweep;
 mod sweep_plots;
 mod sweep_tables;
-pub mod table;
 pub mod verdict;
 mod verdict_plots;

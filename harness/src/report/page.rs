@@ -4,8 +4,8 @@ use anyhow::Result;
 use minijinja::value::Serde;
 use serde::Serialize;
 
-use super::table::Table;
 use crate::console::printable;
+use crate::table::Table;
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]

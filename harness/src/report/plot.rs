@@ -46,7 +46,8 @@ pub fn png(
     height: u32,
     draw: impl FnOnce(&DrawingArea<BitMapBackend<'_>, Shift>) -> Result<()>,
 ) -> Result<Vec<u8>> {
-    let (mut pixels, mut file) = (vec![0; 3 * (WIDTH * height) as usize], Vec::new());
+    let mut pixels = vec![0; 3 * (WIDTH * height) as usize];
+    let mut file = Vec::new();
     paint(BitMapBackend::with_buffer(&mut pixels, (WIDTH, height)), draw)?;
     let mut encoder = png::Encoder::new(&mut file, WIDTH, height);
     encoder.set_color(png::ColorType::Rgb);

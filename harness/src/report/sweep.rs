@@ -3,24 +3,18 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rayon::prelude::*;
-use serde_json::Value;
 
 use super::page::{self, Part};
 use super::sweep_plots::charts;
 use super::sweep_tables::{Section, device_table, sections};
-use super::table::{csv_text, markdown_text};
-use crate::bench::results::{Results, Row};
-use crate::bench::store;
+use crate::bench::export;
+use crate::bench::results::Results;
 use crate::outputs::folder::{self, Entry, Kind, entry};
-
-pub fn write_data(results: &Results, folder: &Path) -> Result<()> {
-    folder::write(folder, Kind::Sweep, &[json(results)?, entry("results.csv", csv(&results.rows)?)])
-}
+use crate::table::markdown_text;
 
 /// Returns the tables for the terminal.
 pub fn write(results: &Results, folder: &Path) -> Result<String> {
-    let save = || folder::write(folder, Kind::Sweep, &[json(results)?]);
+    let save = || folder::write(folder, Kind::Sweep, &[export::json(results)?]);
     let (saved, views) = rayon::join(save, || views(results));
     saved?;
     let (files, summary) = views?;
@@ -33,14 +27,10 @@ pub fn write_views(results: &Results, folder: &Path) -> Result<String> {
     folder::write(folder, Kind::Sweep, &files).map(|()| summary)
 }
 
-fn json(results: &Results) -> Result<Entry> {
-    Ok(entry(store::FILE, serde_json::to_string_pretty(results)? + "\n"))
-}
-
 fn views(results: &Results) -> Result<(Vec<Entry>, String)> {
     let tables = || {
         let devices = device_table(&results.rows).to_csv()?;
-        anyhow::Ok([entry("results.csv", csv(&results.rows)?), entry("devices.csv", devices)])
+        anyhow::Ok([export::csv(results)?, entry("devices.csv", devices)])
     };
     let (pages, tables) = rayon::join(|| pages(results), tables);
     let (pages, summary) = pages?;
@@ -48,14 +38,16 @@ fn views(results: &Results) -> Result<(Vec<Entry>, String)> {
 }
 
 fn pages(results: &Results) -> Result<(Vec<Entry>, String)> {
-    let (mut files, sections) = (Vec::new(), sections(results));
+    let mut files = Vec::new();
+    let sections = sections(results);
     let summary = terminal(&sections);
     let method = format!(
         "tokscope {} on {}. Command: {}",
         results.tokscope_version, results.machine, results.command
     );
     let mut markdown = format!("# Speed\n\n{}\n", markdown_text(&method));
-    let (mut parts, mut details) = (vec![Part::Text(method)], Vec::new());
+    let mut parts = vec![Part::Text(method)];
+    let mut details = Vec::new();
     for Section { title, note, table, leads, .. } in sections {
         markdown += &format!("\n## {title}\n\n{}\n\n{}", markdown_text(&note), table.to_markdown());
         let place = if leads { &mut parts } else { &mut details };
@@ -83,33 +75,4 @@ fn terminal(sections: &[Section]) -> String {
     // The conclusion should be what stays on the screen.
     texts.reverse();
     texts.join("\n\n")
-}
-
-fn csv(rows: &[Row]) -> Result<Vec<u8>> {
-    let parts = rows.par_chunks(1000).enumerate().map(|(index, rows)| csv_part(rows, index == 0));
-    Ok(parts.collect::<Result<Vec<_>>>()?.concat())
-}
-
-fn csv_part(rows: &[Row], has_header: bool) -> Result<Vec<u8>> {
-    fn cell(value: &Value) -> String {
-        match value {
-            Value::Null => String::new(),
-            Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(";"),
-            Value::String(text) => csv_text(text),
-            other => other.to_string(),
-        }
-    }
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    for (index, mut row) in rows.iter().cloned().enumerate() {
-        // They are left out, and would take most of the time.
-        (row.figures.profile, row.figures.conditions) = Default::default();
-        let Value::Object(mut fields) = serde_json::to_value(row)? else { continue };
-        fields.shift_remove("profile");
-        fields.shift_remove("conditions");
-        if index == 0 && has_header {
-            writer.write_record(fields.keys())?;
-        }
-        writer.write_record(fields.values().map(cell))?;
-    }
-    Ok(writer.into_inner()?)
 }

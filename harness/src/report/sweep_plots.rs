@@ -1,6 +1,7 @@
 //! Which plots a sweep gets, and what each shows.
 
 use indexmap::IndexSet;
+use itertools::Itertools;
 
 use super::charts::{Bar, Chart, Panel, Point, Series};
 use super::configurations::{
@@ -8,7 +9,6 @@ use super::configurations::{
 };
 use super::plot::GREY;
 use crate::bench::results::{OURS, Phase, Row};
-use crate::distinct;
 
 const UNIT: &str = "tokens a second (median and interval)";
 
@@ -47,10 +47,8 @@ fn by_concurrency(rows: &[Row]) -> Option<Chart> {
     let names = IndexSet::<String>::from_iter(loaded.iter().map(name));
     let series = |mut rows: Vec<&Row>| {
         rows.sort_by_key(|row| row.concurrency);
-        let (name, points) = (
-            name(&rows[0]),
-            rows.iter().filter_map(|row| point(row, row.concurrency? as f64, 0.0)),
-        );
+        let name = name(&rows[0]);
+        let points = rows.iter().filter_map(|row| point(row, row.concurrency? as f64, 0.0));
         let style = names.get_index_of(&name).unwrap_or(0);
         Series { name, style, is_peer: rows[0].engine != OURS, points: points.collect() }
     };
@@ -68,7 +66,7 @@ fn of_panels(
     panels: impl Iterator<Item = Panel>,
 ) -> Option<Chart> {
     let panels: Vec<_> = panels
-        .filter(|panel| distinct(panel.points().map(|point| point.x.to_bits())).len() > 1)
+        .filter(|panel| panel.points().map(|point| point.x.to_bits()).unique().count() > 1)
         .collect();
     (!panels.is_empty()).then(|| Chart::panels(title, x_unit, "tokens a second", panels))
 }
@@ -160,7 +158,8 @@ impl<'a> Plots<'a> {
         points: impl Fn(&Configuration<'a>) -> Vec<Point>,
     ) -> Option<Chart> {
         let series = |it: &Configuration<'a>| {
-            let (mut points, any) = (points(it), it.any());
+            let mut points = points(it);
+            let any = it.any();
             points.sort_by(|a, b| a.x.total_cmp(&b.x));
             (!points.is_empty()).then(|| Series {
                 name: self.name(any),

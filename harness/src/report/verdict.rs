@@ -6,12 +6,12 @@ use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::{self, Part, Tone};
-use super::table::{Table, markdown_text};
 use super::verdict_plots;
 use crate::console::printable;
 use crate::outputs::folder::{self, Kind, entry};
-use crate::verdict::text::number;
-use crate::verdict::{Quantization, Report, Status};
+use crate::table::{Table, markdown_text};
+use tokscope_verify::verdict::text::{Cells, number};
+use tokscope_verify::{Quantization, Report, Status};
 
 const FAILURES_SHOWN: usize = 12;
 
@@ -31,7 +31,8 @@ impl Rendered {
     pub fn of(report: &Report, with_pages: bool) -> Result<Self> {
         let pages =
             with_pages.then(|| anyhow::Ok([markdown(report), junit(report)?, html(report)?]));
-        let (text, json) = (report.to_string(), serde_json::to_string_pretty(report)?);
+        let text = report.to_string();
+        let json = serde_json::to_string_pretty(report)?;
         Ok(Self {
             passed: report.passed(),
             partial: report.is_partial(),
@@ -53,7 +54,7 @@ impl Rendered {
 fn remarks(report: &Report) -> Vec<String> {
     let failures = report.failures().iter().take(FAILURES_SHOWN).map(ToString::to_string);
     let unchecked = report.unchecked().iter().map(|sentence| format!("Unchecked: {sentence}."));
-    let notes = report.notes.iter().map(|note| format!("Note: {note}."));
+    let notes = report.notes().iter().map(|note| format!("Note: {note}."));
     failures.chain(unchecked).chain(notes).collect()
 }
 
@@ -65,13 +66,13 @@ fn html(report: &Report) -> Result<String> {
     };
     let mut parts = vec![Part::Text(report.setting()), Part::Banner(report.headline(), tone)];
     parts.extend(remarks(report).into_iter().map(Part::Text));
-    if !report.hooks.is_empty() {
+    if !report.hooks().is_empty() {
         parts.extend([
             Part::Heading("Each hook's error against its limit".into()),
             Part::Figure(verdict_plots::heat_map(report)?),
         ]);
         if let Some((failure, map)) =
-            report.failures().iter().find_map(|failure| Some((failure, failure.map.as_ref()?)))
+            report.failures().iter().find_map(|failure| Some((failure, failure.error_map()?)))
         {
             let heading = format!(
                 "{} by token and {}",
@@ -88,7 +89,7 @@ fn html(report: &Report) -> Result<String> {
             Part::Heading("Error by depth".into()),
             Part::Figure(verdict_plots::by_depth(report)?),
         ]);
-        if report.kernels.is_some() {
+        if report.kernels().is_some() {
             parts.push(Part::Text(
                 "Error is each operation alone, on the trace's inputs; kernel error is the fast path against exact arithmetic on its \
                  own rounded inputs. Those two decide the verdict. Drift is how far a free run from the tokens strays from the trace."
@@ -97,11 +98,11 @@ fn html(report: &Report) -> Result<String> {
         }
         parts.extend([
             Part::Heading("Each operation's worst layer".into()),
-            Part::Table(report.summary()),
+            Part::Table(table(report.summary())),
         ]);
-        parts.push(Part::Folded("All hooks".into(), report.table(&report.hooks)));
+        parts.push(Part::Folded("All hooks".into(), table(report.table(report.hooks()))));
     }
-    if let Some(loss) = &report.quantization {
+    if let Some(loss) = report.quantization() {
         let [layers, tensors] = loss_tables(loss);
         parts.extend([Part::Heading("Quantization loss".into()), Part::Text(loss.summary())]);
         parts.extend([
@@ -109,7 +110,13 @@ fn html(report: &Report) -> Result<String> {
             Part::Folded("By tensor".into(), tensors),
         ]);
     }
-    page::render(&report.title, &parts)
+    page::render(report.title(), &parts)
+}
+
+fn table(cells: Cells) -> Table {
+    let mut table = Table::new(cells.header);
+    cells.rows.into_iter().for_each(|row| table.push(row));
+    table
 }
 
 fn loss_tables(loss: &Quantization) -> [Table; 2] {
@@ -124,12 +131,15 @@ fn loss_tables(loss: &Quantization) -> [Table; 2] {
 
 fn markdown(report: &Report) -> String {
     let [title, setting, headline] =
-        [&report.title, &report.setting(), &report.headline()].map(|text| markdown_text(text));
+        [report.title(), &report.setting(), &report.headline()].map(markdown_text);
     let remarks =
-        remarks(report).into_iter().chain(report.quantization.as_ref().map(Quantization::summary));
+        remarks(report).into_iter().chain(report.quantization().map(Quantization::summary));
     let remarks: String = remarks.map(|remark| format!("- {}\n", markdown_text(&remark))).collect();
-    let table =
-        if report.hooks.is_empty() { String::new() } else { report.summary().to_markdown() };
+    let table = if report.hooks().is_empty() {
+        String::new()
+    } else {
+        table(report.summary()).to_markdown()
+    };
     format!("## {title}\n\n**{headline}** ({setting})\n\n{remarks}\n{table}")
 }
 
@@ -139,7 +149,7 @@ fn junit(report: &Report) -> Result<String> {
         case.set_classname("tokscope");
         case
     };
-    let mut suite = TestSuite::new(printable(&report.title));
+    let mut suite = TestSuite::new(printable(report.title()));
     for failure in report.failures() {
         let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
         status
@@ -147,11 +157,11 @@ fn junit(report: &Report) -> Result<String> {
             .set_description(printable(&failure.detail));
         suite.add_test_case(case(&failure.hook, status));
     }
-    for result in &report.hooks {
+    for result in report.hooks() {
         match result.status {
             Status::Pass => suite.add_test_case(case(&result.hook, TestCaseStatus::success())),
-            Status::Unjudged => suite.add_test_case(case(&result.hook, TestCaseStatus::skipped())),
             Status::Fail => continue,
+            _ => suite.add_test_case(case(&result.hook, TestCaseStatus::skipped())),
         };
     }
     for (index, sentence) in report.unchecked().iter().enumerate() {

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
+use tokscope_trace::order::layer_of;
 
 use super::plot::{self, Canvas, WIDTH, font, label, legend};
-use crate::verdict::error_map::ErrorMap;
-use crate::verdict::{HookResult, Report, Status};
+use tokscope_verify::verdict::error_map::ErrorMap;
+use tokscope_verify::{HookResult, Report, Status};
 
 const LEFT: i32 = 120;
 const TOP: i32 = 44;
@@ -34,7 +35,8 @@ fn grid(
 ) -> Result<String> {
     let columns = rows.iter().map(|(_, cells)| cells.len()).max().unwrap_or(1);
     let step = (f64::from(WIDTH as i32 - LEFT - 20) / columns as f64).min(60.0);
-    let (x, bottom) = (|column: f64| LEFT + (column * step) as i32, TOP + ROW * rows.len() as i32);
+    let x = |column: f64| LEFT + (column * step) as i32;
+    let bottom = TOP + ROW * rows.len() as i32;
     plot::svg(bottom as u32 + 50, |canvas| {
         let mut entries: Vec<_> = SHADES.map(|(_, name, colour)| (name.to_owned(), colour)).into();
         if rows.iter().any(|(_, cells)| cells.contains(&Some(UNJUDGED))) {
@@ -67,16 +69,18 @@ fn grid(
     })
 }
 
-/// The layer that a hook is drawn at: the embedding with the first, and the output with the last.
+/// The layer that a hook is drawn at: the embeddings with the first, and the output with the last.
 fn depths(report: &Report) -> Vec<(usize, &HookResult)> {
-    let layer = |result: &HookResult| result.hook.parse::<tokscope_engine::Hook>().ok()?.layer();
-    let last = report.hooks.iter().filter_map(layer).max().unwrap_or(0).min(4096);
+    let layer = |result: &HookResult| layer_of(&result.hook);
+    let last = report.hooks().iter().filter_map(layer).max().unwrap_or(0).min(4096);
     report
-        .hooks
+        .hooks()
         .iter()
         .map(|result| {
             (
-                layer(result).unwrap_or(if result.hook == "embed" { 0 } else { last }).min(last),
+                layer(result)
+                    .unwrap_or(if result.hook.ends_with("embed") { 0 } else { last })
+                    .min(last),
                 result,
             )
         })
@@ -93,10 +97,10 @@ pub fn heat_map(report: &Report) -> Result<String> {
         let cells = &mut rows[index].1;
         cells.resize(cells.len().max(layer + 1), None);
         cells[layer] = Some(match result.status {
-            Status::Unjudged => UNJUDGED,
             // A difference in the files fails a hook whose activations may agree.
             Status::Fail => shade(result.load().max(2.0)),
             Status::Pass => shade(result.load()),
+            _ => UNJUDGED,
         });
     }
     grid(&rows, |layer| layer.to_string(), "layer")
@@ -136,15 +140,7 @@ pub fn by_depth(report: &Report) -> Result<String> {
             .collect::<Vec<_>>()
     };
     let loss = |result: &HookResult| {
-        Some(
-            report
-                .quantization
-                .as_ref()?
-                .layers
-                .iter()
-                .find(|loss| loss.hook == result.hook)?
-                .error,
-        )
+        Some(report.quantization()?.layers.iter().find(|loss| loss.hook == result.hook)?.error)
     };
     let mut series: Vec<Series> = vec![
         ("error", worst_by_layer(&|result| Some(result.reference.as_ref()?.largest_error()))),

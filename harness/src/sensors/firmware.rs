@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use crate::worker::process;
+use crate::process;
 
 /// The meanings of the flags' low bits. Sixteen places up, each says that it happened since boot.
 pub const FLAGS: [&str; 4] =

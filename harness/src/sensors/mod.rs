@@ -2,15 +2,14 @@
 
 mod firmware;
 pub mod judge;
-pub mod linux;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::linux::{Activity, Linux};
 use firmware::Firmware;
-use linux::Linux;
 
 /// Asking a Raspberry Pi's firmware starts a process, so this is seldom.
 const POLL: Duration = Duration::from_millis(500);
@@ -66,7 +65,7 @@ impl Sensors {
         self.firmware.as_ref()?.flags()
     }
 
-    /// Those that fall soonest after the work ends come first.
+    /// Reads first the values that fall soonest after the work ends.
     fn gauges(&self) -> Gauges {
         let firmware = self.firmware.as_ref();
         Gauges {
@@ -81,7 +80,8 @@ impl Sensors {
     }
 
     fn watch<T>(&self, work: impl FnOnce() -> T) -> (T, Conditions) {
-        let (flags_before, (done, waiting)) = (self.flags(), channel::<()>());
+        let flags_before = self.flags();
+        let (done, waiting) = channel::<()>();
         std::thread::scope(|scope| {
             let polled = scope.spawn(move || {
                 let mut seen = Vec::new();
@@ -90,10 +90,14 @@ impl Sensors {
                 }
                 seen
             });
-            let (before, started) = (self.linux.counters(), Instant::now());
+            let before = self.linux.counters();
+            let started = Instant::now();
             let result = work();
-            let (seconds, mut conditions) =
-                (started.elapsed(), self.linux.counters().since(&before));
+            let seconds = started.elapsed();
+            let Activity { swapped_pages, steal, other_load, joules } =
+                self.linux.counters().since(&before);
+            let mut conditions =
+                Conditions { swapped_pages, steal, other_load, joules, ..Conditions::default() };
             drop(done);
             let mut seen = polled.join().unwrap_or_default();
             // A reading from after the work would be of an idle board's power.

@@ -43,7 +43,8 @@ pub fn end_all() {
     // Orphans then become our children, and are found and reaped like the others.
     #[cfg(target_os = "linux")]
     set_option(libc::PR_SET_CHILD_SUBREAPER, 1);
-    let (started, mut signalled) = (Instant::now(), BTreeSet::new());
+    let started = Instant::now();
+    let mut signalled = BTreeSet::new();
     while has_children() && started.elapsed() < 2 * GRACE {
         let left = descendants(&signalled);
         for &id in &left {
@@ -62,7 +63,7 @@ pub fn end_all() {
     }
 }
 
-/// Those that are running. `known` ones count even if their parent is gone.
+/// The descendants that still run. `known` ones count even if their parent is gone.
 fn descendants(known: &BTreeSet<pid_t>) -> Vec<pid_t> {
     let mut others = running();
     others.retain(|it| !INHERITED.get().is_some_and(|inherited| inherited.contains(&it.id)));

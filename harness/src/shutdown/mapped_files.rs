@@ -37,7 +37,8 @@ pub fn watch(path: &Path, file: &File, mapping: Mapping) {
 }
 
 fn sample(mut file: &File, len: u64) -> io::Result<u64> {
-    let (mut hasher, mut piece) = (Xxh3::new(), vec![0; PIECE_BYTES.min(len) as usize]);
+    let mut hasher = Xxh3::new();
+    let mut piece = vec![0; PIECE_BYTES.min(len) as usize];
     let count = len.div_ceil(PIECE_BYTES).min(PIECES);
     for index in 0..count {
         file.seek(SeekFrom::Start((len - piece.len() as u64) * index / (count - 1).max(1)))?;

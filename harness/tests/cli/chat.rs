@@ -62,3 +62,14 @@ fn messages_and_variables_reach_the_template() {
     assert_eq!(found["text"], "True x");
     with_input("run --template chatty -p a", "").refused_for("smollm, llama or default");
 }
+
+#[test]
+fn a_template_that_fails_is_reported_with_the_flag_that_replaces_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("bad.jinja", "{{ raise_exception('no') }}");
+    for command in ["run -t 1", "tokenize"] {
+        let found = sandbox.run_line(&format!("{command} --template bad.jinja -p a"));
+        assert_eq!(found.errors.matches("--template").count(), 1, "{}", found.errors);
+        found.refused_for("the chat template failed");
+    }
+}

@@ -37,6 +37,21 @@ fn a_folder_with_llama_cpps_names_and_channel_order_is_read() {
 }
 
 #[test]
+fn llama_cpps_embd_is_the_bare_lookup_where_positions_are_added_to_it() {
+    let (sandbox, trace) = (Sandbox::new(), Edited::of("traces/gpt2.safetensors"));
+    let count = trace.tokens.len();
+    let save = |name: &str, kind: &str, shape: String, data: &[u8]| {
+        sandbox.write(&format!("dump/{name}.npy"), npy(kind, &shape, data));
+    };
+    save("inp_tokens", "<i8", format!("{count},"), bytemuck::cast_slice(&trace.tokens));
+    let values = bytemuck::cast_slice(&trace.hooks["token_embed"]);
+    save("embd", "<f4", format!("1, {count}, 32"), values);
+    let model = fixture("gguf/gpt2.gguf");
+    let verify = ["verify", "-m", &model, "--reference", "dump", "--names", "llama.cpp"];
+    assert_eq!(sandbox.json(&verify, 0)["hooks"][0]["hook"], "token_embed");
+}
+
+#[test]
 fn a_safetensors_file_is_read_through_a_preset_or_a_name_map() {
     let (sandbox, mut trace, model) = (Sandbox::new(), Edited::of(TRACE), fixture("llama-biased"));
     trace.row("layers.1.ffn_out", 2)[0] += 0.5;

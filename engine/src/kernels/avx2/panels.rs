@@ -2,7 +2,7 @@
 //!
 //! A group's codes are unpacked into eight registers once and used for every token of the tile.
 //! Short codes sum their products in 16-bit lanes: the sums may wrap on the way, but once the zero
-//! point is taken off, the true total of a run fits, or else that of half a group.
+//! point is taken off, the true total of a sub-block fits, or else that of half a group.
 
 use std::arch::x86_64::*;
 use std::array::from_fn;
@@ -11,9 +11,9 @@ use std::hint::black_box;
 use bytemuck::{cast, cast_mut, pod_read_unaligned};
 
 use super::Ymm;
-use crate::blocks::{Block, CURVE, Scales};
+use crate::format::blocks::{Block, CODEBOOK, Scales};
 use crate::kernels::isa::Int8Group;
-use crate::kernels::lanes::panels::{Dots, Group, Sums};
+use crate::kernels::lanes::panels::{Group, Microkernel, Sums};
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
 
 const LANES: usize = 8;
@@ -22,9 +22,9 @@ const MANY_TOKENS: usize = 24;
 
 // All of this must be inlined, so that a lone token's sums stay in registers, and a function
 // cannot both insist on that and enable CPU features. Hence the `unsafe` here and below.
-impl Dots for Ymm {
+impl Microkernel for Ymm {
     #[inline(always)]
-    fn add_products<B: Block, const PANELS: usize>(
+    fn add_dots<B: Block, const PANELS: usize>(
         self,
         groups: [Group<'_>; PANELS],
         input: &[Int8Group],
@@ -43,12 +43,11 @@ impl Dots for Ymm {
                     if B::SCHEME.fills_a_byte() && is_batch {
                         let flipped = Flipped::of(&weights.steps);
                         for (sum, input) in pairs {
-                            *sum = weights.add_scaled::<B>(flipped.product(input), input, *sum);
+                            *sum = weights.add_scaled::<B>(flipped.dot(input), input, *sum);
                         }
                     } else {
                         for (sum, input) in pairs {
-                            *sum =
-                                weights.add_scaled::<B>(weights.product::<B>(input), input, *sum);
+                            *sum = weights.add_scaled::<B>(weights.dot::<B>(input), input, *sum);
                         }
                     }
                 }
@@ -62,9 +61,9 @@ struct Weights {
     steps: [__m256i; STEPS],
     scale: __m256,
     min: __m256,
-    /// For runs of 16: each run's scale in both 16-bit halves of a lane.
-    run_scales: [__m256i; 2],
-    run_mins: [__m256i; 2],
+    /// For sub-blocks of 16: each sub-block's scale in both 16-bit halves of a lane.
+    sub_scales: [__m256i; 2],
+    sub_mins: [__m256i; 2],
 }
 
 impl Weights {
@@ -72,8 +71,8 @@ impl Weights {
     /// The CPU has AVX2 and F16C.
     #[inline(always)]
     unsafe fn load<B: Block>(group: Group<'_>, first_row: usize) -> Self {
-        let (header, runs) =
-            (&group.header[2 * first_row..], group.runs.get(first_row..).unwrap_or_default());
+        let (header, sub_scales) =
+            (&group.header[2 * first_row..], group.sub_scales.get(first_row..).unwrap_or_default());
         let codes = &group.codes[4 * first_row..];
         // SAFETY: the caller's contract.
         unsafe {
@@ -85,8 +84,8 @@ impl Weights {
                 steps,
                 scale: halves(header),
                 min: _mm256_setzero_ps(),
-                run_scales: [_mm256_set1_epi16(1); 2],
-                run_mins: [_mm256_setzero_si256(); 2],
+                sub_scales: [_mm256_set1_epi16(1); 2],
+                sub_mins: [_mm256_setzero_si256(); 2],
             };
             if B::SCHEME.has_min {
                 weights.min = halves(&header[SCALES_BYTES..]);
@@ -94,16 +93,17 @@ impl Weights {
             match B::SCHEME.scales {
                 Scales::Flat => {}
                 Scales::Per32 => {
-                    weights.scale = times_bytes(weights.scale, runs);
+                    weights.scale = times_bytes(weights.scale, sub_scales);
                     if B::SCHEME.has_min {
-                        weights.min = times_bytes(weights.min, &runs[PANEL_ROWS..]);
+                        weights.min = times_bytes(weights.min, &sub_scales[PANEL_ROWS..]);
                     }
                 }
                 Scales::Per16 => {
-                    weights.run_scales = [doubled_bytes(runs), doubled_bytes(&runs[PANEL_ROWS..])];
+                    weights.sub_scales =
+                        [doubled_bytes(sub_scales), doubled_bytes(&sub_scales[PANEL_ROWS..])];
                     if B::SCHEME.has_min {
                         let nibble = _mm256_set1_epi16(15);
-                        for (scale, min) in weights.run_scales.iter_mut().zip(&mut weights.run_mins)
+                        for (scale, min) in weights.sub_scales.iter_mut().zip(&mut weights.sub_mins)
                         {
                             *min = _mm256_and_si256(_mm256_srli_epi16::<4>(*scale), nibble);
                             *scale = _mm256_and_si256(*scale, nibble);
@@ -118,12 +118,12 @@ impl Weights {
     /// # Safety
     /// The CPU has AVX2.
     #[inline(always)]
-    unsafe fn product<B: Block>(&self, input: &Int8Group) -> __m256i {
+    unsafe fn dot<B: Block>(&self, input: &Int8Group) -> __m256i {
         let fours: &[[i8; 4]; STEPS] = bytemuck::cast_ref(&input.codes);
         // SAFETY: the caller's contract.
         unsafe {
             let ones = _mm256_set1_epi16(1);
-            let [first_sums, last_sums] = run_sums(input);
+            let [first_sums, last_sums] = sub_block_sums(input);
             if B::SCHEME.fills_a_byte() {
                 // The instruction wants one side unsigned, so the weights' signs change sides.
                 let mut total = _mm256_setzero_si256();
@@ -134,12 +134,12 @@ impl Weights {
                 }
                 total
             } else if B::SCHEME.scales == Scales::Per16 || !B::SCHEME.has_short_sums() {
-                let first = pair_products::<B>(&self.steps[..4], &fours[..4], first_sums);
-                let last = pair_products::<B>(&self.steps[4..], &fours[4..], last_sums);
-                weighted([first, last], self.run_scales)
+                let first = pair_dots::<B>(&self.steps[..4], &fours[..4], first_sums);
+                let last = pair_dots::<B>(&self.steps[4..], &fours[4..], last_sums);
+                weighted([first, last], self.sub_scales)
             } else {
                 let pair_sums = _mm256_set1_epi32(input.correction);
-                _mm256_madd_epi16(pair_products::<B>(&self.steps, fours, pair_sums), ones)
+                _mm256_madd_epi16(pair_dots::<B>(&self.steps, fours, pair_sums), ones)
             }
         }
     }
@@ -147,23 +147,18 @@ impl Weights {
     /// # Safety
     /// The CPU has AVX2 and FMA.
     #[inline(always)]
-    unsafe fn add_scaled<B: Block>(
-        &self,
-        product: __m256i,
-        input: &Int8Group,
-        sum: __m256,
-    ) -> __m256 {
+    unsafe fn add_scaled<B: Block>(&self, dot: __m256i, input: &Int8Group, sum: __m256) -> __m256 {
         // SAFETY: the caller's contract.
         unsafe {
             let scale = _mm256_mul_ps(self.scale, _mm256_set1_ps(input.scale));
-            let sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(product), scale, sum);
+            let sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dot), scale, sum);
             match B::SCHEME.scales {
                 _ if !B::SCHEME.has_min => sum,
                 Scales::Flat | Scales::Per32 => {
                     _mm256_fnmadd_ps(self.min, _mm256_set1_ps(input.sum), sum)
                 }
                 Scales::Per16 => {
-                    let mins = _mm256_cvtepi32_ps(weighted(run_sums(input), self.run_mins));
+                    let mins = _mm256_cvtepi32_ps(weighted(sub_block_sums(input), self.sub_mins));
                     _mm256_fnmadd_ps(
                         _mm256_mul_ps(self.min, _mm256_broadcast_ss(&input.scale)),
                         mins,
@@ -204,7 +199,7 @@ impl Flipped {
     /// # Safety
     /// The CPU has AVX2.
     #[inline(always)]
-    unsafe fn product(&self, input: &Int8Group) -> __m256i {
+    unsafe fn dot(&self, input: &Int8Group) -> __m256i {
         let (fours, mut total): (&[i32; STEPS], _) =
             (bytemuck::cast_ref(&input.codes), self.shortfall);
         for ((&magnitude, &mask), &four) in self.magnitudes.iter().zip(&self.masks).zip(fours) {
@@ -223,7 +218,7 @@ impl Flipped {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn run_sums(input: &Int8Group) -> [__m256i; 2] {
+fn sub_block_sums(input: &Int8Group) -> [__m256i; 2] {
     let first = _mm256_set1_epi32(input.first_correction);
     [first, _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first)]
 }
@@ -233,7 +228,7 @@ fn run_sums(input: &Int8Group) -> [__m256i; 2] {
 /// # Safety
 /// The CPU has AVX2.
 #[inline(always)]
-unsafe fn pair_products<B: Block>(steps: &[__m256i], fours: &[[i8; 4]], sums: __m256i) -> __m256i {
+unsafe fn pair_dots<B: Block>(steps: &[__m256i], fours: &[[i8; 4]], sums: __m256i) -> __m256i {
     // SAFETY: the caller's contract.
     unsafe {
         let mut total = _mm256_mullo_epi16(sums, _mm256_set1_epi16(-i16::from(B::SCHEME.zero)));
@@ -252,8 +247,8 @@ unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m256i {
     // SAFETY: the caller's contract.
     unsafe {
         match const { B::SCHEME.planes() } {
-            (only, None) if B::SCHEME.is_curved => {
-                _mm256_shuffle_epi8(cast([CURVE; 2]), plane_bits(codes, only, step))
+            (only, None) if B::SCHEME.has_codebook => {
+                _mm256_shuffle_epi8(cast([CODEBOOK; 2]), plane_bits(codes, only, step))
             }
             (only, None) => plane_bits(codes, only, step),
             (low, Some(high)) => {
@@ -294,7 +289,7 @@ fn times_bytes(scales: __m256, bytes: &[u8]) -> __m256 {
     _mm256_mul_ps(scales, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight)))
 }
 
-/// Two runs' 16-bit sums, each times its factor.
+/// Two sub-blocks' 16-bit sums, each times its factor.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn weighted(sums: [__m256i; 2], factors: [__m256i; 2]) -> __m256i {

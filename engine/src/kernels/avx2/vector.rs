@@ -74,7 +74,7 @@ impl Lanes for Ymm {
         fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
         fn low_bits_to_exponent(bits: __m256) -> __m256 { cast(_mm256_slli_epi32::<23>(cast(bits))) }
 
-        fn add_product(sum: __m256, a: __m256, b: __m256) -> __m256 { in_place(sum, a, b) }
+        fn mul_add_in_place(sum: __m256, a: __m256, b: __m256) -> __m256 { in_place(sum, a, b) }
 
         fn bits_down(bits: __m256, count: u32) -> __m256 {
             cast(_mm256_srlv_epi32(cast(bits), _mm256_set1_epi32(count as i32)))

@@ -2,16 +2,16 @@
 #![allow(unsafe_code)]
 
 mod panels;
-mod rounding;
+mod quantize;
 mod vector;
 
 use std::sync::LazyLock;
 
 use super::isa::{Int8Group, Isa};
-use super::lanes::panels::multiply;
+use super::lanes::panels::matmul;
 use super::lanes::{vector_kernels, with_features};
 use super::tile::Tile;
-use crate::blocks::{DType, with_block};
+use crate::format::blocks::{DType, with_block};
 use vector::Zmm;
 
 pub(super) struct Avx512(Zmm);
@@ -31,12 +31,12 @@ impl Isa for Avx512 {
     vector_kernels!("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni", Zmm);
 
     with_features! { "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni", lanes: Zmm;
-        fn round_to_int8(values: &[f32], out: &mut [Int8Group], stride: usize) {
-            rounding::round_to_int8(values, out, stride);
+        fn quantize_activations(values: &[f32], out: &mut [Int8Group], stride: usize) {
+            quantize::quantize_activations(values, out, stride);
         }
 
-        fn multiply_panels(dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-            with_block!(dtype, B => multiply::<_, B, { panels::PANELS }>(lanes, panels, input, out), _ => unreachable!());
+        fn matmul_panels(dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+            with_block!(dtype, B => matmul::<_, B, { panels::PANELS }>(lanes, panels, input, out), _ => unreachable!());
         }
 
         fn spin_int8(rounds: usize) -> usize {

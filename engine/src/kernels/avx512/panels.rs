@@ -10,9 +10,9 @@ use std::hint::black_box;
 use bytemuck::{Zeroable, cast, cast_mut, pod_read_unaligned};
 
 use super::Zmm;
-use crate::blocks::{Block, CURVE, GROUP, Scales};
+use crate::format::blocks::{Block, CODEBOOK, GROUP, Scales};
 use crate::kernels::isa::Int8Group;
-use crate::kernels::lanes::panels::{Dots, Group, Sums};
+use crate::kernels::lanes::panels::{Group, Microkernel, Sums};
 use crate::kernels::lanes::unrolled;
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEP_BYTES, STEPS};
 
@@ -22,9 +22,9 @@ const TOKENS: usize = 4;
 
 // All of this must be inlined, so that a lone token's sums stay in registers, and a function
 // cannot both insist on that and enable CPU features. Hence the `unsafe` here and below.
-impl Dots for Zmm {
+impl Microkernel for Zmm {
     #[inline(always)]
-    fn add_products<B: Block, const PANELS: usize>(
+    fn add_dots<B: Block, const PANELS: usize>(
         self,
         groups: [Group<'_>; PANELS],
         input: &[Int8Group],
@@ -58,7 +58,7 @@ impl Dots for Zmm {
 #[derive(Clone, Copy, Zeroable)]
 struct Weights {
     steps: [__m512i; STEPS],
-    /// For each run.
+    /// For each sub-block.
     scales: [__m512; 2],
     mins: [__m512; 2],
 }
@@ -67,7 +67,7 @@ impl Weights {
     /// # Safety
     /// The CPU has AVX-512 F and BW.
     #[inline(always)]
-    unsafe fn load<B: Block>(Group { header, runs, codes }: Group<'_>) -> Self {
+    unsafe fn load<B: Block>(Group { header, sub_scales, codes }: Group<'_>) -> Self {
         let mut weights = Self::zeroed();
         // SAFETY: the caller's contract.
         unsafe {
@@ -79,21 +79,21 @@ impl Weights {
             match B::SCHEME.scales {
                 Scales::Flat => (weights.scales[0], weights.mins[0]) = (scale, min),
                 Scales::Per32 => {
-                    weights.scales[0] = times(scale, widened(runs));
+                    weights.scales[0] = times(scale, widened(sub_scales));
                     if B::SCHEME.has_min {
-                        weights.mins[0] = times(min, widened(&runs[PANEL_ROWS..]));
+                        weights.mins[0] = times(min, widened(&sub_scales[PANEL_ROWS..]));
                     }
                 }
                 Scales::Per16 => {
-                    unrolled!(run in [0, 1] {
-                        let mut bytes = widened(&runs[run * PANEL_ROWS..]);
+                    unrolled!(sub_block in [0, 1] {
+                        let mut bytes = widened(&sub_scales[sub_block * PANEL_ROWS..]);
                         if B::SCHEME.has_min {
                             let nibble = _mm512_set1_epi32(15);
                             let high = _mm512_and_si512(_mm512_srli_epi32::<4>(bytes), nibble);
-                            weights.mins[run] = times(min, high);
+                            weights.mins[sub_block] = times(min, high);
                             bytes = _mm512_and_si512(bytes, nibble);
                         }
-                        weights.scales[run] = times(scale, bytes);
+                        weights.scales[sub_block] = times(scale, bytes);
                     });
                 }
             }
@@ -112,9 +112,9 @@ unsafe fn add_tile<B: Block, const PANELS: usize, const N: usize>(
 ) {
     // SAFETY: the caller's contract.
     unsafe {
-        add_run::<B, PANELS, N>(weights, input, sums, 0);
-        if B::SCHEME.run_len() < GROUP {
-            add_run::<B, PANELS, N>(weights, input, sums, 1);
+        add_sub_block::<B, PANELS, N>(weights, input, sums, 0);
+        if B::SCHEME.sub_block_len() < GROUP {
+            add_sub_block::<B, PANELS, N>(weights, input, sums, 1);
         }
     }
 }
@@ -122,22 +122,22 @@ unsafe fn add_tile<B: Block, const PANELS: usize, const N: usize>(
 /// # Safety
 /// The CPU has AVX-512 F and VNNI.
 #[inline(always)]
-unsafe fn add_run<B: Block, const PANELS: usize, const N: usize>(
+unsafe fn add_sub_block<B: Block, const PANELS: usize, const N: usize>(
     weights: &[Weights; PANELS],
     input: &[Int8Group; N],
     sums: &mut [[Sums; PANELS]; N],
-    run: usize,
+    sub_block: usize,
 ) {
-    let (scheme, runs) = (B::SCHEME, GROUP / B::SCHEME.run_len());
+    let (scheme, sub_blocks) = (B::SCHEME, GROUP / B::SCHEME.sub_block_len());
     // SAFETY: the caller's contract.
     unsafe {
         let mut totals = [[_mm512_setzero_si512(); PANELS]; N];
         for (totals, input) in totals.iter_mut().zip(input) {
-            let correction = if scheme.has_min { 0 } else { correction::<B>(input, run) };
+            let correction = if scheme.has_min { 0 } else { correction::<B>(input, sub_block) };
             *totals = [_mm512_set1_epi32(correction); PANELS];
         }
         unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if step * runs / STEPS == run {
+            if step * sub_blocks / STEPS == sub_block {
                 for (totals, input) in totals.iter_mut().zip(input) {
                     let four = _mm512_set1_epi32(cast(input.codes.as_chunks::<4>().0[step]));
                     for (total, weights) in totals.iter_mut().zip(weights) {
@@ -149,14 +149,15 @@ unsafe fn add_run<B: Block, const PANELS: usize, const N: usize>(
         for ((sums, totals), input) in sums.iter_mut().zip(totals).zip(input) {
             for ((sum, total), weights) in sums.iter_mut().zip(totals).zip(weights) {
                 let sum: &mut __m512 = cast_mut(sum);
-                let scale = _mm512_mul_ps(weights.scales[run], _mm512_set1_ps(input.scale));
+                let scale = _mm512_mul_ps(weights.scales[sub_block], _mm512_set1_ps(input.scale));
                 *sum = _mm512_fmadd_ps(_mm512_cvtepi32_ps(total), scale, *sum);
                 if scheme.has_min {
-                    let run_sum = match runs {
+                    let input_sum = match sub_blocks {
                         1 => input.sum,
-                        _ => (correction::<B>(input, run) / -128) as f32 * input.scale,
+                        _ => (correction::<B>(input, sub_block) / -128) as f32 * input.scale,
                     };
-                    *sum = _mm512_fnmadd_ps(weights.mins[run], _mm512_set1_ps(run_sum), *sum);
+                    *sum =
+                        _mm512_fnmadd_ps(weights.mins[sub_block], _mm512_set1_ps(input_sum), *sum);
                 }
             }
         }
@@ -177,8 +178,8 @@ unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m512i {
         };
         match B::SCHEME.zero {
             _ if B::SCHEME.has_min => code,
-            _ if B::SCHEME.is_curved => _mm512_shuffle_epi8(
-                _mm512_xor_si512(cast([CURVE; 4]), _mm512_set1_epi8(i8::MIN)),
+            _ if B::SCHEME.has_codebook => _mm512_shuffle_epi8(
+                _mm512_xor_si512(cast([CODEBOOK; 4]), _mm512_set1_epi8(i8::MIN)),
                 code,
             ),
             zero => _mm512_add_epi8(code, _mm512_set1_epi8(i8::MIN.wrapping_sub(zero))),
@@ -200,10 +201,10 @@ unsafe fn plane_bits(codes: &[u8], plane: Plane, step: usize) -> __m512i {
     }
 }
 
-/// −128 times the sum of a run's activations.
+/// −128 times the sum of a sub-block's activations.
 #[inline(always)]
-fn correction<B: Block>(input: &Int8Group, run: usize) -> i32 {
-    match (B::SCHEME.scales, run) {
+fn correction<B: Block>(input: &Int8Group, sub_block: usize) -> i32 {
+    match (B::SCHEME.scales, sub_block) {
         (Scales::Per16, 0) => input.first_correction,
         (Scales::Per16, _) => input.correction.wrapping_sub(input.first_correction),
         _ => input.correction,

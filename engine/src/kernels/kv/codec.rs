@@ -8,7 +8,7 @@ use std::ops::Range;
 use half::f16;
 
 use super::rotation::Rotation;
-use crate::blocks::{GROUP, nearest};
+use crate::format::blocks::{GROUP, nearest};
 
 /// The positive levels of the Lloyd-Max quantizers of a standard normal variable, at 1 to 4 bits.
 const LLOYD_MAX: [&[f32]; 4] = [
@@ -46,7 +46,7 @@ pub(super) struct Coded {
     pub codes: Vec<u8>,
     /// One for each part.
     pub scales: Vec<f16>,
-    missed: Vec<f32>,
+    residual: Vec<f32>,
 }
 
 impl Codec {
@@ -57,7 +57,8 @@ impl Codec {
     }
 
     pub(super) fn turbo(dim: usize, bits: usize, is_unbiased: bool) -> Self {
-        let (nearest_bits, sign_level) = (bits - usize::from(is_unbiased), [unbiased_level(dim)]);
+        let nearest_bits = bits - usize::from(is_unbiased);
+        let sign_level = [unbiased_level(dim)];
         let books = nearest_bits.checked_sub(1).map(|index| LLOYD_MAX[index]).into_iter();
         let part = |(index, positive): (usize, &[f32])| {
             let all: Vec<f32> =
@@ -90,25 +91,25 @@ impl Codec {
         Coded {
             codes: vec![0; self.width()],
             scales: vec![f16::ZERO; self.parts.len()],
-            missed: Vec::new(),
+            residual: Vec::new(),
         }
     }
 
     /// A head that is not finite gets a scale that is not.
-    pub(super) fn encode(&self, head: &[f32], Coded { codes, scales, missed }: &mut Coded) {
-        head.clone_into(missed);
+    pub(super) fn encode(&self, head: &[f32], Coded { codes, scales, residual }: &mut Coded) {
+        head.clone_into(residual);
         for (index, (part, scale)) in self.parts.iter().zip(scales).enumerate() {
             let codes = &mut codes[part.channels.clone()];
             *scale = match self.rotations.get(index) {
                 None => encode_bytes(&head[part.channels.clone()], codes),
                 Some(rotation) => {
-                    rotation.apply(missed);
-                    part.encode(missed, codes)
+                    rotation.apply(residual);
+                    part.encode(residual, codes)
                 }
             };
             if self.rotations.len() > index + 1 {
                 let scale = scale.to_f32();
-                missed
+                residual
                     .iter_mut()
                     .zip(codes)
                     .for_each(|(value, code)| *value -= part.level(*code) * scale);
@@ -116,8 +117,9 @@ impl Codec {
         }
     }
 
-    /// Gives a query the same inner products with codes as it has with the heads that they stand for.
-    pub fn spread(&self, head: &[f32], coded: &mut [f32]) {
+    /// Gives a query the same inner products with codes as it has with the heads that they stand
+    /// for.
+    pub fn rotate(&self, head: &[f32], coded: &mut [f32]) {
         coded[..head.len()].copy_from_slice(head);
         for (index, rotation) in self.rotations.iter().enumerate() {
             coded.copy_within(..head.len(), index * head.len());
@@ -126,7 +128,7 @@ impl Codec {
     }
 
     /// The head that a point of the coded space stands for.
-    pub fn gather(&self, coded: &[f32], head: &mut [f32]) {
+    pub fn unrotate(&self, coded: &[f32], head: &mut [f32]) {
         head.fill(0.0);
         for (index, part) in coded.chunks_exact(head.len()).enumerate().rev() {
             head.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
@@ -134,13 +136,13 @@ impl Codec {
         }
     }
 
-    pub(super) fn round(&self, head: &mut [f32]) {
+    pub(super) fn round_trip(&self, head: &mut [f32]) {
         let mut coded = self.blank();
         self.encode(head, &mut coded);
         let values = self.parts.iter().zip(&coded.scales).flat_map(|(part, scale)| {
             coded.codes[part.channels.clone()].iter().map(|&code| part.level(code) * scale.to_f32())
         });
-        self.gather(&values.collect::<Vec<_>>(), head);
+        self.unrotate(&values.collect::<Vec<_>>(), head);
     }
 }
 
@@ -166,12 +168,12 @@ impl Part {
 
 fn encode_bytes(values: &[f32], codes: &mut [u8]) -> f16 {
     // Compared as integers, NaN is the largest magnitude, so it is passed on.
-    let peak = f32::from_bits(values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak)));
-    let inverse = if peak > 1e-36 { 127.0 / peak } else { 0.0 };
+    let amax = f32::from_bits(values.iter().fold(0, |amax, value| value.abs().to_bits().max(amax)));
+    let inverse = if amax > 1e-36 { 127.0 / amax } else { 0.0 };
     for (code, value) in codes.iter_mut().zip(values) {
         *code = nearest(value * inverse, -127.0, 127.0) as i8 as u8;
     }
-    f16::from_f32(peak / 127.0)
+    f16::from_f32(amax / 127.0)
 }
 
 /// What a sign must stand for if the signs of a randomly rotated vector are to average out to it:

@@ -1,9 +1,9 @@
 //! The formats that a cache can hold keys and values in.
 
 use half::f16;
+use tokscope_base::Error;
 
 use super::codec::Codec;
-use crate::error::Error;
 
 /// How keys and values are stored.
 ///
@@ -61,7 +61,7 @@ impl KvType {
     /// If `head_dim` is 0.
     pub fn round(self, heads: &mut [f32], head_dim: usize) {
         match self.codec(head_dim) {
-            Some(codec) => heads.chunks_exact_mut(head_dim).for_each(|head| codec.round(head)),
+            Some(codec) => heads.chunks_exact_mut(head_dim).for_each(|head| codec.round_trip(head)),
             None if self == Self::F16 => {
                 heads.iter_mut().for_each(|value| *value = f16::from_f32(*value).into())
             }

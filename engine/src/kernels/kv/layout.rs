@@ -1,11 +1,13 @@
 //! Where a page keeps what, and how that is written and read.
 //!
 //! For each layer and head, a page holds the keys as `[channel][token]` and then the values as
-//! `[token][channel]`, so that both products of attention run along rows. Compressed, each is a
-//! run of parts: the tokens' scales, then the codes as [`Expansion`] reads them.
+//! `[token][channel]`, so that both matmuls of attention run along rows. Compressed, each is a
+//! sequence of parts: the tokens' scales, then the codes as [`KvDequantization`] reads them.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
@@ -14,17 +16,18 @@ use half::slice::HalfFloatSliceExt;
 use super::codec::{Codec, Coded, Part};
 use super::{KvType, PAGE_TOKENS};
 use crate::kernels::buffer::Buffer;
-use crate::kernels::fetch::{LINE_BYTES, prefetch};
-use crate::kernels::isa::{Expansion, Isa, Mix, Strided};
+use crate::kernels::isa::{Gemm, Isa, KvDequantization, Strided};
+use crate::kernels::prefetch::{LINE_BYTES, prefetch};
 use crate::kernels::tile::Tile;
 
 const SCALE_WORDS: usize = PAGE_TOKENS / 2;
 
+/// The keys and values of one token in one layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct KvShape {
-    pub layers: usize,
     pub heads: usize,
-    pub head_dim: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,10 +37,18 @@ enum Side {
 }
 
 pub(crate) struct Layout {
-    pub shape: KvShape,
     pub kv_type: KvType,
-    pub codec: Option<Codec>,
-    /// Words in one head's keys, and in its values.
+    layers: Vec<Layer>,
+    page_words: usize,
+}
+
+struct Layer {
+    shape: KvShape,
+    /// The word of a page at which its first head starts.
+    start: usize,
+    /// This and the next are indexed by [`Side`]. Floats have no codec.
+    codecs: [Option<Arc<Codec>>; 2],
+    /// Words in one head.
     lens: [usize; 2],
 }
 
@@ -67,98 +78,128 @@ impl Part {
 }
 
 thread_local! {
-    static EXPANDED: RefCell<Buffer> = RefCell::default();
+    static DEQUANTIZED: RefCell<Buffer> = RefCell::default();
 }
 
 impl Layout {
-    pub fn new(shape: KvShape, kv_type: KvType) -> Self {
-        let codec = (shape.layers > 0).then(|| kv_type.codec(shape.head_dim)).flatten();
-        let lens = [Side::Keys, Side::Values].map(|side| match &codec {
-            Some(codec) => codec.parts.iter().map(|part| part.words(side)).sum(),
-            None => PAGE_TOKENS * shape.head_dim / if kv_type == KvType::F16 { 2 } else { 1 },
-        });
-        Self { shape, kv_type, codec, lens }
+    pub fn new(shapes: impl IntoIterator<Item = KvShape>, kv_type: KvType) -> Self {
+        let mut known_codecs = HashMap::new();
+        let mut layout = Self { kv_type, layers: Vec::new(), page_words: 0 };
+        for shape in shapes {
+            let dims = [shape.key_dim, shape.value_dim];
+            let codecs = dims.map(|dim| {
+                known_codecs.entry(dim).or_insert_with(|| kv_type.codec(dim).map(Arc::new)).clone()
+            });
+            let lens = [Side::Keys, Side::Values].map(|side| match &codecs[side as usize] {
+                Some(codec) => codec.parts.iter().map(|part| part.words(side)).sum(),
+                None => {
+                    PAGE_TOKENS * dims[side as usize] / if kv_type == KvType::F16 { 2 } else { 1 }
+                }
+            });
+            layout.layers.push(Layer { shape, start: layout.page_words, codecs, lens });
+            layout.page_words += shape.heads * (lens[0] + lens[1]);
+        }
+        layout
     }
 
     pub fn page_bytes(&self) -> usize {
-        self.places(self.shape.layers, 0)[0].start * size_of::<u32>()
+        self.page_words * size_of::<u32>()
     }
 
-    /// Of one head's keys and values.
+    pub fn shapes(&self) -> impl Iterator<Item = KvShape> {
+        self.layers.iter().map(|layer| layer.shape)
+    }
+
+    /// The codecs of a layer's keys and values, if attention has to run in their coded space.
+    pub fn rotating_codecs(&self, layer: usize) -> Option<[&Codec; 2]> {
+        let [keys, values] = &self.layers[layer].codecs;
+        Some([keys.as_deref().filter(|codec| codec.rotates())?, values.as_deref()?])
+    }
+
+    pub(super) fn shape(&self, layer: usize) -> KvShape {
+        self.layers[layer].shape
+    }
+
+    /// Where in a page one head's keys and values lie.
     pub(super) fn places(&self, layer: usize, head: usize) -> [Range<usize>; 2] {
-        let [keys, values] = self.lens;
-        let start = (layer * self.shape.heads + head) * (keys + values);
+        let Layer { start, lens: [keys, values], .. } = self.layers[layer];
+        let start = start + head * (keys + values);
         [start..start + keys, start + keys..start + keys + values]
     }
 
-    pub(super) fn writer(&self) -> Writer<'_> {
-        match &self.codec {
+    /// The writers of a layer's keys and of its values.
+    pub(super) fn writers(&self, layer: usize) -> [Writer<'_>; 2] {
+        self.layers[layer].codecs.each_ref().map(|codec| match codec {
             Some(codec) => Writer::Codes(codec, codec.blank()),
-            None if self.kv_type == KvType::F16 => {
-                Writer::Halves(vec![f16::ZERO; self.shape.head_dim])
-            }
+            None if self.kv_type == KvType::F16 => Writer::Halves(Vec::new()),
             None => Writer::Floats,
-        }
+        })
     }
 
-    /// `out += queries × keys`, for the first tokens of a page. `upcoming` is fetched meanwhile.
-    pub fn mix_keys(
+    /// `out += queries × keys`, for the first tokens of a page. `upcoming` is prefetched meanwhile.
+    pub fn gemm_keys(
         &self,
         isa: &dyn Isa,
+        layer: usize,
         queries: Strided<'_, f32>,
         keys: &[u32],
         upcoming: &[u32],
         out: Tile<'_>,
     ) {
         let right = Strided { values: keys, stride: PAGE_TOKENS };
-        self.mix(
+        self.gemm(
             isa,
+            layer,
             Side::Keys,
             0,
-            Mix { left: queries, right, depth: queries.stride, upcoming, out },
+            Gemm { left: queries, right, depth: queries.stride, upcoming, out },
         );
     }
 
     /// `out += weights × values`, for some tokens of a page.
-    pub fn mix_values(
+    pub fn gemm_values(
         &self,
         isa: &dyn Isa,
+        layer: usize,
         weights: Strided<'_, f32>,
         (values, tokens): (&[u32], Range<usize>),
         upcoming: &[u32],
         out: Tile<'_>,
     ) {
         let right = Strided { values, stride: out.columns() };
-        self.mix(
+        self.gemm(
             isa,
+            layer,
             Side::Values,
             tokens.start,
-            Mix { left: weights, right, depth: tokens.len(), upcoming, out },
+            Gemm { left: weights, right, depth: tokens.len(), upcoming, out },
         );
     }
 
-    /// `mix.right` is one side of a head, whose rows count from `first_row`.
-    fn mix(&self, isa: &dyn Isa, side: Side, first_row: usize, mix: Mix<'_, u32>) {
-        let Some(codec) = &self.codec else {
+    /// `gemm.right` is one side of a head, whose rows count from `first_row`.
+    fn gemm(&self, isa: &dyn Isa, layer: usize, side: Side, first_row: usize, gemm: Gemm<'_, u32>) {
+        let Some(codec) = &self.layers[layer].codecs[side as usize] else {
             return match self.kv_type {
-                KvType::F16 => isa.mix_f16(recast(mix, first_row)),
-                _ => isa.mix_f32(recast(mix, first_row)),
+                KvType::F16 => isa.gemm_f16(recast(gemm, first_row)),
+                _ => isa.gemm_f32(recast(gemm, first_row)),
             };
         };
-        let Mix { left, right: Strided { values: mut words, stride }, depth, upcoming, out } = mix;
+        let Gemm { left, right: Strided { values: mut words, stride }, depth, upcoming, out } =
+            gemm;
         upcoming
             .iter()
             .step_by(LINE_BYTES / size_of::<u32>())
             .for_each(|word| prefetch(std::ptr::from_ref(word).cast()));
-        EXPANDED.with_borrow_mut(|expanded| {
-            let mut free = Tile::new(expanded.sized(depth * stride), stride);
+        DEQUANTIZED.with_borrow_mut(|dequantized| {
+            let mut free = Tile::new(dequantized.sized(depth * stride), stride);
             for part in &codec.parts {
                 let (scales, codes) = words
                     .split_off(..part.words(side))
                     .expect("it has every part")
                     .split_at(SCALE_WORDS);
-                let (len, scales_rows) = (part.channels.len(), side == Side::Values);
-                isa.expand(Expansion {
+                let len = part.channels.len();
+                let scales_rows = side == Side::Values;
+                isa.dequantize_kv(KvDequantization {
                     words: codes,
                     bits: part.bits,
                     levels: &part.levels,
@@ -168,16 +209,16 @@ impl Layout {
                     out: if scales_rows { free.take_columns(len) } else { free.take_rows(len) },
                 });
             }
-            let right = Strided { values: &expanded[..], stride };
-            isa.mix_f32(Mix { left, right, depth, upcoming: expanded, out });
+            let right = Strided { values: &dequantized[..], stride };
+            isa.gemm_f32(Gemm { left, right, depth, upcoming: dequantized, out });
         });
     }
 }
 
-fn recast<T: bytemuck::Pod>(mix: Mix<'_, u32>, first_row: usize) -> Mix<'_, T> {
-    let Mix { left, right: Strided { values, stride }, depth, upcoming, out } = mix;
+fn recast<T: bytemuck::Pod>(gemm: Gemm<'_, u32>, first_row: usize) -> Gemm<'_, T> {
+    let Gemm { left, right: Strided { values, stride }, depth, upcoming, out } = gemm;
     let right = Strided { values: &cast_slice(values)[first_row * stride..], stride };
-    Mix { left, right, depth, upcoming: cast_slice(upcoming), out }
+    Gemm { left, right, depth, upcoming: cast_slice(upcoming), out }
 }
 
 /// Stores heads, with room for one in its stored form.
@@ -196,6 +237,7 @@ impl Writer<'_> {
         match self {
             Self::Floats => store_column(key, token, keys),
             Self::Halves(halves) => {
+                halves.resize(key.len(), f16::ZERO);
                 halves.convert_from_f32_slice(key);
                 store_column(halves, token, keys);
             }

@@ -8,7 +8,7 @@ mod rotation;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::census::{Census, Tally};
+use super::page_counter::{Counted, PageCounter};
 pub use kv_type::KvType;
 pub(crate) use layout::{KvShape, Layout};
 
@@ -19,25 +19,21 @@ pub(crate) const PAGE_TOKENS: usize = 64;
 #[derive(Clone)]
 pub(crate) struct Pages {
     pub layout: Arc<Layout>,
-    pages: Vec<Arc<(Vec<u32>, Tally)>>,
-    census: Census,
+    pages: Vec<Arc<Counted<u32>>>,
+    page_counter: PageCounter,
 }
 
 impl Pages {
-    pub fn new(shape: KvShape, kv_type: KvType, census: &Census) -> Self {
-        Self {
-            layout: Layout::new(shape, kv_type).into(),
-            pages: Vec::new(),
-            census: census.clone(),
-        }
+    pub fn new(layout: Layout, page_counter: &PageCounter) -> Self {
+        Self { layout: layout.into(), pages: Vec::new(), page_counter: page_counter.clone() }
     }
 
-    /// Equal for pages that are shared.
+    /// Each page's address, which is equal where sequences share it.
     pub fn addresses(&self) -> impl Iterator<Item = usize> {
         self.pages.iter().map(|page| Arc::as_ptr(page).addr())
     }
 
-    /// A model without attention needs none.
+    /// The pages that hold so many tokens. A model without attention needs none.
     pub fn needed_for(&self, tokens: usize) -> usize {
         if self.layout.page_bytes() == 0 { 0 } else { tokens.div_ceil(PAGE_TOKENS) }
     }
@@ -51,28 +47,29 @@ impl Pages {
 
     /// Adds or drops pages until there are just enough for `tokens`.
     pub fn fit(&mut self, tokens: usize) {
-        let (count, len) = (self.needed_for(tokens), self.layout.page_bytes() / size_of::<u32>());
-        self.pages.resize_with(count, || (vec![0; len], self.census.count(1)).into());
+        let count = self.needed_for(tokens);
+        let len = self.layout.page_bytes() / size_of::<u32>();
+        self.pages.resize_with(count, || self.page_counter.count(vec![0; len], 1).into());
     }
 
     /// Stores whole rows of keys and values from slot `first` on.
     pub fn store(&mut self, layer: usize, first: usize, keys: &[f32], values: &[f32]) {
-        let (KvShape { heads, head_dim, .. }, mut writer) =
-            (self.layout.shape, self.layout.writer());
-        let rows = keys.chunks(heads * head_dim).zip(values.chunks(heads * head_dim));
+        let KvShape { heads, key_dim, value_dim } = self.layout.shape(layer);
+        let [mut key_writer, mut value_writer] = self.layout.writers(layer);
+        let rows = keys.chunks(heads * key_dim).zip(values.chunks(heads * value_dim));
         for (slot, (key, value)) in (first..).zip(rows) {
-            let page = &mut Arc::make_mut(&mut self.pages[slot / PAGE_TOKENS]).0;
-            for (head, (key, value)) in key.chunks(head_dim).zip(value.chunks(head_dim)).enumerate()
+            let page = &mut Arc::make_mut(&mut self.pages[slot / PAGE_TOKENS]).values;
+            for (head, (key, value)) in key.chunks(key_dim).zip(value.chunks(value_dim)).enumerate()
             {
                 let [keys, values] = self.layout.places(layer, head);
-                writer.store_key(key, slot % PAGE_TOKENS, &mut page[keys]);
-                writer.store_value(value, slot % PAGE_TOKENS, &mut page[values]);
+                key_writer.store_key(key, slot % PAGE_TOKENS, &mut page[keys]);
+                value_writer.store_value(value, slot % PAGE_TOKENS, &mut page[values]);
             }
         }
     }
 
     /// The keys and the values of one head in one page, as [`Layout`] reads them.
     pub fn head(&self, page: usize, layer: usize, head: usize) -> [&[u32]; 2] {
-        self.layout.places(layer, head).map(|place| &self.pages[page].0[place])
+        self.layout.places(layer, head).map(|place| &self.pages[page].values[place])
     }
 }

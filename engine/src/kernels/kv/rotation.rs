@@ -6,25 +6,35 @@ const UNEVEN_ROUNDS: usize = 3;
 pub(super) struct Rotation {
     /// The size of a transform.
     span: usize,
-    /// For each transform, where it starts, and its signs over the square root of its size.
-    steps: Vec<(usize, Vec<f32>)>,
+    steps: Vec<Step>,
+}
+
+/// Sign flips and one transform, of the channels from `start` on.
+struct Step {
+    start: usize,
+    /// ±1 over the square root of the transform's size.
+    signs: Vec<f32>,
 }
 
 impl Rotation {
     /// More `rounds` come closer to a uniformly random rotation.
     pub fn new(dim: usize, seed: u64, rounds: usize) -> Self {
-        let (span, mut state) = (1 << dim.ilog2(), seed);
+        let span = 1 << dim.ilog2();
+        let mut state = seed;
         let starts =
             if span == dim { vec![0; rounds] } else { [0, dim - span].repeat(UNEVEN_ROUNDS) };
         let size = (span as f32).sqrt().recip();
         let mut signs = || {
             (0..span).map(|_| if split_mix(&mut state) >> 63 == 0 { size } else { -size }).collect()
         };
-        Self { span, steps: starts.into_iter().map(|start| (start, signs())).collect() }
+        Self {
+            span,
+            steps: starts.into_iter().map(|start| Step { start, signs: signs() }).collect(),
+        }
     }
 
     pub fn apply(&self, head: &mut [f32]) {
-        for (start, signs) in &self.steps {
+        for Step { start, signs } in &self.steps {
             let part = &mut head[*start..][..self.span];
             flip(part, signs);
             hadamard(part);
@@ -36,7 +46,7 @@ impl Rotation {
     }
 
     pub fn undo(&self, head: &mut [f32]) {
-        for (start, signs) in self.steps.iter().rev() {
+        for Step { start, signs } in self.steps.iter().rev() {
             if *start > 0 {
                 head.rotate_right(self.span / 2);
             }

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use super::Lanes;
-use crate::kernels::fetch::{LINE_BYTES, prefetch};
+use crate::kernels::prefetch::{LINE_BYTES, prefetch};
 
 /// Reads every cache line of `bytes`, as several interleaved streams: one alone leaves some CPUs'
 /// prefetchers idle.

@@ -8,13 +8,13 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::{Lanes, Widen};
-use crate::kernels::fetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
+use crate::format::tensor::Rows;
 use crate::kernels::isa::FLOAT_ROWS;
-use crate::kernels::tensor::Rows;
+use crate::kernels::prefetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
 use crate::kernels::tile::{Tile, store_first};
 
 const ROWS: usize = 4;
-/// One fetch a row this far ahead has a page's address translated before the page is needed.
+/// One prefetch a row this far ahead has a page's address translated before the page is needed.
 const PAGE_WALK_BYTES: usize = 32 << 10;
 /// Activations that stay in the level-1 cache while all rows pass by.
 const RESIDENT_VALUES: usize = 3840;
@@ -22,7 +22,7 @@ const RESIDENT_VALUES: usize = 3840;
 type Sums<L, const TOKENS: usize> = [[<L as Lanes>::Vector; ROWS]; TOKENS];
 
 #[inline(always)]
-pub fn multiply<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
+pub fn matmul<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
     assert_eq!(rows.get(0).len() * out.rows(), input.len() * size_of::<W>());
     if out.rows() == 1 {
         return stream::<L, W>(lanes, rows, input, out);
@@ -37,10 +37,10 @@ pub fn multiply<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut
 #[inline(always)]
 fn reuse_rows<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut out: Tile<'_>) {
     let (columns, most_tokens) = (input.len() / out.rows(), if L::REGISTERS < 32 { 3 } else { 6 });
-    // The rows to come are fetched a little before each tile, so that none waits for memory.
+    // The rows to come are prefetched a little before each tile, so that none waits for memory.
     let tiles = out.rows().div_ceil(most_tokens) * (FLOAT_ROWS / ROWS);
     let share = (FLOAT_ROWS * columns * size_of::<W>()).div_ceil(tiles * LINE_BYTES);
-    let mut upcoming = Upcoming { rows: &rows[out.columns()..], offset: 0, share };
+    let mut upcoming = Prefetcher { rows: &rows[out.columns()..], offset: 0, share };
     for input in input.chunks(most_tokens * columns) {
         let (out, upcoming) = (out.take_rows(most_tokens), &mut upcoming);
         match out.rows() {
@@ -54,16 +54,16 @@ fn reuse_rows<L: Lanes, W: Widen>(lanes: L, rows: &[&[u8]], input: &[f32], mut o
     }
 }
 
-struct Upcoming<'a> {
+struct Prefetcher<'a> {
     rows: &'a [&'a [u8]],
     offset: usize,
     /// Cache lines for each tile.
     share: usize,
 }
 
-impl Upcoming<'_> {
+impl Prefetcher<'_> {
     #[inline(always)]
-    fn fetch(&mut self, lines: usize) {
+    fn prefetch(&mut self, lines: usize) {
         for _ in 0..lines {
             let Some(row) = self.rows.first() else { return };
             prefetch(row.as_ptr().wrapping_add(self.offset));
@@ -89,7 +89,7 @@ fn stream<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: 
             for line in 0..steps / line_steps {
                 prefetch(later.as_ptr().wrapping_add(line * LINE_BYTES));
                 let steps = line * line_steps..(line + 1) * line_steps;
-                // SAFETY: `multiply` checked the rows' length, and the steps lie within the input.
+                // SAFETY: `matmul` checked the rows' length, and the steps lie within the input.
                 sum = unsafe { accumulate::<L, W, 1, 1>(lanes, [row], input, steps, sum) };
             }
             let rest = steps - steps % line_steps..steps;
@@ -106,7 +106,7 @@ fn band<L: Lanes, W: Widen, const TOKENS: usize>(
     lanes: L,
     rows: &[&[u8]],
     input: &[f32],
-    upcoming: &mut Upcoming<'_>,
+    upcoming: &mut Prefetcher<'_>,
     mut out: Tile<'_>,
 ) {
     let (steps, tiles) = (input.len() / TOKENS / L::COUNT, out.columns().div_ceil(ROWS));
@@ -115,10 +115,10 @@ fn band<L: Lanes, W: Widen, const TOKENS: usize>(
     let mut carried = [const { MaybeUninit::<Sums<L, TOKENS>>::uninit() }; FLOAT_ROWS / ROWS];
     for block in 0..blocks {
         for (tile, carried) in carried[..tiles].iter_mut().enumerate() {
-            upcoming.fetch(lines);
+            upcoming.prefetch(lines);
             let rows = rows.as_chunks().0[tile];
             let steps = block * block_steps..steps.min((block + 1) * block_steps);
-            // SAFETY: every block but the last leaves its sums for the next; `multiply` checked
+            // SAFETY: every block but the last leaves its sums for the next; `matmul` checked
             // the rows, and the steps lie within the input.
             let sums = unsafe {
                 let sums =
@@ -156,7 +156,7 @@ unsafe fn accumulate<L: Lanes, W: Widen, const COUNT: usize, const TOKENS: usize
             // SAFETY: the caller's contract.
             let weights = unsafe { W::load(lanes, bytes.as_ptr().cast::<W>().add(column)) };
             for (sums, value) in sums.iter_mut().zip(values) {
-                sums[row] = lanes.add_product(sums[row], weights, value);
+                sums[row] = lanes.mul_add_in_place(sums[row], weights, value);
             }
         }
     }

@@ -5,9 +5,9 @@
 #![allow(unsafe_code)]
 
 pub(super) mod ceilings;
-pub(super) mod expand;
+pub(super) mod dequantize;
 pub(super) mod floats;
-pub(super) mod mix;
+pub(super) mod gemm;
 pub(super) mod panels;
 pub(super) mod rows;
 pub(super) mod scan;
@@ -42,7 +42,7 @@ pub(super) trait Lanes: Copy {
 
     /// `mul_add` for a sum that must stay in its register, in a loop that uses them all.
     #[inline(always)]
-    fn add_product(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+    fn mul_add_in_place(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         self.mul_add(a, b, sum)
     }
 
@@ -169,28 +169,28 @@ pub(super) use with_features;
 macro_rules! vector_kernels {
     ($features:literal, $proof:ty) => {
         $crate::kernels::lanes::with_features! { $features, lanes: $proof;
-            fn multiply_f32(rows: $crate::kernels::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
-                $crate::kernels::lanes::floats::multiply::<_, f32>(lanes, rows, input, out);
+            fn matmul_f32(rows: $crate::format::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
+                $crate::kernels::lanes::floats::matmul::<_, f32>(lanes, rows, input, out);
             }
 
-            fn multiply_f16(rows: $crate::kernels::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
-                $crate::kernels::lanes::floats::multiply::<_, half::f16>(lanes, rows, input, out);
+            fn matmul_f16(rows: $crate::format::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
+                $crate::kernels::lanes::floats::matmul::<_, half::f16>(lanes, rows, input, out);
             }
 
-            fn multiply_bf16(rows: $crate::kernels::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
-                $crate::kernels::lanes::floats::multiply::<_, half::bf16>(lanes, rows, input, out);
+            fn matmul_bf16(rows: $crate::format::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
+                $crate::kernels::lanes::floats::matmul::<_, half::bf16>(lanes, rows, input, out);
             }
 
-            fn mix_f32(mix: $crate::kernels::isa::Mix<'_, f32>) {
-                $crate::kernels::lanes::mix::mix(lanes, mix);
+            fn gemm_f32(gemm: $crate::kernels::isa::Gemm<'_, f32>) {
+                $crate::kernels::lanes::gemm::gemm(lanes, gemm);
             }
 
-            fn mix_f16(mix: $crate::kernels::isa::Mix<'_, half::f16>) {
-                $crate::kernels::lanes::mix::mix(lanes, mix);
+            fn gemm_f16(gemm: $crate::kernels::isa::Gemm<'_, half::f16>) {
+                $crate::kernels::lanes::gemm::gemm(lanes, gemm);
             }
 
-            fn expand(expansion: $crate::kernels::isa::Expansion<'_>) {
-                $crate::kernels::lanes::expand::expand(lanes, expansion);
+            fn dequantize_kv(job: $crate::kernels::isa::KvDequantization<'_>) {
+                $crate::kernels::lanes::dequantize::dequantize_kv(lanes, job);
             }
 
             fn scan(scan: $crate::kernels::isa::Scan<'_>) {
@@ -203,6 +203,14 @@ macro_rules! vector_kernels {
 
             fn rms_norm(input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
                 $crate::kernels::lanes::rows::rms_norm(lanes, input, weight, epsilon, out);
+            }
+
+            fn layer_norm(input: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
+                $crate::kernels::lanes::rows::layer_norm(lanes, input, weight, bias, epsilon, out);
+            }
+
+            fn activation(function: $crate::graph::Function, input: &[f32], out: &mut [f32]) {
+                $crate::kernels::lanes::rows::activation(lanes, function, input, out);
             }
 
             fn swiglu(gate: &[f32], up: &[f32], out: &mut [f32]) {

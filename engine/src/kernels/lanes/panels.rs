@@ -1,11 +1,11 @@
-//! The order in which the integer kernels walk their panels, and what they fetch ahead.
+//! The order in which the integer kernels walk their panels, and what they prefetch.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::blocks::{Block, GROUP};
-use crate::kernels::fetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
+use crate::format::blocks::{Block, GROUP};
 use crate::kernels::isa::{Int8Group, TILE_TOKENS};
 use crate::kernels::panel::PANEL_ROWS;
+use crate::kernels::prefetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
 use crate::kernels::tile::{Tile, store_first};
 
 /// One token's outputs for one panel.
@@ -18,14 +18,14 @@ pub struct Sums([f32; PANEL_ROWS]);
 pub struct Group<'a> {
     /// Of the block that the group is in.
     pub header: &'a [u8],
-    pub runs: &'a [u8],
+    pub sub_scales: &'a [u8],
     pub codes: &'a [u8],
 }
 
-/// An instruction set's int8 products.
-pub trait Dots: Copy {
-    /// Adds each group's product with each token's input to that token's sums.
-    fn add_products<B: Block, const PANELS: usize>(
+/// An instruction set's int8 dot products.
+pub trait Microkernel: Copy {
+    /// Adds each group's dot product with each token's input to that token's sums.
+    fn add_dots<B: Block, const PANELS: usize>(
         self,
         groups: [Group<'_>; PANELS],
         input: &[Int8Group],
@@ -35,8 +35,8 @@ pub trait Dots: Copy {
 
 /// Several tokens take `PANELS` panels at once.
 #[inline(always)]
-pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
-    dots: D,
+pub fn matmul<K: Microkernel, B: Block, const PANELS: usize>(
+    kernel: K,
     panels: &[u8],
     input: &[Int8Group],
     mut out: Tile<'_>,
@@ -48,8 +48,8 @@ pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
         for (panel, out) in panels.chunks(panel_bytes).zip(out.row(0).chunks_mut(PANEL_ROWS)) {
             let mut sums = [[Sums::zeroed()]];
             for (index, input) in input.chunks_exact(1).enumerate() {
-                let group = fetching_group::<B>(panel, index, AHEAD_BYTES);
-                dots.add_products::<B, 1>([group], input, &mut sums);
+                let group = prefetching_group::<B>(panel, index, AHEAD_BYTES);
+                kernel.add_dots::<B, 1>([group], input, &mut sums);
             }
             store_first(sums[0][0].0, out);
         }
@@ -62,9 +62,9 @@ pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
             for (panel, group) in groups.iter_mut().enumerate() {
                 // Past the end the last panel runs again, and the copy's results are dropped.
                 let panel = &panels[(panel * panel_bytes).min(panels.len() - panel_bytes)..];
-                *group = fetching_group::<B>(panel, index, PANELS * panel_bytes);
+                *group = prefetching_group::<B>(panel, index, PANELS * panel_bytes);
             }
-            dots.add_products::<B, PANELS>(groups, input, sums);
+            kernel.add_dots::<B, PANELS>(groups, input, sums);
         }
         let mut out = out.take_columns(PANELS * PANEL_ROWS);
         for (token, sums) in sums.iter_mut().enumerate() {
@@ -77,7 +77,7 @@ pub fn multiply<D: Dots, B: Block, const PANELS: usize>(
 
 /// Finds a group of a panel, and asks for as many bytes, `ahead` of it.
 #[inline(always)]
-fn fetching_group<B: Block>(panel: &[u8], index: usize, ahead: usize) -> Group<'_> {
+fn prefetching_group<B: Block>(panel: &[u8], index: usize, ahead: usize) -> Group<'_> {
     let scheme = B::SCHEME;
     let (block_bytes, groups) = (scheme.panel_block_bytes(), scheme.groups_per_block());
     let block = &panel[index / groups * block_bytes..][..block_bytes];
@@ -86,6 +86,6 @@ fn fetching_group<B: Block>(panel: &[u8], index: usize, ahead: usize) -> Group<'
     for line in 0..(block_bytes / groups).div_ceil(LINE_BYTES) {
         prefetch(group.as_ptr().wrapping_add(ahead + line * LINE_BYTES));
     }
-    let (runs, codes) = group.split_at(scheme.run_bytes());
-    Group { header, runs, codes }
+    let (sub_scales, codes) = group.split_at(scheme.sub_scale_bytes());
+    Group { header, sub_scales, codes }
 }

@@ -1,7 +1,8 @@
 //! Operations on one token's row: normalisation and the exponentials.
 
 use super::Lanes;
-use crate::kernels::scalar::{GELU, inverse_rms};
+use crate::graph::Function;
+use crate::kernels::scalar::{GELU, TAIL, TAIL_END, TAIL_STRETCH, inverse_rms};
 
 const FLOOR: f32 = -64.0;
 
@@ -25,6 +26,67 @@ pub fn rms_norm(_: impl Lanes, input: &[f32], weight: &[f32], epsilon: f32, out:
     for ((out, value), weight) in out.iter_mut().zip(input).zip(weight) {
         *out = value * factor * weight;
     }
+}
+
+/// The compiler vectorises this one too.
+#[inline(always)]
+pub fn layer_norm(
+    _: impl Lanes,
+    input: &[f32],
+    weight: &[f32],
+    bias: &[f32],
+    epsilon: f32,
+    out: &mut [f32],
+) {
+    let mean = sum_of(input, |value| value) / input.len() as f64;
+    let squares = sum_of(input, |value| (value - mean) * (value - mean));
+    let factor = inverse_rms(squares, input.len(), epsilon);
+    for (((out, &value), weight), bias) in out.iter_mut().zip(input).zip(weight).zip(bias) {
+        *out = ((f64::from(value) - mean) as f32 * factor).mul_add(*weight, *bias);
+    }
+}
+
+/// In sixteen partial sums, whatever the width of the vectors.
+#[inline(always)]
+fn sum_of(values: &[f32], term: impl Fn(f64) -> f64) -> f64 {
+    let (whole, rest) = values.as_chunks::<16>();
+    let mut sums = [0.0; 16];
+    for values in whole {
+        for (sum, &value) in sums.iter_mut().zip(values) {
+            *sum += term(value.into());
+        }
+    }
+    sums.into_iter().chain(rest.iter().map(|&value| term(value.into()))).sum()
+}
+
+#[inline(always)]
+pub fn activation<L: Lanes>(lanes: L, function: Function, input: &[f32], out: &mut [f32]) {
+    for (input, out) in input.chunks(L::COUNT).zip(out.chunks_mut(L::COUNT)) {
+        let x =
+            if input.len() == L::COUNT { lanes.load(input) } else { lanes.load_padded(input, 0.0) };
+        let activated = match function {
+            Function::Silu => activate::<L, false>(lanes, x),
+            Function::GeluTanh => activate::<L, true>(lanes, x),
+            Function::GeluErf => gelu_erf(lanes, x),
+        };
+        lanes.store(activated, out);
+    }
+}
+
+/// `max(x, 0) − |x| × tail(|x|)`.
+#[inline(always)]
+fn gelu_erf<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
+    let size = lanes.max(lanes.mul(x, lanes.splat(-1.0)), x);
+    let size = lanes.min(lanes.splat(TAIL_END), size);
+    let one = lanes.splat(1.0);
+    let t = lanes.div(one, lanes.mul_add(size, lanes.splat(TAIL_STRETCH), one));
+    let mut series = lanes.zero();
+    for coefficient in TAIL {
+        series = lanes.mul_add(series, t, lanes.splat(-coefficient));
+    }
+    let density = exp(lanes, lanes.mul(lanes.mul(size, size), lanes.splat(-0.5)));
+    let negative_tail = lanes.mul(lanes.mul(series, t), density);
+    lanes.mul_add(size, negative_tail, lanes.max(lanes.zero(), x))
 }
 
 #[inline(always)]
@@ -78,12 +140,12 @@ pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
         true => lanes.splat(f32::NEG_INFINITY),
         false => lanes.load_padded(rest, f32::NEG_INFINITY),
     };
-    let mut peaks = last;
+    let mut maxes = last;
     for scores in whole.chunks_exact(L::COUNT) {
-        peaks = lanes.max(lanes.load(scores), peaks);
+        maxes = lanes.max(lanes.load(scores), maxes);
     }
-    let peak = lanes.largest(peaks);
-    let (shift, mut sums) = (lanes.splat(-peak), lanes.zero());
+    let max = lanes.largest(maxes);
+    let (shift, mut sums) = (lanes.splat(-max), lanes.zero());
     for scores in whole.chunks_exact_mut(L::COUNT) {
         let weights = exp(lanes, lanes.add(lanes.load(scores), shift));
         sums = lanes.add(sums, weights);
@@ -94,7 +156,7 @@ pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
         sums = lanes.add(sums, weights);
         lanes.store(weights, rest);
     }
-    (peak, lanes.sum_each([sums; 4])[0])
+    (max, lanes.sum_each([sums; 4])[0])
 }
 
 /// `e^x` to about one unit in the last place, for `x` up to 88.

@@ -4,20 +4,20 @@
 //! They are tested under emulation. No physical board has run them.
 #![allow(unsafe_code)]
 
+mod dot;
 mod panels;
-mod products;
-mod rounding;
+mod quantize;
 mod vector;
 mod weights;
 
 use std::arch::is_aarch64_feature_detected;
 
 use super::isa::{Int8Group, Isa};
-use super::lanes::panels::multiply;
+use super::lanes::panels::matmul;
 use super::lanes::vector_kernels;
 use super::tile::Tile;
-use crate::blocks::{Block, DType, with_block};
-use products::{Dotprod, I8mm, Plain};
+use crate::format::blocks::{Block, DType, with_block};
+use dot::{Dotprod, I8mm, Plain};
 use vector::Quad;
 
 /// The second field's instructions were detected.
@@ -56,18 +56,18 @@ impl Isa for Neon {
 
     vector_kernels!("neon", Quad);
 
-    fn round_to_int8(&self, values: &[f32], out: &mut [Int8Group], stride: usize) {
+    fn quantize_activations(&self, values: &[f32], out: &mut [Int8Group], stride: usize) {
         // SAFETY: every 64-bit ARM CPU has NEON.
-        unsafe { rounding::round_to_int8(values, out, stride) }
+        unsafe { quantize::quantize_activations(values, out, stride) }
     }
 
-    fn multiply_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    fn matmul_panels(&self, dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
         // SAFETY: the level was detected.
         unsafe {
             with_block!(dtype, B => match self.1 {
-                Level::Plain => multiply_plain::<B>(panels, input, out),
-                Level::Dotprod => multiply_dotprod::<B>(panels, input, out),
-                Level::I8mm => multiply_i8mm::<B>(panels, input, out),
+                Level::Plain => matmul_plain::<B>(panels, input, out),
+                Level::Dotprod => matmul_dotprod::<B>(panels, input, out),
+                Level::I8mm => matmul_i8mm::<B>(panels, input, out),
             }, _ => unreachable!());
         }
     }
@@ -76,29 +76,29 @@ impl Isa for Neon {
         // SAFETY: the level was detected.
         unsafe {
             match self.1 {
-                Level::Plain => products::spin_plain(rounds),
-                Level::Dotprod => products::spin_dotprod(rounds),
-                Level::I8mm => products::spin_i8mm(rounds),
+                Level::Plain => dot::spin_plain(rounds),
+                Level::Dotprod => dot::spin_dotprod(rounds),
+                Level::I8mm => dot::spin_i8mm(rounds),
             }
         }
     }
 }
 
-// scripts/model_cycles.py finds these three by name.
+// scripts/measure/model_cycles.py finds these three by name.
 
 #[inline(never)]
-fn multiply_plain<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-    multiply::<_, B, 1>(Plain, panels, input, out);
+fn matmul_plain<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    matmul::<_, B, 1>(Plain, panels, input, out);
 }
 
 #[inline(never)]
 #[target_feature(enable = "neon,dotprod")]
-fn multiply_dotprod<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-    multiply::<_, B, 1>(Dotprod::new(), panels, input, out);
+fn matmul_dotprod<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    matmul::<_, B, 1>(Dotprod::new(), panels, input, out);
 }
 
 #[inline(never)]
 #[target_feature(enable = "neon,dotprod,i8mm")]
-fn multiply_i8mm<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-    multiply::<_, B, 1>(I8mm::new(), panels, input, out);
+fn matmul_i8mm<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    matmul::<_, B, 1>(I8mm::new(), panels, input, out);
 }

@@ -7,18 +7,12 @@ use std::arch::aarch64::*;
 
 use bytemuck::{Zeroable, cast_mut};
 
-use super::products::{Dotprod, I8mm, Plain};
+use super::dot::{DotProduct, Dotprod, I8mm, Plain};
 use super::weights::{ROWS, Weights, correction};
-use crate::blocks::{Block, GROUP};
+use crate::format::blocks::{Block, GROUP};
 use crate::kernels::isa::Int8Group;
-use crate::kernels::lanes::panels::{Dots, Group, Sums};
+use crate::kernels::lanes::panels::{Group, Microkernel, Sums};
 use crate::kernels::lanes::unrolled;
-
-/// The integer products of eight rows with one token, over one run of a group.
-pub trait Products: Copy {
-    fn of_run<B: Block>(self, rows: &[Weights; 2], input: &Int8Group, run: usize)
-    -> [int32x4_t; 2];
-}
 
 #[inline(always)]
 fn half_of<B: Block>(group: Group<'_>, half: usize) -> [Weights; 2] {
@@ -26,21 +20,21 @@ fn half_of<B: Block>(group: Group<'_>, half: usize) -> [Weights; 2] {
 }
 
 #[inline(always)]
-fn add_run<B: Block>(
+fn add_sub_block<B: Block>(
     rows: &[Weights; 2],
-    (half, run): (usize, usize),
-    products: [int32x4_t; 2],
+    (half, sub_block): (usize, usize),
+    dots: [int32x4_t; 2],
     input: &Int8Group,
     sums: &mut Sums,
 ) {
     let [first, last] = &mut cast_mut::<_, [[float32x4_t; 2]; 2]>(sums)[half];
-    rows[0].add_run::<B>(first, run, products[0], input);
-    rows[1].add_run::<B>(last, run, products[1], input);
+    rows[0].add_sub_block::<B>(first, sub_block, dots[0], input);
+    rows[1].add_sub_block::<B>(last, sub_block, dots[1], input);
 }
 
 #[inline(always)]
 fn token_by_token<B: Block, const PANELS: usize>(
-    products: impl Products,
+    isa: impl DotProduct,
     groups: [Group<'_>; PANELS],
     input: &[Int8Group],
     sums: &mut [[Sums; PANELS]],
@@ -49,10 +43,10 @@ fn token_by_token<B: Block, const PANELS: usize>(
         unrolled!(half in [0, 1] {
             let rows = half_of::<B>(group, half);
             for (sums, input) in sums.iter_mut().zip(input) {
-                unrolled!(run in [0, 1] {
-                    if run * B::SCHEME.run_len() < GROUP {
-                        let products = products.of_run::<B>(&rows, input, run);
-                        add_run::<B>(&rows, (half, run), products, input, &mut sums[panel]);
+                unrolled!(sub_block in [0, 1] {
+                    if sub_block * B::SCHEME.sub_block_len() < GROUP {
+                        let dots = isa.dot::<B>(&rows, input, sub_block);
+                        add_sub_block::<B>(&rows, (half, sub_block), dots, input, &mut sums[panel]);
                     }
                 });
             }
@@ -60,9 +54,9 @@ fn token_by_token<B: Block, const PANELS: usize>(
     }
 }
 
-impl Dots for Plain {
+impl Microkernel for Plain {
     #[inline(always)]
-    fn add_products<B: Block, const PANELS: usize>(
+    fn add_dots<B: Block, const PANELS: usize>(
         self,
         groups: [Group<'_>; PANELS],
         input: &[Int8Group],
@@ -72,9 +66,9 @@ impl Dots for Plain {
     }
 }
 
-impl Dots for Dotprod {
+impl Microkernel for Dotprod {
     #[inline(always)]
-    fn add_products<B: Block, const PANELS: usize>(
+    fn add_dots<B: Block, const PANELS: usize>(
         self,
         groups: [Group<'_>; PANELS],
         input: &[Int8Group],
@@ -85,9 +79,9 @@ impl Dots for Dotprod {
 }
 
 /// The matrix instruction takes two tokens, so an odd one is left to the dot product.
-impl Dots for I8mm {
+impl Microkernel for I8mm {
     #[inline(always)]
-    fn add_products<B: Block, const PANELS: usize>(
+    fn add_dots<B: Block, const PANELS: usize>(
         self,
         groups: [Group<'_>; PANELS],
         input: &[Int8Group],
@@ -99,17 +93,17 @@ impl Dots for I8mm {
                 let rows = half_of::<B>(group, half);
                 let paired = [I8mm::pair_rows(&rows[0]), I8mm::pair_rows(&rows[1])];
                 for ([first_sums, last_sums], [first, last]) in pair_sums.iter_mut().zip(pairs) {
-                    unrolled!(run in [0, 1] {
-                        if run * B::SCHEME.run_len() < GROUP {
-                            let starts = [correction::<B>(first, run), correction::<B>(last, run)];
-                            let mut products = [[int32x4_t::zeroed(); 2]; 2];
+                    unrolled!(sub_block in [0, 1] {
+                        if sub_block * B::SCHEME.sub_block_len() < GROUP {
+                            let starts = [correction::<B>(first, sub_block), correction::<B>(last, sub_block)];
+                            let mut dots = [[int32x4_t::zeroed(); 2]; 2];
                             unrolled!(vector in [0, 1] {
-                                [products[0][vector], products[1][vector]] =
-                                    self.of_pair::<B>(&paired[vector], [first, last], run, starts);
+                                [dots[0][vector], dots[1][vector]] =
+                                    self.dot_pair::<B>(&paired[vector], [first, last], sub_block, starts);
                             });
-                            let place = (half, run);
-                            add_run::<B>(&rows, place, products[0], first, &mut first_sums[panel]);
-                            add_run::<B>(&rows, place, products[1], last, &mut last_sums[panel]);
+                            let place = (half, sub_block);
+                            add_sub_block::<B>(&rows, place, dots[0], first, &mut first_sums[panel]);
+                            add_sub_block::<B>(&rows, place, dots[1], last, &mut last_sums[panel]);
                         }
                     });
                 }

@@ -5,7 +5,7 @@ use std::arch::aarch64::*;
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::vector::widen_halves;
-use crate::blocks::{Block, CURVE, Scales};
+use crate::format::blocks::{Block, CODEBOOK, Scales};
 use crate::kernels::isa::Int8Group;
 use crate::kernels::lanes::panels::Group;
 use crate::kernels::lanes::unrolled;
@@ -18,14 +18,17 @@ pub const ROWS: usize = 4;
 pub struct Weights {
     /// Codes of two planes have lost their zero point; the others still have it.
     pub steps: [int8x16_t; STEPS],
-    /// For each run.
+    /// For each sub-block.
     scales: [float32x4_t; 2],
     mins: [float32x4_t; 2],
 }
 
 impl Weights {
     #[inline(always)]
-    pub fn load<B: Block>(Group { header, runs, codes }: Group<'_>, first_row: usize) -> Self {
+    pub fn load<B: Block>(
+        Group { header, sub_scales, codes }: Group<'_>,
+        first_row: usize,
+    ) -> Self {
         let mut weights = Self::zeroed();
         unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
             weights.steps[step] = unpack_step::<B>(&codes[4 * first_row..], step);
@@ -36,60 +39,61 @@ impl Weights {
         match B::SCHEME.scales {
             Scales::Flat => (weights.scales[0], weights.mins[0]) = (scale, min),
             Scales::Per32 => {
-                weights.scales[0] = times_bytes(scale, four_bytes(runs, first_row));
+                weights.scales[0] = times_bytes(scale, four_bytes(sub_scales, first_row));
                 if B::SCHEME.has_min {
-                    weights.mins[0] = times_bytes(min, four_bytes(runs, PANEL_ROWS + first_row));
+                    weights.mins[0] =
+                        times_bytes(min, four_bytes(sub_scales, PANEL_ROWS + first_row));
                 }
             }
             Scales::Per16 => {
-                unrolled!(run in [0, 1] {
-                    let mut bytes = four_bytes(runs, run * PANEL_ROWS + first_row);
+                unrolled!(sub_block in [0, 1] {
+                    let mut bytes = four_bytes(sub_scales, sub_block * PANEL_ROWS + first_row);
                     if B::SCHEME.has_min {
-                        weights.mins[run] = times_bytes(min, bytes >> 4 & 0x0f0f_0f0f);
+                        weights.mins[sub_block] = times_bytes(min, bytes >> 4 & 0x0f0f_0f0f);
                         bytes &= 0x0f0f_0f0f;
                     }
-                    weights.scales[run] = times_bytes(scale, bytes);
+                    weights.scales[sub_block] = times_bytes(scale, bytes);
                 });
             }
         }
         weights
     }
 
-    /// Adds one run's integer products to `sum`.
+    /// Adds one sub-block's integer dot products to `sum`.
     #[inline(always)]
-    pub fn add_run<B: Block>(
+    pub fn add_sub_block<B: Block>(
         &self,
         sum: &mut float32x4_t,
-        run: usize,
-        products: int32x4_t,
+        sub_block: usize,
+        dots: int32x4_t,
         input: &Int8Group,
     ) {
         // SAFETY: every 64-bit ARM CPU has NEON.
         unsafe {
-            let scale = vmulq_n_f32(self.scales[run], input.scale);
-            *sum = vfmaq_f32(*sum, vcvtq_f32_s32(products), scale);
+            let scale = vmulq_n_f32(self.scales[sub_block], input.scale);
+            *sum = vfmaq_f32(*sum, vcvtq_f32_s32(dots), scale);
             if B::SCHEME.has_min {
-                let run_sum = match B::SCHEME.scales {
-                    Scales::Per16 => code_sum::<B>(input, run) as f32 * input.scale,
+                let input_sum = match B::SCHEME.scales {
+                    Scales::Per16 => code_sum::<B>(input, sub_block) as f32 * input.scale,
                     _ => input.sum,
                 };
-                *sum = vfmsq_n_f32(*sum, self.mins[run], run_sum);
+                *sum = vfmsq_n_f32(*sum, self.mins[sub_block], input_sum);
             }
         }
     }
 }
 
-/// What a run's products start from, to take off a zero point that the codes still have.
+/// What a sub-block's dot products start from, to take off a zero point that the codes still have.
 #[inline(always)]
-pub fn correction<B: Block>(input: &Int8Group, run: usize) -> int32x4_t {
+pub fn correction<B: Block>(input: &Int8Group, sub_block: usize) -> int32x4_t {
     let codes =
-        if const { B::SCHEME.planes().1.is_some() } { 0 } else { code_sum::<B>(input, run) };
+        if const { B::SCHEME.planes().1.is_some() } { 0 } else { code_sum::<B>(input, sub_block) };
     cast([codes.wrapping_mul(-i32::from(B::SCHEME.zero)); ROWS])
 }
 
 #[inline(always)]
-fn code_sum<B: Block>(input: &Int8Group, run: usize) -> i32 {
-    match (B::SCHEME.scales, run) {
+fn code_sum<B: Block>(input: &Int8Group, sub_block: usize) -> i32 {
+    match (B::SCHEME.scales, sub_block) {
         (Scales::Per16, 0) => input.first_correction,
         (Scales::Per16, _) => input.correction.wrapping_sub(input.first_correction),
         _ => input.correction,
@@ -104,7 +108,11 @@ fn unpack_step<B: Block>(codes: &[u8], step: usize) -> int8x16_t {
     unsafe {
         let Some(high) = high else {
             let code = vandq_u8(vshlq_u8(packed, vdupq_n_s8(-shift)), vdupq_n_u8(low.mask()));
-            return if B::SCHEME.is_curved { vqtbl1q_s8(cast(CURVE), code) } else { cast(code) };
+            return if B::SCHEME.has_codebook {
+                vqtbl1q_s8(cast(CODEBOOK), code)
+            } else {
+                cast(code)
+            };
         };
         // With its top bit flipped and sign-extended, a code has lost its zero point.
         let (high_bytes, high_shift) = plane_bytes(codes, high, step);

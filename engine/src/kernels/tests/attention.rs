@@ -3,9 +3,9 @@ use half::f16;
 
 use super::random_values;
 use crate::kernels::attention::{Heads, Sequence, attend};
-use crate::kernels::census::Census;
-use crate::kernels::kv::{KvShape, KvType, Pages};
-use crate::kernels::team::Team;
+use crate::kernels::kv::{KvShape, KvType, Layout, Pages};
+use crate::kernels::page_counter::PageCounter;
+use crate::kernels::thread_pool::ThreadPool;
 use crate::kernels::{Compute, Kernels};
 
 #[derive(Clone)]
@@ -24,8 +24,15 @@ impl AttentionCase {
             let values = random_values(tokens * key_value * dim, seed);
             values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect()
         };
-        let heads =
-            Heads { query, key_value, dim, scale: 0.3, window: usize::MAX, score_cap: None };
+        let heads = Heads {
+            query,
+            key_value,
+            key_dim: dim,
+            value_dim: dim,
+            scale: 0.3,
+            window: usize::MAX,
+            score_cap: None,
+        };
         Self {
             heads,
             tokens,
@@ -36,15 +43,20 @@ impl AttentionCase {
     }
 
     fn run(&self, kernels: Kernels, threads: usize, chunk: usize, kv_type: KvType) -> Vec<f32> {
-        let shape = KvShape { layers: 2, heads: self.heads.key_value, head_dim: self.heads.dim };
-        let mut pages = Pages::new(shape, kv_type, &Census::default());
+        let shape = KvShape {
+            heads: self.heads.key_value,
+            key_dim: self.heads.key_dim,
+            value_dim: self.heads.value_dim,
+        };
+        let other = KvShape { heads: 3, key_dim: 6, value_dim: 4 };
+        let mut pages = Pages::new(Layout::new([other, shape], kv_type), &PageCounter::default());
         pages.fit(self.tokens);
         // What a slot held before must leave no trace.
         pages.store(1, 0, &self.values, &self.keys);
         pages.store(1, 0, &self.keys, &self.values);
-        let width = self.heads.query * self.heads.dim;
+        let width = self.heads.query * self.heads.key_dim;
         let mut out = vec![f32::NAN; self.queries.len()];
-        Team::new(threads).unwrap().work(|crew| {
+        ThreadPool::new(threads).unwrap().scope(|workers| {
             let steps = self.queries.chunks(chunk * width).zip(out.chunks_mut(chunk * width));
             for (step, (queries, out)) in steps.enumerate() {
                 let sequence = Sequence {
@@ -52,7 +64,7 @@ impl AttentionCase {
                     slots: step * chunk..step * chunk + out.len() / width,
                 };
                 attend(
-                    Compute { isa: kernels.0, crew, exact: false },
+                    Compute { isa: kernels.0, workers, exact: false },
                     self.heads,
                     1,
                     &[sequence],
@@ -65,7 +77,7 @@ impl AttentionCase {
     }
 
     fn assert_right(&self, all: &[f32]) {
-        let Heads { query, dim, .. } = self.heads;
+        let Heads { query, value_dim: dim, .. } = self.heads;
         for (index, found) in all.chunks(dim).enumerate() {
             for (&found, expected) in found.iter().zip(self.expected(index / query, index % query))
             {
@@ -75,7 +87,7 @@ impl AttentionCase {
     }
 
     fn expected(&self, token: usize, head: usize) -> Vec<f64> {
-        let Heads { query, key_value, dim, scale, window, score_cap } = self.heads;
+        let Heads { query, key_value, key_dim: dim, scale, window, score_cap, .. } = self.heads;
         let at = |slot: usize| (slot * key_value + head / (query / key_value)) * dim;
         let weight = |slot: usize| {
             let pairs = self.queries[(token * query + head) * dim..][..dim]
@@ -87,12 +99,12 @@ impl AttentionCase {
             if token - slot < window { score.exp() } else { 0.0 }
         };
         let weights: Vec<_> = (0..=token).map(weight).collect();
-        let mixed = |i| {
+        let weighted_sum = |i| {
             (0..=token)
                 .map(|slot| weights[slot] * f64::from(self.values[at(slot) + i]))
                 .sum::<f64>()
         };
-        (0..dim).map(|i| mixed(i) / weights.iter().sum::<f64>()).collect()
+        (0..dim).map(|i| weighted_sum(i) / weights.iter().sum::<f64>()).collect()
     }
 }
 

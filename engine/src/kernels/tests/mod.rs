@@ -7,11 +7,12 @@ use approx::assert_relative_eq;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
-use super::matmul::{Batch, RoundedInput, multiply, rounds_input};
-use super::team::Team;
-use super::tensor::Tensor;
+use super::matmul::{Batch, QuantizedInput, matmul, quantizes_input};
+use super::thread_pool::ThreadPool;
 use super::{Compute, Kernels};
-use crate::blocks::DType::{self, *};
+use crate::format::blocks::DType::{self, *};
+use crate::format::tensor::Tensor;
+use crate::graph::Function;
 
 fn random_values(len: usize, seed: u64) -> Vec<f32> {
     let mut random = Pcg64::seed_from_u64(seed);
@@ -48,7 +49,7 @@ fn attach_panels(matrix: &Tensor) {
     }
 }
 
-fn product(
+fn run_matmul(
     kernels: Kernels,
     threads: usize,
     exact: bool,
@@ -56,12 +57,12 @@ fn product(
     input: &[f32],
 ) -> Vec<f32> {
     let mut out = vec![f32::NAN; input.len() / matrix.columns() * matrix.rows()];
-    Team::new(threads).unwrap().work(|crew| {
-        let compute = Compute { isa: kernels.0, crew, exact };
-        multiply(
+    ThreadPool::new(threads).unwrap().scope(|workers| {
+        let compute = Compute { isa: kernels.0, workers, exact };
+        matmul(
             compute,
-            &mut RoundedInput::default(),
-            &mut [Batch { input, products: [(matrix, &mut out)] }],
+            &mut QuantizedInput::default(),
+            &mut [Batch { input, matmuls: [(matrix, &mut out)] }],
         );
     });
     out
@@ -75,15 +76,17 @@ fn rounded_to_int8(input: &[f32]) -> Vec<f32> {
     groups.map(|value| if value.is_nan() { 0.0 } else { value }).collect()
 }
 
-fn assert_product(kernels: Kernels, exact: bool, matrix: &Tensor, input: &[f32]) {
-    let found = product(kernels, 2, exact, matrix, input);
-    let input = if rounds_input(matrix, exact) { rounded_to_int8(input) } else { input.to_vec() };
-    let (weights, columns) = (matrix.to_vec(), matrix.columns());
+fn assert_matmul(kernels: Kernels, exact: bool, matrix: &Tensor, input: &[f32]) {
+    let found = run_matmul(kernels, 2, exact, matrix, input);
+    let input =
+        if quantizes_input(matrix, exact) { rounded_to_int8(input) } else { input.to_vec() };
+    let weights = matrix.to_vec();
+    let columns = matrix.columns();
     for (input, found) in input.chunks(columns).zip(found.chunks(matrix.rows())) {
         for (weights, &found) in weights.chunks(columns).zip(found) {
             let terms = weights.iter().zip(input).map(|(&w, &x)| f64::from(w) * f64::from(x));
-            let (expected, magnitude) =
-                (terms.clone().sum::<f64>(), terms.map(f64::abs).sum::<f64>());
+            let expected = terms.clone().sum::<f64>();
+            let magnitude = terms.map(f64::abs).sum::<f64>();
             assert!(
                 (f64::from(found) - expected).abs() <= 8.0 * f64::from(f32::EPSILON) * magnitude,
                 "{kernels:?} {} exact={exact}: {found} for {expected}",
@@ -94,7 +97,7 @@ fn assert_product(kernels: Kernels, exact: bool, matrix: &Tensor, input: &[f32])
 }
 
 #[test]
-fn products_equal_exact_arithmetic_on_the_rounded_input() {
+fn matmuls_equal_exact_arithmetic_on_the_quantized_input() {
     for dtype in DType::ALL {
         // Long float rows are multiplied in several blocks.
         let columns = if dtype.is_float() { 1421 } else { 3 * dtype.block_len() };
@@ -104,7 +107,7 @@ fn products_equal_exact_arithmetic_on_the_rounded_input() {
             for (tokens, exact) in
                 [(1, false), (2, false), (7, false), (9, false), (70, false), (5, true)]
             {
-                assert_product(kernels, exact, &matrix, &random_values(tokens * columns, 3));
+                assert_matmul(kernels, exact, &matrix, &random_values(tokens * columns, 3));
             }
         }
     }
@@ -127,7 +130,7 @@ fn the_largest_codes_do_not_overflow_narrow_sums() {
             let mut bytes = block.into_iter().cycle();
             let matrix = matrix_of(dtype, 3, 256, || bytes.next().unwrap());
             for kernels in Kernels::available() {
-                assert_product(
+                assert_matmul(
                     kernels,
                     false,
                     &matrix,
@@ -139,16 +142,17 @@ fn the_largest_codes_do_not_overflow_narrow_sums() {
 }
 
 #[test]
-fn a_product_does_not_depend_on_its_batch_its_threads_or_stored_panels() {
+fn a_matmul_does_not_depend_on_its_batch_its_threads_or_stored_panels() {
     for dtype in DType::ALL {
         for kernels in Kernels::available() {
-            let (matrix, input) = (random_matrix(dtype, 150, 256), random_values(67 * 256, 4));
-            let together = product(kernels, 1, false, &matrix, &input);
+            let matrix = random_matrix(dtype, 150, 256);
+            let input = random_values(67 * 256, 4);
+            let together = run_matmul(kernels, 1, false, &matrix, &input);
             attach_panels(&matrix);
             for (threads, tokens) in [(1, 1), (3, 2), (2, 5), (3, 67)] {
                 let parts = input.chunks(tokens * 256);
                 let apart: Vec<_> = parts
-                    .flat_map(|part| product(kernels, threads, false, &matrix, part))
+                    .flat_map(|part| run_matmul(kernels, threads, false, &matrix, part))
                     .collect();
                 assert!(together == apart, "{kernels:?} {dtype}, {tokens} at a time");
             }
@@ -163,7 +167,7 @@ fn rounding_passes_nan_and_infinity_on() {
         for poison in [f32::NAN, -f32::NAN, f32::INFINITY] {
             let mut input = random_values(128, 5);
             input[9] = poison;
-            let out = product(kernels, 1, false, &matrix, &input);
+            let out = run_matmul(kernels, 1, false, &matrix, &input);
             let finite: Vec<_> = out.iter().map(|value| value.is_finite()).collect();
             assert_eq!(finite, [[false; 4], [true; 4]].concat());
         }
@@ -189,13 +193,27 @@ fn row_operations_match_their_formulas() {
     for Kernels(isa) in Kernels::available() {
         for len in [1, 7, 8, 50, 576] {
             let input: Vec<_> = random_values(len, 6).iter().map(|value| value * 40.0).collect();
-            let (other, mut out) = (random_values(len, 7), vec![0.0; len]);
+            let other = random_values(len, 7);
+            let mut out = vec![0.0; len];
             let wide = |i: usize| (f64::from(input[i]), f64::from(other[i]));
 
             isa.rms_norm(&input, &other, 0.5, &mut out);
             let mean_square = (0..len).map(|i| wide(i).0.powi(2)).sum::<f64>() / len as f64;
             (0..len)
                 .for_each(|i| close(out[i], wide(i).0 * wide(i).1 / (mean_square + 0.5).sqrt()));
+
+            // A mean that dwarfs the spread must not cost precision.
+            let shifted: Vec<_> = input.iter().map(|value| value + 1e5).collect();
+            isa.layer_norm(&shifted, &other, &input, 0.5, &mut out);
+            let mean = shifted.iter().copied().map(f64::from).sum::<f64>() / len as f64;
+            let centred: Vec<_> = shifted.iter().map(|&value| f64::from(value) - mean).collect();
+            let variance = centred.iter().map(|value| value * value).sum::<f64>() / len as f64;
+            for (i, centred) in centred.iter().enumerate() {
+                let (bias, weight) = wide(i);
+                let scaled = centred / (variance + 0.5).sqrt() * weight;
+                let error = (f64::from(out[i]) - scaled - bias).abs();
+                assert!(error <= 3e-7 * (scaled.abs() + bias.abs()), "{} at {i}", isa.name());
+            }
 
             isa.swiglu(&input, &other, &mut out);
             (0..len)
@@ -217,6 +235,38 @@ fn row_operations_match_their_formulas() {
             assert_eq!(peak, input.iter().copied().fold(f32::MIN, f32::max));
             (0..len).for_each(|i| close(out[i], f64::from(input[i] - peak).exp()));
             close(total, out.iter().copied().map(f64::from).sum());
+        }
+    }
+}
+
+#[test]
+fn activations_match_their_formulas_and_pass_nan_on() {
+    use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+    let mut input: Vec<f32> = (-2000..=2000).map(|step| step as f32 / 97.0).collect();
+    input.extend([1e-20, -1e-20, 3e4, -3e4, f32::NAN]);
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    for Kernels(isa) in Kernels::available() {
+        for function in [Function::Silu, Function::GeluTanh, Function::GeluErf] {
+            let mut out = vec![0.0; input.len()];
+            isa.activation(function, &input, &mut out);
+            assert!(out.pop().unwrap().is_nan(), "{} {function:?}", isa.name());
+            for (x, found) in input.iter().copied().map(f64::from).zip(out) {
+                let gate = match function {
+                    Function::Silu => sigmoid(x),
+                    Function::GeluTanh => {
+                        sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)))
+                    }
+                    Function::GeluErf => 0.5 * libm::erfc(-x * FRAC_1_SQRT_2),
+                };
+                // An exponential magnifies the rounding of its argument by that argument's size.
+                let max_relative = 4e-7 * (1.0 - gate.max(1e-30).ln());
+                assert_relative_eq!(
+                    f64::from(found),
+                    x * gate,
+                    max_relative = max_relative,
+                    epsilon = 1e-26
+                );
+            }
         }
     }
 }

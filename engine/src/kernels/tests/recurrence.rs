@@ -1,17 +1,20 @@
 use approx::assert_relative_eq;
 
 use super::random_values;
-use crate::blocks::DType;
+use crate::format::blocks::DType;
+use crate::format::tensor::Tensor;
+use crate::graph::State;
 use crate::kernels::buffer::Buffer;
-use crate::kernels::census::Census;
-use crate::kernels::recurrence::{Decay, Selection, StateShape, States};
-use crate::kernels::team::Team;
-use crate::kernels::tensor::Tensor;
+use crate::kernels::page_counter::PageCounter;
+use crate::kernels::recurrence::{Decay, Selection, States};
+use crate::kernels::thread_pool::ThreadPool;
 use crate::kernels::{Compute, Kernels};
 
 #[test]
 fn the_scan_matches_its_formula_in_any_chunks() {
-    let (channels, size, tokens) = (533, 5, 9);
+    let channels = 533;
+    let size = 5;
+    let tokens = 9;
     let rates: Vec<f32> =
         random_values(channels * size, 1).iter().map(|rate| -3.0 * rate.abs()).collect();
     let [skip, input, gate, b, c] =
@@ -21,19 +24,20 @@ fn the_scan_matches_its_formula_in_any_chunks() {
         Tensor::new("A", DType::F32, channels, size, bytemuck::cast_slice(&rates).to_vec().into());
     let decay = Decay::new(&matrix, skip[..channels].to_vec());
     let run = |kernels: Kernels, threads, chunk: usize| {
-        let shape = StateShape { layers: 1, channels, history: 0, state_size: size };
-        let (mut states, mut out, mut all) =
-            (States::new(shape, 0, &Census::default()), Buffer::default(), Vec::new());
-        Team::new(threads).unwrap().work(|crew| {
+        let state = State::Recurrent { channels, size };
+        let mut states = States::new([state], 0, &PageCounter::default());
+        let mut out = Buffer::default();
+        let mut all = Vec::new();
+        ThreadPool::new(threads).unwrap().scope(|workers| {
             for first in (0..tokens).step_by(chunk) {
                 let [input, steps, gate] =
                     [&input, &steps, &gate].map(|all| &all[first * channels..]);
                 let rows =
                     Selection { input, steps, gate, b: &b[first * size..], c: &c[first * size..] };
-                let compute = Compute { isa: kernels.0, crew, exact: false };
+                let compute = Compute { isa: kernels.0, workers, exact: false };
                 decay.scan(
                     compute,
-                    &mut [states.layer(0, chunk)],
+                    &mut [states.memory(0, chunk)],
                     rows,
                     out.sized(chunk * channels),
                 );
@@ -43,11 +47,14 @@ fn the_scan_matches_its_formula_in_any_chunks() {
         all
     };
     for kernels in Kernels::available() {
-        let (whole, mut state) = (run(kernels, 1, tokens), vec![0.0; channels * size]);
+        let whole = run(kernels, 1, tokens);
+        let mut state = vec![0.0; channels * size];
         for (at, &found) in whole.iter().enumerate() {
-            let (token, channel) = (at / channels, at % channels);
+            let token = at / channels;
+            let channel = at % channels;
             let [x, step, z] = [input[at], steps[at], gate[at]].map(f64::from);
-            let (step, mut sum) = (step.exp().ln_1p(), f64::from(skip[channel]) * x);
+            let step = step.exp().ln_1p();
+            let mut sum = f64::from(skip[channel]) * x;
             for index in 0..size {
                 let [rate, b, c] = [
                     rates[channel * size + index],

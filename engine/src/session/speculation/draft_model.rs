@@ -1,40 +1,47 @@
-//! Guesses with a smaller model.
+//! Drafts tokens with a smaller model.
 
+use tokscope_base::{Error, Result};
+
+use crate::backend::cache::KvCache;
 use crate::engine::Engine;
-use crate::error::{Error, Result};
-use crate::files::Model;
-use crate::model::cache::KvCache;
+use crate::model::Model;
 use crate::sampler::{Sampler, ranking};
-use crate::session::common_start;
-use crate::tokenizer::Tokenizer;
+use crate::session::common_prefix_len;
+use crate::text::tokenizer::Tokenizer;
 
 /// Models of one family pad their vocabularies differently, by up to this much.
 const PADDING: usize = 512;
-/// What is assumed at first, and again after a long pause.
-const USUAL_CHANCE: f64 = 0.75;
+/// The acceptance rate that is assumed at first, and again after a long pause.
+const PRIOR_ACCEPTANCE: f64 = 0.75;
 const LEARNING_RATE: f64 = 0.05;
 const FORGETTING_RATE: f64 = 0.02;
 /// After a pause, only this many of the tokens that it missed are read. Reading all would cost more
 /// than the pause saved.
 const LONGEST_BACKLOG: usize = 8;
-/// A guess of adapting length ends at a token that is less likely than this.
+/// A draft of adapting length ends at a token that is less likely than this.
 const LEAST_CONFIDENCE: f64 = 0.4;
 
 pub(super) struct DraftModel {
     engine: Engine,
     cache: KvCache,
-    /// The sequence as of the last guess. The cache holds it, but for what was skipped.
+    /// The sequence as of the last draft. The cache holds it, but for what was skipped.
     seen: Vec<u32>,
-    /// Where the first skipped token was, and how many there are.
-    skipped: Option<(usize, usize)>,
-    /// Of the tokens that both models have.
+    skipped: Option<Skipped>,
+    /// The smaller of the two vocabularies.
     vocab_size: usize,
     /// Its weights' bytes over the target's.
     pub relative_size: f64,
-    /// That a guess is right if those before it are.
-    pub chance: f64,
-    /// Skipped tokens that the last guess had to read first.
+    /// The probability that a draft token is accepted if those before it are.
+    pub acceptance: f64,
+    /// Skipped tokens that the last draft had to read first.
     caught_up: usize,
+}
+
+/// Tokens of the sequence that the draft model never read.
+#[derive(Clone, Copy)]
+struct Skipped {
+    first_position: usize,
+    count: usize,
 }
 
 fn check_vocabulary(draft: &Model, sizes: [usize; 2], tokenizer: &Tokenizer) -> Result<()> {
@@ -75,18 +82,19 @@ impl DraftModel {
             skipped: None,
             vocab_size: sizes[0].min(sizes[1]),
             relative_size: bytes / target_bytes,
-            chance: USUAL_CHANCE,
+            acceptance: PRIOR_ACCEPTANCE,
             caught_up: 0,
         })
     }
 
     /// Reads up to `most` of the latest tokens, and leaves their logits in the engine.
     pub fn read(&mut self, tokens: &[u32], most: usize) {
-        let known = common_start(&self.seen, &tokens[..tokens.len() - 1]);
-        self.cache.truncate(known - self.skipped.map_or(0, |(_, count)| count));
+        let known = common_prefix_len(&self.seen, &tokens[..tokens.len() - 1]);
+        self.cache.truncate(known - self.skipped.map_or(0, |skipped| skipped.count));
         let start = known.max(tokens.len().saturating_sub(most));
         if start > known {
-            self.skipped.get_or_insert((known, 0)).1 += start - known;
+            let skipped = self.skipped.get_or_insert(Skipped { first_position: known, count: 0 });
+            skipped.count += start - known;
         }
         let last_token = self.vocab_size as u32 - 1;
         let unread = Vec::from_iter(tokens[start..].iter().map(|&token| token.min(last_token)));
@@ -96,19 +104,21 @@ impl DraftModel {
 
     /// Forgets a request's skips, which mean nothing to the next one.
     pub fn begin_request(&mut self) {
-        if let Some((first, _)) = self.skipped.take() {
-            self.seen.truncate(first);
+        if let Some(skipped) = self.skipped.take() {
+            self.seen.truncate(skipped.first_position);
         }
     }
 
-    /// Tokens to read that were picked without it, beyond the two that any guess may have to.
+    /// Tokens to read that were picked without it, beyond the two that any draft may have to.
     pub fn backlog(&self, tokens: &[u32]) -> usize {
-        (tokens.len() - common_start(&self.seen, tokens)).min(LONGEST_BACKLOG).saturating_sub(2)
+        (tokens.len() - common_prefix_len(&self.seen, tokens))
+            .min(LONGEST_BACKLOG)
+            .saturating_sub(2)
     }
 
     /// A copy of the sequence's sampler has its penalties and its random numbers, and so tends to
     /// pick as it will.
-    pub fn guess(
+    pub fn propose(
         &mut self,
         tokens: &[u32],
         length: usize,
@@ -120,15 +130,16 @@ impl DraftModel {
         }
         self.caught_up = self.backlog(tokens);
         self.read(tokens, if adapts { LONGEST_BACKLOG } else { usize::MAX });
-        let (mut sampler, mut guess) = (sampler.clone(), Vec::new());
+        let mut sampler = sampler.clone();
+        let mut draft = Vec::new();
         let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
         loop {
             let logits = &self.engine.logits()[..self.vocab_size];
             let Ok(token) = sampler.sample(logits) else { break };
-            guess.push(token);
+            draft.push(token);
             let confidence =
-                || (f64::from(logits[token as usize]) - ranking::log_sum(logits)).exp();
-            if guess.len() == length || (adapts && confidence() < LEAST_CONFIDENCE) {
+                || (f64::from(logits[token as usize]) - ranking::log_sum_exp(logits)).exp();
+            if draft.len() == length || (adapts && confidence() < LEAST_CONFIDENCE) {
                 break;
             }
             self.engine.forward(&mut self.cache, &[token]).expect("it has the token");
@@ -138,16 +149,16 @@ impl DraftModel {
             self.cache = before;
             self.seen.truncate(tokens.len());
         }
-        guess
+        draft
     }
 
     /// Returns the backlog that the step cleared.
-    pub fn learn(&mut self, guessed: usize, accepted: usize) -> usize {
-        for place in 0..guessed.min(accepted + 1) {
-            self.chance += LEARNING_RATE * (f64::from(place < accepted) - self.chance);
+    pub fn update(&mut self, drafted: usize, accepted: usize) -> usize {
+        for place in 0..drafted.min(accepted + 1) {
+            self.acceptance += LEARNING_RATE * (f64::from(place < accepted) - self.acceptance);
         }
-        if guessed == 0 {
-            self.chance += FORGETTING_RATE * (USUAL_CHANCE - self.chance).max(0.0);
+        if drafted == 0 {
+            self.acceptance += FORGETTING_RATE * (PRIOR_ACCEPTANCE - self.acceptance).max(0.0);
         }
         std::mem::take(&mut self.caught_up)
     }
@@ -164,10 +175,11 @@ mod tests {
         let model = Model::open(path).unwrap();
         let engine = Engine::new(&model, &EngineOptions::default()).unwrap();
         let mut draft = DraftModel::new(&model, &engine, &model.tokenizer().unwrap()).unwrap();
-        let (tokens, sampler) = (Vec::from_iter(0..60), Sampler::new(&Sampling::greedy()).unwrap());
+        let tokens = Vec::from_iter(0..60);
+        let sampler = Sampler::new(&Sampling::greedy()).unwrap();
         draft.read(&tokens[..10], usize::MAX);
         for len in [30, 32, 50] {
-            draft.guess(&tokens[..len], 1, &sampler, true);
+            draft.propose(&tokens[..len], 1, &sampler, true);
         }
         assert_eq!(draft.cache.tokens(), Vec::from_iter((0..10).chain(22..32).chain(42..50)));
         draft.begin_request();

@@ -1,20 +1,22 @@
-//! Guesses that the text goes on as it did the last time that it ended the same way.
+//! Prompt lookup: drafts on the assumption that the text goes on as it did the last time that it
+//! ended the same way.
 
 /// Longer matches count as this long.
 const LONGEST_MATCH: usize = 16;
-/// How far one outcome moves a chance.
+/// How far one outcome moves an acceptance rate.
 const LEARNING_RATE: f64 = 0.08;
 
 pub(super) struct Lookup {
     /// For a match of 1, 2, 3 to 4, 5 to 8, and more tokens: how often the next one matched too.
-    chances: [f64; 5],
-    /// The last match's length and its whole guess, fed or not. Checking one costs nothing.
-    last: (usize, Vec<u32>),
+    acceptances: [f64; 5],
+    last_match_len: usize,
+    /// All of the last draft, fed or not. Comparing it with the picks costs nothing.
+    last_draft: Vec<u32>,
 }
 
 impl Default for Lookup {
     fn default() -> Self {
-        Self { chances: [0.2, 0.4, 0.55, 0.7, 0.85], last: Default::default() }
+        Self { acceptances: [0.2, 0.4, 0.55, 0.7, 0.85], last_match_len: 0, last_draft: Vec::new() }
     }
 }
 
@@ -22,13 +24,20 @@ fn class(matched: usize) -> usize {
     matched.min(LONGEST_MATCH).next_power_of_two().ilog2() as usize
 }
 
-/// The length and the end of the longest earlier copy of the text's end; of equals, the latest.
-fn longest_match(tokens: &[u32]) -> (usize, usize) {
-    let (mut best, last) = ((0, 0), tokens[tokens.len() - 1]);
+/// An earlier copy of the text's end. Ordered by length, and then by lateness.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Match {
+    len: usize,
+    end: usize,
+}
+
+fn longest_match(tokens: &[u32]) -> Match {
+    let mut best = Match::default();
+    let last = tokens[tokens.len() - 1];
     for end in (1..tokens.len()).rev().filter(|&end| tokens[end - 1] == last) {
         let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
-        best = best.max((pairs.take_while(|(a, b)| a == b).count(), end));
-        if best.0 == LONGEST_MATCH {
+        best = best.max(Match { len: pairs.take_while(|(a, b)| a == b).count(), end });
+        if best.len == LONGEST_MATCH {
             break;
         }
     }
@@ -36,27 +45,28 @@ fn longest_match(tokens: &[u32]) -> (usize, usize) {
 }
 
 impl Lookup {
-    /// Up to `most` tokens, each with its chance of being right if those before it are.
-    pub fn guess(&mut self, tokens: &[u32], most: usize) -> (Vec<u32>, Vec<f64>) {
-        let (matched, end) = longest_match(tokens);
+    /// Up to `most` tokens, each with its probability of being accepted if those before it are.
+    pub fn propose(&mut self, tokens: &[u32], most: usize) -> (Vec<u32>, Vec<f64>) {
+        let Match { len: matched, end } = longest_match(tokens);
         // A copy that reaches the end of the text goes on with itself.
-        let guess: Vec<u32> = tokens[end..]
+        let draft: Vec<u32> = tokens[end..]
             .iter()
             .copied()
             .cycle()
             .take(if matched > 0 { most } else { 0 })
             .collect();
-        let chances =
-            (matched..).take(guess.len()).map(|matched| self.chances[class(matched)]).collect();
-        self.last = (matched, guess.clone());
-        (guess, chances)
+        let acceptances =
+            (matched..).take(draft.len()).map(|matched| self.acceptances[class(matched)]).collect();
+        self.last_match_len = matched;
+        self.last_draft = draft.clone();
+        (draft, acceptances)
     }
 
-    pub fn learn(&mut self, picked: &[u32]) {
-        let (first, guess) = std::mem::take(&mut self.last);
-        for (matched, (guessed, picked)) in (first..).zip(guess.iter().zip(picked)) {
-            let chance = &mut self.chances[class(matched)];
-            *chance += LEARNING_RATE * (f64::from(guessed == picked) - *chance);
+    pub fn update(&mut self, picked: &[u32]) {
+        let draft = std::mem::take(&mut self.last_draft);
+        for (matched, (drafted, picked)) in (self.last_match_len..).zip(draft.iter().zip(picked)) {
+            let acceptance = &mut self.acceptances[class(matched)];
+            *acceptance += LEARNING_RATE * (f64::from(drafted == picked) - *acceptance);
         }
     }
 }
@@ -67,9 +77,9 @@ mod tests {
 
     #[test]
     fn the_longest_and_then_the_latest_match_is_continued() {
-        let guess = |tokens: &[u32]| Lookup::default().guess(tokens, 3).0;
-        assert_eq!(guess(&[1, 2, 3, 4, 5, 9, 2, 6, 1, 2]), [3, 4, 5]);
-        assert_eq!(guess(&[2, 3, 2, 4, 2]), [4, 2, 4]);
-        assert!(guess(&[1, 2, 3]).is_empty() && guess(&[1]).is_empty());
+        let draft = |tokens: &[u32]| Lookup::default().propose(tokens, 3).0;
+        assert_eq!(draft(&[1, 2, 3, 4, 5, 9, 2, 6, 1, 2]), [3, 4, 5]);
+        assert_eq!(draft(&[2, 3, 2, 4, 2]), [4, 2, 4]);
+        assert!(draft(&[1, 2, 3]).is_empty() && draft(&[1]).is_empty());
     }
 }

@@ -17,7 +17,9 @@ pub fn next_object(text: &str, from: usize) -> Option<usize> {
 }
 
 pub fn parse(text: &str) -> Result<Output> {
-    let (mut output, mut offset, mut in_array) = (Output::default(), 0, false);
+    let mut output = Output::default();
+    let mut offset = 0;
+    let mut in_array = false;
     let mut first_fault = None;
     loop {
         let next = next_object(text, offset);

@@ -151,7 +151,7 @@ impl Test {
         format!("{}{}{cpu}{gpu}", self.build_commit, number.unwrap_or_default())
     }
 
-    /// One that the build found, used or not. Not every backend names its device.
+    /// A GPU that the build found, used or not. Not every backend names its device.
     fn gpu(&self) -> Option<&str> {
         let mut backends = self.backends.split(',').map(str::trim);
         let backend = backends.find(|name| !name.is_empty() && !CPU_BACKENDS.contains(name));
@@ -193,7 +193,7 @@ impl Test {
         }
     }
 
-    /// Those that can differ between rows of one model, and are not at their defaults.
+    /// The flags that can differ between rows of one model, and are not at their defaults.
     fn settings(&self) -> String {
         let flash = match &self.flash_attn {
             Value::Bool(on) => Some(u8::from(*on).to_string()),
@@ -241,6 +241,8 @@ impl Test {
         Some(Row {
             concurrency: None,
             variant: Default::default(),
+            draft: None,
+            text: None,
             engine: PEER.into(),
             board: board.or(machine.as_deref()).unwrap_or("unknown").into(),
             model: file.into(),
@@ -293,7 +295,8 @@ mod tests {
                 cut < 20 || cut % 23 == 0 || ends.iter().any(|end| end.abs_diff(cut) < 28)
             };
             for cut in (1..text.trim_end().len()).filter(is_tried) {
-                let (start, kept) = (&text[..cut], &all[..ends.partition_point(|&end| end <= cut)]);
+                let start = &text[..cut];
+                let kept = &all[..ends.partition_point(|&end| end <= cut)];
                 let appended = [start, &text].concat();
                 let both = parse(&appended).unwrap_or_else(|cause| panic!("{cause:#}: {start}"));
                 assert_eq!(figures(&both.tests), [kept, &all].concat(), "{start}");

@@ -42,7 +42,8 @@ struct Run {
 }
 
 pub fn parse(text: &str) -> Result<Output> {
-    let (runs, mut output) = (runs(text), Output::default());
+    let runs = runs(text);
+    let mut output = Output::default();
     let first = runs.first().with_context(|| format!("no line names an `{SPEED}` column"))?;
     match text[..first.place.start].lines().find(|line| !is_blank(line)) {
         Some(line) if text[first.place.start..].starts_with(line) => output.cuts.add(0),
@@ -68,7 +69,9 @@ fn is_blank(line: &str) -> bool {
 }
 
 fn runs(text: &str) -> Vec<Run> {
-    let (mut runs, mut offset, mut last_header) = (Vec::<Run>::new(), 0, "");
+    let mut runs = Vec::<Run>::new();
+    let mut offset = 0;
+    let mut last_header = "";
     for line in text.split_inclusive(['\n', '\r']) {
         if let Some(delimiter) = header_delimiter(line) {
             let start = header_start(line, last_header);
@@ -118,7 +121,8 @@ impl Run {
             output.cuts.add(self.place.start);
         }
 
-        let (mut record, mut marks) = (StringRecord::new(), Vec::new());
+        let mut record = StringRecord::new();
+        let mut marks = Vec::new();
         while reader.read_record(&mut record)? {
             let decimals =
                 names.iter().zip(&record).filter(|(name, _)| DECIMALS.contains(&&***name));

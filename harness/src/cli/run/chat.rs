@@ -11,8 +11,9 @@ use crate::cli::prompt::LONGEST_PROMPT;
 use crate::{console, storage};
 
 pub(super) fn hold(writer: &mut Writer, mut messages: Vec<Message>) -> Result<()> {
-    let (is_terminal, opening, mut turns) =
-        (std::io::stdin().is_terminal(), messages.len(), Vec::new());
+    let is_terminal = std::io::stdin().is_terminal();
+    let opening = messages.len();
+    let mut turns = Vec::new();
     if is_terminal {
         console::note(
             "End a line with \\ to go on in the next. /clear forgets the conversation; /exit or Ctrl-D leaves.",
@@ -28,7 +29,7 @@ pub(super) fn hold(writer: &mut Writer, mut messages: Vec<Message>) -> Result<()
             }
             _ => messages.push(Message::new("user", text)),
         }
-        let written = writer.write(messages[..].into());
+        let written = writer.answer(&messages);
         if let Some(Error::ContextFull { needed, limit }) =
             written.as_ref().err().and_then(|it| it.downcast_ref())
         {
@@ -37,7 +38,12 @@ pub(super) fn hold(writer: &mut Writer, mut messages: Vec<Message>) -> Result<()
             );
             if !is_terminal {
                 print_turns(writer, turns)?;
-                bail!("{problem}; shorten it, or set a larger context with -c");
+                let or_grow = if writer.session.context_can_grow() {
+                    ", or set a larger context with -c"
+                } else {
+                    ""
+                };
+                bail!("{problem}; shorten it{or_grow}");
             }
             console::warn(format_args!("{problem}; type a shorter one, or /clear"));
             messages.pop();

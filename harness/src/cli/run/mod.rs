@@ -5,11 +5,14 @@ use std::ops::ControlFlow;
 
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
-use tokscope_engine::{Error, Finish, GenerateOptions, Generation, Session, SessionOptions};
+use tokscope_engine::{
+    ChatTemplate, Error, Finish, GenerateOptions, Generation, Message, Session, SessionOptions,
+};
 
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags};
 use super::prompt::{self, Prompt, PromptChoice};
+use super::template;
 use crate::console;
 use sampling::GenerationChoice;
 
@@ -35,16 +38,19 @@ pub struct Arguments {
 /// Generates, and shows what comes.
 struct Writer {
     session: Session,
+    /// `None` unless this is a chat.
+    template: Option<ChatTemplate>,
     options: GenerateOptions,
     streams: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
-    let (options, prompt) = (arguments.generation.options()?, arguments.prompt.read()?);
+    let options = arguments.generation.options()?;
+    let prompt = arguments.prompt.read()?;
     let located = arguments.model.locate()?;
-    let (tokenizer, mut settings) =
-        (arguments.prompt.text.tokenizer(&located)?, SessionOptions::default());
+    let tokenizer = arguments.prompt.text.tokenizer(&located)?;
+    let mut settings = SessionOptions::default();
     settings.context = Some(arguments.context.of(&located.model));
     arguments.draft.apply(&mut settings)?;
     if !matches!(prompt, Prompt::Text(_)) {
@@ -52,17 +58,20 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     let session =
         Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &settings)?;
-    let mut writer = Writer { session, options, streams: !arguments.json };
+    let mut writer =
+        Writer { session, template: settings.template, options, streams: !arguments.json };
     let generation = match prompt {
         Prompt::Text(text) => prompt::encode_text(&tokenizer, &text, writer.session.context())
             .and_then(|tokens| writer.write(tokens[..].into())),
-        Prompt::Conversation(messages) => writer.write(messages[..].into()),
+        Prompt::Conversation(messages) => writer.answer(&messages),
         Prompt::Opening(messages) => {
             return chat::hold(&mut writer, messages).map(|()| Outcome::Passed);
         }
     };
     let generation = generation.map_err(|error| match error.downcast_ref() {
-        Some(Error::ContextFull { .. }) => anyhow!("{error}, or set a larger context with -c"),
+        Some(Error::ContextFull { .. }) if writer.session.context_can_grow() => {
+            anyhow!("{error}, or set a larger context with -c")
+        }
         _ => error,
     })?;
     if arguments.json {
@@ -72,6 +81,15 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 }
 
 impl Writer {
+    fn answer(&mut self, messages: &[Message]) -> Result<Generation> {
+        let answered = self.write(messages.into());
+        // The session's error does not say whether the template was at fault.
+        if let (Err(_), Some(template)) = (&answered, &self.template) {
+            template::render(template, messages)?;
+        }
+        answered
+    }
+
     fn write(&mut self, prompt: tokscope_engine::Prompt<'_>) -> Result<Generation> {
         let mut written = Ok(true);
         let generation = self.session.generate(prompt, &self.options, |token| {
@@ -87,7 +105,8 @@ impl Writer {
         written?;
         if self.streams {
             console::print_line("")?;
-            let (cached, all) = (generation.cached_tokens, generation.prompt_tokens.len());
+            let cached = generation.cached_tokens;
+            let all = generation.prompt_tokens.len();
             console::note(format_args!(
                 "{} prompt tokens{} at {:.1} tok/s, {} generated at {:.1} tok/s{} ({} --seed {})",
                 all - cached,

@@ -1,10 +1,11 @@
 //! The tables that explain a speed: the machine, its condition, and where the time went.
 
+use itertools::Itertools;
+
 use super::cells::{CELL, UNKNOWN, cell, known, memory};
 use super::{Section, section, table};
 use crate::bench::results::{OURS, Results, Row};
-use crate::distinct;
-use crate::report::table::figure;
+use crate::table::figure;
 
 pub(super) fn conditions(rows: &[&Row]) -> Section {
     let figures = [
@@ -56,7 +57,7 @@ pub(super) fn boards(rows: &[Row]) -> Section {
         let build = format!("{} {}", row.engine, build.map_or("", String::as_str));
         Some([row.board.clone(), machine, memory(row.origin.memory_bytes), build])
     };
-    distinct(rows.iter().filter_map(describe)).into_iter().for_each(|row| table.push(row));
+    rows.iter().filter_map(describe).unique().for_each(|row| table.push(row));
     section("Boards", "As each described itself.", table)
 }
 

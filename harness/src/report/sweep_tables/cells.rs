@@ -3,7 +3,7 @@
 use crate::bench::results::{OURS, Row};
 use crate::console;
 use crate::report::configurations::{gpu_mark, types};
-use crate::report::table::figure;
+use crate::table::figure;
 
 pub(super) const UNKNOWN: &str = "unknown";
 pub(super) const CELL: [&str; 7] =

@@ -6,10 +6,11 @@ mod speeds;
 mod summary;
 
 use super::configurations::configurations;
-use super::table::Table;
+use crate::bench::axes::AXES;
 use crate::bench::results::{Results, Row};
+use crate::table::Table;
 use background::{boards, ceilings, conditions, profile};
-use speeds::{against_peer, caches, measurements, speculation, under_load, without_speed};
+use speeds::{against_peer, along, measurements, speculation, under_load, without_speed};
 use summary::{devices, recommended};
 
 /// More is not read on a page. The data files have every row.
@@ -52,9 +53,10 @@ pub fn device_table(rows: &[Row]) -> Table {
     devices(&configurations(rows), usize::MAX).table
 }
 
-/// Those that have anything to show.
+/// The sections that have anything to show.
 pub fn sections(results: &Results) -> Vec<Section> {
-    let (rows, configurations) = (&results.rows, configurations(&results.rows));
+    let rows = &results.rows;
+    let configurations = configurations(&results.rows);
     let alone: Vec<_> = rows.iter().filter(|row| row.is_plain()).collect();
     let loaded: Vec<_> = rows.iter().filter(|row| row.concurrency.is_some()).collect();
     let mut all = vec![
@@ -62,7 +64,9 @@ pub fn sections(results: &Results) -> Vec<Section> {
         recommended(&configurations),
         Section { in_terminal: false, ..devices(&configurations, MOST_ROWS) },
         against_peer(rows),
-        caches(&alone),
+    ];
+    all.extend(AXES.iter().map(|axis| along(axis, &alone)));
+    all.extend([
         speculation(rows),
         without_speed(rows),
         Section { leads: false, ..measurements(&alone) },
@@ -70,7 +74,7 @@ pub fn sections(results: &Results) -> Vec<Section> {
         Section { leads: false, in_terminal: false, ..conditions(&alone) },
         Section { leads: false, in_terminal: false, ..boards(rows) },
         Section { leads: false, in_terminal: false, ..ceilings(results) },
-    ];
+    ]);
     all.retain(|section| !section.table.is_empty());
     all
 }

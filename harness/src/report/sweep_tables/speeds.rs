@@ -1,12 +1,15 @@
 //! A table for each kind of measurement.
 
+use itertools::Itertools;
+
 use super::cells::{CELL, UNKNOWN, cell, engine_among, interval, known, memory, speed};
 use super::{Section, section, table};
+use crate::bench::axes::{Axis, AxisTable};
 use crate::bench::limit::Resource;
 use crate::bench::results::{OURS, PEER, Row};
+use crate::console;
 use crate::report::configurations::{kernels, types};
-use crate::report::table::figure;
-use crate::{console, distinct};
+use crate::table::figure;
 
 fn share_of_limit(row: &Row) -> Option<String> {
     let resource = match row.figures.limited_by? {
@@ -66,8 +69,8 @@ pub(super) fn under_load(rows: &[&Row]) -> Section {
         Vec::from_iter(times.into_iter().flatten().map(|seconds| figure(1e3 * seconds))).join(" / ")
     };
     for row in rows.iter().filter(|row| row.speed().is_some()) {
-        let (it, counts) =
-            (&row.figures, [row.threads, row.depth, row.tokens, row.concurrency.unwrap_or(1)]);
+        let it = &row.figures;
+        let counts = [row.threads, row.depth, row.tokens, row.concurrency.unwrap_or(1)];
         let names = [row.board.clone(), engine(row), row.model.clone(), types(row)];
         let counts = counts.map(|count| if count == 0 { String::new() } else { count.to_string() });
         table.push(names.into_iter().chain(counts).chain([
@@ -89,23 +92,23 @@ pub(super) fn under_load(rows: &[&Row]) -> Section {
     section("Under load", note, table)
 }
 
-/// Empty unless there are types to compare.
-pub(super) fn caches(rows: &[&Row]) -> Section {
+/// Empty unless the axis has values to compare.
+pub(super) fn along(axis: &Axis, rows: &[&Row]) -> Section {
+    let AxisTable { title, note, shows_cache_size } = axis.table;
     let mut table = table(CELL.into_iter().chain(["bytes a token", "KL", "tok/s", "interval"]));
     let ours = rows.iter().filter(|row| row.engine == OURS && row.speed().is_some());
-    let are_several = distinct(ours.clone().map(|row| row.unusual_cache())).len() > 1;
+    let are_several =
+        !ours.clone().map(|row| row.variant.non_default_on(axis, row.exact)).all_equal();
     for row in ours.filter(|_| are_several) {
         let bytes = row.origin.kv_bytes_per_token.map_or(UNKNOWN.into(), |bytes| bytes.to_string());
         table.push(cell(row).into_iter().chain([
-            bytes,
+            if shows_cache_size { bytes } else { String::new() },
             known(row.origin.kl_mean),
             speed(row),
             interval(row),
         ]));
     }
-    let note = "The cache is f16 where none is named. KL is the mean divergence from the unquantized \
-                model with an f16 cache, on a short sample text, so it includes the weights' own loss.";
-    section("Types of KV cache", note, table)
+    section(title, note, table)
 }
 
 pub(super) fn speculation(rows: &[Row]) -> Section {
@@ -122,12 +125,11 @@ pub(super) fn speculation(rows: &[Row]) -> Section {
         "remarks",
     ];
     let mut table = table(CELL.into_iter().take(4).chain(figures));
-    for row in rows.iter().filter(|row| row.variant.draft.is_some() && row.speed().is_some()) {
+    for row in rows.iter().filter(|row| row.draft.is_some() && row.speed().is_some()) {
         let it = &row.figures;
         let [ratio, low, high] = [it.speedup, it.speedup_low, it.speedup_high]
             .map(|it| it.map_or(UNKNOWN.into(), |it| format!("{it:.2}")));
-        let names =
-            [&row.variant.draft, &row.variant.text].map(|name| name.clone().unwrap_or_default());
+        let names = [&row.draft, &row.text].map(|name| name.clone().unwrap_or_default());
         let shares = [it.acceptance, it.guessed_share]
             .map(|it| it.map_or("no guess".into(), |it| format!("{:.0}%", 100.0 * it)));
         let speeds = [
@@ -156,8 +158,8 @@ pub(super) fn without_speed(rows: &[Row]) -> Section {
         let at_once = row.concurrency.map(|count| count.to_string()).unwrap_or_default();
         table.push(cell(row).into_iter().chain([
             at_once,
-            row.variant.draft.clone().unwrap_or_default(),
-            row.variant.text.clone().unwrap_or_default(),
+            row.draft.clone().unwrap_or_default(),
+            row.text.clone().unwrap_or_default(),
             engine(row),
             kernels(row),
             outcome,

@@ -1,14 +1,15 @@
 //! The tables that say what to choose.
 
+use itertools::Itertools;
+
 use super::cells::{engine_among, known, memory, speed};
 use super::{MOST_ROWS, Section, section, table};
 use crate::bench::results::{OURS, Phase};
 use crate::console::shell_word;
-use crate::distinct;
 use crate::report::configurations::{
     ACCEPTABLE_KL, Configuration, KernelNames, USABLE_TOK_S, recommendations, types,
 };
-use crate::report::table::Table;
+use crate::table::Table;
 
 pub(super) fn recommended(all: &[Configuration<'_>]) -> Section {
     let mut table = table(["board", "choice", "run with", "phase", "tok/s", "KL", "remarks"]);
@@ -22,11 +23,7 @@ pub(super) fn recommended(all: &[Configuration<'_>]) -> Section {
         table.push([
             row.board.clone(),
             if index == 0 { "recommended" } else { "or" }.into(),
-            format!(
-                "-m {model} -t {}{}",
-                row.threads,
-                row.unusual_cache().map(|it| format!(" --kv-type {it}")).unwrap_or_default()
-            ),
+            format!("-m {model} -t {}{}", row.threads, row.variant.flags(row.exact)),
             row.phase.to_string(),
             speed(row),
             known(row.origin.kl_mean),
@@ -61,17 +58,19 @@ pub(super) fn devices(all: &[Configuration<'_>], most_rows: usize) -> Section {
     ])
     .limited(most_rows);
     for configuration in all {
-        let (any, best) = (
-            configuration.any(),
-            [Phase::Prefill, Phase::Decode].map(|phase| configuration.best(phase)),
-        );
+        let any = configuration.any();
+        let best = [Phase::Prefill, Phase::Decode].map(|phase| configuration.best(phase));
         let [prefill, decode] = best;
         let speeds = best
             .map(|row| row.map(|row| [speed(row), row.threads.to_string()]).unwrap_or_default());
         let rows = best.into_iter().flatten();
         let set = kernel_names.if_several(any);
-        let remarks =
-            distinct(set.iter().chain(rows.clone().flat_map(|row| &row.figures.warnings)).cloned());
+        let remarks = set
+            .iter()
+            .chain(rows.clone().flat_map(|row| &row.figures.warnings))
+            .cloned()
+            .unique()
+            .collect_vec();
         let names = [any.board.clone(), any.model.clone(), types(any), engine(any)];
         table.push(names.into_iter().chain(speeds.concat()).chain([
             prefill.map(|row| known(row.figures.first_token_seconds)).unwrap_or_default(),

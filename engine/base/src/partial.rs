@@ -1,0 +1,193 @@
+//! Hidden files and folders that hold unfinished work, and the removal of those left behind.
+//!
+//! Each is locked for as long as its process lives, so one that can be locked is stale.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+const PREFIX: &str = ".partial-tokscope-";
+const RANDOM_LETTERS: usize = 12;
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// Those of this process.
+static LIVE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn live() -> MutexGuard<'static, Vec<PathBuf>> {
+    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A hidden file or folder that is removed when it is dropped, unless it has been renamed.
+#[derive(Debug)]
+pub struct Partial {
+    path: PathBuf,
+    /// Holds the lock. Windows cannot open a folder.
+    handle: Option<File>,
+}
+
+impl Partial {
+    /// Makes an empty file in `parent`.
+    pub fn file_in(parent: &Path) -> io::Result<Self> {
+        // tempfile's own way of opening would make the file private, whatever the umask.
+        Self::create(parent, |path| File::create_new(path).map(Some))
+    }
+
+    /// Makes an empty folder in `parent`, which only this user can write to.
+    pub fn folder_in(parent: &Path) -> io::Result<Self> {
+        let mut builder = std::fs::DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o755);
+        Self::create(parent, |path| builder.create(path).map(|()| File::open(path).ok()))
+    }
+
+    fn create(parent: &Path, make: impl Fn(&Path) -> io::Result<Option<File>>) -> io::Result<Self> {
+        std::fs::create_dir_all(parent)?;
+        Self::sweep(parent);
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(PREFIX).rand_bytes(RANDOM_LETTERS).disable_cleanup(true);
+        let mut live = live();
+        loop {
+            let (handle, path) = builder.make_in(parent, &make)?.into_parts();
+            // Where there are no locks, a sweep gets none either, and removes nothing.
+            let _ = handle.as_ref().map(File::lock);
+            // Another process may have swept it before it was locked.
+            if path.exists() {
+                live.push(path.to_path_buf());
+                return Ok(Self { path: path.to_path_buf(), handle });
+            }
+        }
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn file(&self) -> &File {
+        self.handle.as_ref().expect("a file is held open")
+    }
+
+    /// Gives it its final name.
+    pub fn rename(self, to: &Path) -> io::Result<()> {
+        let _not_while_abandoning = live();
+        std::fs::rename(&self.path, to)
+    }
+
+    /// Removes all of this process's, which is about to end. A thread that then makes, renames or
+    /// drops one waits for ever.
+    pub fn abandon_all() {
+        let live = live();
+        live.iter().for_each(|path| remove(path));
+        std::mem::forget(live);
+    }
+
+    /// Removes those in `folder` whose process has ended.
+    pub fn sweep(folder: &Path) {
+        for entry in folder.read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().to_str().is_some_and(|name| name.starts_with('.')) {
+                let _ = remove_if_stale(&entry.path());
+            }
+        }
+    }
+}
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        let mut live = live();
+        remove(&self.path);
+        live.retain(|path| *path != self.path);
+    }
+}
+
+/// What cannot be removed now is left to a later sweep.
+fn remove(path: &Path) {
+    let _ = std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path));
+}
+
+fn remove_if_stale(path: &Path) -> io::Result<()> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_random_after = |prefix: &str, letters: usize| {
+        name.strip_prefix(prefix).is_some_and(|rest| {
+            rest.len() == letters && rest.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        })
+    };
+    let writer =
+        name.strip_prefix(".partial-").and_then(|rest| rest.split_once('-')?.0.parse().ok());
+    let found = path.symlink_metadata()?;
+    let is_old = found.modified()?.elapsed().is_ok_and(|age| age > DAY);
+    if !found.is_file() && !found.is_dir() {
+        return Ok(());
+    }
+    if is_random_after(PREFIX, RANDOM_LETTERS) {
+        // Over NFS, a process's own locks do not hold against it.
+        let is_own = live().iter().any(|own| own.file_name() == path.file_name());
+        if !is_own {
+            let handle = File::options().read(true).write(found.is_file()).open(path)?;
+            handle.try_lock()?;
+            remove(path);
+        }
+        return Ok(());
+    }
+    // Version 0.1.0 takes no locks, and neither does dump.py. A user might choose such a name too,
+    // so outside the cache the contents must be those of an unfinished model or trace.
+    let is_stale = if found.is_dir() {
+        let is_conversion =
+            is_random_after(".partial-", 6) && path.ends_with(format!("models/{name}"));
+        is_old
+            && (is_conversion && path.join("config.json").exists()
+                || is_random_after(".tmp", 6) && path.join("gguf_settings.py").exists())
+    } else if let Some(process) = writer {
+        (is_in_cache(path) || is_unfinished_trace(&start_of(path)?))
+            && is_running(process).map_or(is_old, |it| !it)
+    } else {
+        // A name without capitals is more likely a word.
+        let is_output = |start: Vec<u8>| {
+            name.contains(char::is_uppercase)
+                && (start.starts_with(b"GGUF") || is_unfinished_trace(&start))
+        };
+        is_random_after(".partial-", 6)
+            && (is_in_cache(path) || is_output(start_of(path)?))
+            && is_open(path).map_or(is_old, |it| !it)
+    };
+    if is_stale {
+        remove(path);
+    }
+    Ok(())
+}
+
+fn is_in_cache(path: &Path) -> bool {
+    let cache = crate::cache_dir::default_cache_dir();
+    ["models", "panels", "ids", "divergences", "references", "gate/builds"]
+        .iter()
+        .any(|folder| path.parent() == Some(&cache.join(folder)))
+}
+
+fn start_of(path: &Path) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path)?.take(4096).read_to_end(&mut start)?;
+    Ok(start)
+}
+
+/// With its header, or with the zeros that hold its place.
+fn is_unfinished_trace(start: &[u8]) -> bool {
+    start.get(4..10) == Some(b"\0\0\0\0{\"") || start.iter().all(|&byte| byte == 0)
+}
+
+/// `None` on a system that does not tell.
+fn is_running(process: u32) -> Option<bool> {
+    Path::new("/proc/self").exists().then(|| Path::new(&format!("/proc/{process}")).exists())
+}
+
+/// By any process that this one can see; `None` on a system that does not tell.
+fn is_open(path: &Path) -> Option<bool> {
+    let path = path.canonicalize().ok().filter(|_| Path::new("/proc/self/fd").exists())?;
+    let own_mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    if own_mappings.contains(&*path.to_string_lossy()) {
+        return Some(true);
+    }
+    let processes = Path::new("/proc").read_dir().ok()?.flatten();
+    let mut handles = processes.flat_map(|it| it.path().join("fd").read_dir()).flatten().flatten();
+    Some(handles.any(|handle| handle.path().read_link().is_ok_and(|target| target == path)))
+}

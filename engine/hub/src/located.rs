@@ -1,0 +1,64 @@
+//! A model that has been found, with what it was made from.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tokscope_base::text::printable;
+use tokscope_engine::{ChatTemplate, Model, Tokenizer};
+
+use crate::cache::Cache;
+use crate::selection;
+
+/// A model that is ready to run.
+#[derive(Clone)]
+pub struct Located {
+    /// The weights and the configuration.
+    pub model: Model,
+    /// As it was asked for, without the quantization.
+    pub name: String,
+    /// What it was quantized from, if that was done here.
+    pub base: Option<Box<Located>>,
+    pub(crate) path: Option<PathBuf>,
+    /// `path` may lie in a temporary folder, which this keeps.
+    pub(crate) _cache: Cache,
+}
+
+impl Located {
+    /// The file or folder that was opened. `None` for a model inside the program.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// The name with the quantization, for headings.
+    pub fn title(&self) -> String {
+        format!("{} ({})", printable(&self.name), self.model.quant_label())
+    }
+
+    /// The model's tokenizer. One that was quantized here uses its original's, since GGUF cannot
+    /// hold every kind.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(self.original().tokenizer()?)
+    }
+
+    /// The model's chat template, from the same files as its tokenizer.
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        Ok(self.original().chat_template()?)
+    }
+
+    fn original(&self) -> &Model {
+        &self.base.as_deref().unwrap_or(self).model
+    }
+
+    pub(crate) fn is_gguf_of(&self, label: &str) -> bool {
+        let named =
+            self.path().is_some_and(|it| selection::is_labelled(&it.to_string_lossy(), label));
+        self.model.folder().is_none() && (named || self.model.quant_label() == label)
+    }
+}
+
+impl std::fmt::Debug for Located {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = f.debug_struct("Located");
+        fields.field("name", &self.name).field("path", &self.path).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+//! A model's name, taken apart.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokscope_base::text::printable;
+
+use crate::repository::Repository;
+
+/// The name of the model inside the `tokscope` command.
+pub const BUILTIN_NAME: &str = "built-in";
+
+/// A path or a hub id, and perhaps a quantization. Parse it from text such as `owner/name:Q4_K_M`.
+///
+/// A path that exists wins over a hub id of the same spelling. Parsing opens and downloads nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelSpec {
+    pub(crate) place: Place,
+    quant: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Place {
+    Builtin,
+    Local(PathBuf),
+    Hub(Repository),
+}
+
+impl FromStr for ModelSpec {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_label = |label: &str| {
+            !label.is_empty()
+                && label.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+        };
+        let (place, quant) = match text.rsplit_once(':') {
+            Some((place, quant)) if is_label(quant) && !Path::new(text).exists() => {
+                (place, Some(quant.to_ascii_uppercase()))
+            }
+            _ => (text, None),
+        };
+        let place = if place == BUILTIN_NAME || (place.is_empty() && quant.is_some()) {
+            Place::Builtin
+        } else if Path::new(place).exists() {
+            Place::Local(place.into())
+        } else if let Some(repository) = Repository::parse(place) {
+            Place::Hub(repository)
+        } else {
+            bail!(
+                "{}: no such file or folder; expected a .gguf or .safetensors file, a Hugging Face \
+                 folder, or a hub id of the form owner/name",
+                printable(place)
+            );
+        };
+        Ok(Self { place, quant })
+    }
+}
+
+impl ModelSpec {
+    /// The same place with another quantization, such as `Q8_0`.
+    pub fn with_quant(&self, quant: &str) -> Self {
+        Self { place: self.place.clone(), quant: Some(quant.to_ascii_uppercase()) }
+    }
+
+    /// The same hub id at a branch, a tag or a commit.
+    pub fn at_revision(self, revision: &str) -> Result<Self> {
+        let name = self.name();
+        ensure!(
+            matches!(self.place, Place::Hub(_)) && !name.contains('@'),
+            "expected a hub id without a revision of its own, found {name}"
+        );
+        let repository = Repository::parse(&format!("{name}@{revision}")).with_context(|| {
+            format!("found the revision {revision:?}, expected a branch, a tag or a commit")
+        })?;
+        Ok(Self { place: Place::Hub(repository), ..self })
+    }
+
+    /// The quantization that was asked for, in capitals.
+    pub fn quant(&self) -> Option<&str> {
+        self.quant.as_deref()
+    }
+
+    /// The name without the quantization.
+    pub fn name(&self) -> String {
+        match &self.place {
+            Place::Builtin => BUILTIN_NAME.into(),
+            Place::Local(path) => path.display().to_string(),
+            Place::Hub(repository) => repository.to_string(),
+        }
+    }
+
+    /// The file or folder, unless this is a hub id.
+    pub fn local_path(&self) -> Option<&Path> {
+        match &self.place {
+            Place::Local(path) => Some(path),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What the server's owner chooses, and the timeouts that are fixed.
+
+use std::time::Duration;
+
+use crate::origin::Origin;
+
+/// How long a client may take to send its body, or leave its answer unread.
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
+/// When draining, how long readers get after the last token.
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How a [`Server`](crate::Server) behaves. Start from [`Settings::new`] and set fields.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The model's name in the API.
+    pub name: String,
+    /// Refuse requests for a model of another name.
+    pub requires_name: bool,
+    /// The bearer token that everything but `/health` requires.
+    pub api_key: Option<String>,
+    /// The web pages that may call the server. Without a key, those on the client's own machine may too.
+    pub origins: Vec<Origin>,
+    /// The most requests that run or wait. More get 429.
+    pub max_requests: usize,
+    /// The largest request body. More gets 413.
+    pub max_body_bytes: usize,
+    /// Called on the session's thread when a sequence ends, before its client is told.
+    #[doc(hidden)]
+    pub on_finish: fn(),
+    #[doc(hidden)]
+    pub names: SettingNames,
+}
+
+impl Settings {
+    /// The default of [`max_body_bytes`](Self::max_body_bytes).
+    pub const DEFAULT_BODY_BYTES: usize = 2 << 20;
+
+    /// Serves the model under `name`, with no key, to at most 64 requests at once.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            requires_name: false,
+            api_key: None,
+            origins: Vec::new(),
+            max_requests: 64,
+            max_body_bytes: Self::DEFAULT_BODY_BYTES,
+            on_finish: || (),
+            names: SettingNames {
+                api_key: "an API key",
+                origins: "the server's `origins`",
+                max_body: "limit",
+                context: "context",
+            },
+        }
+    }
+}
+
+/// What a refusal calls the setting that would lift it. A command puts its flags here.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct SettingNames {
+    pub api_key: &'static str,
+    pub origins: &'static str,
+    pub max_body: &'static str,
+    pub context: &'static str,
+}

@@ -1,0 +1,71 @@
+//! Restates the keys of Ollama's converter, which Google's files share, as llama.cpp's writes them.
+
+use super::keys::RMS_EPSILON;
+use crate::arch::Family;
+use crate::format::gguf::value::{Metadata, Value};
+use crate::format::stored::StoredTensors;
+
+/// Ollama's name for a setting, and llama.cpp's.
+const RENAMED: [(&str, &str); 6] = [
+    ("rope.global.freq_base", "rope.freq_base"),
+    ("rope.local.freq_base", "rope.freq_base_swa"),
+    ("rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"),
+    ("rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"),
+    ("rope.scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"),
+    ("norm_top_k_prob", "expert_weights_norm"),
+];
+
+pub(super) fn restate(
+    metadata: &mut Metadata,
+    family: Family,
+    tensors: &StoredTensors,
+) -> Result<(), String> {
+    let mut keys = Keys { metadata, prefix: family.name() + ".", is_ollamas: false };
+    keys.is_ollamas = !keys.has(RMS_EPSILON) || RENAMED[..2].iter().any(|(name, _)| keys.has(name));
+    keys.remove_those_of_encoders();
+    for (theirs, usual) in RENAMED {
+        if let Some(value) = keys.remove(theirs) {
+            keys.set_if_missing(usual, value);
+        }
+    }
+    (family.architecture().complete_gguf)(&mut keys, tensors)
+}
+
+/// The keys under the architecture's name.
+pub(crate) struct Keys<'a> {
+    metadata: &'a mut Metadata,
+    prefix: String,
+    /// Whether the file seems to come from Ollama's converter.
+    pub is_ollamas: bool,
+}
+
+impl Keys<'_> {
+    fn key(&self, setting: &str) -> String {
+        self.prefix.clone() + setting
+    }
+
+    pub fn has(&self, setting: &str) -> bool {
+        self.metadata.0.contains_key(&self.key(setting))
+    }
+
+    pub fn count(&self, setting: &str) -> Result<Option<usize>, String> {
+        self.metadata.count(&self.key(setting))
+    }
+
+    pub fn remove(&mut self, setting: &str) -> Option<Value> {
+        self.metadata.0.remove(&self.key(setting))
+    }
+
+    pub fn set(&mut self, setting: &str, value: Value) {
+        self.metadata.set(&self.key(setting), value);
+    }
+
+    pub fn set_if_missing(&mut self, setting: &str, value: Value) {
+        self.metadata.0.entry(self.key(setting)).or_insert(value);
+    }
+
+    fn remove_those_of_encoders(&mut self) {
+        let prefixes = ["vision.", "mm.", "mm_", "audio."].map(|start| self.key(start));
+        self.metadata.0.retain(|key, _| !prefixes.iter().any(|prefix| key.starts_with(prefix)));
+    }
+}

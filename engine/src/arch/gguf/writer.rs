@@ -1,0 +1,120 @@
+//! Writes the GGUF keys that several families share.
+
+use super::keys::{ACTIVATION, KV_HEADS, NORMALISES, WINDOW_PATTERN};
+use super::rope;
+use crate::arch::config::{Config, inverse_root, periodic};
+use crate::format::gguf::value::{Metadata, Value};
+use crate::graph::{Function, RopeScaling, USUAL_BETAS};
+
+/// What is written is read back afterwards, and must give the same configuration.
+pub(crate) struct GgufWriter<'a> {
+    pub(super) config: &'a Config,
+    pub(super) metadata: &'a mut Metadata,
+    pub(super) ignored_by_llama_cpp: Vec<&'static str>,
+}
+
+/// The tensors of RoPE factors that llama.cpp reads for a family.
+#[derive(PartialEq)]
+pub(crate) enum RopeFactors {
+    None,
+    LongRope,
+    All,
+}
+
+impl GgufWriter<'_> {
+    /// Sets a key under the architecture's name.
+    pub fn set(&mut self, setting: &str, value: Value) {
+        self.metadata.set(&format!("{}.{setting}", self.config.family.name()), value);
+    }
+
+    /// Has the user warned of a setting, if it `applies`.
+    pub fn llama_cpp_ignores(&mut self, setting: &'static str, applies: bool) {
+        self.ignored_by_llama_cpp.extend(applies.then_some(setting));
+    }
+
+    /// The sizes that every file has.
+    pub fn outline(&mut self, epsilon_key: &str) {
+        let config = self.config;
+        self.set("vocab_size", Value::u32(config.vocab_size));
+        self.set("context_length", Value::u32(config.context_length));
+        self.set("embedding_length", Value::u32(config.hidden_size));
+        self.set("feed_forward_length", Value::u32(config.ffn_size));
+        self.set("block_count", Value::u32(config.layers));
+        self.set("attention.head_count", Value::u32(config.heads));
+        self.set(KV_HEADS, Value::u32(config.kv_heads));
+        self.set(epsilon_key, Value::f32(config.norm_epsilon));
+    }
+
+    /// The sizes of a transformer.
+    pub fn transformer(&mut self, epsilon_key: &str) {
+        self.outline(epsilon_key);
+        self.attention(inverse_root(self.config.head_dim as f64));
+    }
+
+    pub fn attention(&mut self, implied_scale: f32) {
+        let Config { head_dim, attention_scale, .. } = *self.config;
+        self.set("attention.key_length", Value::u32(head_dim));
+        self.set("attention.value_length", Value::u32(head_dim));
+        if attention_scale != implied_scale {
+            self.set("attention.scale", Value::f32(attention_scale));
+            self.llama_cpp_ignores("attention scale", true);
+        }
+    }
+
+    /// For a family that llama.cpp runs with GELU in its tanh form, whatever the file says.
+    pub fn activation(&mut self, function: Function) {
+        if function != self.config.family.architecture().activation {
+            self.set(ACTIVATION, Value::string(function.hf_name()));
+        }
+        self.llama_cpp_ignores("activation", function != Function::GeluTanh);
+    }
+
+    pub fn rope(&mut self, factors_read: RopeFactors) {
+        let rope = &self.config.rope;
+        rope::settings(rope).into_iter().for_each(|(setting, value)| self.set(setting, value));
+        let is_ignored = match rope.scaling {
+            RopeScaling::None | RopeScaling::Linear(_) => false,
+            RopeScaling::Yarn { beta_fast, beta_slow, truncate, .. } => {
+                [beta_fast, beta_slow] != USUAL_BETAS || !truncate
+            }
+            RopeScaling::Divided(_) => factors_read != RopeFactors::All,
+            RopeScaling::LongRope { .. } => factors_read == RopeFactors::None,
+        };
+        self.llama_cpp_ignores("RoPE scaling", is_ignored);
+    }
+
+    /// The window of a family for which llama.cpp has none.
+    pub fn window(&mut self) {
+        if let Some(window) = &self.config.window {
+            self.periodic_window(0);
+            self.llama_cpp_ignores("sliding window", window.tokens < self.config.context_length);
+        }
+    }
+
+    /// Readers assume that the last layer of each `period` has no window.
+    pub fn periodic_window(&mut self, period: usize) {
+        let config = self.config;
+        let slides: Vec<_> =
+            (0..config.layers).map(|layer| config.window_at(layer).is_some()).collect();
+        if slides != periodic(period, config.layers) {
+            // Older versions of llama.cpp take only a period.
+            let period =
+                (0..=config.layers).find(|&period| periodic(period, config.layers) == slides);
+            self.set(WINDOW_PATTERN, period.map_or_else(|| Value::bools(&slides), Value::u32));
+        }
+        if let Some(window) = &config.window {
+            self.set("attention.sliding_window", Value::u32(window.tokens));
+        }
+    }
+
+    /// `normalises` is what llama.cpp does, whatever the file says.
+    pub fn experts(&mut self, normalises: bool) {
+        let Some(experts) = &self.config.experts else { return };
+        self.set("expert_count", Value::u32(experts.count));
+        self.set("expert_used_count", Value::u32(experts.used));
+        if experts.normalises != normalises {
+            self.set(NORMALISES, Value::bool(experts.normalises));
+            self.llama_cpp_ignores("way of weighting experts", true);
+        }
+    }
+}

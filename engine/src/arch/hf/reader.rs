@@ -1,0 +1,160 @@
+//! The settings of `config.json` that several families share.
+
+use serde_json::Value;
+
+use super::RopeReader;
+use crate::arch::config::{Config, Experts, Window, inverse_root};
+use crate::arch::{Family, Result};
+use crate::format::json::Fields;
+use crate::format::unimplemented;
+use crate::graph::{Function, Rope};
+
+/// The names that transformers has for each activation.
+const ACTIVATIONS: [(Function, &[&str]); 3] = [
+    (Function::Silu, &["silu", "swish"]),
+    (Function::GeluErf, &["gelu", "gelu_python"]),
+    (
+        Function::GeluTanh,
+        &["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"],
+    ),
+];
+
+impl Function {
+    pub(in crate::arch) fn from_hf_name(name: &str) -> Option<Self> {
+        ACTIVATIONS.iter().find(|(_, names)| names.contains(&name)).map(|(function, _)| *function)
+    }
+
+    pub(in crate::arch) fn hf_name(self) -> &'static str {
+        ACTIVATIONS.iter().find(|(function, _)| *function == self).expect("each has a name").1[0]
+    }
+}
+
+/// A model's settings, with its type's defaults filled in.
+pub(crate) struct HfReader {
+    pub family: Family,
+    pub all: Fields,
+    /// Those that the type has a default for. transformers ignores most others.
+    pub own: Fields,
+}
+
+impl HfReader {
+    pub fn count(&self, key: &str) -> Result<usize> {
+        self.all.need(key, Fields::count)
+    }
+
+    /// False for a setting that the type lacks.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.own.flag(key)?.unwrap_or(false))
+    }
+
+    /// A list that has a flag, or a 0 or 1, for each layer. It may go on past the last.
+    pub fn layer_flags(&self, key: &str, layers: usize) -> Result<Option<Vec<bool>>> {
+        let Some(value) = self.all.get(key) else { return Ok(None) };
+        let flag = |item: &Value| item.as_bool().or(item.as_f64().map(|number| number != 0.0));
+        let flags =
+            value.as_array().and_then(|items| items.get(..layers)?.iter().map(flag).collect());
+        flags.map(Some).ok_or_else(|| {
+            format!(
+                "`{key}` is {:.60}, expected a 0 or 1 for each of {layers} layers",
+                value.to_string()
+            )
+        })
+    }
+
+    /// `None` if the setting is absent.
+    pub fn activation(&self, key: &str) -> Result<Option<Function>> {
+        let parse = |value: &Value| {
+            value.as_str().and_then(Function::from_hf_name).ok_or_else(|| unimplemented(key, value))
+        };
+        self.all.get(key).map(parse).transpose()
+    }
+
+    /// Refuses an activation that is none of these.
+    pub fn expect_activation(&self, key: &str, expected: &[Function]) -> Result<()> {
+        match self.activation(key)? {
+            Some(found) if !expected.contains(&found) => Err(unimplemented(key, &self.all.0[key])),
+            _ => Ok(()),
+        }
+    }
+
+    /// The sizes of a transformer, under their usual keys.
+    pub fn transformer(&self, epsilon_key: &str) -> Result<Config> {
+        let mut config = self.outline(self.count("max_position_embeddings")?, epsilon_key)?;
+        config.ffn_size = self.count("intermediate_size")?;
+        config.heads = self.count("num_attention_heads")?;
+        config.kv_heads = self.all.count("num_key_value_heads")?.unwrap_or(config.heads);
+        config.head_dim =
+            self.all.count("head_dim")?.unwrap_or(config.hidden_size / config.heads.max(1));
+        config.check_transformer()?;
+        config.attention_scale = inverse_root(config.head_dim as f64);
+        Ok(config)
+    }
+
+    /// The sizes that every model has.
+    pub fn outline(&self, context_length: usize, epsilon_key: &str) -> Result<Config> {
+        let [vocabulary, hidden, layers] =
+            ["vocab_size", "hidden_size", "num_hidden_layers"].map(|key| self.count(key));
+        let epsilon = self.all.number(epsilon_key)?.unwrap_or(1e-6) as f32;
+        Config::outline(self.family, [vocabulary?, hidden?, layers?, context_length], epsilon)
+    }
+
+    /// A rotary embedding over whole heads, under its usual keys.
+    pub fn rope(&self, config: &Config) -> Result<Rope> {
+        RopeReader::new(&self.all, config.head_dim).read()
+    }
+
+    /// The window, if it is switched on. `slides` counts unless `layer_types` lists the layers.
+    pub fn window(
+        &self,
+        layers: usize,
+        rope: &Rope,
+        slides: impl Fn(usize) -> bool,
+    ) -> Result<Option<Window>> {
+        let is_on =
+            !self.own.0.contains_key("use_sliding_window") || self.flag("use_sliding_window")?;
+        match self.own.count("sliding_window")?.filter(|_| is_on) {
+            Some(tokens) => Ok(Window::of(tokens, &self.sliding_layers(layers, slides)?, rope)),
+            None => Ok(None),
+        }
+    }
+
+    pub fn sliding_layers(
+        &self,
+        layers: usize,
+        slides: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>> {
+        let Some(types) = self.own.get("layer_types") else {
+            return Ok((0..layers).map(slides).collect());
+        };
+        let is_sliding = |kind: &Value| match kind.as_str()? {
+            "full_attention" | "attention" => Some(false),
+            "sliding_attention" => Some(true),
+            _ => None,
+        };
+        let listed = types.as_array().filter(|types| types.len() == layers);
+        listed.and_then(|types| types.iter().map(is_sliding).collect()).ok_or_else(|| {
+            format!(
+                "`layer_types` is {:.60}, expected {layers} of full_attention or sliding_attention",
+                types.to_string()
+            )
+        })
+    }
+
+    /// `None` for a type without experts.
+    pub fn expert_count(&self) -> Result<Option<usize>> {
+        // transformers takes either name, and writes the first.
+        Ok(self.own.count("num_local_experts")?.or(self.own.count("num_experts")?))
+    }
+
+    /// The experts of these layers; `None` if there are none.
+    pub fn experts(
+        &self,
+        layers: Vec<usize>,
+        ffn_size: usize,
+        normalises: bool,
+    ) -> Result<Option<Experts>> {
+        let Some(count) = self.expert_count()? else { return Ok(None) };
+        let used = self.count("num_experts_per_tok")?;
+        Ok((!layers.is_empty()).then_some(Experts { count, used, ffn_size, normalises, layers }))
+    }
+}

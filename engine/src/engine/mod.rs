@@ -1,0 +1,296 @@
+//! Runs a model step by step.
+
+mod cache_sizes;
+mod hooks;
+
+use std::path::PathBuf;
+
+use tokscope_base::{Error, Hook, Result, default_cache_dir};
+
+use crate::backend::cache::KvCache;
+use crate::backend::cpu::Cpu;
+use crate::backend::feed::{Feed, Logits};
+use crate::backend::taps::Taps;
+use crate::graph::{Node, Op, RopeScaling};
+use crate::kernels::Kernels;
+use crate::kernels::kv::KvType;
+use crate::kernels::matmul::quantizes_input;
+use crate::kernels::page_counter::PageCounter;
+use crate::model::Model;
+
+/// How an [`Engine`] computes. Start from the default and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// Threads, the calling one included. The default respects CPU affinity and cgroup quotas.
+    pub threads: usize,
+    /// The kernel set. The default is the fastest that this CPU can run.
+    pub kernels: Kernels,
+    /// Round neither activations nor the KV cache: all arithmetic is f32. Slow on quantized weights.
+    pub exact: bool,
+    /// How keys and values are stored. The default is f16; exact mode always has f32.
+    pub kv_type: KvType,
+    /// Where quantized weights are kept in the kernels' layout, in a file about the size of the
+    /// model. With `None`, nothing is written and each use lays them out again, which gives the
+    /// same results several times more slowly. The default is [`default_cache_dir`].
+    pub cache_dir: Option<PathBuf>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            kernels: Kernels::default(),
+            exact: false,
+            kv_type: KvType::default(),
+            cache_dir: Some(default_cache_dir()),
+        }
+    }
+}
+
+/// What an operation rounds before it computes. The rest of its arithmetic is f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rounding {
+    /// Nothing.
+    None,
+    /// Each 32 input values `x` with largest magnitude `m` become
+    /// `round(x × (127 / m)) × (m / 127)`, computed in f32 with ties to even.
+    Int8Input,
+    /// Keys and values become what [`KvType::round`] makes of them.
+    Cache(KvType),
+}
+
+/// A model with the threads and buffers to run it.
+///
+/// On one kernel set, a token's logits are the same to the bit whatever the number of threads,
+/// the cutting of the input into steps, and the other sequences in its batch.
+pub struct Engine {
+    model: Model,
+    options: EngineOptions,
+    cpu: Cpu,
+    /// The names that were last given for taps, and those taps.
+    last_taps: Option<(Vec<String>, Taps)>,
+    pub(crate) page_counter: PageCounter,
+    empty_cache: KvCache,
+    warnings: Vec<String>,
+    /// A draft's tokens are checked by another model, so it may go past a capped context.
+    pub(crate) is_draft: bool,
+}
+
+impl Engine {
+    /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
+    pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
+        let cpu = Cpu::new(model, options.kernels, options.threads, options.exact)?;
+        let warnings = cpu.prepare_weights(options.cache_dir.as_deref());
+        let kv_type = if options.exact { KvType::F32 } else { options.kv_type };
+        let page_counter = PageCounter::default();
+        Ok(Self {
+            model: model.clone(),
+            options: EngineOptions { kv_type, ..options.clone() },
+            empty_cache: KvCache::new(
+                model.graph(),
+                kv_type,
+                model.config().context_length,
+                &page_counter,
+            ),
+            cpu,
+            last_taps: None,
+            page_counter,
+            warnings,
+            is_draft: false,
+        })
+    }
+
+    /// The model being run.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The options in use.
+    pub fn options(&self) -> &EngineOptions {
+        &self.options
+    }
+
+    /// Tokens in one step of [`forward`](Self::forward): enough to reuse each weight, few enough to
+    /// stay in cache. An expert sees only some of them, so a model with experts gets more.
+    pub fn prefill_chunk(&self) -> usize {
+        let experts = self.model.config().experts.as_ref();
+        experts.map_or(0, |experts| 64 * experts.count / experts.used).clamp(128, 512)
+    }
+
+    /// What the operation that produces `hook` rounds in this engine.
+    pub fn rounding(&self, hook: Hook) -> Rounding {
+        let node = self.model.graph().node(&hook.to_string());
+        node.map_or(Rounding::None, |node| self.rounding_at(node))
+    }
+
+    /// The same for any node of the model's graph.
+    pub fn rounding_at(&self, node: &Node) -> Rounding {
+        let EngineOptions { exact, kv_type, .. } = self.options;
+        if matches!(node.op, Op::Attention(_)) && kv_type != KvType::F32 {
+            Rounding::Cache(kv_type)
+        } else if node.op.is_matmul() && quantizes_input(&node.weights[0], exact) {
+            Rounding::Int8Input
+        } else {
+            Rounding::None
+        }
+    }
+
+    /// Reasons why this engine is slower than it could be, for the user's eyes.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// An empty cache for a new sequence.
+    pub fn new_cache(&self) -> KvCache {
+        self.empty_cache.clone()
+    }
+
+    /// Appends any number of tokens to a sequence and returns the last one's logits.
+    pub fn forward(&mut self, cache: &mut KvCache, tokens: &[u32]) -> Result<&[f32]> {
+        self.validate(&Feed::new(cache, tokens))?;
+        let size = self.prefill_chunk();
+        let (earlier, last) = tokens.split_at((tokens.len() - 1) / size * size);
+        self.refresh(&mut Feed::new(cache, tokens));
+        for chunk in earlier.chunks(size) {
+            self.run_pass(&mut [Feed::new(cache, chunk).logits(Logits::None)]);
+        }
+        self.run_pass(&mut [Feed::new(cache, last)]);
+        Ok(self.logits())
+    }
+
+    /// Runs one pass over a batch of sequences, and returns the rows of logits that they asked
+    /// for, in order. Memory grows with the number of tokens. On an error no cache has changed.
+    pub fn step(&mut self, feeds: &mut [Feed<'_>]) -> Result<&[f32]> {
+        if feeds.is_empty() {
+            return Ok(&[]);
+        }
+        feeds.iter().try_for_each(|feed| self.validate(feed))?;
+        feeds.iter_mut().for_each(|feed| self.refresh(feed));
+        self.run_pass(feeds);
+        Ok(self.logits())
+    }
+
+    /// Gives each task its row of the last step's logits, on all threads.
+    pub(crate) fn with_each_row<T: Send>(&self, tasks: Vec<T>, run: impl Fn(T, &[f32]) + Sync) {
+        let pairs = tasks.into_iter().zip(self.logits().chunks(self.model.graph().logits().width));
+        let run = |(task, row)| run(task, row);
+        match pairs.len() {
+            0 | 1 => pairs.for_each(run),
+            _ => self.cpu.thread_pool.scope(|workers| workers.for_each(pairs, run)),
+        }
+    }
+
+    fn run_pass(&mut self, feeds: &mut [Feed<'_>]) {
+        self.cpu.run(feeds, None).expect("only a hook can fail");
+    }
+
+    /// Whether LongRoPE rotates the sequence as a long one, once it has this feed.
+    fn is_long(&self, Feed { cache, tokens, positions, .. }: &Feed<'_>) -> bool {
+        let rope = &self.model.config().rope;
+        if !matches!(rope.scaling, RopeScaling::LongRope { .. }) {
+            return cache.is_long;
+        }
+        let known = cache.positions.iter().chain(positions.unwrap_or_default());
+        let counted = if positions.is_none() { cache.len() + tokens.len() } else { 0 };
+        let ends = known.map(|&position| position as usize + 1);
+        rope.is_long(ends.fold(cache.reach.max(counted), usize::max))
+    }
+
+    /// Computes the cache again if it is stale, or if the feed takes it across LongRoPE's original
+    /// context.
+    fn refresh(&mut self, feed: &mut Feed<'_>) {
+        self.refresh_by(feed, |engine, chunk| engine.cpu.run(&mut [chunk], None))
+            .expect("only a hook can fail");
+    }
+
+    /// The same, with `run` making the pass over each chunk of the cache's tokens.
+    fn refresh_by(
+        &mut self,
+        feed: &mut Feed<'_>,
+        mut run: impl FnMut(&mut Self, Feed<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let is_long = self.is_long(feed);
+        let cache = &mut *feed.cache;
+        cache.is_stale |= std::mem::replace(&mut cache.is_long, is_long) != is_long;
+        if !std::mem::take(&mut cache.is_stale) {
+            return Ok(());
+        }
+        let tokens = cache.tokens().to_vec();
+        let positions = cache.positions.clone();
+        let size = self.prefill_chunk();
+        cache.truncate(0);
+        for (tokens, positions) in tokens.chunks(size).zip(positions.chunks(size)) {
+            run(self, Feed::new(cache, tokens).positions(positions).logits(Logits::None))?;
+        }
+        Ok(())
+    }
+
+    /// The rows of logits that the last step was asked for.
+    pub(crate) fn logits(&self) -> &[f32] {
+        self.cpu.logits()
+    }
+
+    /// Refuses a sequence that spans more positions than a capped context has.
+    pub(crate) fn check_reach(&self, reach: usize) -> Result<()> {
+        let config = self.model.config();
+        let cap = config.context_length;
+        if !config.context_is_capped || reach <= cap {
+            return Ok(());
+        }
+        let reason = match self
+            .model
+            .graph()
+            .nodes()
+            .iter()
+            .any(|node| node.op == Op::PositionEmbedding)
+        {
+            true => "has learned no positions",
+            false => {
+                "needs dynamic RoPE scaling, dual chunk attention or a window that is not implemented"
+            }
+        };
+        Err(Error::Argument(format!(
+            "found a context of {reach} tokens, to position {}, expected at most {cap}: past that, this model {reason}; use a shorter one",
+            reach - 1
+        )))
+    }
+
+    pub(crate) fn validate(&self, feed: &Feed<'_>) -> Result<()> {
+        let (config, count) = (self.model.config(), feed.tokens.len());
+        let refuse = |problem: String| Err(Error::Argument(problem));
+        if count == 0 {
+            return refuse("found no tokens, expected at least one".into());
+        }
+        if let Some(token) = feed.tokens.iter().find(|&&token| token as usize >= config.vocab_size)
+        {
+            let last = config.vocab_size - 1;
+            return refuse(format!(
+                "found token {token}, but this model's ids run from 0 to {last}"
+            ));
+        }
+        if let Some(positions) = feed.positions.filter(|positions| positions.len() != count) {
+            return refuse(format!("found {} positions for {count} tokens", positions.len()));
+        }
+        if !feed.cache.is_like(&self.empty_cache) {
+            return refuse("the cache is of another type, or for a model of another shape".into());
+        }
+        let (needed, limit) = (feed.cache.len() + count, feed.cache.limit());
+        if needed > limit {
+            return Err(Error::ContextFull { needed, limit });
+        }
+        let farthest = feed.positions.and_then(|positions| positions.iter().max());
+        let reach = farthest.map_or(needed, |&position| needed.max(position as usize + 1));
+        if self.is_draft { Ok(()) } else { self.check_reach(reach) }
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine")
+            .field("model", &self.model)
+            .field("options", &self.options)
+            .finish()
+    }
+}

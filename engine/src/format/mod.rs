@@ -1,0 +1,21 @@
+//! File formats: GGUF, safetensors and JSON, and the blocks that weights are quantized in.
+//! Nothing here knows a model family.
+
+pub(crate) mod blocks;
+pub(crate) mod gguf;
+pub(crate) mod json;
+pub(crate) mod safetensors;
+pub(crate) mod sniff;
+pub(crate) mod source_file;
+pub(crate) mod stored;
+pub(crate) mod tensor;
+pub(crate) mod unsupported;
+pub(crate) mod weight_files;
+
+/// The error for a setting that would change the logits.
+pub(crate) fn unimplemented(key: &str, value: impl std::fmt::Display) -> String {
+    format!(
+        "`{key}` is {:.60}, a setting that is not implemented; ignoring it would give wrong results",
+        value.to_string()
+    )
+}

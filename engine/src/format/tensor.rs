@@ -1,0 +1,239 @@
+//! A matrix of weights, read in place from its file.
+
+use std::sync::{Arc, OnceLock};
+
+use tokscope_base::bytes::Bytes;
+
+use super::blocks::DType;
+
+/// The order in which a file stores the rows (or, for a vector, the elements) of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowOrder {
+    Natural,
+    /// In each head of this size, the rows of the two halves alternate.
+    InterleavedHalves(usize),
+    /// Heads of this size, with two of other matrices after each.
+    EveryThirdHead(usize),
+}
+
+impl RowOrder {
+    #[inline]
+    pub fn stored(self, row: usize) -> usize {
+        match self {
+            Self::Natural => row,
+            Self::InterleavedHalves(head) => KernelOrder::InterleavedHalves(head).stored(row),
+            Self::EveryThirdHead(head) => row + row / head * 2 * head,
+        }
+    }
+}
+
+/// The orders that kernels look up for each row. Their decode loops are sensitive to this code.
+#[derive(Clone, Copy)]
+enum KernelOrder {
+    Natural,
+    InterleavedHalves(usize),
+}
+
+impl KernelOrder {
+    #[inline]
+    fn stored(self, row: usize) -> usize {
+        match self {
+            Self::Natural => row,
+            Self::InterleavedHalves(head) => {
+                let channel = row % head;
+                if channel < head / 2 { row + channel } else { row + channel + 1 - head }
+            }
+        }
+    }
+}
+
+/// Some of a matrix's rows as stored.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    bytes: &'a [u8],
+    row_bytes: usize,
+    order: KernelOrder,
+    first: usize,
+    last: usize,
+}
+
+impl<'a> Rows<'a> {
+    pub fn of_f32(values: &'a [f32], columns: usize) -> Self {
+        let (bytes, last) = (bytemuck::cast_slice(values), values.len() / columns - 1);
+        Self {
+            bytes,
+            row_bytes: columns * size_of::<f32>(),
+            order: KernelOrder::Natural,
+            first: 0,
+            last,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.last + 1 - self.first
+    }
+
+    /// Past the end, the last row is repeated.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> &'a [u8] {
+        let stored = self.order.stored((self.first + index).min(self.last));
+        &self.bytes[stored * self.row_bytes..][..self.row_bytes]
+    }
+}
+
+/// A weight matrix, or a vector as a matrix of one row.
+///
+/// Rows are numbered as transformers numbers them, whatever order the file uses.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    name: Arc<str>,
+    dtype: DType,
+    rows: usize,
+    columns: usize,
+    row_bytes: usize,
+    order: RowOrder,
+    data: Bytes,
+    /// The rows once more in the kernels' layout, when that has been made.
+    pub(crate) panels: Arc<OnceLock<Bytes>>,
+}
+
+impl Tensor {
+    pub(crate) fn new(name: &str, dtype: DType, rows: usize, columns: usize, data: Bytes) -> Self {
+        let row_bytes = dtype.bytes_for(columns);
+        assert!(columns.is_multiple_of(dtype.block_len()) && data.len() == rows * row_bytes);
+        let (name, order, panels) = (name.into(), RowOrder::Natural, Arc::default());
+        Self { name, dtype, rows, columns, row_bytes, order, data, panels }
+    }
+
+    pub(crate) fn vector(name: &str, values: impl Iterator<Item = f32>) -> Self {
+        let data: Vec<u8> = values.flat_map(f32::to_le_bytes).collect();
+        Self::new(name, DType::F32, 1, data.len() / size_of::<f32>(), data.into())
+    }
+
+    /// An f32 copy with every value changed.
+    pub(crate) fn mapped(&self, change: impl Fn(f32) -> f32) -> Self {
+        let data: Vec<u8> =
+            self.to_vec().into_iter().map(change).flat_map(f32::to_le_bytes).collect();
+        Self::new(&self.name, DType::F32, self.rows, self.columns, data.into())
+    }
+
+    /// The tensor's name in its file. A part of a fused matrix adds its rows, as in `[0:96]`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How the weights are stored.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Output channels; 1 for a vector.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Input channels, or the length of a vector.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// Bytes in the file.
+    pub fn size_bytes(&self) -> usize {
+        self.rows * self.row_bytes
+    }
+
+    /// Dequantizes one row.
+    ///
+    /// # Panics
+    /// If `row` is out of range or `values` is not [`columns`](Self::columns) long.
+    pub fn read_row(&self, row: usize, values: &mut [f32]) {
+        self.dtype.decode(self.row(row), values);
+    }
+
+    /// Dequantizes the whole tensor, row after row.
+    pub fn to_vec(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        for (row, values) in values.chunks_exact_mut(self.columns).enumerate() {
+            self.read_row(row, values);
+        }
+        values
+    }
+
+    /// One row as the file stores it.
+    ///
+    /// # Panics
+    /// If `row` is out of range.
+    #[inline]
+    pub fn row(&self, row: usize) -> &[u8] {
+        &self.data[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
+    }
+
+    /// The rows from `first` to the end, or to where another matrix's rows lie between them.
+    pub(crate) fn rows_from(&self, first: usize) -> Rows<'_> {
+        let all = Rows {
+            bytes: &self.data,
+            row_bytes: self.row_bytes,
+            order: KernelOrder::Natural,
+            first,
+            last: self.rows - 1,
+        };
+        match self.order {
+            RowOrder::Natural => all,
+            RowOrder::InterleavedHalves(head) => {
+                Rows { order: KernelOrder::InterleavedHalves(head), ..all }
+            }
+            RowOrder::EveryThirdHead(head) => {
+                let stored = self.order.stored(first);
+                Rows { first: stored, last: stored + (head - 1 - first % head), ..all }
+            }
+        }
+    }
+
+    pub(crate) fn release(&self) {
+        self.data.release();
+    }
+
+    /// The transpose of a matrix of floats, on the heap.
+    pub(crate) fn transposed(&self) -> Self {
+        fn transpose<T: Copy>(from: &[T], to: &mut [T], columns: usize) {
+            // A band's rows stay in cache while their columns are read one by one.
+            const BAND: usize = 64;
+            let rows = from.len() / columns;
+            for (band, from) in from.chunks(BAND * columns).enumerate() {
+                for (column, to) in to.chunks_exact_mut(rows).enumerate() {
+                    let values = from[column..].iter().step_by(columns);
+                    to[band * BAND..].iter_mut().zip(values).for_each(|(to, from)| *to = *from);
+                }
+            }
+        }
+        let mut data = vec![0; self.data.len()];
+        match self.dtype.block_bytes() {
+            2 => transpose(self.data.as_chunks::<2>().0, data.as_chunks_mut().0, self.columns),
+            4 => transpose(self.data.as_chunks::<4>().0, data.as_chunks_mut().0, self.columns),
+            _ => unreachable!("checkpoints hold floats"),
+        }
+        self.release();
+        Self::new(&self.name, self.dtype, self.columns, self.rows, Bytes::aligned(data))
+    }
+
+    /// `count` elements of a vector, which lie in `order` from `first` on.
+    pub(crate) fn elements(&self, name: &str, first: usize, count: usize, order: RowOrder) -> Self {
+        if count == self.columns && order == RowOrder::Natural {
+            return self.clone();
+        }
+        let stored = self.to_vec();
+        Self::vector(name, (0..count).map(|index| stored[first + order.stored(index)]))
+    }
+
+    /// `count` rows of a matrix, which lie in `order` from `first` on.
+    pub(crate) fn part(&self, name: &str, first: usize, count: usize, order: RowOrder) -> Self {
+        let spanned = if let RowOrder::EveryThirdHead(_) = order {
+            order.stored(count - 1) + 1
+        } else {
+            count
+        };
+        let data = self.data.slice(first * self.row_bytes, spanned * self.row_bytes);
+        let data = data.expect("the part lies in the whole");
+        Self { name: name.into(), rows: count, order, data, panels: Arc::default(), ..*self }
+    }
+}

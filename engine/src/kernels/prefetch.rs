@@ -1,0 +1,24 @@
+//! Brings memory into the caches before it is needed.
+#![allow(unsafe_code)]
+
+pub(crate) const LINE_BYTES: usize = 64;
+/// How far decoding prefetches ahead: about what memory delivers while one request is under way.
+pub(crate) const AHEAD_BYTES: usize = 4096;
+
+/// Asks for the cache line at `address`, which need not exist.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, which never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit ARM CPU has the instruction, which never faults.
+    unsafe {
+        let address = address.addr();
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}

@@ -1,0 +1,188 @@
+//! Gives each node of a graph its tensors from a model's files, with their shapes checked.
+
+use std::collections::HashSet;
+
+use tokscope_base::{Error, Result};
+
+use crate::arch::config::Config;
+use crate::arch::hf::HfConfig;
+use crate::arch::tensors::{Bias, Format, HfForm, Place, Slot, Tensors, dims_of};
+use crate::format::stored::{StoredTensor, StoredTensors};
+use crate::format::tensor::Tensor;
+use crate::format::unsupported;
+use crate::graph::{Graph, Node};
+
+/// The model's graph with its weights. `hf` is `None` for a GGUF file. A tensor that no node claims
+/// is an error.
+pub(super) fn load(config: &Config, hf: Option<&HfConfig>, stored: StoredTensors) -> Result<Graph> {
+    let mut graph = config.graph();
+    let tensors = &config.family.architecture().tensors;
+    let mut loader = Loader {
+        tensors,
+        head_dim: config.head_dim,
+        hf,
+        stored,
+        claimed: HashSet::new(),
+        transposed: None,
+    };
+    if hf.is_some_and(|hf| hf.tied) {
+        let [output, embedding] = [graph.logits(), graph.token_embedding()]
+            .map(|node| loader.place(&graph, node, Slot::Weights(0)).name);
+        loader.stored.rename_if_missing(&output, &embedding);
+    }
+    for index in 0..graph.nodes.len() {
+        let node = &graph.nodes[index];
+        let Some(shape) = node.shape else { continue };
+        let is_tied = loader.is_tied(&graph, node);
+        let weights = match is_tied {
+            true => graph.token_embedding().weights.clone(),
+            false => (0..shape.count())
+                .map(|expert| loader.take(&graph, node, Slot::Weights(expert)))
+                .collect::<Result<_>>()?,
+        };
+        let has_bias = node.op.takes_bias() && loader.has_bias(&graph, node)?;
+        let bias = has_bias.then(|| loader.take(&graph, node, Slot::Bias)).transpose()?;
+        let node = &mut graph.nodes[index];
+        node.weights = weights;
+        node.bias = bias;
+        node.is_tied = is_tied;
+    }
+    match loader.stored.first_besides(&loader.claimed) {
+        None => Ok(graph),
+        Some(StoredTensor { name, file, .. }) => Err(Error::file(
+            file,
+            format!(
+                "tensor {name:?} has no place in the model as configured, and ignoring it could \
+                 give wrong results; the configuration belongs to other weights, or the model \
+                 uses a feature that is not implemented"
+            ),
+        )),
+    }
+}
+
+struct Loader<'a> {
+    tensors: &'static Tensors,
+    head_dim: usize,
+    hf: Option<&'a HfConfig>,
+    stored: StoredTensors,
+    claimed: HashSet<String>,
+    /// The last matrix that was transposed, for the other nodes that it stacks.
+    transposed: Option<Tensor>,
+}
+
+impl Loader<'_> {
+    /// The first place that the file has, or else the usual one.
+    fn place(&self, graph: &Graph, node: &Node, slot: Slot) -> Place {
+        let format = if self.hf.is_some() { Format::Hf } else { Format::Gguf };
+        let mut places = self.tensors.places(format, graph, node, slot, self.head_dim);
+        let usual = places.next().expect("each format has a name for each tensor");
+        if self.holds(&usual) {
+            usual
+        } else {
+            places.find(|place| self.holds(place)).unwrap_or(usual)
+        }
+    }
+
+    fn holds(&self, place: &Place) -> bool {
+        self.stored.get(&place.name).is_some()
+    }
+
+    /// transformers does not tie weights when the checkpoint has both.
+    fn is_tied(&self, graph: &Graph, node: &Node) -> bool {
+        node.id == graph.logits().id
+            && self.hf.is_none_or(|hf| hf.tied)
+            && !self.holds(&self.place(graph, node, Slot::Weights(0)))
+    }
+
+    fn has_bias(&self, graph: &Graph, node: &Node) -> Result<bool> {
+        let place = self.place(graph, node, Slot::Bias);
+        match (place.row.bias, self.hf) {
+            (Bias::Required, _) | (Bias::InHf, Some(_)) => Ok(true),
+            (_, None) => Ok(self.holds(&place)),
+            (Bias::NotInHf, Some(_)) => Ok(false),
+            (Bias::InHfIf(key), Some(hf)) => {
+                hf.settings.flag(key).map_err(|problem| Error::file(&hf.path, problem))
+            }
+        }
+    }
+
+    fn take(&mut self, graph: &Graph, node: &Node, slot: Slot) -> Result<Tensor> {
+        let place = self.place(graph, node, slot);
+        let form = match (self.hf, slot) {
+            (Some(_), Slot::Weights(_)) => place.row.hf_form,
+            _ => HfForm::Plain,
+        };
+        let is_output = node.id == graph.logits().id;
+        let whole = match form {
+            HfForm::Transposed => self.read_transposed(&place)?,
+            _ => self.read(&place.name, &place.shape, is_output)?,
+        };
+        let dims = dims_of(node, slot);
+        let Place { first, order, .. } = place;
+        let count = dims[0];
+        let name = match dims.iter().product::<usize>() < whole.rows() * whole.columns() {
+            true if place.row.hf_form == HfForm::HeadByHead && self.hf.is_some() => {
+                format!("{}[{}]", whole.name(), node.role())
+            }
+            true => format!("{}[{first}:{}]", whole.name(), first + count),
+            false => whole.name().into(),
+        };
+        let part = match dims[..] {
+            [_] => whole.elements(&name, first, count, order),
+            _ => whole.part(&name, first, count, order),
+        };
+        self.claimed.insert(place.name);
+        Ok(match form {
+            HfForm::LessOne => part.mapped(|weight| 1.0 + weight),
+            HfForm::LogOfNegative => part.mapped(|log| -log.exp()),
+            HfForm::Plain | HfForm::Transposed | HfForm::HeadByHead => part,
+        })
+    }
+
+    fn read_transposed(&mut self, place: &Place) -> Result<Tensor> {
+        let shape: Vec<_> = place.shape.iter().rev().copied().collect();
+        let stored = self.read(&place.name, &shape, false)?;
+        self.transposed.take_if(|last| last.name() != stored.name());
+        Ok(self.transposed.get_or_insert_with(|| stored.transposed()).clone())
+    }
+
+    /// A whole tensor as rows of its last dimension, once its shape is known to be right.
+    fn read(&self, key: &str, expected: &[usize], is_output: bool) -> Result<Tensor> {
+        let Some(StoredTensor { name, file, dtype, shape, data }) = self.stored.get(key) else {
+            return Err(self.missing(key, is_output));
+        };
+        let dtype = dtype.clone().map_err(|found| {
+            let kind = if found.starts_with("F8") { "FP8: " } else { "" };
+            let how = format!("{kind}tensor {name:?} has type {found}");
+            Error::file(file, unsupported::quantized(&how))
+        })?;
+        let significant =
+            |shape: &[usize]| shape.iter().copied().filter(|&n| n != 1).collect::<Vec<_>>();
+        let (&columns, rows) = expected.split_last().expect("shapes are not empty");
+        if significant(shape) != significant(expected) || !columns.is_multiple_of(dtype.block_len())
+        {
+            let problem = format!(
+                "tensor {name:?} has shape {shape:?}, but the configuration calls for {expected:?}; \
+                 check that both are from the same model"
+            );
+            return Err(Error::file(file, problem));
+        }
+        Ok(Tensor::new(name, dtype, rows.iter().product(), columns, data.clone()))
+    }
+
+    fn missing(&self, name: &str, is_output: bool) -> Error {
+        let prefixed = self.stored.iter().find(|it| it.name.ends_with(&format!(".{name}")));
+        let fix = match prefixed {
+            Some(it) => format!("found {:.200?}, so save it without that prefix", it.name),
+            None if is_output => {
+                "save the model with its output layer, as AutoModelForCausalLM has it".into()
+            }
+            None => {
+                "check that the download is complete and the configuration is this model's".into()
+            }
+        };
+        let problem =
+            format!("tensor {name:?} is missing, though the configuration calls for it; {fix}");
+        Error::file(&self.stored.origin, problem)
+    }
+}

@@ -1,0 +1,31 @@
+//! Text in and out: tokenizers, and the chat templates that frame a conversation.
+
+pub(crate) mod chat;
+pub(crate) mod tokenizer;
+
+use std::path::Path;
+
+use tokscope_base::Result;
+
+use crate::format::gguf::value::{Metadata, Value};
+use chat::ChatTemplate;
+use tokenizer::export::{self, SpecialTokens};
+
+/// Writes a checkpoint's tokenizer and chat template as GGUF metadata. Returns a warning if
+/// llama.cpp will not tokenize with the result as the original does.
+pub(crate) fn write_gguf(
+    folder: &Path,
+    vocab_size: usize,
+    metadata: &mut Metadata,
+) -> Result<Option<String>> {
+    export::write(folder, vocab_size, metadata, |tokenizer, metadata| {
+        let template = ChatTemplate::of_folder(folder)?;
+        let id_of = |variable: &str| tokenizer.id_of(template.special_token(variable)?);
+        let special = SpecialTokens::write(tokenizer, folder, vocab_size, metadata, id_of)?;
+        if !template.is_built_in() {
+            let source = template.standing_alone(&special.variables);
+            metadata.set("tokenizer.chat_template", Value::string(&source));
+        }
+        Ok(special)
+    })
+}

@@ -1,0 +1,202 @@
+mod axis_flags;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::Outcome;
+use super::options::Arithmetic;
+use crate::bench::plan::{
+    Concurrency, Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens,
+};
+use crate::bench::results::Row;
+use crate::bench::store::Finished;
+use crate::bench::{preview, servers};
+use crate::settings::Within;
+use crate::{console, report};
+use axis_flags::AxisFlags;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Models: files, folders or hub ids [default: the built-in model]
+    #[arg(short, long = "model", value_name = "A,B")]
+    models: Vec<String>,
+    /// Quantizations to make of each [default: each model as it is]
+    #[arg(short, long = "quant", value_name = "Q4_0,Q8_0", value_delimiter = ',')]
+    quants: Vec<String>,
+    /// Thread counts [default: the cores that each board allows]
+    #[arg(short, long, value_name = "1,2", value_delimiter = ',')]
+    threads: Vec<Threads>,
+    /// Prompt lengths; 0 skips prefill [default: 512]
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    prompt_tokens: Vec<Tokens>,
+    /// Tokens to generate; 0 skips decode [default: 128]
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',')]
+    generated_tokens: Vec<Tokens>,
+    /// Tokens already in the cache [default: 0]
+    #[arg(short, long = "depth", value_name = "N", value_delimiter = ',')]
+    depths: Vec<Tokens>,
+    #[command(flatten)]
+    axes: AxisFlags,
+    /// Also decode real text speculatively, with look-up or a draft model; repeat it for more
+    #[arg(long = "draft", value_name = "lookup|MODEL")]
+    drafts: Vec<String>,
+    /// A message for the drafts to be tried on; repeat it for more [default: two built-in tasks]
+    #[arg(long = "draft-text", value_name = "FILE")]
+    draft_texts: Vec<PathBuf>,
+    /// Also load the server with this many requests at once, each of -p and -n tokens
+    #[arg(short, long, value_name = "1,8", value_delimiter = ',')]
+    concurrency: Vec<Concurrency>,
+    /// Only load this OpenAI-compatible server; repeat it for more. -m then names its models, and
+    /// TOKSCOPE_API_KEY holds its key
+    #[arg(long = "url", value_name = "URL", conflicts_with_all = [
+        "quants", "threads", "depths", "boards", "binaries", "plan", "shard", "dry_run", "peer", "profile", "kernels", "exact",
+        "drafts", "draft_texts",
+    ])]
+    urls: Vec<String>,
+    /// Samples of each measurement [default: 5]
+    #[arg(short, long, value_name = "N")]
+    repetitions: Option<Repetitions>,
+    /// Run there instead, through ssh; repeat it for more. Also `local`, or a name in the plan
+    #[arg(long = "board", value_name = "HOST")]
+    boards: Vec<String>,
+    /// tokscope built for a board's CPU, as `cargo build-pi` makes it
+    #[arg(long = "board-binary", value_name = "FILE")]
+    binaries: Vec<PathBuf>,
+    /// Boards and settings from a TOML file. Flags override it
+    #[arg(long, value_name = "FILE.toml")]
+    plan: Option<PathBuf>,
+    /// Run only part I of N; `report` merges the parts
+    #[arg(long, value_name = "I/N", default_value = "1/1", value_parser = shard, hide_default_value = true)]
+    shard: (usize, usize),
+    /// List the cells, and those that will not fit in memory
+    #[arg(long)]
+    dry_run: bool,
+    /// Measure again what the folder already holds
+    #[arg(long)]
+    fresh: bool,
+    /// The most seconds for one cell [default: 1800]
+    #[arg(long, value_name = "SECONDS")]
+    time_limit: Option<TimeLimit>,
+    /// Do not measure each quantization's KL divergence
+    #[arg(long)]
+    no_kl: bool,
+    /// Also measure llama.cpp, taking turns with it: llama-bench, or a program with its flags
+    #[arg(long, value_name = "LLAMA_BENCH")]
+    peer: Option<PathBuf>,
+    /// Also time each operation
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    arithmetic: Arithmetic,
+    /// The folder for the results, the plots and index.html
+    #[arg(short, long, value_name = "DIR", required_unless_present = "dry_run")]
+    output: Option<PathBuf>,
+}
+
+fn shard(text: &str) -> Result<(usize, usize), &'static str> {
+    let numbers = text
+        .split_once('/')
+        .and_then(|(part, parts)| part.parse::<u32>().ok().zip(parts.parse().ok()));
+    let valid = numbers.filter(|&(part, parts)| (1..=parts).contains(&part));
+    valid
+        .map(|(part, parts)| (part as usize, parts as usize))
+        .ok_or("expected I/N with I from 1 to N, such as 2/4")
+}
+
+/// Replaces a plan's list, or one of its boards', if the flag was given.
+fn overrule<T: Clone>(planned: &mut Vec<T>, given: &[T]) {
+    if !given.is_empty() {
+        *planned = given.into();
+    }
+}
+
+impl Arguments {
+    fn model_names(&self) -> Vec<String> {
+        // A path may have a comma of its own.
+        let is_path = |list: &str| {
+            Path::new(list).exists()
+                || list.rsplit_once(':').is_some_and(|(path, _)| Path::new(path).exists())
+        };
+        let names = self.models.iter().flat_map(|list| {
+            if is_path(list) { vec![list.as_str()] } else { list.split(',').collect() }
+        });
+        names.map(str::to_owned).collect()
+    }
+
+    fn plan(&self) -> Result<Plan> {
+        let mut plan = self.plan.as_deref().map(Plan::read).transpose()?.unwrap_or_default();
+        let named = self.boards.iter().unique().map(|name| {
+            let planned = plan.boards.iter().find(|board| board.name() == name).cloned();
+            planned.unwrap_or(PlannedBoard { host: Some(name.clone()), ..PlannedBoard::default() })
+        });
+        let named: Vec<_> = named.collect();
+        overrule(&mut plan.boards, &named);
+        if plan.boards.is_empty() {
+            plan.boards.push(PlannedBoard::default());
+        }
+        for board in &mut plan.boards {
+            overrule(&mut board.models, &self.model_names());
+            overrule(&mut board.quants, &self.quants);
+            overrule(&mut board.threads, &self.threads);
+            board.kernels = self.arithmetic.kernels.clone().or(board.kernels.take());
+            board.peer = self.peer.clone().or(board.peer.take());
+        }
+        overrule(&mut plan.prompt_tokens, &self.prompt_tokens);
+        overrule(&mut plan.generated_tokens, &self.generated_tokens);
+        overrule(&mut plan.depths, &self.depths);
+        overrule(&mut plan.concurrency, &self.concurrency);
+        plan.axes.extend(self.axes.0.clone());
+        overrule(&mut plan.drafts, &self.drafts);
+        overrule(&mut plan.draft_texts, &self.draft_texts);
+        plan.repetitions = self.repetitions.or(plan.repetitions);
+        plan.time_limit_seconds = self.time_limit.or(plan.time_limit_seconds);
+        plan.kl = self.no_kl.then_some(false).or(plan.kl);
+        plan.exact |= self.arithmetic.exact;
+        plan.profile |= self.profile;
+        Ok(plan)
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let mut plan = arguments.plan()?;
+    if let (Some(folder), [_, ..]) = (&arguments.output, &arguments.urls[..]) {
+        let names = std::mem::take(&mut plan.boards[0].models);
+        plan.concurrency.extend(plan.concurrency.is_empty().then_some(Within(1)));
+        let sweep = plan.sweep(&[], arguments.shard)?;
+        return conclude(
+            &servers::run(
+                &sweep,
+                &arguments.urls.iter().cloned().unique().collect_vec(),
+                &names,
+                folder,
+            )?,
+            folder,
+        );
+    }
+    let sweep = plan.sweep(&arguments.binaries, arguments.shard)?;
+    match &arguments.output {
+        Some(folder) if !arguments.dry_run => {
+            conclude(&sweep.run(folder, arguments.fresh)?, folder)
+        }
+        _ => {
+            let (listing, is_complete) = preview::describe(&sweep)?;
+            console::print_line(listing).map(|()| Outcome::passed_if(is_complete))
+        }
+    }
+}
+
+/// The plots wait until the sweep's end, because drawing them would disturb a cell on this machine.
+pub fn conclude(Finished { results, .. }: &Finished, folder: &Path) -> Result<Outcome> {
+    show(&report::sweep::write(results, folder)?, folder)?;
+    Ok(Outcome::passed_if(results.rows.iter().all(Row::is_ok)))
+}
+
+pub fn show(summary: &str, folder: &Path) -> Result<()> {
+    console::print_line(summary)?;
+    console::note(console::printable(&format!("wrote {}", folder.join("index.html").display())));
+    Ok(())
+}

@@ -1,0 +1,152 @@
+mod signals;
+
+use std::net::TcpListener;
+
+use anyhow::{Context, Result, ensure};
+use tokscope_engine::{Message, Model, Session, SessionOptions};
+use tokscope_server::{Origin, Server, SettingNames, Settings};
+
+use super::Outcome;
+use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, within};
+use super::template::{TextChoice, render};
+use crate::bench::api::KEY_VARIABLE;
+use crate::linux::Linux;
+use crate::{console, models, shutdown};
+
+/// Where the free memory is unknown.
+const USUAL_CACHE_BYTES: usize = 1 << 30;
+const LEAST_CACHE_BYTES: usize = 32 << 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelChoice,
+    /// The address to listen on; 0.0.0.0 opens the server to the network
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The model's name in the API; requests for another are then refused [default: any will do]
+    #[arg(long)]
+    name: Option<String>,
+    /// Require this bearer token for everything but /health
+    #[arg(long, value_name = "KEY", env = KEY_VARIABLE, hide_env_values = true)]
+    api_key: Option<String>,
+    /// Let pages from this origin, or * for all, call the server; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    cors: Vec<Origin>,
+    #[command(flatten)]
+    text: TextChoice,
+    #[command(flatten)]
+    compute: Compute,
+    #[command(flatten)]
+    draft: DraftChoice,
+    #[command(flatten, next_help_heading = "Limits")]
+    context: ContextChoice,
+    /// The most memory for the KV cache [default: half of what is free beside the weights, and no
+    /// more than a full batch can use]
+    #[arg(long, value_name = "MIB", value_parser = within(1..=1 << 30))]
+    kv_memory: Option<usize>,
+    /// The most sequences that run together
+    #[arg(long, value_name = "N", value_parser = within(1..=1024), default_value_t = SessionOptions::default().max_batch)]
+    max_batch: usize,
+    /// The most requests beyond those; more get 429
+    #[arg(long, value_name = "N", value_parser = within(0..=1 << 16), default_value_t = 64)]
+    max_queue: usize,
+    /// The largest request body; more gets 413
+    #[arg(long, value_name = "KIB", value_parser = within(1..=1 << 20), default_value_t = Settings::DEFAULT_BODY_BYTES >> 10)]
+    max_body: usize,
+    /// The most prompt tokens in one step. Fewer keep running streams smoother [default: 128, or up
+    /// to 512 with experts]
+    #[arg(long, value_name = "N", value_parser = within(1..=1 << 16))]
+    step_tokens: Option<usize>,
+}
+
+impl Arguments {
+    fn settings(&self, default_name: String) -> Settings {
+        let mut settings = Settings::new(self.name.clone().unwrap_or(default_name));
+        settings.requires_name = self.name.is_some();
+        settings.api_key = self.api_key.clone();
+        settings.origins = self.cors.clone();
+        settings.max_requests = self.max_batch + self.max_queue;
+        settings.max_body_bytes = self.max_body << 10;
+        // No answer may come from weights that were overwritten meanwhile.
+        settings.on_finish = shutdown::mapped_files::check;
+        settings.names = SettingNames {
+            api_key: "--api-key",
+            origins: "--cors",
+            max_body: "--max-body",
+            context: "-c",
+        };
+        settings
+    }
+
+    fn cache_bytes(&self, model: &Model, context: usize) -> Result<usize> {
+        let free = Linux::default().available_memory();
+        let share = free.map(|free| free.saturating_sub(models::weight_bytes(model)) / 2);
+        let one = model.config().cache_bytes(self.compute.options()?.kv_type, context);
+        let usable = one.saturating_mul(self.max_batch);
+        let usual = share.unwrap_or(USUAL_CACHE_BYTES).max(LEAST_CACHE_BYTES).min(usable);
+        Ok(self.kv_memory.map_or(usual, |mib| mib << 20))
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    let Arguments { host, port, api_key, max_batch, .. } = arguments;
+    arguments.compute.check()?;
+    ensure!(
+        api_key
+            .as_ref()
+            .is_none_or(|key| !key.is_empty() && key.bytes().all(|it| it.is_ascii_graphic())),
+        "the API key is empty or has spaces or other than ASCII; expected a word such as `openssl rand -hex 16` gives"
+    );
+    let listener =
+        TcpListener::bind((host.trim_matches(['[', ']']), *port)).with_context(|| {
+            format!("cannot listen on {host}:{port}; choose another --host or --port")
+        })?;
+    let address = listener.local_addr()?;
+    let located = arguments.model.locate()?;
+    let tokenizer = arguments.text.tokenizer(&located)?;
+    let template = arguments.text.template(&located, &tokenizer)?;
+    // Only a warning: completions need no template, and this one may want other messages.
+    if let Err(error) = render(&template, &[Message::new("user", "Hello")]) {
+        console::warn(format_args!("chat requests may be refused: {error:#}"));
+    }
+
+    let context = arguments.context.of(&located.model);
+    let mut options = SessionOptions::default();
+    options.context = Some(context);
+    options.max_batch = *max_batch;
+    options.step_tokens = arguments.step_tokens;
+    options.cache_bytes = Some(arguments.cache_bytes(&located.model, context)?);
+    arguments.draft.apply(&mut options)?;
+    let session =
+        Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &options)?;
+    if session.context() < context {
+        console::warn(format_args!(
+            "the KV cache holds only {} of the context's {context} tokens; raise --kv-memory for more",
+            session.context()
+        ));
+    }
+    if api_key.is_none() && !address.ip().is_loopback() {
+        console::warn(format_args!("anyone who can reach {address} can use it; set --api-key"));
+    }
+    let settings = arguments.settings(format!("{}:{}", located.name, located.model.quant_label()));
+    let usage = session.usage();
+    let greeting = format!(
+        "serving {} at http://{address}/v1 (-c {} --kv-memory {} {})",
+        console::printable(&settings.name),
+        session.context(),
+        (usage.page_limit * usage.page_bytes).div_ceil(1 << 20),
+        compute_flags(session.engine())
+    );
+    let server = Server::new(session, tokenizer, template, settings)?;
+    let stopper = server.stopper();
+    server.run_after(listener, || {
+        signals::listen(stopper)?;
+        console::note(greeting);
+        Ok(())
+    })?;
+    Ok(Outcome::Passed)
+}

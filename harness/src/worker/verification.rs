@@ -1,0 +1,54 @@
+//! `verify` on a board, against a reference that was made here.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tokscope_engine::Model;
+
+use crate::board::job::Job;
+use crate::compute;
+use crate::report::verdict::Rendered;
+use tokscope_trace::Trace;
+use tokscope_verify::Verifier;
+
+/// The paths are the board's.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Verification {
+    pub title: String,
+    pub model: PathBuf,
+    pub base: Option<PathBuf>,
+    pub reference: PathBuf,
+    pub precision: String,
+    pub expected_tokens: Option<Vec<u32>>,
+    pub threads: Option<usize>,
+    pub kernels: Option<String>,
+    pub exact: bool,
+    pub kv_type: tokscope_engine::KvType,
+    pub pages: bool,
+}
+
+impl Job for Verification {
+    const NAME: &str = "verify";
+    type Reply = Rendered;
+
+    fn run(self) -> Result<Rendered> {
+        let model = Model::open(&self.model)?;
+        let base = self.base.map(Model::open).transpose()?;
+        let precision = self.precision.parse().map_err(anyhow::Error::msg)?;
+        let mut trace = Trace::open(&self.reference)?.with_precision(precision);
+        trace.name = "the reference".into();
+        let mut options =
+            compute::engine_options(self.threads, self.kernels.as_deref(), self.exact)?;
+        options.kv_type = self.kv_type;
+        let mut verifier = Verifier::new(&model).options(options);
+        if let Some(base) = &base {
+            verifier = verifier.base(base);
+        }
+        if let Some(tokens) = self.expected_tokens {
+            verifier = verifier.expected_tokens(tokens);
+        }
+        let report = crate::verdict::verify(&verifier, &trace)?.with_title(&self.title);
+        Rendered::of(&report, self.pages)
+    }
+}

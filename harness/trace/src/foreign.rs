@@ -1,0 +1,135 @@
+//! Reads what another engine dumped in its own way as a trace.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, anyhow, ensure};
+use safetensors::Dtype;
+use tokscope_base::Hook;
+use tokscope_base::bytes::Bytes;
+
+use crate::format::INPUTS;
+pub use crate::known::{Known, RowOfToken};
+use crate::names::NameMap;
+use crate::needs::Setting;
+use crate::reader::{Metadata, read_safetensors};
+use crate::table::RawTensor;
+use crate::unmatched::{Ignored, Unmatched};
+use crate::{Trace, npy};
+
+impl Trace {
+    /// Opens a folder of `.npy` files, or any safetensors file.
+    #[doc(hidden)]
+    pub fn import(path: &Path, names: &NameMap, known: Known) -> Result<Self> {
+        let name = path.display().to_string();
+        let in_file = |problem: String| anyhow!("{name}: {problem}");
+        let names = names.clone().for_hooks(&known.hooks | &known.peer_names)?;
+        let (arrays, metadata) = if path.is_dir() {
+            (npy::read_folder(path)?, Metadata::new())
+        } else {
+            let (tensors, metadata) = read_safetensors(&Bytes::map(path)?).map_err(in_file)?;
+            (tensors.into_iter().map(|it| (it.name.clone(), Ok(it))).collect(), metadata)
+        };
+        let found: Vec<_> = arrays.iter().map(|(name, _)| name.as_str()).collect();
+        let names = &names.adapted_to(&known, &found)?;
+        let (total, has_final_logits) = (found.len(), found.contains(&"logits"));
+        let mut unmatched = Unmatched::new(names, &found);
+        let mut tensors = renamed(arrays, names, &mut unmatched.arrays)?;
+        if tensors.keys().all(|name| INPUTS.contains(&name.as_str())) {
+            return Err(Setting::Names.needed(format!(
+                "{name}: none of its {total} tensors is named after a hook{}; give their names",
+                unmatched.example()
+            )));
+        }
+        if let (false, Some(tokens)) = (tensors.contains_key("tokens"), &known.tokens) {
+            let data = bytemuck::cast_slice(tokens).to_vec().into();
+            tensors.insert(
+                "tokens".into(),
+                RawTensor {
+                    name: "tokens".into(),
+                    dtype: Dtype::U32,
+                    shape: vec![tokens.len()],
+                    data,
+                },
+            );
+        }
+        let count = tensors.get("tokens").map(|tokens| tokens.shape.iter().product::<usize>());
+        let count = count.ok_or_else(|| {
+            Setting::Tokens
+                .needed(format!("{name}: found no token ids; save them as `tokens`, or give them"))
+        })?;
+
+        let mut head_dim = names.head_dim.or(known.head_dim);
+        for tensor in tensors.values_mut().filter(|it| !INPUTS.contains(&it.name.as_str())) {
+            if let [rows, heads, dim] | [1, rows, heads, dim] = &tensor.shape[..]
+                && *rows == count
+                && (tensor.shape.len() == 4 || tensor.shape[..2] != [1, count])
+            {
+                head_dim = head_dim.or(names.is_interleaved(&tensor.name).then_some(*dim));
+                tensor.shape = vec![count, heads * dim];
+            }
+        }
+        let is_hook = |name: &str| name.parse::<Hook>().is_ok() || known.hooks.contains(name);
+        let mut trace = Self::assemble(&name, tensors.into_values().collect(), metadata, is_hook)
+            .map_err(in_file)?;
+        for (hook, table) in trace.tables.iter_mut().filter(|(hook, _)| names.is_interleaved(hook))
+        {
+            let size = head_dim.filter(|&size| {
+                size > 0 && size.is_multiple_of(2) && table.width.is_multiple_of(size)
+            });
+            ensure!(
+                size.is_some(),
+                "{name}: {hook} is interleaved, and no head size is known that fits it; give `head_dim` in the name map"
+            );
+            table.interleaved_head = size;
+        }
+        unmatched.arrays.append(&mut trace.unmatched.arrays);
+        trace.unmatched = unmatched;
+        if names.is_transformers() {
+            if let Some(logits) = trace.tables.get_mut("logits").filter(|_| !has_final_logits) {
+                logits.pending_cap = known.logit_cap;
+            }
+            if known.has_unknown_cap && !has_final_logits {
+                trace.tables.shift_remove("logits");
+            }
+            if known.embedding_scaled_later.is_some_and(|it| trace.holds_bare_rows_of(&it)) {
+                trace.tables.shift_remove("embed");
+            }
+        }
+        Ok(match names.precision {
+            Some(precision) => trace.with_precision(precision),
+            None => trace,
+        })
+    }
+
+    /// Whether `embed` is the embedding's own rows, up to bf16, and so not yet the input of layer 0.
+    fn holds_bare_rows_of(&self, embedding: &RowOfToken) -> bool {
+        let Some(table) = self.table("embed") else { return false };
+        let is_close = |(a, b): (f32, f32)| (a - b).abs() <= 0.01 * b.abs() + 1e-7;
+        self.tokens().iter().enumerate().all(|(token, &id)| {
+            embedding(id).is_some_and(|bare| {
+                bare.len() == table.width && table.row(token).into_iter().zip(bare).all(is_close)
+            })
+        })
+    }
+}
+
+/// The arrays under our names. Those that have none are added to `ignored`, and may be damaged.
+fn renamed(
+    arrays: Vec<(String, Result<RawTensor>)>,
+    names: &NameMap,
+    ignored: &mut Vec<Ignored>,
+) -> Result<BTreeMap<String, RawTensor>> {
+    let mut ranked = Vec::new();
+    for (name, tensor) in arrays {
+        match names.translate(&name) {
+            Some((rank, name)) => ranked.push((rank, RawTensor { name, ..tensor? })),
+            None => {
+                ignored.push(Ignored { name, floats: tensor.ok().and_then(|it| it.float_count()) })
+            }
+        }
+    }
+    // The best rank is inserted last, and so stays.
+    ranked.sort_by_key(|(rank, _)| std::cmp::Reverse(*rank));
+    Ok(ranked.into_iter().map(|(_, tensor)| (tensor.name.clone(), tensor)).collect())
+}

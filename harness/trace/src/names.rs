@@ -1,0 +1,245 @@
+//! Maps another engine's tensor names to hooks.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Map, Value};
+use tokscope_base::Hook;
+use tokscope_base::bytes::Bytes;
+
+use crate::Precision;
+use crate::format::INPUTS;
+use crate::known::Known;
+
+pub(crate) const LAYER: &str = "{N}";
+const MAX_BYTES: usize = 4 << 20;
+const PRESETS: [(&str, &str); 3] = [
+    ("transformers", include_str!("presets/transformers.json")),
+    ("llama.cpp", include_str!("presets/llama.cpp.json")),
+    ("tokscope", "{}"),
+];
+
+/// Gemma 2 and 3 have four norms in a layer, and use one of Llama's names for another of them.
+const SANDWICH_NORMS: &str = include_str!("presets/transformers-sandwich.json");
+/// llama.cpp's names for the embeddings of a model such as GPT-2.
+const LEARNED_POSITIONS: [(&str, &str); 4] = [
+    ("embd", "token_embed"),
+    ("inp_embd", "token_embed"),
+    ("pos_embd", "position_embed"),
+    ("inpL", "embed"),
+];
+/// Where transformers keeps the text model inside one that also sees images, and its usual place.
+const WRAPPERS: [(&str, &str); 2] = [("model.language_model.", "model."), ("language_model.", "")];
+
+/// The default leaves names as they are.
+#[derive(Clone, Debug, Default)]
+pub struct NameMap {
+    /// Their name and ours. Where several of theirs are present for one hook, the first wins.
+    names: Vec<(String, String)>,
+    /// Hooks, without their layer, in whose heads the two halves alternate.
+    interleaved: Vec<String>,
+    pub(crate) head_dim: Option<usize>,
+    pub(crate) precision: Option<Precision>,
+    /// `None` for a map of the user's own.
+    preset: Option<&'static str>,
+    /// The file of a map of the user's own.
+    file: String,
+    /// Names that are ours, beside those that are a [`Hook`].
+    own_names: BTreeSet<String>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MapFile {
+    names: Map<String, Value>,
+    #[serde(default)]
+    interleaved: Vec<String>,
+    head_dim: Option<usize>,
+    precision: Option<String>,
+}
+
+impl NameMap {
+    pub fn load(preset_or_file: &str) -> Result<Self> {
+        if let Some((name, text)) = PRESETS.iter().find(|(name, _)| *name == preset_or_file) {
+            return Ok(Self { preset: Some(name), ..Self::parse(text.as_bytes())? });
+        }
+        let path = Path::new(preset_or_file);
+        ensure!(
+            path.exists(),
+            "{preset_or_file}: no such name map; expected a JSON file or one of {:?}",
+            PRESETS.map(|(name, _)| name)
+        );
+        let map = Self::parse(&Bytes::map(path)?).with_context(|| preset_or_file.to_owned())?;
+        Ok(Self { file: preset_or_file.to_owned(), ..map })
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        ensure!(
+            bytes.len() <= MAX_BYTES,
+            "found {} bytes, expected a name map of at most {MAX_BYTES}",
+            bytes.len()
+        );
+        let example = r#"expected UTF-8 JSON such as {"blk.{N}.query": "layers.{N}.q"}"#;
+        let fields: Map<String, Value> =
+            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+                .context(example)?;
+        let file = match fields.get("names").is_some_and(Value::is_object) {
+            true => serde_json::from_value(fields.into())?,
+            false => {
+                MapFile { names: fields, interleaved: Vec::new(), head_dim: None, precision: None }
+            }
+        };
+        let mut names = Vec::new();
+        for (theirs, ours) in file.names {
+            let Value::String(ours) = ours else {
+                bail!("{theirs:?} maps to something that is not text; {example}")
+            };
+            ensure!(
+                theirs.matches(LAYER).count() == ours.matches(LAYER).count(),
+                "{theirs:?} maps to {ours:?}; put {LAYER} in both or in neither"
+            );
+            names.push((theirs, ours));
+        }
+        for point in &file.interleaved {
+            let known = ["q", "k", "q_norm", "k_norm", "q_rope", "k_rope"];
+            ensure!(
+                known.contains(&point.as_str()),
+                "`interleaved` lists {point:?}, expected some of {known:?}"
+            );
+        }
+        let precision = file
+            .precision
+            .map(|name| name.parse())
+            .transpose()
+            .map_err(|problem: String| anyhow!(problem))?;
+        Ok(Self {
+            names,
+            interleaved: file.interleaved,
+            head_dim: file.head_dim,
+            precision,
+            ..Self::default()
+        })
+    }
+
+    /// Takes `own_names` for hooks too, and refuses a user's rule that leads to no hook. If there
+    /// are none, nothing is known of the model, and a rule may lead anywhere.
+    pub(crate) fn for_hooks(self, own_names: BTreeSet<String>) -> Result<Self> {
+        let is_checked = self.preset.is_none() && !own_names.is_empty();
+        for (theirs, ours) in self.names.iter().filter(|_| is_checked) {
+            let is_known = INPUTS.contains(&ours.as_str())
+                || ours.replace(LAYER, "0").parse::<Hook>().is_ok()
+                || own_names.iter().any(|name| rewrite(name, ours, "").is_some());
+            ensure!(
+                is_known,
+                "{}: {theirs:?}: `{ours}` is not a hook of this model; expected a name such as embed, layers.{LAYER}.q_rope or logits",
+                self.file
+            );
+        }
+        Ok(Self { own_names, ..self })
+    }
+
+    /// The presets are written for Llama, and other families' graphs differ. `found` is a dump's names.
+    pub(crate) fn adapted_to(mut self, known: &Known, found: &[&str]) -> Result<Self> {
+        let family = known.family.as_deref();
+        let has_sandwich_norms = matches!(family, Some("gemma2" | "gemma3"))
+            || found.iter().any(|name| name.contains("_feedforward_layernorm"));
+        if self.is_transformers() && has_sandwich_norms {
+            self.names.retain(|(theirs, _)| !theirs.contains("post_attention_layernorm"));
+            // The model's own output has the soft cap, which its last module's lacks.
+            self.names.retain(|(theirs, _)| theirs != "lm_head" || !found.contains(&"logits"));
+            self.names.extend(Self::parse(SANDWICH_NORMS.as_bytes())?.names);
+        }
+        // With a parallel residual, the second norm reads the layer's input.
+        if self.is_transformers() && known.has_role("resid_mid") == Some(false) {
+            self.forget("resid_mid");
+        }
+        if self.preset == Some("llama.cpp") {
+            self.adapt_llama_cpp(known, found);
+        }
+        Ok(self)
+    }
+
+    fn adapt_llama_cpp(&mut self, known: &Known, found: &[&str]) {
+        if known.interleaves_heads == Some(false) {
+            self.interleaved.clear();
+        }
+        // Where positions are added to it, the lookup is not yet the input of layer 0.
+        if known.has_role("position_embed").unwrap_or(found.contains(&"pos_embd")) {
+            self.forget("embed");
+            self.names.extend(LEARNED_POSITIONS.map(|(theirs, ours)| (theirs.into(), ours.into())));
+        }
+        let family = known.family.as_deref();
+        // With a parallel residual, its last node of that name has the layer's input added.
+        if known.has_role("resid_mid").map_or(family == Some("gptneox"), |has| !has) {
+            self.forget("ffn_out");
+        }
+        match family {
+            // Its node of that name holds the gate too.
+            Some("phi3") => self.forget("ffn_up"),
+            // Its node of that name is the mixer's output, before the residual stream is added.
+            Some("jamba") => self.forget("resid_mid"),
+            _ => {}
+        }
+    }
+
+    /// Drops the rules that lead to this hook, in any layer.
+    fn forget(&mut self, role: &str) {
+        self.names.retain(|(_, ours)| ours.rsplit('.').next() != Some(role));
+    }
+
+    pub(crate) fn is_transformers(&self) -> bool {
+        self.preset == Some("transformers")
+    }
+
+    /// Whether it lists another program's names, of which a dump is expected to use only some.
+    pub(crate) fn is_preset(&self) -> bool {
+        self.preset.is_some() && !self.names.is_empty()
+    }
+
+    /// Our name for a tensor, after its rank among the rules. A hook's own name always maps to itself.
+    pub(crate) fn translate(&self, name: &str) -> Option<(usize, String)> {
+        let unwrapped = WRAPPERS
+            .iter()
+            .filter(|_| self.is_transformers())
+            .find_map(|(wrapper, usual)| Some(format!("{usual}{}", name.strip_prefix(wrapper)?)));
+        let name = unwrapped.as_deref().unwrap_or(name);
+        let mut rules = self.names.iter().enumerate();
+        let by_rule =
+            rules.find_map(|(rank, (theirs, ours))| Some((rank, rewrite(name, theirs, ours)?)));
+        let is_ours =
+            name.parse::<Hook>().is_ok() || INPUTS.contains(&name) || self.own_names.contains(name);
+        by_rule.or_else(|| is_ours.then(|| (usize::MAX, name.to_owned())))
+    }
+
+    /// The names under which a dump could hold a hook.
+    pub(crate) fn spellings(&self, hook: &str) -> Vec<String> {
+        let by_rule = self.names.iter().filter_map(|(theirs, ours)| rewrite(hook, ours, theirs));
+        by_rule.chain([hook.to_owned()]).collect()
+    }
+
+    /// The user's rules that none of a dump's names fits, as their name and ours.
+    pub(crate) fn idle_rules(&self, found: &[&str]) -> Vec<(String, String)> {
+        let used: HashSet<_> =
+            found.iter().filter_map(|name| Some(self.translate(name)?.0)).collect();
+        let rules = self.names.iter().enumerate().filter(|_| self.preset.is_none());
+        rules.filter(|(rank, _)| !used.contains(rank)).map(|(_, rule)| rule.clone()).collect()
+    }
+
+    pub(crate) fn is_interleaved(&self, name: &str) -> bool {
+        let kind = name.rsplit('.').next();
+        self.interleaved.iter().any(|point| Some(point.as_str()) == kind)
+    }
+}
+
+/// `to`, with the layer that `name` has in place of `{N}`, if `name` fits `from`.
+pub(crate) fn rewrite(name: &str, from: &str, to: &str) -> Option<String> {
+    let Some((before, after)) = from.split_once(LAYER) else {
+        return (from == name).then(|| to.to_owned());
+    };
+    let digits = name
+        .strip_prefix(before)?
+        .strip_suffix(after)
+        .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
+    Some(to.replace(LAYER, &digits.parse::<u32>().ok()?.to_string()))
+}

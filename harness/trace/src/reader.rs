@@ -1,0 +1,133 @@
+//! Opens a trace file and checks its shape.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use safetensors::{SafeTensorError, SafeTensors};
+use tokscope_base::Hook;
+use tokscope_base::bytes::Bytes;
+
+use crate::format::{FORMAT, VERSION};
+use crate::needs::Setting;
+use crate::table::{RawTensor, Table};
+use crate::unmatched::Ignored;
+use crate::{Sequence, Trace};
+
+pub(crate) type Metadata = BTreeMap<String, String>;
+
+/// The hooks of a hundred layers take 200 KB.
+const LONGEST_HEADER: u64 = 16 << 20;
+/// As in NumPy.
+const MOST_DIMENSIONS: usize = 64;
+
+impl Trace {
+    /// Opens a trace in tokscope's format.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_bytes(&path.display().to_string(), Bytes::map(path)?)
+    }
+
+    #[doc(hidden)]
+    pub fn from_bytes(name: &str, bytes: Bytes) -> Result<Self> {
+        let in_file = |problem: String| anyhow!("{name}: {problem}");
+        let (tensors, metadata) = read_safetensors(&bytes).map_err(in_file)?;
+        check_format(name, &metadata)?;
+        Self::assemble(name, tensors, metadata, |name| name.parse::<Hook>().is_ok())
+            .map_err(in_file)
+    }
+
+    /// A tensor of the wrong shape or type is an error if it `is_hook`, and is otherwise ignored.
+    pub(crate) fn assemble(
+        name: &str,
+        mut tensors: Vec<RawTensor>,
+        metadata: Metadata,
+        is_hook: impl Fn(&str) -> bool,
+    ) -> Result<Self, String> {
+        let mut integers = |wanted: &str| {
+            let index = tensors.iter().position(|tensor| tensor.name == wanted);
+            index.map(|index| tensors.remove(index).integers()).transpose()
+        };
+        let tokens =
+            integers("tokens")?.ok_or("found no `tokens` tensor; add the token ids as I64 [T]")?;
+        let mut sequence = Sequence::new(tokens);
+        if let Some(positions) = integers("positions")? {
+            if positions.len() != sequence.len() {
+                return Err(format!(
+                    "found {} positions, expected one for each of the {} tokens",
+                    positions.len(),
+                    sequence.len()
+                ));
+            }
+            sequence.positions = positions;
+        }
+        let mut tables = BTreeMap::new();
+        let mut ignored = Vec::new();
+        for tensor in tensors {
+            match Table::new(&tensor, sequence.len()) {
+                Ok(table) => drop(tables.insert(tensor.name, table)),
+                Err(problem) if is_hook(&tensor.name) => return Err(problem),
+                // Such as an attention mask.
+                Err(_) => ignored.push(Ignored::of(&tensor)),
+            }
+        }
+        let mut trace = Self::new(name, sequence, tables, metadata);
+        trace.unmatched.arrays = ignored;
+        Ok(trace)
+    }
+}
+
+fn check_format(name: &str, metadata: &Metadata) -> Result<()> {
+    let value = |key: &str| metadata.get(key).map(String::as_str);
+    match (value("format"), value("version")) {
+        (Some(FORMAT), Some(VERSION)) => Ok(()),
+        (Some(FORMAT), version) => Err(anyhow!(
+            "{name}: the trace's version is {:?}, expected {VERSION:?}; use a newer tokscope, or make the trace again",
+            version.unwrap_or("missing")
+        )),
+        _ => Err(Setting::Names.needed(format!(
+            "{name}: found a safetensors file that is not marked as a trace; expected the metadata format = {FORMAT:?} and version = {VERSION:?}; for another engine's dump, give its names"
+        ))),
+    }
+}
+
+pub(crate) fn check_rank(rank: usize) -> Result<(), String> {
+    match rank {
+        ..=MOST_DIMENSIONS => Ok(()),
+        _ => Err(format!(
+            "has {rank} dimensions, expected at most {MOST_DIMENSIONS}; it is damaged, so write it again"
+        )),
+    }
+}
+
+pub(crate) fn read_safetensors(bytes: &Bytes) -> Result<(Vec<RawTensor>, Metadata), String> {
+    if let Some((stated, [b'{', ..])) = bytes.split_first_chunk()
+        && let stated = u64::from_le_bytes(*stated)
+        && stated > LONGEST_HEADER
+    {
+        return Err(format!(
+            "the header has {stated} bytes, expected at most {LONGEST_HEADER}; it is damaged, or its metadata is too long, so make the trace again"
+        ));
+    }
+    let (header_len, header) = SafeTensors::read_metadata(bytes).map_err(|cause| match cause {
+        _ if bytes.get(8) != Some(&b'{') => format!(
+            "found {} bytes that start with \"{}\", expected a safetensors file; check the path, or make the trace again",
+            bytes.len(),
+            bytes[..bytes.len().min(16)].escape_ascii()
+        ),
+        SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+            format!("the file has {} bytes, which is not what its header says; it is cut short or damaged, so make it again", bytes.len())
+        }
+        _ => format!("the safetensors header is damaged ({cause}); make the trace again"),
+    })?;
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        check_rank(info.shape.len()).map_err(|problem| format!("{name:.200?} {problem}"))?;
+        let (start, end) = info.data_offsets;
+        let data =
+            bytes.slice(8 + header_len + start, end - start).expect("the header was checked");
+        Ok(RawTensor { name, dtype: info.dtype, shape: info.shape.clone(), data })
+    });
+    let mut tensors = tensors.collect::<Result<Vec<_>, String>>()?;
+    tensors.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok((tensors, header.metadata().clone().unwrap_or_default().into_iter().collect()))
+}

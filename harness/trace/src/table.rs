@@ -1,0 +1,157 @@
+//! One tensor of a trace, read from the mapping a row at a time.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use safetensors::Dtype;
+use tokscope_base::bytes::Bytes;
+
+use crate::Precision;
+
+/// A tensor as a file holds it, before it is known to be a hook.
+pub(crate) struct RawTensor {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub data: Bytes,
+}
+
+/// Far above any context. The ids are checked against it before they are copied.
+const MOST_TOKENS: usize = 1 << 24;
+
+impl RawTensor {
+    /// The values of an integer tensor, of any width and sign.
+    fn whole_numbers(&self) -> Result<impl Iterator<Item = i128>, String> {
+        use Dtype::*;
+        let Self { name, dtype, data, .. } = self;
+        let is_signed = match dtype {
+            I8 | I16 | I32 | I64 => true,
+            U8 | U16 | U32 | U64 => false,
+            _ => return Err(format!("`{name}` has type {dtype}, expected an integer type")),
+        };
+        Ok(data.chunks_exact(dtype.bitsize() / 8).map(move |bytes| {
+            let is_negative = is_signed && bytes.last() >= Some(&0x80);
+            let mut wide = [if is_negative { 0xff } else { 0 }; 16];
+            wide[..bytes.len()].copy_from_slice(bytes);
+            i128::from_le_bytes(wide)
+        }))
+    }
+
+    /// The values of `tokens` or `positions`.
+    pub fn integers(&self) -> Result<Vec<u32>, String> {
+        let (Self { name, shape, .. }, values) = (self, self.whole_numbers()?);
+        if !matches!(shape[..], [1..=MOST_TOKENS] | [1, 1..=MOST_TOKENS]) {
+            return Err(format!(
+                "`{name}` has shape {shape:?}, expected [T] with at least one token and at most {MOST_TOKENS}"
+            ));
+        }
+        let narrow = |value| {
+            u32::try_from(value)
+                .map_err(|_| format!("`{name}` holds {value}, expected 0 to {}", u32::MAX))
+        };
+        values.map(narrow).collect()
+    }
+
+    /// How many values it has, if they are floats, as activations are.
+    pub fn float_count(&self) -> Option<usize> {
+        let is_float = matches!(self.dtype, Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16);
+        is_float.then(|| self.data.len() / (self.dtype.bitsize() / 8))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Float {
+    F64,
+    F32,
+    F16,
+    BF16,
+}
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    data: Bytes,
+    float: Float,
+    pub width: usize,
+    /// The head size, if the file has the two halves of each head alternating.
+    pub(crate) interleaved_head: Option<usize>,
+    /// The soft cap of the logits, if the file has them from before it.
+    pub pending_cap: Option<f64>,
+}
+
+impl Table {
+    pub(crate) fn new(tensor: &RawTensor, tokens: usize) -> Result<Self, String> {
+        let (RawTensor { name, shape, .. }, mut data) = (tensor, tensor.data.clone());
+        let float = match tensor.dtype {
+            Dtype::F64 => Float::F64,
+            Dtype::F32 => Float::F32,
+            Dtype::F16 => Float::F16,
+            Dtype::BF16 => Float::BF16,
+            // Integers, as `topk` returns them.
+            _ if name.ends_with(".experts") => {
+                let numbers = tensor.whole_numbers()?;
+                data = Vec::from_iter(numbers.flat_map(|it| (it as f32).to_le_bytes())).into();
+                Float::F32
+            }
+            other => {
+                return Err(format!("{name:?} has type {other}, expected F32, F16, BF16 or F64"));
+            }
+        };
+        match shape[..] {
+            [rows, width @ (1..)] | [1, rows, width @ (1..)] if rows == tokens => {
+                Ok(Self { data, float, width, interleaved_head: None, pending_cap: None })
+            }
+            _ => Err(format!(
+                "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"
+            )),
+        }
+    }
+
+    pub fn precision(&self) -> Precision {
+        match self.float {
+            Float::F64 => Precision::F64,
+            Float::F32 => Precision::F32,
+            Float::F16 => Precision::F16,
+            Float::BF16 => Precision::BF16,
+        }
+    }
+
+    /// Fills `out` with whole rows, from token `first` on.
+    pub fn read(&self, first: usize, out: &mut [f32]) {
+        let count = out.len();
+        let bytes = |size: usize| &self.data[first * self.width * size..][..count * size];
+        match self.float {
+            Float::F64 => convert(bytes(8), out, |value| f64::from_le_bytes(value) as f32),
+            Float::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes(4)),
+            Float::F16 => match bytemuck::try_cast_slice::<u8, f16>(bytes(2)) {
+                Ok(aligned) => aligned.convert_to_f32_slice(out),
+                Err(_) => convert(bytes(2), out, |value| f16::from_le_bytes(value).to_f32()),
+            },
+            Float::BF16 => convert(bytes(2), out, |value| bf16::from_le_bytes(value).to_f32()),
+        }
+        if let Some(cap) = self.pending_cap {
+            for value in out.iter_mut().filter(|value| value.is_finite()) {
+                *value = (cap * (f64::from(*value) / cap).tanh()) as f32;
+            }
+        }
+        if let Some(size) = self.interleaved_head {
+            let mut stored = vec![0.0; size];
+            for head in out.chunks_exact_mut(size) {
+                stored.copy_from_slice(head);
+                for (pair, [first, second]) in stored.as_chunks().0.iter().enumerate() {
+                    (head[pair], head[pair + size / 2]) = (*first, *second);
+                }
+            }
+        }
+    }
+
+    pub fn row(&self, token: usize) -> Vec<f32> {
+        let mut row = vec![0.0; self.width];
+        self.read(token, &mut row);
+        row
+    }
+}
+
+fn convert<const N: usize>(bytes: &[u8], out: &mut [f32], to_f32: impl Fn([u8; N]) -> f32) {
+    for (out, value) in out.iter_mut().zip(bytes.as_chunks().0) {
+        *out = to_f32(*value);
+    }
+}

@@ -1,0 +1,216 @@
+//! A report in words and one short table.
+
+use std::fmt::{self, Display};
+
+use comfy_table::{CellAlignment, presets};
+use tokscope_base::text::printable;
+use tokscope_trace::order::is_own_name;
+
+use super::score::{NOT_FINITE, Score};
+use super::{Check, Failure, HookResult, Quantization, Report, Status};
+
+const FAILURES_SHOWN: usize = 5;
+
+/// A table before it is laid out. No column is empty.
+pub struct Cells {
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Cells {
+    /// As plain text, with columns of numbers aligned to the right.
+    fn aligned(&self) -> String {
+        let is_number = |cell: &str| cell.chars().next().is_none_or(|c| c.is_ascii_digit());
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((if index == 0 { 0 } else { 2 }, 0));
+            if self.rows.iter().all(|row| is_number(&row[index])) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        table.trim_fmt()
+    }
+}
+
+/// For a noun whose plural ends in "s".
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn number(value: f64) -> String {
+    match value {
+        NOT_FINITE => "not finite".into(),
+        0.0 => "0".into(),
+        _ => format!("{value:.1e}"),
+    }
+}
+
+#[doc(hidden)]
+impl HookResult {
+    /// The name without its layer.
+    pub fn kind(&self) -> &str {
+        let in_layer = self.hook.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
+        in_layer.map_or(&self.hook, |(_, kind)| kind)
+    }
+
+    pub fn load(&self) -> f64 {
+        self.reference
+            .iter()
+            .chain(&self.kernel)
+            .map(|score| score.worst().1.load())
+            .fold(0.0, f64::max)
+    }
+}
+
+#[doc(hidden)]
+impl Report {
+    /// For each kind of operation, its first failing hook or else the one nearest its limit.
+    pub fn summary(&self) -> Cells {
+        let mut shown: Vec<&HookResult> = Vec::new();
+        for result in &self.hooks {
+            match shown.iter_mut().find(|other| other.kind() == result.kind()) {
+                None => shown.push(result),
+                Some(other) if other.status != Status::Fail && result.load() > other.load() => {
+                    *other = result
+                }
+                Some(_) => {}
+            }
+        }
+        self.table(shown)
+    }
+
+    pub fn table<'a>(&self, results: impl IntoIterator<Item = &'a HookResult>) -> Cells {
+        let pair = |score: &Option<Score>| match score.as_ref().map(Score::worst) {
+            Some((_, row)) => [number(row.error), number(row.limit)],
+            None => Default::default(),
+        };
+        let drift = |value: Option<f64>| value.map(number).unwrap_or_default();
+        let header = [
+            "hook",
+            "error",
+            "limit",
+            "kernel error",
+            "kernel limit",
+            "exact drift",
+            "fast drift",
+            "status",
+        ];
+        let mut rows = Vec::new();
+        for result in results {
+            let ([error, limit], [kernel_error, kernel_limit]) =
+                (pair(&result.reference), pair(&result.kernel));
+            let status = match result.status {
+                Status::Pass => "ok",
+                Status::Fail => "FAIL",
+                Status::Unjudged => "unjudged",
+            };
+            let (exact, fast) = (drift(result.exact_drift), drift(result.fast_drift));
+            rows.push([
+                printable(&result.hook),
+                error,
+                limit,
+                kernel_error,
+                kernel_limit,
+                exact,
+                fast,
+                status.into(),
+            ]);
+        }
+        let columns: Vec<_> =
+            (0..header.len()).filter(|&at| rows.iter().any(|row| !row[at].is_empty())).collect();
+        let kept = |row: &[String; 8]| columns.iter().map(|&at| row[at].clone()).collect();
+        Cells { header: kept(&header.map(String::from)), rows: rows.iter().map(kept).collect() }
+    }
+
+    pub fn setting(&self) -> String {
+        let kernels = self.kernels.map(|name| format!(", {name} kernels")).unwrap_or_default();
+        let cache = self.kv_type.filter(|it| it.is_compressed()).map(|it| format!(", {it} cache"));
+        format!(
+            "{}, {}, judged as {}{kernels}{}",
+            counted(self.token_count, "token"),
+            counted(self.hooks.len(), "hook"),
+            self.precision,
+            cache.unwrap_or_default()
+        )
+    }
+
+    pub fn headline(&self) -> String {
+        let judged = self.hooks.iter().filter(|it| it.status == Status::Pass).count();
+        let within = match judged {
+            0 => "no hook could be judged".to_owned(),
+            1 => "1 hook is within its limit".to_owned(),
+            _ => format!("{judged} hooks are within their limits"),
+        };
+        match &self.failures[..] {
+            [] if self.partial && judged == 0 => {
+                format!("PASS in part: {within}, so no fault could have shown")
+            }
+            [] if self.partial => {
+                format!("PASS in part: {within}, but some faults could not have shown")
+            }
+            [] => format!("PASS: {}{within}", if judged > 1 { "all " } else { "" }),
+            [only] => format!("FAIL at {only}"),
+            [first, rest @ ..] => format!("FAIL at {first} and {} more", rest.len()),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl Quantization {
+    pub fn summary(&self) -> String {
+        let worst = self.tensors.iter().max_by(|a, b| a.error.total_cmp(&b.error));
+        let weights = worst.map(|loss| {
+            format!("{} at most, in {} ({})", number(loss.error), loss.tensor, loss.dtype)
+        });
+        let logits = self.layers.last().map(|loss| number(loss.error));
+        format!(
+            "Quantization loss, which is not engine error: weights {}; logits {} for the worst token.",
+            weights.unwrap_or_default(),
+            logits.unwrap_or_default()
+        )
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { hook, token, error, limit, .. } = self;
+        // A failure of the inputs or of the handling of text has no row to measure.
+        if let (false, Some(cause)) = (is_own_name(hook), &self.cause) {
+            return f.write_str(cause);
+        }
+        let path = if self.check == Some(Check::Kernel) { " on the fast path" } else { "" };
+        write!(
+            f,
+            "{hook} is wrong{path} from token {token} on (error {}, limit {}); ",
+            number(*error),
+            number(*limit)
+        )?;
+        f.write_str(self.cause.as_ref().unwrap_or(&self.detail))
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n{}\n", printable(&self.title), self.setting())?;
+        if !self.hooks.is_empty() {
+            writeln!(f, "{}\n", self.summary().aligned())?;
+        }
+        if let Some(loss) = &self.quantization {
+            writeln!(f, "{}\n", loss.summary())?;
+        }
+        for note in &self.notes {
+            writeln!(f, "note: {}", printable(note))?;
+        }
+        write!(f, "{}", printable(&self.headline()))?;
+        // In a diff, all that follows the first failure may be its effect.
+        let shown = if self.kernels.is_some() { FAILURES_SHOWN } else { 1 };
+        for failure in self.failures().iter().take(shown) {
+            write!(f, "\n  {}", printable(&failure.to_string()))?;
+        }
+        for sentence in &self.unchecked {
+            write!(f, "\n  unchecked: {}", printable(sentence))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! Hypotheses that apply to any operation's output.
+
+use ndarray::{Array1, Axis};
+
+use super::{Evidence, Freedom, Hypothesis, best_factor, tidy};
+use crate::verifier::oracle::Rows;
+use crate::verifier::oracle::rounding::Rounding;
+use crate::verifier::oracle::tolerance::lengths;
+use crate::wording::SET_PRECISION;
+
+pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
+    let (healthy, observed) = (&evidence.healthy, evidence.observed);
+    if observed.iter().any(|value| !value.is_finite()) {
+        let overflow = |rows: Rows| {
+            rows.mapv_into(|value| {
+                if Rounding::F16.value(value).is_finite() { value } else { f64::INFINITY }
+            })
+        };
+        let rounded = |rows: Rows| rows.mapv_into(|value| Rounding::F16.value(value));
+        let text = "the result overflows f16, whose largest value is 65504";
+        return vec![evidence.followed_by(text, overflow), evidence.followed_by(text, rounded)];
+    }
+    // Every token counts alike, however large its row.
+    let weights = lengths(healthy).mapv(|length| if length > 0.0 { length.powi(-2) } else { 0.0 });
+    let offsets = weights.dot(&(observed - healthy)) / weights.sum();
+    let offset = offsets.mean().unwrap_or(0.0);
+    let factor = best_factor(healthy, observed);
+    let ratios = (weights.dot(&(observed * healthy)) / weights.dot(&healthy.pow2()))
+        .mapv_into(|ratio| if ratio.is_finite() { ratio } else { 1.0 });
+    let (in_ratios, in_offsets) = (channels_where(&(&ratios - 1.0)), channels_where(&offsets));
+    let mut all = vec![
+        evidence.followed_by("the output is all zeros", |rows| rows * 0.0),
+        evidence.followed_by(format!("the output is multiplied by a constant scale of {}", tidy(factor, 5)), move |rows| rows * factor).fitted(Freedom::OneNumber),
+        evidence.followed_by(format!("a constant offset of {} is added", tidy(offset, 4)), move |rows| rows + offset).fitted(Freedom::OneNumber),
+        evidence.followed_by(format!("the same offset is added for all tokens, as a wrong bias would, in {in_offsets}"), move |rows| rows + &offsets).fitted(Freedom::PerChannel),
+        evidence.followed_by(format!("each channel is scaled by a ratio of its own, the same for all tokens, in {in_ratios}"), move |rows| rows * &ratios).fitted(Freedom::PerChannel),
+    ];
+    for rounding in [Rounding::F16, Rounding::BF16] {
+        let text = format!(
+            "the output is rounded to {rounding}; if that is meant, {SET_PRECISION} {rounding}"
+        );
+        all.push(
+            evidence.followed_by(text, move |rows| rows.mapv_into(|value| rounding.value(value))),
+        );
+    }
+    if let Some(order) = permutation(healthy, observed, &weights) {
+        let (to, from) =
+            order.iter().copied().enumerate().find(|(to, from)| to != from).unwrap_or_default();
+        let text = format!(
+            "the channels are permuted: the same values in another order, with channel {to} holding {from}"
+        );
+        all.push(
+            evidence
+                .followed_by(text, move |rows| rows.select(Axis(1), &order))
+                .fitted(Freedom::PerChannel),
+        );
+    }
+    all
+}
+
+fn channels_where(changes: &Array1<f64>) -> String {
+    let largest = changes.fold(0.0, |peak: f64, change| peak.max(change.abs()));
+    let changed: Vec<_> =
+        (0..changes.len()).filter(|&channel| changes[channel].abs() > 0.01 * largest).collect();
+    super::location::listed("channel", &changed, changes.len())
+}
+
+/// Matches each observed channel with the healthy one that is nearest over all sampled tokens.
+fn permutation(healthy: &Rows, observed: &Rows, weights: &Array1<f64>) -> Option<Vec<usize>> {
+    // Channels are sorted by their sums, and only those near in that order are compared.
+    const NEIGHBOURS: usize = 48;
+    let scales = weights.sqrt().insert_axis(Axis(1));
+    let (healthy, observed) = (healthy * &scales, observed * &scales);
+    let (sums, observed_sums) = (healthy.sum_axis(Axis(0)), observed.sum_axis(Axis(0)));
+    let mut sorted: Vec<usize> = (0..sums.len()).collect();
+    sorted.sort_by(|&a, &b| sums[a].total_cmp(&sums[b]));
+    let mut taken = vec![false; sums.len()];
+    let mut nearest = |channel: usize| {
+        let middle = sorted.partition_point(|&other| sums[other] < observed_sums[channel]);
+        let near = sorted[middle.saturating_sub(NEIGHBOURS)..].iter().copied().take(2 * NEIGHBOURS);
+        let distance = |other: usize| {
+            healthy
+                .column(other)
+                .iter()
+                .zip(observed.column(channel))
+                .map(|(a, b)| (a - b).powi(2))
+                .sum::<f64>()
+        };
+        let free = [channel].into_iter().chain(near).filter(|&other| !taken[other]);
+        let (_, best) =
+            free.map(|other| (distance(other), other)).min_by(|a, b| a.0.total_cmp(&b.0))?;
+        taken[best] = true;
+        Some(best)
+    };
+    (0..sums.len()).map(&mut nearest).collect()
+}

@@ -1,0 +1,52 @@
+//! What one of the two checks concluded about each hook.
+
+use std::collections::BTreeMap;
+
+use rayon::prelude::*;
+use tokscope_engine::{Graph, NodeId};
+use tokscope_trace::Trace;
+use tokscope_trace::table::Table;
+
+use super::span::recorded;
+use crate::verdict::Failure;
+use crate::verdict::score::Score;
+
+/// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
+const MOST_DIAGNOSED: usize = 12;
+
+/// One of the two whose rows are compared. An error is a share of the row of the side that is right.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Engine,
+    Trace,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    /// Hooks that were left unjudged have none.
+    pub scores: BTreeMap<NodeId, Score>,
+    pub failures: BTreeMap<NodeId, Failure>,
+    /// Whether the oracle found the trace to be the wrong side at some hook.
+    pub blames_trace: bool,
+}
+
+impl Findings {
+    pub fn wants_causes(&self) -> bool {
+        self.failures.len() < MOST_DIAGNOSED
+    }
+
+    /// The failing hooks for which a cause was sought.
+    pub fn diagnosed(&self) -> impl Iterator<Item = NodeId> {
+        self.failures.keys().take(MOST_DIAGNOSED).copied()
+    }
+}
+
+/// The hooks of a trace that hold NaN or infinity anywhere.
+pub fn non_finite_hooks(graph: &Graph, trace: &Trace) -> Vec<NodeId> {
+    let is_finite = |table: &Table| {
+        (0..trace.sequence.len())
+            .all(|token| table.row(token).iter().fold(true, |all, value| all & value.is_finite()))
+    };
+    let all = Vec::from_iter(recorded(graph, trace)).into_par_iter();
+    all.filter(|(_, table)| !is_finite(table)).map(|(node, _)| node.id).collect()
+}

@@ -1,0 +1,37 @@
+//! Which nodes' rows are made of attention's heads.
+
+use tokscope_engine::internal::{Attention, Op};
+use tokscope_engine::{Graph, Node};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operand {
+    Queries,
+    Keys,
+    Values,
+}
+
+/// The attention that reads a node, at once or after norms and rotations, and as what.
+pub fn operand_of(graph: &Graph, node: &Node) -> Option<(Attention, Operand)> {
+    let leads_to = |end: &Node| {
+        let mut step = end;
+        while step.id != node.id && (step.op.is_norm() || matches!(step.op, Op::Rope { .. })) {
+            step = &graph[step.inputs[0]];
+        }
+        step.id == node.id
+    };
+    let mut later = graph.nodes()[node.id.index()..].iter().take_while(|it| it.layer == node.layer);
+    later.find_map(|reader| {
+        let Op::Attention(attention) = reader.op else { return None };
+        let operands = [Operand::Queries, Operand::Keys, Operand::Values];
+        Some((attention, operands[graph.inputs(reader).position(leads_to)?]))
+    })
+}
+
+/// Channels in a head, for a node that has heads.
+pub fn head_size(graph: &Graph, node: &Node) -> Option<usize> {
+    if let Op::Attention(attention) = node.op {
+        return Some(attention.value_dim);
+    }
+    let (attention, operand) = operand_of(graph, node)?;
+    Some(if operand == Operand::Values { attention.value_dim } else { attention.key_dim })
+}

@@ -1,0 +1,123 @@
+//! The fast path against exact arithmetic on its own rounded inputs. The reference plays no part.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use tokscope_engine::{Engine, Node, Tensor};
+use tokscope_trace::{Sequence, Trace, TraceWriter};
+
+use super::causes::{self, Suspect};
+use super::finding::{Findings, non_finite_hooks};
+use super::non_finite;
+use super::oracle::rounding::Rounding;
+use super::oracle::tolerance::Tolerance;
+use super::oracle::{Site, Values};
+use super::span::recorded;
+use crate::record::{DEFAULT_CHUNK, precision_of, replay, steps};
+use crate::verdict::score::NOT_FINITE;
+use crate::verdict::{Check, Failure};
+
+pub fn record(engine: &mut Engine, sequence: &Sequence, chunk: usize) -> Result<Trace> {
+    let mut writer = TraceWriter::scratch(sequence, precision_of(engine))?;
+    replay(engine, sequence, &steps(sequence.len(), chunk, 0), |node, _, rows| {
+        writer.append_named(&node.name, node.width, rows)
+    })?;
+    writer.into_trace("the fast path")
+}
+
+/// A few tokens, at one hook for each operation and type of weights. A failure is an error.
+pub fn spot_check(engine: &mut Engine) -> Result<()> {
+    // Enough for a whole tile of every kernel, and a rest.
+    const TOKENS: u32 = 7;
+    let model = engine.model().clone();
+    let tokens = (1..=TOKENS).map(|index| 97 * index % model.config().vocab_size as u32);
+    let prefill = record(engine, &Sequence::new(tokens.collect()), DEFAULT_CHUNK)?;
+    let graph = model.graph();
+    if let Some(node) = non_finite_hooks(graph, &prefill).first().map(|&id| &graph[id]) {
+        let cause = non_finite::in_weights([node]).map(|cause| format!("; {cause}"));
+        bail!("failed the numerical check: {node} is not finite{}", cause.unwrap_or_default());
+    }
+    let kinds = graph
+        .nodes()
+        .iter()
+        .unique_by(|node| (node.role(), node.weights.first().map(Tensor::dtype)));
+    let chosen: Vec<_> = kinds.map(|node| node.id).collect();
+    match judge(engine, &prefill, |node| chosen.contains(&node.id))?.failures.into_values().next() {
+        Some(failure) => bail!("failed the numerical check: {failure}"),
+        None => Ok(()),
+    }
+}
+
+/// Judges `prefill`, which [`record`] made in chunks, at the hooks that are `chosen`, and then the
+/// same tokens in decode.
+pub fn judge(
+    engine: &mut Engine,
+    prefill: &Trace,
+    chosen: impl FnMut(&Node) -> bool,
+) -> Result<Findings> {
+    let mut findings = judge_run(engine, prefill, "the kernel", chosen);
+    // Decode is meant to give the same bits, and then there is nothing more to judge.
+    let mut same_bits = true;
+    replay(engine, &prefill.sequence, &steps(prefill.sequence.len(), 1, 0), |node, token, row| {
+        same_bits &= bytemuck::cast_slice::<f32, u32>(&prefill[&node.name].row(token))
+            == bytemuck::cast_slice::<f32, u32>(row);
+        Ok(())
+    })?;
+    if !same_bits {
+        let decode = record(engine, &prefill.sequence, 1)?;
+        let mut in_decode = judge_run(engine, &decode, "the kernel, in decode,", |_| true);
+        in_decode.failures.retain(|hook, _| !findings.failures.contains_key(hook));
+        in_decode.scores.retain(|hook, _| in_decode.failures.contains_key(hook));
+        for failure in in_decode.failures.values_mut() {
+            failure.detail = format!("only in decode; {}", failure.detail);
+        }
+        findings.failures.append(&mut in_decode.failures);
+        findings.scores.append(&mut in_decode.scores);
+    }
+    Ok(findings)
+}
+
+fn judge_run(
+    engine: &Engine,
+    run: &Trace,
+    name: &str,
+    mut chosen: impl FnMut(&Node) -> bool,
+) -> Findings {
+    let graph = engine.model().graph();
+    let broken = non_finite_hooks(graph, run);
+    let tolerance = Tolerance::f32();
+    let mut findings = Findings::default();
+    for (node, output) in recorded(graph, run).filter(|(node, _)| chosen(node)) {
+        if node.inputs.iter().any(|input| broken.contains(input)) {
+            continue;
+        }
+        let site = declared_site(engine, node, run);
+        let score = site.score(|tokens| site.judge(tolerance, tokens, output));
+        if let Some(failure) = score.failure(&node.name) {
+            let mut failure = Failure { check: Some(Check::Kernel), ..failure };
+            if findings.wants_causes() {
+                causes::explain(
+                    &Suspect { name, sites: &[site], output, tolerance },
+                    &score,
+                    &mut failure,
+                );
+            }
+            if score.largest_error() == NOT_FINITE {
+                failure.cause = non_finite::in_weights([node]).or(failure.cause);
+            }
+            findings.failures.insert(node.id, failure);
+        }
+        findings.scores.insert(node.id, score);
+    }
+    findings
+}
+
+/// The operation, rounding just what the engine says that it rounds.
+fn declared_site<'a>(engine: &'a Engine, node: &'a Node, run: &'a Trace) -> Site<'a> {
+    use tokscope_engine::Rounding::{Cache, Int8Input};
+    let site = Site::new(engine.model(), node, Values { trace: run, fallback: run }.into());
+    match engine.rounding_at(node) {
+        Int8Input => site.with_products(|it| it.rounding = Rounding::GROUPS_OF_32),
+        Cache(kv_type) => site.with_cache(kv_type),
+        _ => site,
+    }
+}

@@ -1,0 +1,308 @@
+//! Checks the engine, or another engine's trace, one operation at a time.
+
+mod causes;
+mod conversion;
+mod coverage;
+mod drift;
+mod finding;
+mod heads;
+mod kernel_check;
+mod non_finite;
+pub(crate) mod oracle;
+mod other_weights;
+mod preflight;
+pub mod probes;
+mod reference_check;
+mod rope_coverage;
+mod span;
+mod span_noise;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use tokscope_engine::{Engine, EngineOptions, Graph, Model, Node, NodeId};
+use tokscope_trace::{Precision, Trace, TraceWriter};
+
+use crate::record::{DEFAULT_CHUNK, precision_of, replay, steps};
+use crate::verdict::{Failure, HookResult, LayerLoss, Quantization, Report, Status};
+use coverage::Coverage;
+use finding::{Findings, Side};
+pub use kernel_check::spot_check;
+pub use oracle::run::oracle_trace;
+pub use other_weights::OtherWeights;
+use reference_check::ReferenceCheck;
+
+/// Judges a trace against a model: what `tokscope verify --reference` does.
+///
+/// Every operation runs on the trace's own inputs, so a hook is blamed only for its own error,
+/// whichever side is wrong.
+#[derive(Clone, Debug)]
+pub struct Verifier<'a> {
+    model: &'a Model,
+    options: EngineOptions,
+    base: Option<&'a Model>,
+    expected_tokens: Option<Vec<u32>>,
+    progress: Progress<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Progress<'a>(&'a (dyn Fn(usize, usize) + Sync));
+
+impl std::fmt::Debug for Progress<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Progress")
+    }
+}
+
+impl<'a> Verifier<'a> {
+    /// A verifier with the engine's default options.
+    pub fn new(model: &'a Model) -> Self {
+        Self {
+            model,
+            options: EngineOptions::default(),
+            base: None,
+            expected_tokens: None,
+            progress: Progress(&|_, _| {}),
+        }
+    }
+
+    /// Chooses the threads and the kernels. With `exact`, the fast path is not run.
+    pub fn options(self, options: EngineOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Also compares the model with the checkpoint that it was converted from.
+    pub fn base(self, base: &'a Model) -> Self {
+        Self { base: Some(base), ..self }
+    }
+
+    /// Also requires these tokens: what the model's tokenizer makes of the trace's text.
+    pub fn expected_tokens(self, tokens: Vec<u32>) -> Self {
+        Self { expected_tokens: Some(tokens), ..self }
+    }
+
+    /// Calls `progress` with the steps done and the steps in all, from 0 on, during each check.
+    /// It is called from another thread.
+    pub fn progress(self, progress: &'a (dyn Fn(usize, usize) + Sync)) -> Self {
+        Self { progress: Progress(progress), ..self }
+    }
+
+    /// For tests of another engine.
+    ///
+    /// ```
+    /// use tokscope_verify::Verifier;
+    /// use tokscope_verify::engine::Model;
+    /// use tokscope_verify::trace::Trace;
+    ///
+    /// # let fixtures = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
+    /// let model = Model::open(fixtures.join("llama-biased"))?;
+    /// let trace = Trace::open(fixtures.join("traces/llama-biased.safetensors"))?;
+    /// Verifier::new(&model).assert_passes(&trace);
+    /// # anyhow::Ok(())
+    /// ```
+    ///
+    /// # Panics
+    /// With the whole report if a hook is to blame, or with the error if nothing could be judged.
+    /// It accepts a partial pass; to refuse one, look at [`Report::is_partial`].
+    #[track_caller]
+    pub fn assert_passes(&self, trace: &Trace) {
+        match self.check(trace) {
+            Ok(report) => assert!(report.passed(), "{report}"),
+            Err(error) => panic!("{error:#}"),
+        }
+    }
+
+    /// A failure is in the report. An error means that the trace could not be judged, because it
+    /// is of another model or other weights, or has too few hooks for its precision.
+    pub fn check(&self, trace: &Trace) -> Result<Report> {
+        let pool =
+            rayon::ThreadPoolBuilder::new().num_threads(self.options.threads.min(16)).build()?;
+        pool.install(|| self.run(trace))
+    }
+
+    fn run(&self, trace: &Trace) -> Result<Report> {
+        let model = self.model;
+        let graph = model.graph();
+        preflight::check_shapes(model, trace)?;
+        let trace = &trace.keeping(|name| graph.node(name).is_some());
+        let mut report = Report::new(trace.name.clone(), trace.precision()?, trace.sequence.len());
+        report.kernels = Some(self.options.kernels.name());
+        report.kv_type = (!self.options.exact).then_some(self.options.kv_type);
+        let same_weights = other_weights::by_hash(model, trace, &mut report.notes)?;
+        if let Some(failure) = self
+            .expected_tokens
+            .as_ref()
+            .and_then(|ours| preflight::compare_tokens(ours, trace.tokens()))
+        {
+            report.blame(failure);
+        }
+        let mut exact = self.exact_engine(model)?;
+        let in_base = match self.base {
+            Some(base) => self.compare_with_base(base, &mut exact, trace, &mut report)?,
+            None => Vec::new(),
+        };
+
+        let total = trace.tables().len() + graph.nodes().len();
+        let mut done = 0;
+        (self.progress.0)(done, total);
+        let mut advance = || {
+            done += 1;
+            (self.progress.0)(done, total);
+        };
+        let check = ReferenceCheck::prepare(model, &mut exact, trace)?;
+        let reference = check.judge(&mut advance);
+        let first_failing = reference.failures.keys().next().copied();
+        let mut before_activations = preflight::compare_settings(
+            model,
+            "the trace",
+            &trace.declared_settings(),
+            first_failing,
+        );
+        before_activations.extend(in_base);
+        // A difference in the files would explain the failures better.
+        if !same_weights && before_activations.is_empty() {
+            report.notes.extend(other_weights::by_failures(model, trace, &check, &reference)?);
+        }
+        report.notes.extend(check.near_ties());
+        Coverage::new(model, trace, &check, &reference).add_to(&mut report, &mut exact)?;
+        match check.beyond_judging() {
+            Some(reason)
+                if reference.scores.is_empty()
+                    && report.passed()
+                    && before_activations.is_empty() =>
+            {
+                bail!("{}: nothing can be judged: {reason}", trace.name)
+            }
+            reason => report.leave_unchecked(reason),
+        }
+        drop(check);
+        let expected = if reference.blames_trace { Side::Engine } else { Side::Trace };
+        let exact_drift = drift::of_engine(&mut exact, trace, expected)?;
+        drop(exact);
+
+        let mut fast = Engine::new(model, &self.options)?;
+        let prefill = kernel_check::record(&mut fast, &trace.sequence, DEFAULT_CHUNK)?;
+        let kernel = kernel_check::judge(&mut fast, &prefill, |_| {
+            advance();
+            true
+        })?;
+        let fast_drift = if self.options.exact {
+            BTreeMap::new()
+        } else {
+            drift::of_run(graph, &prefill, trace, expected)
+        };
+
+        if precision_of(&fast) == Precision::F16Cache {
+            report.notes.extend(drift::of_half_cache(graph, &exact_drift, &fast_drift));
+        }
+
+        let failures = merge_failures(before_activations, &reference, &kernel);
+        for node in graph
+            .nodes()
+            .iter()
+            .filter(|node| trace.has(&node.name) || failures.contains_key(&node.id))
+        {
+            let status =
+                match (failures.contains_key(&node.id), reference.scores.contains_key(&node.id)) {
+                    (true, _) => Status::Fail,
+                    (false, true) => Status::Pass,
+                    (false, false) => Status::Unjudged,
+                };
+            report.hooks.push(HookResult {
+                hook: node.name.clone(),
+                status,
+                reference: reference.scores.get(&node.id).cloned(),
+                kernel: kernel.scores.get(&node.id).cloned(),
+                exact_drift: exact_drift.get(&node.id).copied(),
+                fast_drift: fast_drift.get(&node.id).copied(),
+            });
+        }
+        report.notes.extend(pattern_by_type(graph, &failures));
+        failures.into_values().for_each(|failure| report.blame(failure));
+        Ok(report)
+    }
+
+    fn exact_engine(&self, model: &Model) -> Result<Engine> {
+        let mut options = self.options.clone();
+        options.exact = true;
+        Ok(Engine::new(model, &options)?)
+    }
+
+    /// Returns what is wrong in the weights and the settings. The rest goes into the report.
+    fn compare_with_base(
+        &self,
+        base: &Model,
+        exact: &mut Engine,
+        trace: &Trace,
+        report: &mut Report,
+    ) -> Result<Vec<preflight::Blame>> {
+        let model = self.model;
+        conversion::vocabulary::compare_sizes(model, base, report)?;
+        let (tensors, in_weights) = conversion::weights::compare(model, base)?;
+        conversion::text::compare(model, base, report);
+        let base_can_run =
+            trace.tokens().iter().all(|&id| (id as usize) < base.config().vocab_size);
+        let layers =
+            if base_can_run { self.loss_by_layer(base, exact, trace)? } else { Vec::new() };
+        report.quantization = Some(Quantization { tensors, layers });
+
+        let mut settings = preflight::settings_of(base.config());
+        settings.remove("vocab_size");
+        let differing = preflight::first_difference(model.graph(), base.graph());
+        let in_settings = preflight::compare_settings(model, "the base", &settings, differing);
+        Ok(in_settings.into_iter().chain(in_weights).collect())
+    }
+
+    /// Both models run in exact mode, so what differs is the weights' doing.
+    fn loss_by_layer(
+        &self,
+        base: &Model,
+        exact: &mut Engine,
+        trace: &Trace,
+    ) -> Result<Vec<LayerLoss>> {
+        let sequence = &trace.sequence;
+        let mut writer = TraceWriter::scratch(sequence, Precision::F32)?;
+        replay(
+            &mut self.exact_engine(base)?,
+            sequence,
+            &steps(sequence.len(), DEFAULT_CHUNK, 0),
+            |node, _, rows| match node.role() {
+                "embed" | "resid_post" | "logits" => {
+                    writer.append_named(&node.name, node.width, rows)
+                }
+                _ => Ok(()),
+            },
+        )?;
+        let drift = drift::of_engine(exact, &writer.into_trace("the base")?, Side::Trace)?;
+        Ok(drift
+            .into_iter()
+            .map(|(id, error)| LayerLoss { hook: self.model.graph()[id].name.clone(), error })
+            .collect())
+    }
+}
+
+/// One failure for each hook. A difference in the files explains what the activations then show.
+fn merge_failures(
+    before_activations: Vec<preflight::Blame>,
+    reference: &Findings,
+    kernel: &Findings,
+) -> BTreeMap<NodeId, Failure> {
+    let mut failures = kernel.failures.clone();
+    failures.extend(reference.failures.clone());
+    for (hook, failure) in before_activations.into_iter().rev() {
+        failures
+            .entry(hook)
+            .and_modify(|seen| seen.cause.clone_from(&failure.cause))
+            .or_insert(failure);
+    }
+    failures
+}
+
+/// Points at a format's decoder or kernel when exactly the tensors of that format fail.
+fn pattern_by_type(graph: &Graph, failures: &BTreeMap<NodeId, Failure>) -> Option<String> {
+    let dtype_of = |node: &Node| node.op.is_matmul().then(|| node.weights[0].dtype());
+    let dtype = dtype_of(&graph[*failures.keys().next()?])?;
+    let users = graph.nodes().iter().filter(|node| dtype_of(node) == Some(dtype));
+    let exactly = failures.len() > 1 && users.map(|node| &node.id).eq(failures.keys());
+    exactly.then(|| format!("every product with {dtype} weights is wrong and nothing else is, which points at that type's decoder or kernel"))
+}

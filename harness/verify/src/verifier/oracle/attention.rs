@@ -1,0 +1,189 @@
+//! Attention, for some of a sequence's tokens.
+
+use std::ops::Range;
+
+use ndarray::{Array1, ArrayView1, ArrayView2, Axis, Slice};
+use rayon::prelude::*;
+use tokscope_engine::{KvType, internal};
+
+use super::rounding::Rounding;
+use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
+use super::{Rows, Site};
+
+#[derive(Clone)]
+pub struct Attention {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// Of a head of the queries and keys.
+    pub dim: usize,
+    pub value_dim: usize,
+    pub scale: f64,
+    /// Query head `h` reads key-value head `h % kv_heads`, not `h / group`.
+    pub tiled: bool,
+    /// A token sees this many, itself included.
+    pub window: usize,
+    /// How far past itself a token sees; −1 hides itself.
+    pub lookahead: isize,
+    /// From the token `.0` on, the slots `.1` are gone.
+    pub lost: (usize, Range<usize>),
+    pub score_cap: Option<f64>,
+    /// One of the engine's types, and after it a rounding that only hypotheses have.
+    pub cache: KvType,
+    pub cache_rounding: Rounding,
+    /// Applied to `q · k` before scaling.
+    pub score_rounding: Rounding,
+}
+
+/// One head's operands, and its softmax.
+struct Head<'a> {
+    queries: ArrayView2<'a, f64>,
+    keys: ArrayView2<'a, f64>,
+    values: ArrayView2<'a, f64>,
+    /// Minus infinity where the mask hides the slot.
+    scores: Rows,
+    weights: Rows,
+    output: Rows,
+}
+
+impl Attention {
+    pub fn new(settings: &internal::Attention) -> Self {
+        Self {
+            heads: settings.heads,
+            kv_heads: settings.kv_heads,
+            dim: settings.key_dim,
+            value_dim: settings.value_dim,
+            scale: settings.scale.into(),
+            tiled: false,
+            window: settings.window.unwrap_or(usize::MAX),
+            lookahead: 0,
+            lost: (0, 0..0),
+            score_cap: settings.score_cap.map(f64::from),
+            cache: KvType::F32,
+            cache_rounding: Rounding::None,
+            score_rounding: Rounding::None,
+        }
+    }
+
+    pub fn apply(&self, site: &Site<'_>, tokens: &[usize]) -> Rows {
+        let heads = self.each_head(site, tokens, |head| head.output);
+        Rows::from_shape_fn((tokens.len(), self.heads * self.value_dim), |(row, at)| {
+            heads[at / self.value_dim][(row, at % self.value_dim)]
+        })
+    }
+
+    /// An error in a score moves the output towards that slot's value, by the weight that it gains.
+    pub fn allowance(
+        &self,
+        tolerance: Tolerance,
+        site: &Site<'_>,
+        tokens: &[usize],
+    ) -> Array1<f64> {
+        let unit = tolerance.attention_unit;
+        let dot_unit = summation(self.dim, F32_UNIT);
+        let heads = self.each_head(site, tokens, |head| {
+            let mut terms = head.queries.pow2().dot(&head.keys.pow2().t());
+            if self.cache.is_compressed() {
+                // Rotated, every channel of a query meets every channel of a key.
+                let [queries, keys] =
+                    [head.queries, head.keys].map(|rows| rows.pow2().sum_axis(Axis(1)));
+                terms += &(queries.insert_axis(Axis(1)) / self.dim as f64 * keys);
+            }
+            let overlaps = head.output.dot(&head.values.t());
+            let (value_squares, results) =
+                (head.values.pow2().sum_axis(Axis(1)), lengths(&head.output));
+            let allowed = tokens.iter().enumerate().map(|(row, &token)| {
+                let (mut from_scores, mut from_values, result) = (0.0, 0.0, results[row]);
+                let (scores, weights) = (head.scores.row(row), head.weights.row(row));
+                let log_sum = largest(scores) - largest(weights).ln();
+                for slot in (0..scores.len()).filter(|&slot| scores[slot] > f64::NEG_INFINITY) {
+                    let (terms, score) =
+                        (terms[(row, slot)].sqrt() * self.scale, scores[slot].abs());
+                    let score_error =
+                        unit * (2.5 * terms + 2.0 * score + 1.0) + dot_unit * (terms + score);
+                    // The gain is linear only in a small error. A large one can give all the
+                    // weight to a slot that had almost none.
+                    let (weight, raised) =
+                        (weights[slot], (scores[slot] - log_sum + score_error).exp().min(1.0));
+                    let gain = (1.5 * weight * score_error).max(raised - weight);
+                    let pull = (value_squares[slot] - 2.0 * overlaps[(row, slot)]
+                        + result * result)
+                        .max(0.0);
+                    from_scores += gain * gain * pull;
+                    from_values += weight * weight * value_squares[slot];
+                }
+                let (terms, sum_unit) =
+                    (from_values.sqrt(), summation(token + 1, tolerance.attention_sum_unit));
+                from_scores.sqrt()
+                    + unit * (2.5 * terms + 1.25 * result)
+                    + sum_unit * (terms + result)
+            });
+            Array1::from_iter(allowed).pow2()
+        });
+        heads.into_iter().fold(Array1::zeros(tokens.len()), |sum, head| sum + head).sqrt()
+    }
+
+    fn each_head<T: Send>(
+        &self,
+        site: &Site<'_>,
+        tokens: &[usize],
+        finish: impl Fn(Head<'_>) -> T + Sync,
+    ) -> Vec<T> {
+        let last =
+            tokens.iter().max().map_or(0, |last| last.saturating_add_signed(self.lookahead.max(0)));
+        let slots: Vec<usize> = (0..site.values.sequence().len()).take(last + 1).collect();
+        let queries = site.input(0, tokens);
+        let [keys, values] = [(1, self.dim), (2, self.value_dim)].map(|(index, dim)| {
+            let mut rows = site.input(index, &slots);
+            if self.cache != KvType::F32 {
+                let mut stored = rows.mapv(|value| value as f32);
+                self.cache.round(stored.as_slice_mut().expect("rows are contiguous"), dim);
+                rows = stored.mapv(f64::from);
+            }
+            rows.mapv_into(|value| self.cache_rounding.value(value))
+        });
+        let run = |head: usize| {
+            let source =
+                if self.tiled { head % self.kv_heads } else { head / (self.heads / self.kv_heads) };
+            let columns = |head: usize, dim: usize| Slice::from(head * dim..(head + 1) * dim);
+            let (queries, keys, values) = (
+                queries.slice_axis(Axis(1), columns(head, self.dim)),
+                keys.slice_axis(Axis(1), columns(source, self.dim)),
+                values.slice_axis(Axis(1), columns(source, self.value_dim)),
+            );
+            let mut scores = queries.dot(&keys.t()).mapv_into(|product| {
+                let score = self.score_rounding.value(product) * self.scale;
+                self.score_cap.map_or(score, |cap| cap * (score / cap).tanh())
+            });
+            self.mask(&mut scores, tokens);
+            let weights = softmax(scores.clone());
+            finish(Head { output: weights.dot(&values), queries, keys, values, scores, weights })
+        };
+        (0..self.heads).into_par_iter().map(run).collect()
+    }
+
+    fn mask(&self, scores: &mut Rows, tokens: &[usize]) {
+        for (mut row, &token) in scores.rows_mut().into_iter().zip(tokens) {
+            let seen = (token + 1).saturating_sub(self.window)
+                ..=token.saturating_add_signed(self.lookahead);
+            let sees = |slot: &usize| {
+                seen.contains(slot) && !(token >= self.lost.0 && self.lost.1.contains(slot))
+            };
+            for slot in (0..row.len()).filter(|slot| !sees(slot)) {
+                row[slot] = f64::NEG_INFINITY;
+            }
+        }
+    }
+}
+
+fn softmax(mut scores: Rows) -> Rows {
+    for mut row in scores.rows_mut() {
+        let peak = largest(row.view());
+        row.mapv_inplace(|score| (score - peak).exp());
+        row /= row.sum();
+    }
+    scores
+}
+
+fn largest(row: ArrayView1<'_, f64>) -> f64 {
+    row.iter().copied().fold(f64::MIN, f64::max)
+}

@@ -1,0 +1,113 @@
+//! The ways in which engines round the input of a matrix product.
+
+use half::{bf16, f16};
+use ndarray::ArrayViewMut1;
+use tokscope_engine::DType;
+use tokscope_trace::Precision;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rounding {
+    None,
+    F16,
+    BF16,
+    /// Each `block` values share the scale `largest magnitude / 127`, kept in f16 or f32.
+    Int8 {
+        block: usize,
+        half_scale: bool,
+        /// The block's sum, which meets the weights' offset, is kept in f16 too.
+        half_sum: bool,
+    },
+}
+
+impl Rounding {
+    /// What tokscope's integer kernels declare.
+    pub const GROUPS_OF_32: Self = Self::Int8 { block: 32, half_scale: false, half_sum: false };
+    pub const Q8_0: Self = Self::Int8 { block: 32, half_scale: true, half_sum: false };
+    pub const Q8_1: Self = Self::Int8 { block: 32, half_scale: true, half_sum: true };
+    pub const Q8_K: Self = Self::Int8 { block: 256, half_scale: false, half_sum: false };
+    pub const WHOLE_ROW: Self =
+        Self::Int8 { block: usize::MAX, half_scale: false, half_sum: false };
+
+    /// What a producer of this precision may do before a product with weights of this type.
+    pub fn candidates(precision: Precision, weights: DType) -> Vec<Self> {
+        match (precision, weights) {
+            (Precision::LlamaCpp, DType::F32) => vec![Self::None],
+            (Precision::LlamaCpp, DType::F16) => vec![Self::F16, Self::None],
+            (Precision::LlamaCpp, DType::BF16) => vec![Self::BF16, Self::None],
+            (Precision::LlamaCpp, DType::Q4_1 | DType::Q5_1) => vec![Self::Q8_1, Self::None],
+            (Precision::LlamaCpp, _) if weights.block_len() == 256 => vec![Self::Q8_K, Self::None],
+            (Precision::LlamaCpp, _) => vec![Self::Q8_0, Self::None],
+            (Precision::Int8, _) => {
+                vec![Self::GROUPS_OF_32, Self::Q8_0, Self::Q8_K, Self::WHOLE_ROW, Self::None]
+            }
+            _ => vec![Self::None],
+        }
+    }
+
+    /// Rounds one value to a float format.
+    pub fn value(self, value: f64) -> f64 {
+        match self {
+            Self::F16 => f16::from_f32(value as f32).to_f64(),
+            Self::BF16 => bf16::from_f32(value as f32).to_f64(),
+            _ => value,
+        }
+    }
+
+    pub fn apply(self, mut row: ArrayViewMut1<f64>) {
+        let Self::Int8 { block, half_scale, .. } = self else {
+            return row.mapv_inplace(|value| self.value(value));
+        };
+        for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
+            let peak = peak(block);
+            let scale = if half_scale {
+                Self::F16.value(f64::from(peak / 127.0))
+            } else {
+                f64::from(peak / 127.0)
+            };
+            let inverse = if peak > 1e-36 { 127.0 / peak } else { 0.0 };
+            for value in block {
+                *value = f64::from((*value as f32 * inverse).round_ties_even()) * scale;
+            }
+        }
+    }
+
+    /// For each block of 32, its sum as Q8_1 stores it, less the sum of its rounded values.
+    pub fn errors_of_sums(row: &[f64]) -> impl Iterator<Item = f64> {
+        row.chunks(32).map(|block| {
+            let (scale, inverse) = (peak(block) / 127.0, 127.0 / peak(block).max(1e-36));
+            let codes: f32 =
+                block.iter().map(|&value| (value as f32 * inverse).round_ties_even()).sum();
+            Self::F16.value((scale * codes).into())
+                - Self::F16.value(scale.into()) * f64::from(codes)
+        })
+    }
+
+    /// Replaces each value by how differently another implementation could round it: a whole step
+    /// if it lies within a relative `doubt` of a tie, and otherwise nothing.
+    pub fn replace_by_doubts(self, mut row: ArrayViewMut1<f64>, doubt: f64) {
+        let Self::Int8 { block, .. } = self else { return row.fill(0.0) };
+        for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
+            let step = f64::from(peak(block)) / 127.0;
+            for value in block {
+                let steps = (*value / step).abs();
+                *value = if (steps.fract() - 0.5).abs() <= doubt * steps { step } else { 0.0 };
+            }
+        }
+    }
+}
+
+fn peak(block: &[f64]) -> f32 {
+    block.iter().fold(0.0, |peak: f64, value| peak.max(value.abs())) as f32
+}
+
+impl std::fmt::Display for Rounding {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::None => f.write_str("f32"),
+            Self::F16 => f.write_str("f16"),
+            Self::BF16 => f.write_str("bf16"),
+            Self::WHOLE_ROW => f.write_str("int8 with one scale for each token"),
+            Self::Int8 { block, .. } => write!(f, "int8 in blocks of {block}"),
+        }
+    }
+}

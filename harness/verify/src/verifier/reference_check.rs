@@ -1,0 +1,250 @@
+//! Exact mode against the trace, each operation on the trace's own inputs.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use tokscope_engine::internal::Op;
+use tokscope_engine::{Engine, KvType, Model, Node};
+use tokscope_trace::{Precision, Trace, TraceWriter};
+
+use super::causes::{self, Suspect};
+use super::finding::{Findings, Side, non_finite_hooks};
+use super::non_finite;
+use super::oracle::experts::Choice;
+use super::oracle::rounding::Rounding;
+use super::oracle::tolerance::{Tolerance, lengths};
+use super::oracle::{Site, Values, row_scores, rows_of};
+use super::span::{Span, recorded};
+use super::span_noise::SpanNoise;
+use crate::record::{DEFAULT_CHUNK, compressed_cache, replay, steps};
+use crate::verdict::score::{NOT_FINITE, RowScore, Score};
+use crate::verdict::{Check, Failure};
+
+/// Tokens at the end that go through the cache one at a time. Exact decode is slow on quantized
+/// weights, and the kernel check decodes every token.
+const DECODED_TOKENS: usize = 2;
+
+pub struct ReferenceCheck<'a> {
+    model: &'a Model,
+    trace: &'a Trace,
+    /// The engine's output at every hook, given the trace's values at the hooks before it.
+    isolated: Trace,
+    precision: Precision,
+    tolerance: Tolerance,
+    /// The producer's, if it was compressed.
+    cache: KvType,
+    noise: SpanNoise,
+}
+
+impl<'a> ReferenceCheck<'a> {
+    pub fn prepare(model: &'a Model, exact: &mut Engine, trace: &'a Trace) -> Result<Self> {
+        let (precision, len) = (trace.precision()?, trace.sequence.len());
+        let tolerance = Tolerance::new(precision, trace.storage());
+        let mut writer = TraceWriter::scratch(&trace.sequence, Precision::F32)?;
+        replay(
+            exact,
+            &trace.sequence,
+            &steps(len, DEFAULT_CHUNK, DECODED_TOKENS.min(len / 2)),
+            |node, first, rows| {
+                writer.append_named(&node.name, node.width, rows)?;
+                if let Some(table) = trace.table(&node.name) {
+                    table.read(first, rows);
+                }
+                Ok(())
+            },
+        )?;
+        let isolated = writer.into_trace("the engine")?;
+        let noise = SpanNoise::measure(exact, trace, &isolated, precision, tolerance)?;
+        Ok(Self {
+            model,
+            trace,
+            isolated,
+            precision,
+            tolerance,
+            cache: compressed_cache(trace)?,
+            noise,
+        })
+    }
+
+    /// What a reader should know about choices of experts that rounding could tip.
+    pub fn near_ties(&self) -> impl Iterator<Item = String> {
+        let mut tipped = Vec::new();
+        for (node, theirs) in
+            recorded(self.model.graph(), self.trace).filter(|(node, _)| node.op == Op::TopK)
+        {
+            let (site, choice) = (self.plain_site(node), Choice::new(theirs.width));
+            tipped.extend((0..self.trace.sequence.len()).filter_map(|token| {
+                let regret = choice
+                    .regret(site.input(0, &[token]).row(0), rows_of(theirs, &[token]).row(0))?;
+                (regret >= 0.0 && !self.score_tokens(&site, &[token], Side::Engine)[0].fails())
+                    .then_some((node, token, regret))
+            }));
+        }
+        let in_trace = tipped.first().map(|(hook, token, regret)| {
+            format!(
+                "{} choices of experts are near-ties, which is no fault; the first is token {token} at {hook}, between scores {regret:.1e} apart",
+                tipped.len()
+            )
+        });
+        let hidden = self.noise.hidden_ties.first().map(|&(id, token)| {
+            let hook = &self.model.graph()[id];
+            format!(
+                "{} choices of experts that the trace does not record are near-ties, such as token {token} at {hook}; the limits allow for either choice, so record that hook to tighten them",
+                self.noise.hidden_ties.len()
+            )
+        });
+        in_trace.into_iter().chain(hidden)
+    }
+
+    /// Whether the span before a hook may be off by so much that even zeros would pass.
+    fn is_beyond_judging(&self, node: &Node) -> bool {
+        self.noise.allowances.get(&node.id).is_some_and(|allowed| {
+            allowed.iter().enumerate().all(|(token, &allowed)| {
+                allowed > lengths(&rows_of(&self.isolated[&node.name], &[token]))[0]
+            })
+        })
+    }
+
+    pub fn beyond_judging(&self) -> Option<String> {
+        let (hook, _) = recorded(self.model.graph(), self.trace)
+            .find(|(node, _)| self.is_beyond_judging(node))?;
+        Some(format!(
+            "rounding alone could change {hook} entirely, since so many operations before it are not recorded; record more hooks, or a finer precision"
+        ))
+    }
+
+    pub fn judge(&self, mut progress: impl FnMut()) -> Findings {
+        let mut findings = Findings::default();
+        let graph = self.model.graph();
+        let broken = non_finite_hooks(graph, self.trace);
+        // Unrecorded operations that may hold a fault already blamed. Their outputs cannot be replaced.
+        let mut tainted = BTreeSet::new();
+        for (node, _) in recorded(graph, self.trace) {
+            progress();
+            let span = Span::ending_at(node, graph, self.trace);
+            if broken.iter().any(|hook| span.sources.contains(hook)) {
+                continue;
+            }
+            let sites = self.sites(node, span.hidden.is_empty());
+            let mut score = self.score(self.likeliest(&sites), Side::Engine);
+            if let Some(first) = score.failure(&node.name) {
+                if !span.hidden.is_disjoint(&tainted) {
+                    continue;
+                }
+                let engine_is_wrong = self.engine_is_wrong(node, &[first.token, score.worst().0]);
+                if engine_is_wrong {
+                    score = self.score(self.likeliest(&sites), Side::Trace);
+                }
+                findings.blames_trace |= !engine_is_wrong;
+                let failure = score.failure(&node.name).unwrap_or(first);
+                let mut failure = Failure { check: Some(Check::Reference), ..failure };
+                if findings.wants_causes() {
+                    self.explain(&sites, engine_is_wrong, &score, &mut failure);
+                }
+                if !span.hidden.is_empty() {
+                    failure.detail = format!("{}; {}", span.describe(node, graph), failure.detail);
+                    failure.cause = None;
+                }
+                if score.largest_error() == NOT_FINITE {
+                    let operations = span.hidden.iter().map(|&id| &graph[id]).chain([node]);
+                    failure.cause = non_finite::in_weights(operations).or(failure.cause);
+                }
+                tainted.extend(span.hidden);
+                findings.failures.insert(node.id, failure);
+            } else if self.is_beyond_judging(node) {
+                continue;
+            }
+            findings.scores.insert(node.id, score);
+        }
+        findings
+    }
+
+    pub fn plain_site<'s>(&'s self, node: &'s Node) -> Site<'s> {
+        Site::new(self.model, node, self.values().into())
+    }
+
+    pub fn values(&self) -> Values<'_> {
+        Values { trace: self.trace, fallback: &self.isolated }
+    }
+
+    /// The operation once for each way in which the producer may have rounded its input.
+    fn sites<'s>(&'s self, node: &'s Node, inputs_are_recorded: bool) -> Vec<Site<'s>> {
+        let site = self.plain_site(node);
+        let matrix = node.weights.first().filter(|_| node.op.is_matmul() && inputs_are_recorded);
+        let Some(matrix) = matrix else { return vec![site.with_cache(self.cache)] };
+        let rounding_by =
+            |rounding| site.with_products(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
+        Rounding::candidates(self.precision, matrix.dtype()).into_iter().map(rounding_by).collect()
+    }
+
+    fn likeliest<'s>(&self, sites: &'s [Site<'s>]) -> &'s Site<'s> {
+        if let [only] = sites {
+            return only;
+        }
+        let tokens: Vec<_> = (0..self.trace.sequence.len()).rev().take(4).collect();
+        let error = |site: &Site<'_>| {
+            self.score_tokens(site, &tokens, Side::Engine)
+                .iter()
+                .map(|row| row.error.min(1e9))
+                .sum::<f64>()
+        };
+        let errors = sites.iter().map(|site| (error(site), site));
+        errors.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is a candidate").1
+    }
+
+    fn score(&self, site: &Site<'_>, expected: Side) -> Score {
+        site.score(|tokens| self.score_tokens(site, tokens, expected))
+    }
+
+    fn score_tokens(&self, site: &Site<'_>, tokens: &[usize], expected: Side) -> Vec<RowScore> {
+        let mut ours = rows_of(&self.isolated[&site.node.name], tokens);
+        if let Some(effect) = site.effect_of_rounding(tokens) {
+            ours += &effect;
+        }
+        let theirs = rows_of(&self.trace[&site.node.name], tokens);
+        site.accept_ties(self.tolerance, tokens, &mut ours, &theirs, |token| {
+            self.noise.doubt(site.node.id, token)
+        });
+        let mut allowed = site.allowance(self.tolerance, tokens, &ours);
+        if let Some(in_span) = self.noise.allowances.get(&site.node.id) {
+            allowed.iter_mut().zip(tokens).for_each(|(allowed, &token)| *allowed += in_span[token]);
+        }
+        match expected {
+            Side::Engine => row_scores(&ours, &theirs, &allowed),
+            Side::Trace => row_scores(&theirs, &ours, &allowed),
+        }
+    }
+
+    /// The oracle is the third opinion on which side is wrong.
+    pub fn engine_is_wrong(&self, node: &Node, tokens: &[usize]) -> bool {
+        let rows =
+            self.plain_site(node).judge(Tolerance::f32(), tokens, &self.isolated[&node.name]);
+        rows.into_iter().any(RowScore::fails)
+    }
+
+    fn explain(
+        &self,
+        sites: &[Site<'_>],
+        engine_is_wrong: bool,
+        score: &Score,
+        failure: &mut Failure,
+    ) {
+        let node = sites[0].node;
+        let plain = [self.plain_site(node)];
+        let suspect = match engine_is_wrong {
+            true => Suspect {
+                name: "the engine",
+                sites: &plain,
+                output: &self.isolated[&node.name],
+                tolerance: Tolerance::f32(),
+            },
+            false => Suspect {
+                name: "the trace",
+                sites,
+                output: &self.trace[&node.name],
+                tolerance: self.tolerance,
+            },
+        };
+        causes::explain(&suspect, score, failure);
+    }
+}

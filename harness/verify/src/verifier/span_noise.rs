@@ -1,0 +1,241 @@
+//! Limits for traces that skip hooks.
+//!
+//! No formula says how much a run of operations magnifies rounding, so it is measured: the engine
+//! runs again with noise of the producer's size added at every hook. Choices of experts are held
+//! fixed meanwhile, and those that the noise could have tipped are then tipped in one more run.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
+use tokscope_engine::internal::Op;
+use tokscope_engine::{Engine, Graph, Node, NodeId};
+use tokscope_trace::{Precision, Trace};
+
+use super::oracle::experts::Choice;
+use super::oracle::tolerance::{F32_UNIT, Tolerance, summation};
+use super::oracle::{Values, rows_of};
+use super::span::{Span, recorded};
+use crate::record::{DEFAULT_CHUNK, replay, steps};
+use crate::statistics::median;
+use crate::verdict::score::Gap;
+
+const DRAWS: usize = 3;
+/// Covers the spread between one draw of the noise and another.
+const MARGIN: f64 = 5.0;
+
+/// The same for the effect of one expert in place of another.
+const TIE_MARGIN: f64 = 2.0;
+
+/// For each hook, a value for each token.
+type ByToken<T> = BTreeMap<NodeId, Vec<T>>;
+
+#[derive(Default)]
+pub struct SpanNoise {
+    /// For hooks that end a span, the distance by which each token's row may be off.
+    pub allowances: ByToken<f64>,
+    /// For `experts` hooks, how far the noise moved a score.
+    moved_scores: ByToken<f64>,
+    /// Choices of experts that the trace lacks, and that could have gone another way.
+    pub hidden_ties: BTreeSet<(NodeId, usize)>,
+}
+
+impl SpanNoise {
+    pub fn measure(
+        exact: &mut Engine,
+        trace: &Trace,
+        isolated: &Trace,
+        precision: Precision,
+        tolerance: Tolerance,
+    ) -> Result<Self> {
+        let model = exact.model().clone();
+        let graph = model.graph();
+        let len = trace.sequence.len();
+        let mut found = Self::default();
+        let ends: Vec<_> = recorded(graph, trace)
+            .filter(|(node, _)| !Span::ending_at(node, graph, trace).hidden.is_empty())
+            .map(|(node, _)| node.id)
+            .collect();
+        if ends.is_empty() {
+            return Ok(found);
+        }
+        let values = Values { trace, fallback: isolated };
+        let mut noise = Noise::new(graph, precision, tolerance);
+        let choices = graph.nodes().iter().filter(|node| node.op == Op::TopK);
+        let choice_by_scores: BTreeMap<_, _> =
+            choices.map(|node| (node.inputs[0], node.id)).collect();
+        let largest = disturb(exact, values, &ends, DRAWS, |node, token, row| {
+            if node.op == Op::TopK {
+                return values.table(node).read(token, row);
+            }
+            noise.add(node, token, trace.sequence.positions[token], row);
+            if let Some(&choice) = choice_by_scores.get(&node.id) {
+                let moved =
+                    &mut found.moved_scores.entry(choice).or_insert_with(|| vec![0.0; len])[token];
+                let before = values.table(node).row(token).into_iter();
+                let moves = before.zip(&*row).map(|(old, new)| f64::from(old - new).abs());
+                *moved = moves.fold(*moved, f64::max);
+            }
+        })?;
+        for (hook, gaps) in largest {
+            // A token's few draws may all have been lucky.
+            let typical =
+                median(&gaps.iter().map(|gap| gap.error()).collect::<Vec<_>>()).unwrap_or(0.0);
+            let allowed =
+                gaps.iter().map(|gap| MARGIN * gap.distance.max(typical / gap.share(1.0)));
+            found.allowances.insert(hook, allowed.collect());
+        }
+        found.allow_for_hidden_ties(exact, values, &ends, tolerance)?;
+        found.allowances.retain(|&id, _| graph[id].op != Op::TopK);
+        Ok(found)
+    }
+
+    /// By how much more the rounding before an `experts` hook may have reordered two scores.
+    pub fn doubt(&self, hook: NodeId, token: usize) -> f64 {
+        self.moved_scores.get(&hook).map_or(0.0, |moved| MARGIN * moved[token])
+    }
+
+    fn allow_for_hidden_ties(
+        &mut self,
+        exact: &mut Engine,
+        values: Values<'_>,
+        ends: &[NodeId],
+        tolerance: Tolerance,
+    ) -> Result<()> {
+        let model = exact.model().clone();
+        let graph = model.graph();
+        let is_hidden =
+            |id: &&NodeId| !values.trace.has(&graph[**id].name) && ends.last() > Some(id);
+        let mut other_choices = BTreeMap::new();
+        for &hook in self.moved_scores.keys().filter(is_hidden) {
+            let choice = Choice::new(graph[hook].width);
+            for token in 0..values.sequence().len() {
+                let scores = rows_of(values.table(&graph[graph[hook].inputs[0]]), &[token]);
+                let (scores, mut ranking) = (scores.row(0), choice.ranking(scores.row(0)));
+                let doubt = Choice::doubt(tolerance, scores) + self.doubt(hook, token);
+                if let Some(&[last, next]) = ranking.get(choice.used - 1..=choice.used)
+                    && scores[last] - scores[next] <= doubt
+                {
+                    ranking[choice.used - 1] = next;
+                    ranking[..choice.used].sort_unstable();
+                    other_choices.insert((hook, token), ranking);
+                }
+            }
+        }
+        let tipped = disturb(
+            exact,
+            values,
+            ends,
+            usize::from(!other_choices.is_empty()),
+            |node, token, row| {
+                let other = other_choices.get(&(node.id, token)).into_iter().flatten();
+                row.iter_mut().zip(other).for_each(|(chosen, &expert)| *chosen = expert as f32);
+            },
+        )?;
+        for (allowed, gaps) in self.allowances.values_mut().zip(tipped.into_values()) {
+            allowed
+                .iter_mut()
+                .zip(gaps)
+                .for_each(|(allowed, gap)| *allowed += TIE_MARGIN * gap.distance);
+        }
+        self.hidden_ties = other_choices.into_keys().collect();
+        Ok(())
+    }
+}
+
+/// Runs the engine on the trace's values, with every row changed, and returns the furthest that
+/// each token's row strays at the `ends`.
+pub fn disturb(
+    exact: &mut Engine,
+    values: Values<'_>,
+    ends: &[NodeId],
+    runs: usize,
+    mut change: impl FnMut(&Node, usize, &mut [f32]),
+) -> Result<ByToken<Gap>> {
+    let Values { trace, fallback: isolated } = values;
+    let mut largest: ByToken<Gap> = ends.iter().map(|&hook| (hook, Vec::new())).collect();
+    for _ in 0..runs {
+        replay(
+            exact,
+            &trace.sequence,
+            &steps(trace.sequence.len(), DEFAULT_CHUNK, 0),
+            |node, first, rows| {
+                for (token, row) in (first..).zip(rows.chunks_mut(node.width)) {
+                    if let Some(gaps) = largest.get_mut(&node.id) {
+                        let gap = Gap::between(&isolated[&node.name].row(token), row);
+                        match gaps.get_mut(token) {
+                            Some(old) if old.distance > gap.distance => {}
+                            Some(old) => *old = gap,
+                            None => gaps.push(gap),
+                        }
+                    }
+                    if let Some(table) = trace.table(&node.name) {
+                        table.read(token, row);
+                    }
+                    change(node, token, row);
+                }
+                Ok(())
+            },
+        )?;
+    }
+    Ok(largest)
+}
+
+struct Noise {
+    random: Pcg64,
+    tolerance: Tolerance,
+    /// The nodes whose outputs the producer quantizes to int8, with the longest block that it may use.
+    int8_blocks: BTreeMap<NodeId, usize>,
+    /// The inputs of attention, and whether each is its keys.
+    attention_inputs: BTreeMap<NodeId, bool>,
+}
+
+impl Noise {
+    fn new(graph: &Graph, precision: Precision, tolerance: Tolerance) -> Self {
+        let mut int8_blocks = BTreeMap::new();
+        let mut attention_inputs = BTreeMap::new();
+        for node in graph.nodes() {
+            if node.op.is_matmul() && precision.rounds_to_int8() {
+                let block = int8_blocks.entry(node.inputs[0]).or_insert(32);
+                *block = node.weights[0].dtype().block_len().max(*block);
+            }
+            if matches!(node.op, Op::Attention(_)) {
+                attention_inputs.extend(node.inputs.iter().copied().zip([false, true, false]));
+            }
+        }
+        Self { random: Pcg64::seed_from_u64(0), tolerance, int8_blocks, attention_inputs }
+    }
+
+    fn add(&mut self, node: &Node, token: usize, position: u32, row: &mut [f32]) {
+        let Tolerance { unit, attention_unit, attention_sum_unit, .. } = self.tolerance;
+        let is_keys = self.attention_inputs.get(&node.id).copied();
+        let mut size = summation(row.len(), F32_UNIT) / 4.0;
+        size += match node.op {
+            Op::Attention(_) => attention_unit + summation(token + 1, attention_sum_unit) / 2.0,
+            _ if is_keys.is_some() => attention_unit,
+            _ => unit,
+        };
+        if matches!(node.op, Op::Rope { .. }) {
+            size += f64::from(position) * F32_UNIT;
+        }
+        // Scaling a whole key stands for rounding the scores against it.
+        let whole =
+            if is_keys == Some(true) { self.either_way(attention_unit as f32) } else { 0.0 };
+        for value in row.iter_mut() {
+            *value *= 1.0 + whole + self.either_way(size as f32);
+        }
+        let Some(&block) = self.int8_blocks.get(&node.id) else { return };
+        for block in row.chunks_mut(block) {
+            let step = block.iter().fold(0.0, |peak: f32, value| peak.max(value.abs())) / 127.0;
+            for value in block {
+                // A value below half a step rounds to zero, and so errs by its own size.
+                *value += self.either_way(value.abs().min(0.3 * step));
+            }
+        }
+    }
+
+    fn either_way(&mut self, size: f32) -> f32 {
+        if self.random.random() { size } else { -size }
+    }
+}

@@ -1,0 +1,1 @@
+"""Checks against transformers, llama.cpp, real models and fuzzed input."""

@@ -1,0 +1,159 @@
+"""Holds each family's fixture against transformers, and its GGUF files against llama.cpp."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from family_fixtures import CONVERTED, FAMILIES, wide_model
+from loading import open_model
+from recording import record
+from scripts.checks.check_llama_cpp import build_adapter
+from scripts.common import FIXTURES, build, markdown_table, publish, run, run_json
+from trace_file import describe, write_trace
+
+LIMIT = 1e-4
+TOKENS = [index * index * 7 % 101 for index in range(1, 25)]
+QUANTS = ["Q2_K", "Q3_K_S", "Q4_1", "Q5_1", "Q5_K_M", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q4_K_S"]
+QUANTS += ["Q4_K_M", "Q4_0", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M"]
+QUANTS += ["Q8_0", "Q4_K_M", "Q8_0", "Q5_K_M", "Q8_0", "Q4_K_M"]
+NOT_FOR_LLAMA_CPP = {
+    "gemma3-images": "it ignores the attention scale",
+    "qwen3-moe-mixed": "it has no dense layers here",
+    "mamba-biased": "it needs the usual expansion",
+    "gpt2-scaled": "it has no scale by layer",
+    "gpt-neox-sequential": "it needs attention biases and an output matrix",
+    "smollm3": "it leaves RoPE out of every fourth layer, whatever the file says",
+}
+# llama.cpp runs these with GELU's tanh form. verify must find that, and nothing else.
+WITH_ERF_GELU = ["gpt-neox", "gpt-neox.gguf"]
+
+
+def listed(numbers: list[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def worst_error(tokscope: Path, model: Path, expected: Path, folder: Path) -> float:
+    """Over every hook and token of a whole run in exact mode, as prefill and as decode."""
+    theirs, errors, trace = load_file(expected), [], folder / "ours.safetensors"
+    tokens, positions = (listed(theirs.pop(name).tolist()) for name in ["tokens", "positions"])
+    for chunk in [99, 1]:
+        options = ["--tokens", tokens, "--last-positions", positions, "--chunk", chunk, "--exact"]
+        run(tokscope, "trace", "-m", model, *options, "-o", trace)
+        ours = load_file(trace)
+        errors += [
+            ((ours[hook] - it).norm(dim=1) / it.norm(dim=1)).max() for hook, it in theirs.items()
+        ]
+    return float(torch.stack(errors).max())
+
+
+def verdict(tokscope: Path, model: Path, *options: object) -> str:
+    report = run_json(tokscope, "verify", "-m", model, *options)
+    failure = report["first_failure"]
+    return f"FAIL {json.dumps(failure)}" if failure else f"pass ({len(report['hooks'])} hooks)"
+
+
+def other_gelu(tokscope: Path, model: Path, *options: object) -> str:
+    report = run_json(tokscope, "verify", "-m", model, *options)
+    found = [(failure["hook"], failure["cause"]) for failure in report["failure_details"]]
+    cause = "the trace matches when the activation is GELU in its tanh form"
+    expected = [(it["hook"], cause) for it in report["hooks"] if it["hook"].endswith("ffn_act")]
+    if not found or found != expected:
+        return f"FAIL {json.dumps(found)}"
+    return f"another GELU; the other {len(report['hooks']) - len(found)} hooks pass"
+
+
+def against_pytorch(tokscope: Path, model: Path, base: Path, folder: Path) -> str:
+    """PyTorch reads the GGUF file by itself, settings included."""
+    loaded, trace = open_model(str(model)).load(), folder / "pytorch.safetensors"
+    last = min(4000, getattr(loaded.config, "n_positions", 4096) - 1)
+    positions = [*range(len(TOKENS) - 1), last]
+    metadata = describe(loaded, model.name, None, "f32")
+    write_trace(trace, TOKENS, positions, record(loaded, TOKENS, positions), metadata)
+    return verdict(tokscope, model, "--reference", trace, "--base", base)
+
+
+def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, folder: Path) -> str:
+    if name in NOT_FOR_LLAMA_CPP:
+        return f"not run: {NOT_FOR_LLAMA_CPP[name]}"
+    # It ignores the windows of these, so the text stays inside them.
+    tokens = TOKENS[:8] if name in ("mistral", "phi3", "smollm3-window") else TOKENS
+    dump = Path(tempfile.mkdtemp(dir=folder), "dump")
+    run(adapter, model, dump, f"--tokens={listed(tokens)}")
+    options = ["--reference", dump, "--names", "llama.cpp"]
+    return (other_gelu if name in WITH_ERF_GELU else verdict)(tokscope, model, *options)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix", type=Path, nargs="?", help="llama.cpp, with lib/ and include/")
+    parser.add_argument("-o", "--output", type=Path, help="also write the table here")
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    tokscope, rows, passed = build(), [], True
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        adapter = arguments.prefix and build_adapter(arguments.prefix.resolve(), folder)
+        for name, quant in zip(FAMILIES, QUANTS, strict=True):
+            expected, row = FIXTURES / f"traces/{name}.safetensors", [name]
+            for source, recipe in [(FIXTURES / name, "F32"), (wide_model(name, folder), quant)]:
+                file = folder / f"{name}-{recipe}.gguf"
+                run(tokscope, "quantize", "-m", source, "-q", recipe, "-o", file)
+                if recipe == "F32":
+                    error = max(
+                        worst_error(tokscope, it, expected, folder) for it in [source, file]
+                    )
+                    passed &= error <= LIMIT
+                row.append(f"{error:.1e}" if recipe == "F32" else recipe)
+                row.append(against_pytorch(tokscope, file, source, folder))
+                row.append(
+                    against_llama_cpp(tokscope, adapter, file, name, folder) if adapter else ""
+                )
+            passed &= not any(cell.startswith("FAIL") for cell in row)
+            rows.append(row)
+            print(*row, sep=" | ", file=sys.stderr)
+        for name, (_, trace) in CONVERTED.items():
+            file = FIXTURES / f"gguf/{name}.gguf"
+            expected = FIXTURES / f"traces/{trace}.safetensors"
+            error = worst_error(tokscope, file, expected, folder)
+            cells = [
+                verdict(tokscope, file, "--reference", expected),
+                against_llama_cpp(tokscope, adapter, file, file.name, folder) if adapter else "",
+            ]
+            passed &= error <= LIMIT and not any(cell.startswith("FAIL") for cell in cells)
+            rows.append([f"gguf/{file.name}", f"{error:.1e}", *cells, "", "", ""])
+    header = [
+        "Fixture",
+        "Worst error",
+        "F32 file: PyTorch",
+        "llama.cpp",
+        "Recipe",
+        "PyTorch",
+        "llama.cpp",
+    ]
+    text = f"""# Families
+
+`python -m scripts.checks.check_families LLAMA_PREFIX`, on random weights.
+
+{markdown_table(header, rows)}
+- The worst error is against transformers, over every hook and token of a whole run in exact mode:
+  prefill and decode, from safetensors and from GGUF. The limit is {LIMIT}.
+- The other cells are `tokscope verify` on a GGUF file that tokscope wrote, against a trace from
+  that program. A recipe is tried on a wider model of the same family.
+- The files in `gguf/` hold BF16 matrices, written by the gguf package as llama.cpp's converter
+  lays them out.
+- llama.cpp ignores the sliding windows of Mistral, Phi-3 and SmolLM3, so its text stays inside
+  them.
+- llama.cpp runs GPT-NeoX with GELU's tanh form, where the model has the erf form. `verify` must
+  fail each `ffn_act` with that cause, and nothing else.
+"""
+    publish(arguments.output, text)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

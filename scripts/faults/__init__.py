@@ -1,0 +1,1 @@
+"""What `tokscope verify` makes of planted faults, and of healthy runs."""

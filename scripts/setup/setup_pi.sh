@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Installs what `cargo build-pi` needs, and prints the folder of the cargo to use for it.
+# With --emulator, also what the ARM tests need.
+set -euo pipefail
+target=aarch64-unknown-linux-gnu
+
+declare -A packages=([aarch64-linux-gnu-gcc]="gcc-aarch64-linux-gnu libc6-dev-arm64-cross")
+[ "$(uname -m)" = aarch64 ] && packages=([aarch64-linux-gnu-gcc]=gcc)
+if [ "${1:-}" = --emulator ]; then
+    packages+=([qemu-aarch64]=qemu-user [ssh]=openssh-client [/usr/sbin/sshd]=openssh-server)
+fi
+missing=()
+for program in "${!packages[@]}"; do
+    command -v "$program" >/dev/null || read -ra missing <<<"${missing[*]} ${packages[$program]}"
+done
+if [ ${#missing[@]} -gt 0 ]; then
+    if ! command -v apt-get >/dev/null; then
+        echo "install your system's equivalents of these Debian packages: ${missing[*]}" >&2
+        exit 2
+    fi
+    as_root=(env DEBIAN_FRONTEND=noninteractive)
+    [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get update -qq >&2
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+fi
+
+has_target() { [ -d "$("$1" --print sysroot 2>/dev/null)/lib/rustlib/$target" ]; }
+spare=${XDG_CACHE_HOME:-$HOME/.cache}/tokscope-pi-rust
+if has_target rustc || { ! has_target "$spare/bin/rustc" && timeout 120 rustup target add $target >&2; }; then
+    dirname "$(command -v cargo)"
+    exit
+fi
+if ! has_target "$spare/bin/rustc"; then
+    if ! command -v micromamba >/dev/null; then
+        echo "rustup cannot add $target; install micromamba, and this script takes Rust from conda-forge" >&2
+        exit 2
+    fi
+    micromamba create -y -q -p "$spare" -c conda-forge --no-deps \
+        rust=1.94.0 "rust-std-$target=1.94.0" "rust-std-$(uname -m)-unknown-linux-gnu=1.94.0" >&2
+fi
+echo "rustup cannot add $target, so build with: PATH=$spare/bin:\$PATH cargo build-pi" >&2
+echo "$spare/bin"
