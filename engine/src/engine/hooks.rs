@@ -55,7 +55,9 @@ impl Engine {
         mut hook: impl FnMut(Tap<'_>) -> TapResult,
     ) -> Result<&[f32]> {
         let taps = self.taps_named(names)?;
-        self.step_tapped(feeds, (&taps, &mut |tap| tap.show_to(&mut hook)))
+        self.step_undoably(feeds, |engine, feeds| {
+            engine.refresh_and_run_tapped(feeds, (&taps, &mut |tap| tap.show_to(&mut hook)))
+        })
     }
 
     /// [`step`](Self::step), calling `hooks` with the output of every operation that has a
@@ -99,19 +101,24 @@ impl Engine {
         })
     }
 
-    pub(crate) fn step_tapped(
+    /// For a caller that drops the caches if the hook fails. Being able to undo the step would
+    /// take a second copy of every recurrent state.
+    pub(crate) fn step_tapped(&mut self, feeds: &mut [Feed<'_>], hooks: Hooks<'_>) -> Result<()> {
+        feeds.iter().try_for_each(|feed| self.validate(feed))?;
+        self.refresh_and_run_tapped(feeds, hooks)
+    }
+
+    fn refresh_and_run_tapped(
         &mut self,
         feeds: &mut [Feed<'_>],
         (taps, hook): Hooks<'_>,
-    ) -> Result<&[f32]> {
-        self.step_undoably(feeds, |engine, feeds| {
-            for (index, feed) in feeds.iter_mut().enumerate() {
-                engine.refresh_by(feed, |engine, feed| {
-                    engine.run_tapped(&mut [feed], index, (taps, hook))
-                })?;
-            }
-            engine.run_tapped(feeds, 0, (taps, hook))
-        })
+    ) -> Result<()> {
+        for (index, feed) in feeds.iter_mut().enumerate() {
+            self.refresh_by(feed, |engine, feed| {
+                engine.run_tapped(&mut [feed], index, (taps, hook))
+            })?;
+        }
+        self.run_tapped(feeds, 0, (taps, hook))
     }
 
     /// A loop of steps asks for the same names each time.

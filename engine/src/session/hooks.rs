@@ -130,3 +130,28 @@ pub(super) fn step_with_taps(
     engine.step_tapped(feeds, (&all, &mut split)).expect("the prompts were validated");
     failures
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::EngineOptions;
+    use crate::model::Model;
+
+    #[test]
+    fn a_tapped_step_holds_each_recurrent_state_once() {
+        let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/mamba")).unwrap();
+        let mut engine = Engine::new(&model, &EngineOptions::default()).unwrap();
+        let mut cache = engine.new_cache();
+        engine.forward(&mut cache, &[5, 6, 7]).unwrap();
+        let counter = engine.page_counter.clone();
+        let before = counter.pages();
+        let requests = [(RequestId(0), Some(Taps::matching(model.graph(), &["logits"]).unwrap()))];
+        let mut during = 0;
+        step_with_taps(&mut engine, &mut [Feed::new(&mut cache, &[8])], &requests, &mut |_, _| {
+            during = counter.pages();
+            Ok(())
+        });
+        assert!(before > 0);
+        assert_eq!(during, before);
+    }
+}
