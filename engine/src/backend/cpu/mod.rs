@@ -20,7 +20,7 @@ use crate::kernels::thread_pool::ThreadPool;
 use crate::kernels::{Compute, Kernels};
 use crate::model::Model;
 use ops::{Pass, Scratch};
-use plan::{MOST_INPUTS, MOST_OUTPUTS, Plan, Step};
+use plan::{Compiled, MOST_INPUTS, MOST_OUTPUTS, Plan, Step};
 
 /// The taps of a pass, and what is called with each one's rows.
 pub(crate) type Listener<'a> = (&'a Taps, &'a mut dyn FnMut(&Node, &mut [f32]) -> Result<()>);
@@ -30,6 +30,7 @@ pub(crate) struct Cpu {
     kernels: Kernels,
     exact: bool,
     pub thread_pool: ThreadPool,
+    compiled: Compiled,
     plain: Plan,
     /// For the taps that were last asked for.
     tapped: Option<(Taps, Plan)>,
@@ -49,6 +50,7 @@ impl Cpu {
             kernels,
             exact,
             thread_pool: ThreadPool::new(threads)?,
+            compiled: Compiled::new(graph),
             plain: Plan::new(graph, &Taps::of(graph, |_| false)),
             tapped: None,
             buffers: Vec::new(),
@@ -86,7 +88,7 @@ impl Cpu {
             }
         };
         feeds.iter_mut().for_each(|feed| feed.cache.append(feed.tokens, feed.positions));
-        self.scratch.begin_pass(&plan.ropes, feeds);
+        self.scratch.begin_pass(&self.compiled.ropes, feeds);
         let buffers = &mut self.buffers;
         buffers.resize_with(buffers.len().max(plan.buffer_count), Buffer::default);
         // The logits' buffer is kept apart between passes, so that no plan uses it for less.
@@ -108,6 +110,7 @@ impl Cpu {
                         read.iter_mut()
                             .zip(inputs)
                             .for_each(|(read, &buffer)| *read = &buffers[buffer]);
+                        let kernel = &self.compiled.kernels[*kernel];
                         kernel(&mut pass, &read[..inputs.len()], &mut written[..outputs.len()]);
                         for (out, &(buffer, _)) in written.iter_mut().zip(outputs) {
                             std::mem::swap(out, &mut buffers[buffer]);

@@ -21,7 +21,8 @@ type Rows = (usize, usize);
 pub(super) enum Step {
     /// A kernel that works in place finds its first input in its output, not among its inputs.
     Run {
-        kernel: Kernel,
+        /// Its place in [`Compiled::kernels`].
+        kernel: usize,
         inputs: Vec<usize>,
         outputs: Vec<Rows>,
     },
@@ -41,20 +42,33 @@ pub(super) enum Step {
     },
 }
 
+/// What all plans of a graph share, so that weights are prepared once whatever is tapped.
+pub(super) struct Compiled {
+    /// One for each job.
+    pub kernels: Vec<Kernel>,
+    /// The rotary embeddings whose angles a pass needs.
+    pub ropes: Vec<Arc<Rope>>,
+}
+
+impl Compiled {
+    pub fn new(graph: &Graph) -> Self {
+        let mut slots = Slots::default();
+        let kernels = jobs(graph).map(|job| compile(job, &mut slots)).collect();
+        Self { kernels, ropes: slots.ropes }
+    }
+}
+
 pub(super) struct Plan {
     pub steps: Vec<Step>,
     pub buffer_count: usize,
-    /// The rotary embeddings whose angles a pass needs.
-    pub ropes: Vec<Arc<Rope>>,
 }
 
 impl Plan {
     pub fn new(graph: &Graph, taps: &Taps) -> Self {
         let mut steps = Vec::new();
         let mut buffers = Buffers::new(graph);
-        let mut slots = Slots::default();
         let mut is_for_logits = false;
-        for job in jobs(graph) {
+        for (kernel, job) in jobs(graph).enumerate() {
             let first = &job[0];
             if first.is_for_logits && !is_for_logits {
                 is_for_logits = true;
@@ -75,14 +89,14 @@ impl Plan {
             let outputs: Vec<_> =
                 job.iter().map(|node| (buffers.of(node.id), node.width)).collect();
             assert!(inputs.len() <= MOST_INPUTS, "{first} has too many inputs");
-            steps.push(Step::Run { kernel: compile(job, &mut slots), inputs, outputs });
+            steps.push(Step::Run { kernel, inputs, outputs });
             let tapped = job.iter().filter(|node| taps.contains(node.id));
             steps.extend(
                 tapped.map(|node| Step::Tap { node: node.id, buffer: buffers.of(node.id) }),
             );
             buffers.release_after(job[job.len() - 1].id);
         }
-        Self { steps, buffer_count: buffers.holders.len(), ropes: slots.ropes }
+        Self { steps, buffer_count: buffers.holders.len() }
     }
 }
 
