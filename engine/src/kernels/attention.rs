@@ -206,7 +206,7 @@ impl Queries<'_> {
             for (query, scores) in scores.chunks_exact_mut(SEGMENT).enumerate() {
                 let scores = &mut scores[self.visible(query / self.per_token(), segment)];
                 if let Some(cap) = self.heads.score_cap {
-                    isa.soft_cap(scores, cap);
+                    isa.rowwise().soft_cap(scores, cap);
                 }
                 let (max, total) = isa.exponentiate(scores);
                 statistics[2 * query..][..2].copy_from_slice(&[max, total]);

@@ -4,10 +4,10 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::kv::PAGE_TOKENS;
+use super::rowwise::Rowwise;
 use super::tile::Tile;
 use crate::format::blocks::{DType, GROUP};
 use crate::format::tensor::Rows;
-use crate::graph::Function;
 
 /// The most tokens that one call of a matrix kernel takes.
 pub(crate) const TILE_TOKENS: usize = 64;
@@ -133,28 +133,7 @@ pub(crate) trait Isa: Send + Sync {
     /// Replaces each score by `exp(score − max)`, and returns that maximum and the sum.
     fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32);
 
-    fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]);
-
-    fn layer_norm(
-        &self,
-        input: &[f32],
-        weight: &[f32],
-        bias: &[f32],
-        epsilon: f32,
-        out: &mut [f32],
-    );
-
-    /// `out = function(input)`.
-    fn activation(&self, function: Function, input: &[f32], out: &mut [f32]);
-
-    /// `out = silu(gate) × up`.
-    fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
-
-    /// `out = gelu(gate) × up`, with GELU in its tanh form.
-    fn geglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
-
-    /// Replaces each value by `cap × tanh(value / cap)`.
-    fn soft_cap(&self, values: &mut [f32], cap: f32);
+    fn rowwise(&self) -> &dyn Rowwise;
 
     /// Brings all of `bytes` from memory, and returns a number that depends on them.
     fn read_through(&self, bytes: &[u8]) -> f32;

@@ -20,6 +20,7 @@ pub(crate) mod panel;
 pub(crate) mod prefetch;
 pub(crate) mod recurrence;
 pub(crate) mod rope;
+pub(crate) mod rowwise;
 mod scalar;
 #[cfg(test)]
 mod tests;

@@ -138,7 +138,7 @@ impl Convolution {
                             *sum += tap * value;
                         }
                     }
-                    isa.swiglu(sums, &self.ones, out);
+                    isa.rowwise().swiglu(sums, &self.ones, out);
                 });
             });
             let new = rows.len().min(history.len());

@@ -8,10 +8,10 @@ use half::slice::HalfFloatSliceExt;
 use super::isa::{Gemm, Int8Group, Isa, KvDequantization, Scan, TILE_TOKENS};
 use super::panel::{PANEL_ROWS, read_lane};
 use super::prefetch::LINE_BYTES;
+use super::rowwise::{Portable, Rowwise};
 use super::tile::Tile;
 use crate::format::blocks::{Block, DType, GROUP, Unpacked, half_value, nearest, with_block};
 use crate::format::tensor::Rows;
-use crate::graph::Function;
 
 pub(super) struct Scalar;
 
@@ -87,55 +87,8 @@ impl Isa for Scalar {
         (max, scores.iter().sum())
     }
 
-    fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-        let squares: f64 = input.iter().map(|&value| f64::from(value).powi(2)).sum();
-        let factor = inverse_rms(squares, input.len(), epsilon);
-        for ((out, value), weight) in out.iter_mut().zip(input).zip(weight) {
-            *out = value * factor * weight;
-        }
-    }
-
-    fn layer_norm(
-        &self,
-        input: &[f32],
-        weight: &[f32],
-        bias: &[f32],
-        epsilon: f32,
-        out: &mut [f32],
-    ) {
-        let wide = input.iter().copied().map(f64::from);
-        let mean = wide.clone().sum::<f64>() / input.len() as f64;
-        let factor =
-            inverse_rms(wide.map(|value| (value - mean).powi(2)).sum(), input.len(), epsilon);
-        for (((out, &value), weight), bias) in out.iter_mut().zip(input).zip(weight).zip(bias) {
-            *out = (f64::from(value) - mean) as f32 * factor * weight + bias;
-        }
-    }
-
-    fn activation(&self, function: Function, input: &[f32], out: &mut [f32]) {
-        for (out, &x) in out.iter_mut().zip(input) {
-            *out = match function {
-                Function::Silu => silu(x),
-                Function::GeluTanh => gelu_tanh(x),
-                Function::GeluErf => gelu_erf(x),
-            };
-        }
-    }
-
-    fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = silu(*gate) * up;
-        }
-    }
-
-    fn geglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = gelu_tanh(*gate) * up;
-        }
-    }
-
-    fn soft_cap(&self, values: &mut [f32], cap: f32) {
-        values.iter_mut().for_each(|value| *value = cap * (*value / cap).tanh());
+    fn rowwise(&self) -> &dyn Rowwise {
+        &Portable
     }
 
     fn read_through(&self, bytes: &[u8]) -> f32 {
@@ -174,11 +127,6 @@ pub(super) fn dequantize_kv_from(first: usize, job: &mut KvDequantization<'_>) {
             *out = level * widened[if scales_rows { row } else { column }];
         }
     }
-}
-
-/// The squares are summed in f64 because one outlier channel would swallow the rest in f32.
-pub(super) fn inverse_rms(squares: f64, len: usize, epsilon: f32) -> f32 {
-    (squares / len as f64 + f64::from(epsilon)).sqrt().recip() as f32
 }
 
 fn matmul_floats(dtype: DType, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
@@ -231,44 +179,6 @@ fn matmul_panels<B: Block>(panels: &[u8], input: &[Int8Group], mut out: Tile<'_>
 fn int_dot(weights: &[i16; GROUP], input: &Int8Group) -> f32 {
     let terms = weights.iter().zip(input.codes);
     terms.map(|(&w, x)| i32::from(w) * i32::from(x)).sum::<i32>() as f32
-}
-
-/// `gelu(x)` is `x × sigmoid(x × (GELU[0] + GELU[1] × x²))`.
-pub(super) const GELU: [f32; 2] = [1.595_769_2, 0.071_354_814];
-
-/// The normal distribution's tail beyond `x ≥ 0` is `e^(−x² / 2) × t × P(t)`, where
-/// `t = 1 / (1 + TAIL_STRETCH × x)`. These are P's coefficients, the highest first: a fit that is
-/// within 7e-8 of the tail up to `TAIL_END`, where the tail is below 1e-32.
-pub(super) const TAIL: [f32; 10] = [
-    -0.017_785_666,
-    0.096_207_835,
-    -0.187_883_94,
-    0.134_727_54,
-    -0.028_894_125,
-    0.067_179_68,
-    0.089_121_53,
-    0.107_767_33,
-    0.119_890_71,
-    0.119_669_095,
-];
-pub(super) const TAIL_STRETCH: f32 = 0.3;
-pub(super) const TAIL_END: f32 = 12.0;
-
-fn silu(x: f32) -> f32 {
-    x / (1.0 + (-x).exp())
-}
-
-fn gelu_tanh(x: f32) -> f32 {
-    x / (1.0 + (-x * (GELU[0] + GELU[1] * x * x)).exp())
-}
-
-/// Unlike `x × (1 + erf) / 2`, this does not cancel for negative `x`.
-fn gelu_erf(x: f32) -> f32 {
-    let size = x.abs().min(TAIL_END);
-    let t = (1.0 + TAIL_STRETCH * size).recip();
-    let series = TAIL.iter().fold(0.0, |sum, coefficient| sum * t + coefficient);
-    let relu = if x < 0.0 { 0.0 } else { x };
-    relu - size * (-0.5 * size * size).exp() * t * series
 }
 
 /// Eight partial sums, which a compiler can keep in vector registers.

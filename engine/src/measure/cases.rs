@@ -76,23 +76,27 @@ impl KernelCase {
         cases.extend([
             Self::single_threaded("round_to_int8", |_| quantize_activations()),
             Self::single_threaded("rms_norm", |_| {
-                rows(|isa, a, b, out| isa.rms_norm(a, b, 1e-5, out))
+                rows(|isa, a, b, out| isa.rowwise().rms_norm(a, b, 1e-5, out))
             }),
             Self::single_threaded("layer_norm", |_| {
-                rows(|isa, a, b, out| isa.layer_norm(a, b, b, 1e-5, out))
+                rows(|isa, a, b, out| isa.rowwise().layer_norm(a, b, b, 1e-5, out))
             }),
             Self::single_threaded("gelu_tanh", |_| {
-                rows(|isa, a, _, out| isa.activation(Function::GeluTanh, a, out))
+                rows(|isa, a, _, out| isa.rowwise().activation(Function::GeluTanh, a, out))
             }),
             Self::single_threaded("gelu_erf", |_| {
-                rows(|isa, a, _, out| isa.activation(Function::GeluErf, a, out))
+                rows(|isa, a, _, out| isa.rowwise().activation(Function::GeluErf, a, out))
             }),
-            Self::single_threaded("swiglu", |_| rows(|isa, a, b, out| isa.swiglu(a, b, out))),
-            Self::single_threaded("geglu", |_| rows(|isa, a, b, out| isa.geglu(a, b, out))),
+            Self::single_threaded("swiglu", |_| {
+                rows(|isa, a, b, out| isa.rowwise().swiglu(a, b, out))
+            }),
+            Self::single_threaded("geglu", |_| {
+                rows(|isa, a, b, out| isa.rowwise().geglu(a, b, out))
+            }),
             Self::single_threaded("soft_cap", |_| {
                 rows(|isa, scores, _, out| {
                     out.copy_from_slice(scores);
-                    isa.soft_cap(out, 0.5);
+                    isa.rowwise().soft_cap(out, 0.5);
                 })
             }),
             Self::single_threaded("softmax", |_| {

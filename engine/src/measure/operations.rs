@@ -128,6 +128,6 @@ pub(super) fn short_jobs() -> Operation {
     Box::new(move |compute, out| {
         let isa = compute.isa;
         let tasks = out.sized(8 * COLUMNS).chunks_mut(COLUMNS);
-        compute.workers.for_each(tasks, |out| isa.swiglu(&first, &second, out));
+        compute.workers.for_each(tasks, |out| isa.rowwise().swiglu(&first, &second, out));
     })
 }

@@ -8,11 +8,11 @@ use crate::graph::{Attention, Function, Node, NodeId, Op, Rope};
 use crate::kernels::Compute;
 use crate::kernels::attention::{self, Heads, Sequence};
 use crate::kernels::buffer::Buffer;
-use crate::kernels::isa::Isa;
 use crate::kernels::matmul::{self, Batch, QuantizedInput};
 use crate::kernels::moe::{self, Routes};
 use crate::kernels::recurrence::{Convolution, Decay, Memory, Selection};
 use crate::kernels::rope::Rotations;
+use crate::kernels::rowwise::Rowwise;
 
 /// Reads the inputs and fills the outputs, which have a row for each token.
 pub(super) type Kernel = Box<dyn Fn(&mut Pass<'_, '_>, &[&[f32]], &mut [Buffer]) + Send + Sync>;
@@ -166,10 +166,10 @@ fn memories<'a>(feeds: &'a mut [Feed<'_>], state: usize) -> Vec<Memory<'a>> {
 /// An operation on each stretch of `len` values alone.
 fn rowwise<const N: usize>(
     len: usize,
-    run: impl Fn(&dyn Isa, [&[f32]; N], &mut [f32]) + Send + Sync + 'static,
+    run: impl Fn(&dyn Rowwise, [&[f32]; N], &mut [f32]) + Send + Sync + 'static,
 ) -> Kernel {
     Box::new(move |pass, inputs, out| {
-        let isa = pass.compute.isa;
+        let isa = pass.compute.isa.rowwise();
         let inputs = array::<N>(inputs);
         pass.compute.for_rows(&mut out[0], len, |row, out| {
             run(isa, inputs.map(|all| &all[row * len..][..len]), out);
@@ -221,7 +221,7 @@ fn matmuls<const N: usize>(nodes: [&Node; N]) -> Kernel {
                 compute.for_rows(out, bias.len(), |_, out| add(out, bias));
             }
             if let Some(cap) = soft_caps[index] {
-                let isa = compute.isa;
+                let isa = compute.isa.rowwise();
                 compute.for_rows(out, matrices[index].rows(), |_, out| isa.soft_cap(out, cap));
             }
         }

@@ -13,11 +13,12 @@ use tokscope_base::{Error, Result};
 use super::ops::{self, Kernel, Slots};
 use crate::format::blocks::{DType, GROUP};
 use crate::format::tensor::{RowOrder, Rows};
-use crate::graph::{Attention, Function, Node, Op, RopeScaling};
+use crate::graph::{Attention, Node, Op, RopeScaling};
 use crate::kernels::Kernels;
 use crate::kernels::isa::{Gemm, Int8Group, Isa, KvDequantization, Scan, Strided};
 use crate::kernels::kv::PAGE_TOKENS;
 use crate::kernels::panel::PANEL_ROWS;
+use crate::kernels::rowwise::Rowwise;
 use crate::kernels::tile::Tile;
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -226,28 +227,8 @@ impl Isa for Faulty {
         self.0.dequantize_kv(job);
     }
 
-    fn rms_norm(&self, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-        self.0.rms_norm(input, weight, epsilon, out);
-    }
-
-    fn layer_norm(&self, input: &[f32], weight: &[f32], bias: &[f32], eps: f32, out: &mut [f32]) {
-        self.0.layer_norm(input, weight, bias, eps, out);
-    }
-
-    fn activation(&self, function: Function, input: &[f32], out: &mut [f32]) {
-        self.0.activation(function, input, out);
-    }
-
-    fn swiglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        self.0.swiglu(gate, up, out);
-    }
-
-    fn geglu(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        self.0.geglu(gate, up, out);
-    }
-
-    fn soft_cap(&self, values: &mut [f32], cap: f32) {
-        self.0.soft_cap(values, cap);
+    fn rowwise(&self) -> &dyn Rowwise {
+        self.0.rowwise()
     }
 
     fn read_through(&self, bytes: &[u8]) -> f32 {

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use super::isa::{Int8Group, Isa};
 use super::lanes::panels::matmul;
+use super::lanes::rows::rowwise_kernels;
 use super::lanes::{vector_kernels, with_features};
 use super::tile::Tile;
 use crate::format::blocks::{DType, with_block};
@@ -22,6 +23,8 @@ impl Avx2 {
         Some(SET.as_ref()?)
     }
 }
+
+rowwise_kernels!(Avx2, "avx2,fma,f16c", Ymm);
 
 impl Isa for Avx2 {
     fn name(&self) -> &'static str {

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use super::isa::{Int8Group, Isa};
 use super::lanes::panels::matmul;
+use super::lanes::rows::rowwise_kernels;
 use super::lanes::{vector_kernels, with_features};
 use super::tile::Tile;
 use crate::format::blocks::{DType, with_block};
@@ -22,6 +23,8 @@ impl Avx512 {
         Some(SET.as_ref()?)
     }
 }
+
+rowwise_kernels!(Avx512, "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni", Zmm);
 
 impl Isa for Avx512 {
     fn name(&self) -> &'static str {

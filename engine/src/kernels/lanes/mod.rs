@@ -168,6 +168,10 @@ pub(super) use with_features;
 /// Defines the float methods of `Isa`, as [`with_features`] does.
 macro_rules! vector_kernels {
     ($features:literal, $proof:ty) => {
+        fn rowwise(&self) -> &dyn $crate::kernels::rowwise::Rowwise {
+            self
+        }
+
         $crate::kernels::lanes::with_features! { $features, lanes: $proof;
             fn matmul_f32(rows: $crate::format::tensor::Rows<'_>, input: &[f32], out: $crate::kernels::tile::Tile<'_>) {
                 $crate::kernels::lanes::floats::matmul::<_, f32>(lanes, rows, input, out);
@@ -199,30 +203,6 @@ macro_rules! vector_kernels {
 
             fn exponentiate(scores: &mut [f32]) -> (f32, f32) {
                 $crate::kernels::lanes::rows::exponentiate(lanes, scores)
-            }
-
-            fn rms_norm(input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-                $crate::kernels::lanes::rows::rms_norm(lanes, input, weight, epsilon, out);
-            }
-
-            fn layer_norm(input: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
-                $crate::kernels::lanes::rows::layer_norm(lanes, input, weight, bias, epsilon, out);
-            }
-
-            fn activation(function: $crate::graph::Function, input: &[f32], out: &mut [f32]) {
-                $crate::kernels::lanes::rows::activation(lanes, function, input, out);
-            }
-
-            fn swiglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
-                $crate::kernels::lanes::rows::gated::<_, false>(lanes, gate, up, out);
-            }
-
-            fn geglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
-                $crate::kernels::lanes::rows::gated::<_, true>(lanes, gate, up, out);
-            }
-
-            fn soft_cap(values: &mut [f32], cap: f32) {
-                $crate::kernels::lanes::rows::soft_cap(lanes, values, cap);
             }
 
             fn read_through(bytes: &[u8]) -> f32 {

@@ -2,9 +2,43 @@
 
 use super::Lanes;
 use crate::graph::Function;
-use crate::kernels::scalar::{GELU, TAIL, TAIL_END, TAIL_STRETCH, inverse_rms};
+use crate::kernels::rowwise::{GELU, TAIL, TAIL_END, TAIL_STRETCH, inverse_rms};
 
 const FLOOR: f32 = -64.0;
+
+/// Implements `Rowwise` for a kernel set, as [`with_features`](super::with_features) does.
+macro_rules! rowwise_kernels {
+    ($set:ty, $features:literal, $proof:ty) => {
+        impl $crate::kernels::rowwise::Rowwise for $set {
+            $crate::kernels::lanes::with_features! { $features, lanes: $proof;
+                fn rms_norm(input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+                    $crate::kernels::lanes::rows::rms_norm(lanes, input, weight, epsilon, out);
+                }
+
+                fn layer_norm(input: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
+                    $crate::kernels::lanes::rows::layer_norm(lanes, input, weight, bias, epsilon, out);
+                }
+
+                fn activation(function: $crate::graph::Function, input: &[f32], out: &mut [f32]) {
+                    $crate::kernels::lanes::rows::activation(lanes, function, input, out);
+                }
+
+                fn swiglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
+                    $crate::kernels::lanes::rows::gated::<_, false>(lanes, gate, up, out);
+                }
+
+                fn geglu(gate: &[f32], up: &[f32], out: &mut [f32]) {
+                    $crate::kernels::lanes::rows::gated::<_, true>(lanes, gate, up, out);
+                }
+
+                fn soft_cap(values: &mut [f32], cap: f32) {
+                    $crate::kernels::lanes::rows::soft_cap(lanes, values, cap);
+                }
+            }
+        }
+    };
+}
+pub(in crate::kernels) use rowwise_kernels;
 
 /// The compiler vectorises this one.
 #[inline(always)]

@@ -14,6 +14,7 @@ use std::arch::is_aarch64_feature_detected;
 
 use super::isa::{Int8Group, Isa};
 use super::lanes::panels::matmul;
+use super::lanes::rows::rowwise_kernels;
 use super::lanes::vector_kernels;
 use super::tile::Tile;
 use crate::format::blocks::{Block, DType, with_block};
@@ -44,6 +45,8 @@ impl Neon {
         is_aarch64_feature_detected!("i8mm").then_some(&Self(Quad, Level::I8mm))
     }
 }
+
+rowwise_kernels!(Neon, "neon", Quad);
 
 impl Isa for Neon {
     fn name(&self) -> &'static str {

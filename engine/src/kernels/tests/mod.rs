@@ -197,14 +197,14 @@ fn row_operations_match_their_formulas() {
             let mut out = vec![0.0; len];
             let wide = |i: usize| (f64::from(input[i]), f64::from(other[i]));
 
-            isa.rms_norm(&input, &other, 0.5, &mut out);
+            isa.rowwise().rms_norm(&input, &other, 0.5, &mut out);
             let mean_square = (0..len).map(|i| wide(i).0.powi(2)).sum::<f64>() / len as f64;
             (0..len)
                 .for_each(|i| close(out[i], wide(i).0 * wide(i).1 / (mean_square + 0.5).sqrt()));
 
             // A mean that dwarfs the spread must not cost precision.
             let shifted: Vec<_> = input.iter().map(|value| value + 1e5).collect();
-            isa.layer_norm(&shifted, &other, &input, 0.5, &mut out);
+            isa.rowwise().layer_norm(&shifted, &other, &input, 0.5, &mut out);
             let mean = shifted.iter().copied().map(f64::from).sum::<f64>() / len as f64;
             let centred: Vec<_> = shifted.iter().map(|&value| f64::from(value) - mean).collect();
             let variance = centred.iter().map(|value| value * value).sum::<f64>() / len as f64;
@@ -215,11 +215,11 @@ fn row_operations_match_their_formulas() {
                 assert!(error <= 3e-7 * (scaled.abs() + bias.abs()), "{} at {i}", isa.name());
             }
 
-            isa.swiglu(&input, &other, &mut out);
+            isa.rowwise().swiglu(&input, &other, &mut out);
             (0..len)
                 .for_each(|i| close(out[i], wide(i).0 * wide(i).1 / (1.0 + (-wide(i).0).exp())));
 
-            isa.geglu(&other, &input, &mut out);
+            isa.rowwise().geglu(&other, &input, &mut out);
             for (i, &found) in out.iter().enumerate() {
                 let (up, x) = wide(i);
                 let inner = std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3));
@@ -227,7 +227,7 @@ fn row_operations_match_their_formulas() {
             }
 
             out.clone_from(&input);
-            isa.soft_cap(&mut out, 3.0);
+            isa.rowwise().soft_cap(&mut out, 3.0);
             (0..len).for_each(|i| close(out[i], 3.0 * (wide(i).0 / 3.0).tanh()));
 
             out.clone_from(&input);
@@ -248,7 +248,7 @@ fn activations_match_their_formulas_and_pass_nan_on() {
     for Kernels(isa) in Kernels::available() {
         for function in [Function::Silu, Function::GeluTanh, Function::GeluErf] {
             let mut out = vec![0.0; input.len()];
-            isa.activation(function, &input, &mut out);
+            isa.rowwise().activation(function, &input, &mut out);
             assert!(out.pop().unwrap().is_nan(), "{} {function:?}", isa.name());
             for (x, found) in input.iter().copied().map(f64::from).zip(out) {
                 let gate = match function {
