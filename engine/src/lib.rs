@@ -108,7 +108,9 @@ pub mod internal {
 
     pub use crate::format::sniff::describe as describe_unexpected;
     pub use crate::format::unsupported::check_tensor_name;
-    pub use crate::graph::{Attention, Builder, Function, Op, State};
+    pub use crate::graph::{
+        Attention, Builder, Function, Op, Operand, State, head_size, operand_of,
+    };
     pub use crate::model::header::check_gguf_header;
     pub use crate::text::tokenizer::{Encoder, TokenizerSupport, vocabulary_difference};
 }

@@ -1,7 +1,7 @@
 //! Tables of what each format calls a family's tensors, and how it stores them.
 
 use crate::format::tensor::RowOrder;
-use crate::graph::{Graph, Node, WeightShape, name_in};
+use crate::graph::{Graph, Node, WeightShape, head_size, name_in};
 
 /// Modules that the logits of a text do not pass through: those for images, TRL's value head, and
 /// heads that predict further tokens.
@@ -138,7 +138,6 @@ impl Tensors {
         graph: &'a Graph,
         node: &'a Node,
         slot: Slot,
-        head_dim: usize,
     ) -> impl Iterator<Item = Place> + 'a {
         let role = node.role();
         let holds_it = move |row: &&Stored| row.roles().any(|known| known == role);
@@ -146,6 +145,7 @@ impl Tensors {
         let table = table.unwrap_or_else(|| panic!("the family's tables lack {role}"));
         let rows =
             table.iter().filter(holds_it).filter(move |row| !row.names[format as usize].is_empty());
+        let head_dim = move || head_size(graph, node).expect("attention reads it");
         rows.map(move |row| {
             let mut place = stacked(graph, node, slot, row);
             place.name = self.full_name(format, node, slot, row);
@@ -160,11 +160,11 @@ impl Tensors {
                 }
             }
             if format == Format::Gguf && self.gguf_interleaves_heads && matches!(role, "q" | "k") {
-                place.order = RowOrder::InterleavedHalves(head_dim);
+                place.order = RowOrder::InterleavedHalves(head_dim());
             }
             if format == Format::Hf && row.hf_form == HfForm::HeadByHead {
-                place.first = row.roles().take_while(|&other| other != role).count() * head_dim;
-                place.order = RowOrder::EveryThirdHead(head_dim);
+                place.first = row.roles().take_while(|&other| other != role).count() * head_dim();
+                place.order = RowOrder::EveryThirdHead(head_dim());
             }
             place
         })
@@ -240,4 +240,40 @@ fn stacked(graph: &Graph, node: &Node, slot: Slot, row: &'static Stored) -> Plac
         first += if is_earlier { rows } else { 0 };
     }
     Place { name: String::new(), shape, first, order: RowOrder::Natural, row }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::Family;
+    use crate::graph::{Attention, Builder};
+
+    #[test]
+    fn rows_are_reordered_by_the_heads_of_their_own_layer() {
+        let mut g = Builder::default();
+        let mut x = g.embedding("embed", 32, 32, 1.0);
+        for (layer, size) in [8, 16].into_iter().enumerate() {
+            g.begin_layer(layer);
+            let qkv = ["q", "k", "v"].map(|role| g.matmul(role, x, 32));
+            let attention = Attention {
+                heads: 32 / size,
+                kv_heads: 32 / size,
+                key_dim: size,
+                value_dim: size,
+                scale: 1.0,
+                window: None,
+                score_cap: None,
+            };
+            x = g.attention("attn", qkv, attention);
+        }
+        g.begin_logits();
+        g.logits(x, 32, None);
+        let graph = g.finish();
+        let tensors = &Family::Llama.architecture().tensors;
+        for (name, size) in [("layers.0.k", 8), ("layers.1.k", 16)] {
+            let node = graph.node(name).unwrap();
+            let place = tensors.places(Format::Gguf, &graph, node, Slot::Weights(0)).next();
+            assert_eq!(place.unwrap().order, RowOrder::InterleavedHalves(size));
+        }
+    }
 }

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod heads;
 mod op;
 mod rope;
 
@@ -15,6 +16,7 @@ use tokscope_base::{Error, Hook, Result};
 
 use crate::format::tensor::Tensor;
 pub use builder::Builder;
+pub use heads::{Operand, head_size, operand_of};
 pub use op::{Attention, Function, Op, State};
 pub(crate) use rope::USUAL_BETAS;
 pub use rope::{Rope, RopeScaling};

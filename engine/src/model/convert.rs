@@ -109,7 +109,7 @@ impl Model {
             let weights = node.weights.iter().enumerate().filter(|_| !node.is_tied);
             let weights = weights.map(|(expert, tensor)| (Slot::Weights(expert), tensor));
             for (slot, tensor) in weights.chain(node.bias.iter().map(|bias| (Slot::Bias, bias))) {
-                let mut places = names.places(Format::Gguf, graph, node, slot, config.head_dim);
+                let mut places = names.places(Format::Gguf, graph, node, slot);
                 let Place { name, shape, order, .. } =
                     places.next().expect("GGUF has a name for it");
                 let is_vector = dims_of(node, slot).len() == 1;

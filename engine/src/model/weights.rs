@@ -17,14 +17,7 @@ use crate::graph::{Graph, Node};
 pub(super) fn load(config: &Config, hf: Option<&HfConfig>, stored: StoredTensors) -> Result<Graph> {
     let mut graph = config.graph();
     let tensors = &config.family.architecture().tensors;
-    let mut loader = Loader {
-        tensors,
-        head_dim: config.head_dim,
-        hf,
-        stored,
-        claimed: HashSet::new(),
-        transposed: None,
-    };
+    let mut loader = Loader { tensors, hf, stored, claimed: HashSet::new(), transposed: None };
     if hf.is_some_and(|hf| hf.tied) {
         let [output, embedding] = [graph.logits(), graph.token_embedding()]
             .map(|node| loader.place(&graph, node, Slot::Weights(0)).name);
@@ -62,7 +55,6 @@ pub(super) fn load(config: &Config, hf: Option<&HfConfig>, stored: StoredTensors
 
 struct Loader<'a> {
     tensors: &'static Tensors,
-    head_dim: usize,
     hf: Option<&'a HfConfig>,
     stored: StoredTensors,
     claimed: HashSet<String>,
@@ -74,7 +66,7 @@ impl Loader<'_> {
     /// The first place that the file has, or else the usual one.
     fn place(&self, graph: &Graph, node: &Node, slot: Slot) -> Place {
         let format = if self.hf.is_some() { Format::Hf } else { Format::Gguf };
-        let mut places = self.tensors.places(format, graph, node, slot, self.head_dim);
+        let mut places = self.tensors.places(format, graph, node, slot);
         let usual = places.next().expect("each format has a name for each tensor");
         if self.holds(&usual) {
             usual

@@ -5,7 +5,6 @@ mod conversion;
 mod coverage;
 mod drift;
 mod finding;
-mod heads;
 mod kernel_check;
 mod non_finite;
 pub(crate) mod oracle;
@@ -304,5 +303,5 @@ fn pattern_by_type(graph: &Graph, failures: &BTreeMap<NodeId, Failure>) -> Optio
     let dtype = dtype_of(&graph[*failures.keys().next()?])?;
     let users = graph.nodes().iter().filter(|node| dtype_of(node) == Some(dtype));
     let exactly = failures.len() > 1 && users.map(|node| &node.id).eq(failures.keys());
-    exactly.then(|| format!("every product with {dtype} weights is wrong and nothing else is, which points at that type's decoder or kernel"))
+    exactly.then(|| format!("every matmul with {dtype} weights is wrong and nothing else is, which points at that type's decoder or kernel"))
 }

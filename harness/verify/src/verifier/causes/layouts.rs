@@ -1,8 +1,7 @@
 //! The wrong orders in which the rows of Q and K end up.
 
+use tokscope_engine::internal::{Operand, operand_of};
 use tokscope_engine::{Graph, Node};
-
-use crate::verifier::heads::{Operand, operand_of};
 
 /// For each output channel, the right channel that it really holds.
 pub type Order = Vec<usize>;

@@ -1,12 +1,12 @@
 //! Says where in a hook the error lies.
 
 use ndarray::Axis;
+use tokscope_engine::internal::head_size;
 use tokscope_trace::table::Table;
 
 use super::Evidence;
 use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::{NOT_FINITE, Score};
-use crate::verifier::heads::head_size;
 use crate::verifier::oracle::{Operation, Site};
 
 /// Such as "all 9 heads" or "tokens 3, 8 to 11 (5 of 20)".

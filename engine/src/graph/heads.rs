@@ -1,9 +1,10 @@
 //! Which nodes' rows are made of attention's heads.
 
-use tokscope_engine::internal::{Attention, Op};
-use tokscope_engine::{Graph, Node};
+use super::{Attention, Graph, Node, Op};
 
+/// An input of attention.
 #[derive(Clone, Copy, PartialEq)]
+#[allow(missing_docs)]
 pub enum Operand {
     Queries,
     Keys,
