@@ -76,7 +76,7 @@ fn read_hf(hf: &HfReader) -> Result<Config> {
     let mut config = hf.transformer("rms_norm_eps")?;
     config.rope = hf.rope(&config)?;
     let layers = config.layers;
-    let has_rope = match hf.layer_flags(HAS_ROPE, layers)? {
+    let has_rope = match listed_rope(hf, layers)? {
         Some(flags) => flags,
         None => match hf.count("no_rope_layer_interval")? {
             0 => return Err("`no_rope_layer_interval` is 0, expected 1 or more".into()),
@@ -90,6 +90,17 @@ fn read_hf(hf: &HfReader) -> Result<Config> {
             .into());
     }
     Ok(with_rope_in(config, &has_rope))
+}
+
+/// The list has a flag, or a 0 or 1, for each layer. It may go on past the last.
+fn listed_rope(hf: &HfReader, layers: usize) -> Result<Option<Vec<bool>>> {
+    let Some(value) = hf.all.get(HAS_ROPE) else { return Ok(None) };
+    let flag = |item: &Value| item.as_bool().or(item.as_f64().map(|number| number != 0.0));
+    let flags = value.as_array().and_then(|items| items.get(..layers)?.iter().map(flag).collect());
+    flags.map(Some).ok_or_else(|| {
+        let found = value.to_string();
+        format!("`{HAS_ROPE}` is {found:.60}, expected a 0 or 1 for each of {layers} layers")
+    })
 }
 
 fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {

@@ -47,20 +47,6 @@ impl HfReader {
         Ok(self.own.flag(key)?.unwrap_or(false))
     }
 
-    /// A list that has a flag, or a 0 or 1, for each layer. It may go on past the last.
-    pub fn layer_flags(&self, key: &str, layers: usize) -> Result<Option<Vec<bool>>> {
-        let Some(value) = self.all.get(key) else { return Ok(None) };
-        let flag = |item: &Value| item.as_bool().or(item.as_f64().map(|number| number != 0.0));
-        let flags =
-            value.as_array().and_then(|items| items.get(..layers)?.iter().map(flag).collect());
-        flags.map(Some).ok_or_else(|| {
-            format!(
-                "`{key}` is {:.60}, expected a 0 or 1 for each of {layers} layers",
-                value.to_string()
-            )
-        })
-    }
-
     /// `None` if the setting is absent.
     pub fn activation(&self, key: &str) -> Result<Option<Function>> {
         let parse = |value: &Value| {
