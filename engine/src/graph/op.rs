@@ -1,7 +1,7 @@
 //! The operations that a graph is made of, and what they remember between steps.
 //!
-//! No match on [`Op`] has a catch-all arm, so a new operation does not compile until the back end,
-//! the oracle and the search for causes all handle it.
+//! The matches that compile, compute and classify an [`Op`] have no catch-all arm, so a new
+//! operation does not compile until the back end and the verifier handle it.
 
 use std::sync::Arc;
 
@@ -71,18 +71,58 @@ impl Op {
 
     /// Whether its weights are matrices that multiply its first input.
     pub fn is_matmul(&self) -> bool {
-        matches!(self, Self::Matmul { .. } | Self::ExpertMatmul)
+        self.class() == Class::Matmul
     }
 
     /// Whether it normalises its input, with an epsilon.
     pub fn is_norm(&self) -> bool {
-        matches!(self, Self::RmsNorm { .. } | Self::LayerNorm { .. })
+        self.class() == Class::Norm
+    }
+
+    fn class(&self) -> Class {
+        match self {
+            Self::Matmul { .. } | Self::ExpertMatmul => Class::Matmul,
+            Self::RmsNorm { .. } | Self::LayerNorm { .. } => Class::Norm,
+            Self::Embedding { .. }
+            | Self::PositionEmbedding
+            | Self::Rope { .. }
+            | Self::Attention(_)
+            | Self::Activation(_)
+            | Self::GatedActivation(_)
+            | Self::Add
+            | Self::Conv
+            | Self::Scan
+            | Self::TopK
+            | Self::ExpertWeights { .. }
+            | Self::ExpertSum => Class::Other,
+        }
     }
 
     /// Whether a file may give it a bias, of the width of its output.
     pub(crate) fn takes_bias(&self) -> bool {
-        matches!(self, Self::Matmul { .. } | Self::LayerNorm { .. } | Self::Conv | Self::Scan)
+        match self {
+            Self::Matmul { .. } | Self::LayerNorm { .. } | Self::Conv | Self::Scan => true,
+            Self::Embedding { .. }
+            | Self::PositionEmbedding
+            | Self::RmsNorm { .. }
+            | Self::Rope { .. }
+            | Self::Attention(_)
+            | Self::Activation(_)
+            | Self::GatedActivation(_)
+            | Self::Add
+            | Self::TopK
+            | Self::ExpertWeights { .. }
+            | Self::ExpertMatmul
+            | Self::ExpertSum => false,
+        }
     }
+}
+
+#[derive(PartialEq)]
+enum Class {
+    Matmul,
+    Norm,
+    Other,
 }
 
 /// The settings of one layer's attention.
