@@ -16,19 +16,19 @@ class EngineFault(Fault):
     fails_a_sweep: bool = True
 
 
-PRODUCTS = ["layers.0.q", "*[.qkv]", "*_out", "*ffn_gate", "*ffn_up"]
+MATMULS = ["layers.0.q", "*[.qkv]", "*_out", "*ffn_gate", "*ffn_up"]
 
 # fmt: off
 ENGINE_FAULTS = [
-    EngineFault("The Q8_0 kernel 0.1% too large", "SmolLM2 Q8_0", [*PRODUCTS, "logits"],
+    EngineFault("The Q8_0 kernel 0.1% too large", "SmolLM2 Q8_0", [*MATMULS, "logits"],
                 "scale of 1.001$", "q8-too-large"),
     EngineFault("Q4_K minimums left out of the kernel", "SmolLM2 Q4_K_M",
                 ["layers.3.ffn_out", "*.ffn_out"], "minimums are left out", "q4k-without-minimums"),
-    EngineFault("Q4_K scales unpacked wrongly for the kernel", "built-in Q4_K_M", PRODUCTS,
+    EngineFault("Q4_K scales unpacked wrongly for the kernel", "built-in Q4_K_M", MATMULS,
                 "without their top two bits", "q4k-scales-cut"),
-    EngineFault("Activations truncated, not rounded", "mixed", [*PRODUCTS, "logits"], None,
+    EngineFault("Activations truncated, not rounded", "mixed", [*MATMULS, "logits"], None,
                 "activations-truncated"),
-    EngineFault("The float kernel's tail dropped", "odd", [*PRODUCTS, "logits"],
+    EngineFault("The float kernel's tail dropped", "odd", [*MATMULS, "logits"],
                 "last 2 input channels", "float-tail-dropped"),
     EngineFault("Decode forgets the cache's first page", "SmolLM2", ["layers.0.attn", "*.attn"],
                 "dropped live tokens, 0 to 63", "first-page-forgotten", fails_a_sweep=False),

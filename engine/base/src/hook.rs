@@ -82,7 +82,7 @@ points! {
     FfnGate "ffn_gate",
     /// The up projection.
     FfnUp "ffn_up",
-    /// `activation(gate) × up`.
+    /// `activation(gate) × up`, or `activation(up)` where there is no gate.
     FfnAct "ffn_act",
     /// The router's score for each expert, before softmax.
     Router "router",
@@ -125,7 +125,7 @@ impl Point {
             || matches!(self, SsmIn | SsmGate | SsmDtLow | SsmB | SsmC | SsmDt | SsmOut)
     }
 
-    /// Whether the operation here is an RMS norm.
+    /// Whether the operation here is a norm: RMSNorm or LayerNorm.
     pub fn is_norm(self) -> bool {
         self.name().ends_with("_norm")
     }

@@ -12,7 +12,7 @@ pub enum Precision {
     F16,
     /// Values in bf16, sums in f32.
     BF16,
-    /// f32, but the inputs of matrix products are rounded to int8, and attention to f16.
+    /// f32, but the inputs of matmuls are rounded to int8, and attention to f16.
     Int8,
     /// f32, but keys and values are rounded to f16: tokscope's fast path on float weights.
     F16Cache,

@@ -116,7 +116,7 @@ fn declared_site<'a>(engine: &'a Engine, node: &'a Node, run: &'a Trace) -> Site
     use tokscope_engine::Rounding::{Cache, Int8Input};
     let site = Site::new(engine.model(), node, Values { trace: run, fallback: run }.into());
     match engine.rounding_at(node) {
-        Int8Input => site.with_products(|it| it.rounding = Rounding::GROUPS_OF_32),
+        Int8Input => site.with_matmuls(|it| it.rounding = Rounding::GROUPS_OF_32),
         Cache(kv_type) => site.with_cache(kv_type),
         _ => site,
     }

@@ -77,7 +77,7 @@ pub fn by_failures(
     let matrices: Vec<_> = nodes.filter(is_layer_matrix).map(|node| node.id).collect();
     if matrices.len() >= 3 && matrices.iter().all(is_unexplained) {
         return Err(OtherWeights(format!(
-            "{} seems to be made from other weights, or by a wrong decoder of these: all {} matrix products in the layers are off, and the operations without weights are clean",
+            "{} seems to be made from other weights, or by a wrong decoder of these: all {} matmuls in the layers are off, and the operations without weights are clean",
             trace.name,
             matrices.len()
         ))

@@ -173,7 +173,7 @@ impl<'a> ReferenceCheck<'a> {
         let matrix = node.weights.first().filter(|_| node.op.is_matmul() && inputs_are_recorded);
         let Some(matrix) = matrix else { return vec![site.with_cache(self.cache)] };
         let rounding_by =
-            |rounding| site.with_products(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
+            |rounding| site.with_matmuls(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
         Rounding::candidates(self.precision, matrix.dtype()).into_iter().map(rounding_by).collect()
     }
 

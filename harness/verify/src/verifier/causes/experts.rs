@@ -53,7 +53,7 @@ pub(super) fn for_weights<'a>(evidence: &Evidence<'a>, right: Weighting) -> Vec<
     ]
 }
 
-pub(super) fn for_product<'a>(evidence: &Evidence<'a>, right: &Routed<'a>) -> Vec<Hypothesis<'a>> {
+pub(super) fn for_matmul<'a>(evidence: &Evidence<'a>, right: &Routed<'a>) -> Vec<Hypothesis<'a>> {
     let (site, count) = (evidence.site, right.0.len());
     let remapped = |text: &str, used_for: &dyn Fn(usize) -> usize| {
         evidence.changed(
@@ -87,7 +87,7 @@ pub(super) fn for_product<'a>(evidence: &Evidence<'a>, right: &Routed<'a>) -> Ve
     for (text, misreading) in misreadings(right.0[0].weights.dtype()) {
         all.push(
             evidence
-                .changed(text, site.with_products(|it| it.misreading = Some(misreading)).operation),
+                .changed(text, site.with_matmuls(|it| it.misreading = Some(misreading)).operation),
         );
     }
     all.extend(projection::other_roundings(evidence));

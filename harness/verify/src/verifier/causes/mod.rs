@@ -115,7 +115,7 @@ impl<'a> Evidence<'a> {
             // Numbers of experts are not scaled, offset or rounded.
             Operation::Choose(choice) => return experts::for_choice(self, *choice),
             Operation::Weigh(weighting) => experts::for_weights(self, *weighting),
-            Operation::Route(routed) => experts::for_product(self, routed),
+            Operation::Route(routed) => experts::for_matmul(self, routed),
             Operation::Combine(_) => experts::for_sum(self),
         };
         all.extend(generic::hypotheses(self));

@@ -1,4 +1,4 @@
-//! Hypotheses about a matrix product.
+//! Hypotheses about a matmul.
 
 use ndarray::Axis;
 use tokscope_engine::Node;
@@ -76,7 +76,7 @@ pub(super) fn other_roundings<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>
             "the input is rounded to {rounding}; if that is meant, {SET_PRECISION} {precision}"
         );
         let rounded =
-            evidence.site.with_products(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
+            evidence.site.with_matmuls(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
         all.push(evidence.changed(text, rounded.operation));
     }
     all

@@ -101,7 +101,7 @@ impl Weighting {
     }
 }
 
-/// A product with each chosen expert's matrix, side by side.
+/// A matmul with each chosen expert's matrix, side by side.
 #[derive(Clone)]
 pub struct Routed<'a>(pub Vec<Projection<'a>>);
 

@@ -195,8 +195,8 @@ impl<'a> Site<'a> {
         Self { operation, ..self.clone() }
     }
 
-    /// With every matrix product changed, if that is what the operation is.
-    pub fn with_products(&self, change: impl Fn(&mut Projection<'a>)) -> Self {
+    /// With every matmul changed, if that is what the operation is.
+    pub fn with_matmuls(&self, change: impl Fn(&mut Projection<'a>)) -> Self {
         self.with(match &self.operation {
             Operation::Project(projection) => Operation::Project(projection.but(change)),
             Operation::Route(Routed(all)) => {

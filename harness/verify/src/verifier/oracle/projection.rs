@@ -1,4 +1,4 @@
-//! A matrix product, with its input rounded as some engine would round it.
+//! A matmul, with its input rounded as some engine would round it.
 
 use std::sync::{Arc, OnceLock};
 

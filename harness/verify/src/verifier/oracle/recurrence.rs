@@ -59,7 +59,7 @@ impl Convolution {
         self.sums(site, tokens, |value| value).mapv_into(|sum| self.activation.apply(sum))
     }
 
-    /// As for a product; SiLU's slope is at most 1.1.
+    /// As for a matmul; SiLU's slope is at most 1.1.
     pub fn allowance(
         &self,
         tolerance: Tolerance,

@@ -1,4 +1,4 @@
-//! The ways in which engines round the input of a matrix product.
+//! The ways in which engines round the input of a matmul.
 
 use half::{bf16, f16};
 use ndarray::ArrayViewMut1;
@@ -28,7 +28,7 @@ impl Rounding {
     pub const WHOLE_ROW: Self =
         Self::Int8 { block: usize::MAX, half_scale: false, half_sum: false };
 
-    /// What a producer of this precision may do before a product with weights of this type.
+    /// What a producer of this precision may do before a matmul with weights of this type.
     pub fn candidates(precision: Precision, weights: DType) -> Vec<Self> {
         match (precision, weights) {
             (Precision::LlamaCpp, DType::F32) => vec![Self::None],
