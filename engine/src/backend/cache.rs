@@ -92,7 +92,8 @@ impl KvCache {
     /// Forgets all but the first `len` tokens.
     ///
     /// A state-space layer cannot go back, so with such a model the next step computes those tokens
-    /// again. A clone from that length avoids it.
+    /// again, and loses what a hook replaced in them unless that step replaces it too. A clone from
+    /// that length avoids both.
     pub fn truncate(&mut self, len: usize) {
         if len < self.len() && !self.can_go_back() {
             self.states.clear();

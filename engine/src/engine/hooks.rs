@@ -29,7 +29,8 @@ impl Engine {
     /// step, and the engine can be used again.
     ///
     /// When a cache has to be computed again (see [`KvCache::truncate`] and [`KvCache::reaching`]),
-    /// `hook` sees those earlier tokens again too, so that what it replaced stays replaced.
+    /// `hook` sees those earlier tokens again too, and can replace their values again. A step
+    /// without taps computes them with nothing replaced.
     ///
     /// ```
     /// # use tokscope_engine::*;

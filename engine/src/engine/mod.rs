@@ -232,31 +232,6 @@ impl Engine {
         self.cpu.logits()
     }
 
-    /// Refuses a sequence that spans more positions than a capped context has.
-    pub(crate) fn check_reach(&self, reach: usize) -> Result<()> {
-        let config = self.model.config();
-        let cap = config.context_length;
-        if !config.context_is_capped || reach <= cap {
-            return Ok(());
-        }
-        let reason = match self
-            .model
-            .graph()
-            .nodes()
-            .iter()
-            .any(|node| node.op == Op::PositionEmbedding)
-        {
-            true => "has learned no positions",
-            false => {
-                "needs dynamic RoPE scaling, dual chunk attention or a window that is not implemented"
-            }
-        };
-        Err(Error::Argument(format!(
-            "found a context of {reach} tokens, to position {}, expected at most {cap}: past that, this model {reason}; use a shorter one",
-            reach - 1
-        )))
-    }
-
     pub(crate) fn validate(&self, feed: &Feed<'_>) -> Result<()> {
         let (config, count) = (self.model.config(), feed.tokens.len());
         let refuse = |problem: String| Err(Error::Argument(problem));
@@ -282,7 +257,7 @@ impl Engine {
         }
         let farthest = feed.positions.and_then(|positions| positions.iter().max());
         let reach = farthest.map_or(needed, |&position| needed.max(position as usize + 1));
-        if self.is_draft { Ok(()) } else { self.check_reach(reach) }
+        if self.is_draft { Ok(()) } else { self.model.check_reach(reach) }
     }
 }
 

@@ -193,13 +193,22 @@ impl Graph {
         Ok(found)
     }
 
-    /// Each name once, with the range of layers in place of the layer.
+    /// Each role once, after the layers that have it.
     fn describe_names(&self) -> String {
-        let (inside, outside): (Vec<_>, Vec<_>) =
-            self.nodes.iter().partition(|node| node.layer.is_some());
-        let roles = |nodes: &[&Node]| nodes.iter().map(|node| node.role()).unique().join(", ");
-        let last = inside.last().and_then(|node| node.layer).unwrap_or(0);
-        format!("{}, and in layers.0 to layers.{last}: {}", roles(&outside), roles(&inside))
+        let outside = self.nodes.iter().filter(|node| node.layer.is_none()).map(Node::role);
+        let inside = || self.nodes.iter().filter_map(|node| Some((node.role(), node.layer?)));
+        let last = inside().next_back().map_or(0, |(_, layer)| layer);
+        let layers_of = inside().into_group_map();
+        let roles: Vec<_> = inside().map(|(role, _)| role).unique().collect();
+        let groups = roles.iter().map(|role| &layers_of[role]).unique().map(|layers| {
+            let mut alike = roles.iter().filter(|role| layers_of[*role] == *layers);
+            let place = match layers.len() > last {
+                true => format!("layers.0 to layers.{last}"),
+                false => format!("layers.{{{}}}", layers.iter().join(",")),
+            };
+            format!("in {place}: {}", alike.join(", "))
+        });
+        std::iter::once(outside.format(", ").to_string()).chain(groups).join("; ")
     }
 }
 

@@ -27,7 +27,7 @@ use crate::format::sniff::describe;
 use crate::format::source_file::SourceFile;
 use crate::format::tensor::Tensor;
 use crate::format::{safetensors, weight_files};
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, Node, Op};
 use crate::text::chat::ChatTemplate;
 use crate::text::tokenizer::{Tokenizer, TokenizerSupport, stop_tokens};
 
@@ -140,6 +140,25 @@ impl Model {
     /// The model's operations, with their weights. Their names are the names of its hooks.
     pub fn graph(&self) -> &Graph {
         &self.0.graph
+    }
+
+    /// Refuses a sequence that spans more positions than a capped context has.
+    #[doc(hidden)]
+    pub fn check_reach(&self, reach: usize) -> Result<()> {
+        let cap = self.config().context_length;
+        if !self.config().context_is_capped || reach <= cap {
+            return Ok(());
+        }
+        let reason = match self.graph().nodes().iter().any(|it| it.op == Op::PositionEmbedding) {
+            true => "has learned no positions",
+            false => {
+                "needs dynamic RoPE scaling, dual chunk attention or a window that is not implemented"
+            }
+        };
+        Err(Error::Argument(format!(
+            "found a context of {reach} tokens, to position {}, expected at most {cap}: past that, this model {reason}; use a shorter one",
+            reach - 1
+        )))
     }
 
     /// Tokens that end a text or a turn.

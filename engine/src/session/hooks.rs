@@ -20,7 +20,8 @@ pub(super) type Dispatch<'a> = &'a mut dyn FnMut(RequestId, Tap<'_>) -> Result<(
 
 impl Session {
     /// [`generate`](Self::generate), calling `hook` as [`Engine::step_with_taps`] does, for the
-    /// prompt and for each token that is fed back. If it fails, so does the request.
+    /// prompt and for each token that is fed back. If it fails, so does the request. A panic
+    /// cancels the request and goes on to the caller.
     ///
     /// Such a request neither uses nor fills the prefix cache, and gets no draft tokens, so `hook`
     /// sees every token of it and no other.
@@ -88,8 +89,11 @@ impl Session {
         let events = self.step_dispatching(&mut |id, tap| {
             let Some(hook) = hooks.get_mut(&id) else { return Ok(()) };
             tap.show_to(&mut |tap| {
-                catch_unwind(AssertUnwindSafe(|| hook(tap)))
-                    .unwrap_or_else(|_| Err("it panicked".into()))
+                catch_unwind(AssertUnwindSafe(|| hook(tap))).unwrap_or_else(|panic| {
+                    let text = panic.downcast_ref::<String>().map(String::as_str);
+                    let text = text.or(panic.downcast_ref::<&str>().copied());
+                    Err(format!("it panicked: {}", text.unwrap_or("no message")).into())
+                })
             })
         });
         for (id, _) in events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))) {

@@ -108,7 +108,7 @@ impl Session {
             let problem = "a context, a batch or a step of 0 holds nothing; expected at least 1";
             return Err(Error::Argument(problem.into()));
         }
-        engine.check_reach(context)?;
+        engine.model().check_reach(context)?;
         let cache = engine.new_cache();
         let page_bytes = cache.page_bytes();
         let states = cache.states.pages;
@@ -146,7 +146,7 @@ impl Session {
 
     /// Whether the model would take a longer context than this session has.
     pub fn context_can_grow(&self) -> bool {
-        self.engine.check_reach(self.context.saturating_add(1)).is_ok()
+        self.engine.model().check_reach(self.context.saturating_add(1)).is_ok()
     }
 
     /// The most requests in one step.

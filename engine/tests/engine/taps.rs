@@ -182,7 +182,7 @@ fn a_hook_that_panics_leaves_the_session_usable() {
     let mut session = session(&open("builtin/model.gguf"), false, |_| {});
     let prompt = [300, 301, 302];
     let plain = tokens_of(&mut session, &prompt);
-    let panics = |_: Tap<'_>| -> TapResult { std::panic::resume_unwind(Box::new(())) };
+    let panics = |_: Tap<'_>| -> TapResult { std::panic::resume_unwind(Box::new("mine")) };
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         session.generate_with_taps(&prompt[..], &greedy(3), &["logits"], panics, |_| {
             ControlFlow::Continue(())
@@ -191,6 +191,15 @@ fn a_hook_that_panics_leaves_the_session_usable() {
     assert!(outcome.is_err() && session.is_idle());
 
     session.submit_with_taps(&prompt[..], &greedy(3), &["logits"], panics).unwrap();
-    assert!(matches!(session.step()[..], [(_, Event::Finished(Err(Error::Hook { .. })))]));
+    assert!(matches!(&session.step()[..],
+        [(_, Event::Finished(Err(error @ Error::Hook { .. })))] if error.to_string().contains("mine")));
     assert_eq!(tokens_of(&mut session, &prompt), plain);
+}
+
+#[test]
+fn a_refused_name_is_listed_only_with_the_layers_that_have_it() {
+    let refused = open("smollm3").graph().matching(&["layers.*.rope"]).unwrap_err().to_string();
+    let (everywhere, somewhere) = refused.split_once("in layers.{").expect(&refused);
+    assert!(everywhere.contains("attn_norm") && !everywhere.contains("q_rope"), "{refused}");
+    assert!(somewhere.ends_with("}: q_rope, k_rope"), "{refused}");
 }

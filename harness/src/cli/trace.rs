@@ -9,6 +9,7 @@ use super::options::{Compute, ModelChoice, TokenizerChoice, within};
 use crate::console;
 use tokscope_trace::{Sequence, TraceWriter};
 use tokscope_verify::record::{DEFAULT_CHUNK, KV_TYPE_KEY, precision_of, replay, steps};
+use tokscope_verify::verdict::text::counted;
 use tokscope_verify::weights_id;
 
 #[derive(clap::Args)]
@@ -30,7 +31,7 @@ pub struct Arguments {
     /// The trace to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// Record only hooks that match, such as 'layers.0.*' or '*.{q,k}'; may be repeated
+    /// Record only hooks that match, such as 'layers.0.*' or '*.{q,k}'; may be repeated, or list several with commas
     #[arg(long, value_name = "GLOB")]
     hooks: Vec<String>,
     /// Tokens in each step; 1 is decode
@@ -83,9 +84,10 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     writer.finish()?;
     console::print_line(format_args!(
-        "wrote {} ({} hooks, {len} tokens)",
+        "wrote {} ({}, {})",
         arguments.output.display(),
-        wanted.len()
+        counted(wanted.len(), "hook"),
+        counted(len, "token")
     ))?;
     Ok(Outcome::Passed)
 }

@@ -169,6 +169,7 @@ impl Arguments {
             config.vocab_size - 1
         );
         let len = tokens.len();
+        model.model.check_reach(len)?;
         let tokens = if is_default { probes::past_window(config, tokens) } else { tokens };
         let is_text = is_text && tokens.len() == len;
         let last_positions =

@@ -97,6 +97,15 @@ fn a_quantized_copy_is_made_once_and_again_when_its_source_changes() {
 }
 
 #[test]
+fn tokens_past_a_capped_context_are_refused_with_their_whole_count() {
+    let (sandbox, model, tokens) = (Sandbox::new(), fixture("gpt2"), ["1"; 700].join(","));
+    let common = ["-m", &model, "--tokens", &tokens];
+    for command in [&["trace", "-o", "t"][..], &["verify"]] {
+        sandbox.run(&[command, &common].concat()).refused_for("a context of 700 tokens");
+    }
+}
+
+#[test]
 fn trace_writes_the_chosen_hooks_as_plain_safetensors() {
     let sandbox = Sandbox::new();
     sandbox

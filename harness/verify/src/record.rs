@@ -28,6 +28,7 @@ pub fn replay(
     steps: &[Range<usize>],
     mut visit: impl FnMut(&Node, usize, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
+    engine.model().check_reach(sequence.reach().max(sequence.len()))?;
     // A reference may run past the context length, and so may its check.
     let mut cache = engine.new_cache().with_limit(sequence.len()).reaching(sequence.reach());
     for step in steps {

@@ -34,7 +34,7 @@ impl Cells {
 }
 
 /// For a noun whose plural ends in "s".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
