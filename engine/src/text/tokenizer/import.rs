@@ -51,9 +51,10 @@ pub(super) fn byte_level_of<'a>(
     merges: impl Iterator<Item = &'a str>,
     splitter: &Splitter,
 ) -> Result<Tokenizer, String> {
+    let longest = vocab.keys().map(String::len).max().unwrap_or(0);
     let merges = merges.map(|merge| match merge.split_once(' ') {
-        // The library trusts that a merge's result is no longer than the longest token.
-        Some((left, right)) if vocab.contains_key(&[left, right].concat()) => {
+        // The library looks a merge's result up, but trusts that it is no longer than that.
+        Some((left, right)) if left.len() + right.len() <= longest => {
             Ok((left.to_owned(), right.to_owned()))
         }
         _ => Err(damaged(format!("the merge {merge:.60?} makes no token"))),
