@@ -180,3 +180,16 @@ fn a_file_that_names_no_pre_tokenizer_is_recognised_or_refused() {
         assert!(refused.to_string().contains("tokenizer.json"), "{refused}");
     }
 }
+
+#[test]
+fn a_merge_that_makes_no_token_is_refused() {
+    let open = |merge: &str| {
+        let settings = json!({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "gpt-2",
+            "tokenizer.ggml.merges": [merge]});
+        Tokenizer::open(gguf("gpt2", &["a", "b", "ab"], settings).path())
+    };
+    assert!(open("a b").is_ok());
+    for merge in ["b a", "ab ab", "ab"] {
+        assert!(open(merge).unwrap_err().to_string().contains("damaged"), "{merge}");
+    }
+}
