@@ -29,6 +29,8 @@ pub struct Failure {
     /// The hook's name, or `tokens` or `positions` if the inputs already differ. Against a base it
     /// may also be `tokenizer`, `chat_template` or `end_tokens`.
     pub hook: String,
+    /// What the blamed array is called in the trace or dump. `None` if no array of it is to blame.
+    pub tensor: Option<String>,
     /// The first token whose row is over its limit.
     pub token: usize,
     /// That row's relative error; `f64::MAX` if a value is not finite.
@@ -280,7 +282,8 @@ impl Failure {
     /// A difference in the inputs or the files, which needs no activations to be seen.
     pub(crate) fn evident(hook: impl ToString, error: f64, limit: f64, cause: String) -> Self {
         let (hook, cause, check) = (hook.to_string(), Some(cause), Some(Check::Reference));
-        Self { hook, token: 0, error, limit, cause, check, detail: String::new(), map: None }
+        let detail = String::new();
+        Self { hook, tensor: None, token: 0, error, limit, cause, check, detail, map: None }
     }
 
     /// The first place where two lists of tokens, or of positions, differ.

@@ -127,6 +127,7 @@ impl Score {
         };
         Some(Failure {
             hook: hook.into(),
+            tensor: None,
             token,
             error,
             limit,
