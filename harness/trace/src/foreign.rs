@@ -6,16 +6,15 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 use safetensors::Dtype;
 use tokscope_base::Hook;
-use tokscope_base::bytes::Bytes;
 
+use crate::Trace;
+use crate::dump::Dump;
 use crate::format::INPUTS;
 pub use crate::known::{Known, RowOfToken};
 use crate::names::NameMap;
 use crate::needs::Setting;
-use crate::reader::{Metadata, read_safetensors};
 use crate::table::RawTensor;
 use crate::unmatched::{Ignored, Unmatched};
-use crate::{Trace, npy};
 
 impl Trace {
     /// Opens a folder of `.npy` files, or any safetensors file.
@@ -24,12 +23,9 @@ impl Trace {
         let name = path.display().to_string();
         let in_file = |problem: String| anyhow!("{name}: {problem}");
         let names = names.clone().for_hooks(&known.hooks | &known.peer_names)?;
-        let (arrays, metadata) = if path.is_dir() {
-            (npy::read_folder(path)?, Metadata::new())
-        } else {
-            let (tensors, metadata) = read_safetensors(&Bytes::map(path)?).map_err(in_file)?;
-            (tensors.into_iter().map(|it| (it.name.clone(), Ok(it))).collect(), metadata)
-        };
+        let Dump { arrays, metadata, .. } = Dump::open(path)?;
+        let arrays = arrays.into_iter().map(|(name, it)| (name, it.map_err(anyhow::Error::msg)));
+        let arrays: Vec<_> = arrays.collect();
         let found: Vec<_> = arrays.iter().map(|(name, _)| name.as_str()).collect();
         let names = &names.adapted_to(&known, &found)?;
         let (total, has_final_logits) = (found.len(), found.contains(&"logits"));

@@ -1,11 +1,19 @@
 //! What a trace file calls things.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
+use indexmap::IndexSet;
 
 pub const FORMAT: &str = "tokscope-trace";
 pub const VERSION: &str = "1";
 /// The tensors that hold a trace's input rather than activations.
 pub const INPUTS: [&str; 2] = ["tokens", "positions"];
+
+/// The names in the order of execution, if the metadata lists them.
+pub fn recorded_order(metadata: &BTreeMap<String, String>) -> Option<IndexSet<String>> {
+    serde_json::from_str::<Vec<String>>(metadata.get("order")?).ok().map(IndexSet::from_iter)
+}
 
 /// Refuses a name under which a file could not hold activations.
 pub fn check_hook_name(name: &str) -> Result<()> {

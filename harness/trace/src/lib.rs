@@ -6,6 +6,8 @@
 
 mod builder;
 #[doc(hidden)]
+pub mod dump;
+#[doc(hidden)]
 pub mod foreign;
 mod format;
 mod known;
@@ -14,6 +16,7 @@ pub mod names;
 #[doc(hidden)]
 pub mod needs;
 mod npy;
+mod npz;
 #[doc(hidden)]
 pub mod order;
 mod precision;
@@ -24,6 +27,8 @@ pub mod table;
 mod trace;
 #[doc(hidden)]
 pub mod unmatched;
+#[doc(hidden)]
+pub mod view;
 mod writer;
 
 pub use builder::TraceBuilder;

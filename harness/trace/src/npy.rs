@@ -1,13 +1,17 @@
-//! Reads a folder of NumPy `.npy` files in place.
+//! Reads NumPy's `.npy` files in place.
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use safetensors::Dtype;
 use tokscope_base::bytes::Bytes;
 
 use crate::reader::check_rank;
 use crate::table::RawTensor;
+use crate::view::{Change, View};
+
+/// Each array's name, without `.npy`, and its contents or why they cannot be read.
+pub(crate) type Arrays = Vec<(String, Result<RawTensor, String>)>;
 
 /// NumPy itself refuses a header of more than 10,000 bytes.
 const LONGEST_HEADER: usize = 1 << 16;
@@ -36,15 +40,14 @@ impl Header {
     }
 }
 
-/// Each array's name, without `.npy`, and its contents or why they cannot be read.
-pub(crate) fn read_folder(folder: &Path) -> Result<Vec<(String, Result<RawTensor>)>> {
+pub(crate) fn read_folder(folder: &Path) -> Result<Arrays> {
     let mut arrays = Vec::new();
     for entry in folder.read_dir().with_context(|| folder.display().to_string())? {
         let path = entry?.path();
         if let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".npy")) {
             let read = || {
-                parse(name, &Bytes::map(&path)?)
-                    .map_err(|problem| anyhow!("{}: {problem}", path.display()))
+                parse(name, &Bytes::map(&path).map_err(|error| error.to_string())?)
+                    .map_err(|problem| format!("{}: {problem}", path.display()))
             };
             arrays.push((name.to_owned(), read()));
         }
@@ -53,7 +56,7 @@ pub(crate) fn read_folder(folder: &Path) -> Result<Vec<(String, Result<RawTensor
     Ok(arrays)
 }
 
-fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
+pub(crate) fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
     let (text, start) = split_header(bytes)
         .ok_or("found no whole .npy header; write the file again with numpy.save")?;
     let Header { descr: kind, fortran_order, shape } = Header::parse(text)?;
@@ -61,6 +64,9 @@ fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
         "<f8" => Dtype::F64,
         "<f4" => Dtype::F32,
         "<f2" => Dtype::F16,
+        // NumPy has no bf16 of its own, and saves that of ml_dtypes as two raw bytes.
+        "<V2" | "|V2" => Dtype::BF16,
+        "|b1" => Dtype::BOOL,
         "<i8" => Dtype::I64,
         "<u8" => Dtype::U64,
         "<i4" => Dtype::I32,
@@ -76,14 +82,23 @@ fn parse(name: &str, bytes: &Bytes) -> Result<RawTensor, String> {
         }
     };
     check_rank(shape.len()).map_err(|it| format!("the array {it}"))?;
-    if fortran_order && shape.iter().filter(|&&size| size > 1).count() > 1 {
-        return Err("the array is in Fortran order; save numpy.ascontiguousarray of it".into());
-    }
     let needed = shape.iter().fold(dtype.bitsize() / 8, |len, &size| len.saturating_mul(size));
     let found = bytes.len() - start;
     let data = bytes.slice(start, needed).filter(|_| needed == found);
     let data = data.ok_or_else(|| format!("found {found} bytes of data, but the shape {shape:?} needs {needed}; it is cut short or damaged, so write it again"))?;
+    let data = if fortran_order && needed > 0 { in_row_major(&data, &shape) } else { data };
     Ok(RawTensor { name: name.into(), dtype, shape, data })
+}
+
+/// An array in Fortran order is the transpose of one with the reversed shape.
+fn in_row_major(data: &[u8], shape: &[usize]) -> Bytes {
+    let reversed: Vec<_> = shape.iter().rev().copied().collect();
+    let transposed = View::default().then(Change::Transpose(Vec::new()));
+    let gather = transposed.on(&reversed).expect("any shape can be reversed");
+    let count: usize = shape.iter().product();
+    let size = data.len() / count;
+    let values = (0..count).flat_map(|index| &data[gather.source(index) * size..][..size]);
+    Vec::from_iter(values.copied()).into()
 }
 
 /// The header's text, and where the data starts.

@@ -6,13 +6,15 @@ use safetensors::Dtype;
 use tokscope_base::bytes::Bytes;
 
 use crate::Precision;
+use crate::view::Gather;
 
 /// A tensor as a file holds it, before it is known to be a hook.
-pub(crate) struct RawTensor {
+#[derive(Clone, Debug)]
+pub struct RawTensor {
     pub name: String,
-    pub dtype: Dtype,
+    pub(crate) dtype: Dtype,
     pub shape: Vec<usize>,
-    pub data: Bytes,
+    pub(crate) data: Bytes,
 }
 
 /// Far above any context. The ids are checked against it before they are copied.
@@ -20,7 +22,7 @@ const MOST_TOKENS: usize = 1 << 24;
 
 impl RawTensor {
     /// The values of an integer tensor, of any width and sign.
-    fn whole_numbers(&self) -> Result<impl Iterator<Item = i128>, String> {
+    pub(crate) fn whole_numbers(&self) -> Result<impl Iterator<Item = i128>, String> {
         use Dtype::*;
         let Self { name, dtype, data, .. } = self;
         let is_signed = match dtype {
@@ -53,8 +55,23 @@ impl RawTensor {
 
     /// How many values it has, if they are floats, as activations are.
     pub fn float_count(&self) -> Option<usize> {
-        let is_float = matches!(self.dtype, Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16);
-        is_float.then(|| self.data.len() / (self.dtype.bitsize() / 8))
+        Float::of(self.dtype).map(|_| self.data.len() / (self.dtype.bitsize() / 8))
+    }
+
+    /// Its floats as a table of one column.
+    pub fn flat(&self) -> Option<Table> {
+        Some(Table::of_bytes(self.data.clone(), Float::of(self.dtype)?, 1))
+    }
+
+    /// A view of its floats, in rows of `width`. It is a copy unless the view moves nothing.
+    pub fn viewed(&self, gather: &Gather, width: usize) -> Option<Table> {
+        let flat = self.flat()?;
+        if gather.is_identity() {
+            return Some(Table { width, ..flat });
+        }
+        let value = |index| (f64::from(flat.at(gather.source(index))) / gather.divisor) as f32;
+        let values: Vec<_> = (0..gather.shape.iter().product()).map(value).collect();
+        Some(Table { stored: flat.stored, ..Table::of_floats(&values, width) })
     }
 }
 
@@ -66,11 +83,27 @@ enum Float {
     BF16,
 }
 
+impl Float {
+    fn of(dtype: Dtype) -> Option<Self> {
+        match dtype {
+            Dtype::F64 => Some(Self::F64),
+            Dtype::F32 => Some(Self::F32),
+            Dtype::F16 => Some(Self::F16),
+            Dtype::BF16 => Some(Self::BF16),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Table {
     data: Bytes,
     float: Float,
+    /// The type in the file, which a copy of the values remembers.
+    stored: Precision,
     pub width: usize,
+    /// The dump has rows from this token on. Earlier ones are the reference's own.
+    pub first_recorded: usize,
     /// The head size, if the file has the two halves of each head alternating.
     pub(crate) interleaved_head: Option<usize>,
     /// The soft cap of the logits, if the file has them from before it.
@@ -80,24 +113,22 @@ pub struct Table {
 impl Table {
     pub(crate) fn new(tensor: &RawTensor, tokens: usize) -> Result<Self, String> {
         let (RawTensor { name, shape, .. }, mut data) = (tensor, tensor.data.clone());
-        let float = match tensor.dtype {
-            Dtype::F64 => Float::F64,
-            Dtype::F32 => Float::F32,
-            Dtype::F16 => Float::F16,
-            Dtype::BF16 => Float::BF16,
+        let float = match Float::of(tensor.dtype) {
+            Some(float) => float,
             // Integers, as `topk` returns them.
-            _ if name.ends_with(".experts") => {
+            None if name.ends_with(".experts") => {
                 let numbers = tensor.whole_numbers()?;
                 data = Vec::from_iter(numbers.flat_map(|it| (it as f32).to_le_bytes())).into();
                 Float::F32
             }
-            other => {
+            None => {
+                let other = tensor.dtype;
                 return Err(format!("{name:?} has type {other}, expected F32, F16, BF16 or F64"));
             }
         };
         match shape[..] {
             [rows, width @ (1..)] | [1, rows, width @ (1..)] if rows == tokens => {
-                Ok(Self { data, float, width, interleaved_head: None, pending_cap: None })
+                Ok(Self::of_bytes(data, float, width))
             }
             _ => Err(format!(
                 "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"
@@ -105,13 +136,48 @@ impl Table {
         }
     }
 
-    pub fn precision(&self) -> Precision {
-        match self.float {
+    fn of_bytes(data: Bytes, float: Float, width: usize) -> Self {
+        let stored = match float {
             Float::F64 => Precision::F64,
             Float::F32 => Precision::F32,
             Float::F16 => Precision::F16,
             Float::BF16 => Precision::BF16,
-        }
+        };
+        let (interleaved_head, pending_cap) = (None, None);
+        Self { data, float, stored, width, first_recorded: 0, interleaved_head, pending_cap }
+    }
+
+    /// A copy of whole rows.
+    pub fn of_floats(values: &[f32], width: usize) -> Self {
+        Self::of_bytes(bytemuck::cast_slice(values).to_vec().into(), Float::F32, width)
+    }
+
+    /// These rows in place of the last of `all`.
+    pub fn ending(&self, all: &[f32]) -> Self {
+        let mut values = all.to_vec();
+        let first_recorded = all.len() / self.width - self.rows();
+        self.read(0, &mut values[first_recorded * self.width..]);
+        Self { stored: self.stored, first_recorded, ..Self::of_floats(&values, self.width) }
+    }
+
+    pub fn rows(&self) -> usize {
+        let size = match self.float {
+            Float::F64 => 8,
+            Float::F32 => 4,
+            Float::F16 | Float::BF16 => 2,
+        };
+        self.data.len() / size / self.width
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.stored
+    }
+
+    /// One value of a table of one column.
+    pub fn at(&self, index: usize) -> f32 {
+        let mut value = [0.0];
+        self.read(index, &mut value);
+        value[0]
     }
 
     /// Fills `out` with whole rows, from token `first` on.
