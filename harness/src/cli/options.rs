@@ -161,8 +161,8 @@ pub struct OtherEngine {
     /// What another engine calls its tensors: transformers, llama.cpp, or a JSON name map
     #[arg(long, value_name = "PRESET_OR_FILE")]
     pub names: Option<String>,
-    /// How that engine rounds: f64, f32, f16, bf16, int8, f16-cache or llama.cpp [default: as its
-    /// trace's metadata or its tensors' type says]
+    /// How that engine rounds: f64, f32, f16, bf16, int8, f16-cache, llama.cpp, tf32,
+    /// f16-accumulate or fp8 [default: as its trace's metadata or its tensors' type says]
     #[arg(long)]
     pub precision: Option<Precision>,
 }

@@ -18,9 +18,15 @@ pub enum Precision {
     F16Cache,
     /// llama.cpp's CPU back end: input rounding by weight type, and attention summed in f16.
     LlamaCpp,
+    /// f32, but both operands of every matmul are cut to TF32's 10 bits, as on NVIDIA's GPUs.
+    Tf32,
+    /// Values in f16, and the sums of matmuls too.
+    F16Accumulate,
+    /// Values in bf16 or finer, but the inputs of matmuls are scaled and rounded to FP8 (e4m3).
+    Fp8,
 }
 
-const NAMES: [(Precision, &str); 7] = [
+const NAMES: [(Precision, &str); 10] = [
     (Precision::F64, "f64"),
     (Precision::F32, "f32"),
     (Precision::F16, "f16"),
@@ -28,6 +34,9 @@ const NAMES: [(Precision, &str); 7] = [
     (Precision::Int8, "int8"),
     (Precision::F16Cache, "f16-cache"),
     (Precision::LlamaCpp, "llama.cpp"),
+    (Precision::Tf32, "tf32"),
+    (Precision::F16Accumulate, "f16-accumulate"),
+    (Precision::Fp8, "fp8"),
 ];
 
 impl Precision {
@@ -35,8 +44,8 @@ impl Precision {
     #[doc(hidden)]
     pub fn unit(self) -> f64 {
         match self {
-            Self::F16 => 2f64.powi(-11),
-            Self::BF16 => 2f64.powi(-8),
+            Self::F16 | Self::F16Accumulate => 2f64.powi(-11),
+            Self::BF16 | Self::Fp8 => 2f64.powi(-8),
             _ => 2f64.powi(-24),
         }
     }
@@ -57,8 +66,10 @@ impl std::str::FromStr for Precision {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let short = name.to_lowercase().replace("float", "f").replace("fp", "f");
-        let found = NAMES.iter().find(|(_, known)| *known == short.trim_start_matches("torch."));
+        let short = |name: &str| name.to_lowercase().replace("float", "f").replace("fp", "f");
+        let given = short(name);
+        let found =
+            NAMES.iter().find(|(_, known)| short(known) == given.trim_start_matches("torch."));
         found.map(|(precision, _)| *precision).ok_or_else(|| {
             format!(
                 "the precision {name:?} is unknown; give one of {}",

@@ -231,8 +231,9 @@ fn shared_tables<'a>(reference: &'a Trace, candidate: &'a Trace) -> Result<Vec<P
 fn whole_run_limit(trace: &Trace) -> Result<f64> {
     let computed = match trace.precision()? {
         Precision::F64 | Precision::F32 => 1e-4,
-        Precision::F16 | Precision::F16Cache => 0.1,
+        Precision::F16 | Precision::F16Cache | Precision::Tf32 => 0.1,
         Precision::BF16 | Precision::Int8 | Precision::LlamaCpp => 0.6,
+        Precision::F16Accumulate | Precision::Fp8 => 0.6,
         other => bail!("{}: no limit is known for the precision {other}", trace.name),
     };
     Ok(f64::max(computed, 2.0 * trace.storage().unit()))

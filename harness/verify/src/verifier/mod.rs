@@ -1,6 +1,6 @@
 //! Checks the engine, or another engine's trace, one operation at a time.
 
-mod causes;
+pub(crate) mod causes;
 mod conversion;
 mod coverage;
 mod drift;

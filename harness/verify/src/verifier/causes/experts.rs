@@ -1,9 +1,9 @@
 //! Hypotheses about a mixture of experts.
 
 use super::misreadings::misreadings;
-use super::{Evidence, Hypothesis, projection, tidy};
-use crate::verifier::oracle::Operation;
+use super::{Evidence, Hypothesis, Sample, projection, tidy};
 use crate::verifier::oracle::experts::{Choice, Combination, Routed, Weighting};
+use crate::verifier::oracle::{Operation, Site};
 
 pub(super) fn for_choice<'a>(evidence: &Evidence<'a>, right: Choice) -> Vec<Hypothesis<'a>> {
     let ranked =
@@ -15,16 +15,14 @@ pub(super) fn for_choice<'a>(evidence: &Evidence<'a>, right: Choice) -> Vec<Hypo
             |_, score| score.abs(),
         ),
         ranked("the first experts are chosen, whatever their scores", |expert, _| -(expert as f64)),
-        evidence.followed_by("the experts are numbered from 1", |rows| rows + 1.0),
+        Hypothesis::after("the experts are numbered from 1", |rows| rows + 1.0),
     ]
 }
 
 /// Why a choice was not taken for a near-tie.
-pub(super) fn describe_choice(evidence: &Evidence<'_>, choice: Choice) -> Option<String> {
-    let row = evidence.tokens.iter().position(|&token| token == evidence.first_failing)?;
-    let (scores, chosen) =
-        (evidence.site.input(0, &[evidence.first_failing]), evidence.observed.row(row));
-    let choices = format!("the first chose {chosen}, not {}", evidence.healthy.row(row));
+pub(super) fn describe_choice(site: &Site<'_>, failing: &Sample, choice: Choice) -> Option<String> {
+    let (scores, chosen) = (site.input(0, failing.tokens.get(..1)?), failing.observed.row(0));
+    let choices = format!("the first chose {chosen}, not {}", failing.healthy.row(0));
     Some(match choice.regret(scores.row(0), chosen) {
         Some(regret) => format!(
             "{choices}, and passed over a score higher by {}, which is no near-tie",

@@ -2,14 +2,16 @@
 
 use ndarray::{Array1, Axis};
 
-use super::{Evidence, Freedom, Hypothesis, best_factor, tidy};
+use super::case::{Case, Sample};
+use super::location::{listed, wrong_parts};
+use super::{Freedom, Hypothesis, best_factor, tidy};
 use crate::verifier::oracle::Rows;
 use crate::verifier::oracle::rounding::Rounding;
 use crate::verifier::oracle::tolerance::lengths;
 use crate::wording::SET_PRECISION;
 
-pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
-    let (healthy, observed) = (&evidence.healthy, evidence.observed);
+pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis<'a>> {
+    let (healthy, observed) = (&sample.healthy, &sample.observed);
     if observed.iter().any(|value| !value.is_finite()) {
         let overflow = |rows: Rows| {
             rows.mapv_into(|value| {
@@ -18,7 +20,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
         };
         let rounded = |rows: Rows| rows.mapv_into(|value| Rounding::F16.value(value));
         let text = "the result overflows f16, whose largest value is 65504";
-        return vec![evidence.followed_by(text, overflow), evidence.followed_by(text, rounded)];
+        return vec![Hypothesis::after(text, overflow), Hypothesis::after(text, rounded)];
     }
     // Every token counts alike, however large its row.
     let weights = lengths(healthy).mapv(|length| if length > 0.0 { length.powi(-2) } else { 0.0 });
@@ -27,21 +29,28 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
     let factor = best_factor(healthy, observed);
     let ratios = (weights.dot(&(observed * healthy)) / weights.dot(&healthy.pow2()))
         .mapv_into(|ratio| if ratio.is_finite() { ratio } else { 1.0 });
-    let (in_ratios, in_offsets) = (channels_where(&(&ratios - 1.0)), channels_where(&offsets));
+    let channels = match wrong_parts(case, 1) {
+        wrong if wrong.len() < case.width() && 2 * wrong.len() > case.width() => {
+            "most channels".into()
+        }
+        wrong => listed("channel", &wrong, case.width()),
+    };
+    if case.failing.observed.iter().all(|&value| value == 0.0) {
+        return vec![Hypothesis::after("the output is all zeros", |rows| rows * 0.0)];
+    }
     let mut all = vec![
-        evidence.followed_by("the output is all zeros", |rows| rows * 0.0),
-        evidence.followed_by(format!("the output is multiplied by a constant scale of {}", tidy(factor, 5)), move |rows| rows * factor).fitted(Freedom::OneNumber),
-        evidence.followed_by(format!("a constant offset of {} is added", tidy(offset, 4)), move |rows| rows + offset).fitted(Freedom::OneNumber),
-        evidence.followed_by(format!("the same offset is added for all tokens, as a wrong bias would, in {in_offsets}"), move |rows| rows + &offsets).fitted(Freedom::PerChannel),
-        evidence.followed_by(format!("each channel is scaled by a ratio of its own, the same for all tokens, in {in_ratios}"), move |rows| rows * &ratios).fitted(Freedom::PerChannel),
+        Hypothesis::after(format!("the output is multiplied by a constant scale of {}", tidy(factor, 5)), move |rows| rows * factor).fitted(Freedom::OneNumber),
+        Hypothesis::after(format!("a constant offset of {} is added", tidy(offset, 4)), move |rows| rows + offset).fitted(Freedom::OneNumber),
+        Hypothesis::after(format!("the same offset is added for all tokens, as a wrong bias would, in {channels}"), move |rows| rows + &offsets).fitted(Freedom::PerChannel),
+        Hypothesis::after(format!("each channel is scaled by a ratio of its own, the same for all tokens, in {channels}"), move |rows| rows * &ratios).fitted(Freedom::PerChannel),
     ];
     for rounding in [Rounding::F16, Rounding::BF16] {
         let text = format!(
             "the output is rounded to {rounding}; if that is meant, {SET_PRECISION} {rounding}"
         );
-        all.push(
-            evidence.followed_by(text, move |rows| rows.mapv_into(|value| rounding.value(value))),
-        );
+        all.push(Hypothesis::after(text, move |rows| {
+            rows.mapv_into(|value| rounding.value(value))
+        }));
     }
     if let Some(order) = permutation(healthy, observed, &weights) {
         let (to, from) =
@@ -50,19 +59,11 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
             "the channels are permuted: the same values in another order, with channel {to} holding {from}"
         );
         all.push(
-            evidence
-                .followed_by(text, move |rows| rows.select(Axis(1), &order))
+            Hypothesis::after(text, move |rows| rows.select(Axis(1), &order))
                 .fitted(Freedom::PerChannel),
         );
     }
     all
-}
-
-fn channels_where(changes: &Array1<f64>) -> String {
-    let largest = changes.fold(0.0, |peak: f64, change| peak.max(change.abs()));
-    let changed: Vec<_> =
-        (0..changes.len()).filter(|&channel| changes[channel].abs() > 0.01 * largest).collect();
-    super::location::listed("channel", &changed, changes.len())
 }
 
 /// Matches each observed channel with the healthy one that is nearest over all sampled tokens.

@@ -1,11 +1,14 @@
 //! Looks for the mistake that would give exactly the wrong output.
 //!
-//! A hypothesis is the operation with something changed. It is reported only if it brings every
-//! token's error under its limit.
+//! A hypothesis is the operation with something changed. It is reported only if it brings the
+//! failing tokens' errors under their limits. Where no listed one does, a pattern is inferred from
+//! the output and held to the same test.
 
 mod attention;
+mod case;
 mod experts;
 mod generic;
+mod hypothesis;
 pub mod layouts;
 mod location;
 mod misreadings;
@@ -14,20 +17,24 @@ mod pointwise;
 mod projection;
 mod recurrence;
 mod rotation;
+mod values;
 
+use ndarray::Axis;
 use tokscope_engine::Node;
+use tokscope_engine::internal::head_size;
 use tokscope_trace::table::Table;
 
 use super::oracle::tolerance::Tolerance;
-use super::oracle::{Operation, Rows, Site, row_scores, rows_of};
+use super::oracle::{Operation, Rows, Site};
 use crate::verdict::Failure;
-use crate::verdict::score::{RowScore, Score};
+use crate::verdict::score::Score;
+use case::{Case, Sample};
+use hypothesis::{Freedom, Hypothesis, Prediction};
+#[allow(unused_imports)]
+pub(crate) use values::{Explanation, Outputs, by_values};
 
-/// Tokens on which hypotheses are fitted and first tried.
-const SAMPLE: usize = 24;
-
-/// Healthy rows use about this share of their limit. A fit that does better has fitted rounding.
-const HEALTHY_LOAD: f64 = 0.15;
+/// An output of up to this many values is computed once and kept during the search.
+const MOST_KEPT: usize = 1 << 23;
 
 /// The side whose output is wrong.
 pub struct Suspect<'a> {
@@ -41,64 +48,29 @@ pub struct Suspect<'a> {
 /// What hypotheses are made from: some tokens, with their right and their wrong outputs.
 struct Evidence<'a> {
     site: &'a Site<'a>,
+    tolerance: Tolerance,
     tokens: &'a [usize],
     first_failing: usize,
-    healthy: Rows,
+    healthy: &'a Rows,
     observed: &'a Rows,
 }
 
-/// How much of a hypothesis was fitted to the output. Those that assume less are preferred.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Freedom {
-    None,
-    OneNumber,
-    /// Fits anything, unless there are several tokens.
-    PerChannel,
-}
-
-struct Hypothesis<'a> {
-    /// Completes "… matches when".
-    text: String,
-    freedom: Freedom,
-    site: Site<'a>,
-    /// Applied to the operation's output.
-    after: Option<Box<dyn Fn(Rows) -> Rows + 'a>>,
-}
-
 impl<'a> Evidence<'a> {
+    fn at(&self, text: impl Into<String>, site: Site<'a>) -> Hypothesis<'a> {
+        let prediction = Prediction::Operation(Box::new(site), self.tolerance);
+        Hypothesis { text: text.into(), freedom: Freedom::None, prediction }
+    }
+
     fn changed(&self, text: impl Into<String>, operation: Operation<'a>) -> Hypothesis<'a> {
-        Hypothesis {
-            text: text.into(),
-            freedom: Freedom::None,
-            site: self.site.with(operation),
-            after: None,
-        }
+        self.at(text, self.site.with(operation))
     }
 
     fn fed_by(&self, text: &str, inputs: Vec<&'a Node>) -> Hypothesis<'a> {
-        Hypothesis {
-            text: text.into(),
-            freedom: Freedom::None,
-            site: Site { inputs, ..self.site.clone() },
-            after: None,
-        }
-    }
-
-    fn followed_by(
-        &self,
-        text: impl Into<String>,
-        after: impl Fn(Rows) -> Rows + 'a,
-    ) -> Hypothesis<'a> {
-        Hypothesis {
-            text: text.into(),
-            freedom: Freedom::None,
-            site: self.site.clone(),
-            after: Some(Box::new(after)),
-        }
+        self.at(text, Site { inputs, ..self.site.clone() })
     }
 
     fn hypotheses(&self) -> Vec<Hypothesis<'a>> {
-        let mut all = match &self.site.operation {
+        match &self.site.operation {
             Operation::Lookup(table, scale) => pointwise::for_lookup(self, table, *scale),
             Operation::LookupPosition(table, _) => pointwise::for_position(self, table),
             Operation::Norm(norm) => norm::hypotheses(self, norm),
@@ -112,125 +84,59 @@ impl<'a> Evidence<'a> {
             Operation::Attend(attention) => attention::hypotheses(self, attention),
             Operation::Convolve(convolution) => recurrence::for_convolution(self, convolution),
             Operation::Scan(scan) => recurrence::for_scan(self, scan),
-            // Numbers of experts are not scaled, offset or rounded.
-            Operation::Choose(choice) => return experts::for_choice(self, *choice),
+            Operation::Choose(choice) => experts::for_choice(self, *choice),
             Operation::Weigh(weighting) => experts::for_weights(self, *weighting),
             Operation::Route(routed) => experts::for_matmul(self, routed),
             Operation::Combine(_) => experts::for_sum(self),
-        };
-        all.extend(generic::hypotheses(self));
-        all.retain(|hypothesis| {
-            hypothesis.freedom < Freedom::PerChannel || self.distinct_rows() >= 3
-        });
-        all
-    }
-
-    fn distinct_rows(&self) -> usize {
-        let rows: Vec<_> = self.healthy.rows().into_iter().collect();
-        (0..rows.len()).filter(|&index| !rows[..index].contains(&rows[index])).count()
-    }
-}
-
-impl Hypothesis<'_> {
-    fn fitted(self, freedom: Freedom) -> Self {
-        Self { freedom, ..self }
-    }
-
-    /// Where the hypothesis overflows, the output must too; elsewhere it must be within the limit.
-    fn score(&self, suspect: &Suspect<'_>, tokens: &[usize]) -> Vec<RowScore> {
-        let plain = self.site.evaluate(tokens);
-        let mut allowed = self.site.allowance(suspect.tolerance, tokens, &plain);
-        let mut predicted =
-            self.after.as_ref().map_or_else(|| plain.clone(), |after| after(plain.clone()));
-        let mut observed = rows_of(suspect.output, tokens);
-        if self.after.is_none() {
-            self.site.accept_ties(suspect.tolerance, tokens, &mut predicted, &observed, |_| 0.0);
         }
-        for (index, allowed) in allowed.iter_mut().enumerate() {
-            let is_broken = |rows: &Rows| rows.row(index).iter().any(|value| !value.is_finite());
-            if is_broken(&predicted) && is_broken(&observed) {
-                predicted.row_mut(index).fill(0.0);
-                observed.row_mut(index).fill(0.0);
-            }
-            let length = |rows: &Rows| rows.row(index).dot(&rows.row(index)).sqrt();
-            *allowed *= (length(&predicted) / length(&plain)).max(1.0);
-        }
-        row_scores(&predicted, &observed, &allowed)
     }
 }
 
 /// Fills in the failure's cause, if one holds, and says where the error lies.
 pub fn explain(suspect: &Suspect<'_>, score: &Score, failure: &mut Failure) {
-    let tokens = sample(score);
-    let observed = rows_of(suspect.output, &tokens);
     for (index, site) in suspect.sites.iter().enumerate() {
-        let evidence = Evidence {
-            site,
-            tokens: &tokens,
-            first_failing: failure.token,
-            healthy: site.evaluate(&tokens),
-            observed: &observed,
+        let (len, heads) = (score.0.len(), head_size(site.graph(), site.node));
+        let kept = (len * site.node.width <= MOST_KEPT).then(|| {
+            let blocks: Vec<_> = site.token_blocks().map(|it| site.evaluate(&it)).collect();
+            let blocks: Vec<_> = blocks.iter().map(|block| block.view()).collect();
+            ndarray::concatenate(Axis(0), &blocks).expect("the blocks have one width")
+        });
+        let expected = |tokens: &[usize]| match &kept {
+            Some(all) => Rows::from_shape_fn((tokens.len(), all.ncols()), |(row, channel)| {
+                all[(tokens[row], channel)]
+            }),
+            None => site.evaluate(tokens),
         };
+        let case = Case::new(&expected, suspect.output, score, heads, &[]);
         if index == 0 {
-            failure.map = Some(location::map(site, suspect.output, score));
-            failure.detail = format!(
-                "the error is in {}: {}",
-                suspect.name.trim_end_matches(','),
-                location::describe(&evidence, score)
-            );
+            failure.map = Some(location::map(&case));
+            let (name, place) = (suspect.name.trim_end_matches(','), location::at(site, &case));
+            failure.detail = format!("the error is in {name}: {place}");
         }
-        // Where the right output is not finite either, every hypothesis would fit, or none.
-        if evidence.healthy.iter().any(|value| !value.is_finite()) {
+        if !case.can_be_explained() {
             return;
         }
-        let fitting = best_fitting(suspect, &evidence);
-        if !fitting.is_empty() {
-            failure.cause =
-                Some(format!("{} matches when {}", suspect.name, fitting.join(", or when ")));
+        if let Some(text) = search(site, suspect.tolerance, &case) {
+            failure.cause = Some(format!("{} matches when {text}", suspect.name));
             return;
         }
     }
 }
 
-/// Usually one text; several if the trace cannot tell them apart.
-fn best_fitting(suspect: &Suspect<'_>, evidence: &Evidence<'_>) -> Vec<String> {
-    let mut fitting = Vec::new();
-    for hypothesis in evidence.hypotheses() {
-        let rows = hypothesis.score(suspect, evidence.tokens);
-        if !rows.iter().any(|row| row.fails())
-            && !hypothesis.site.score(|tokens| hypothesis.score(suspect, tokens)).fails()
-        {
-            let load = rows.iter().map(|row| row.load()).sum::<f64>() / rows.len() as f64;
-            fitting.push((load, hypothesis));
+fn search<'a>(site: &'a Site<'a>, tolerance: Tolerance, case: &'a Case<'a>) -> Option<String> {
+    // Numbers of experts are not scaled, offset or rounded.
+    let has_values = !matches!(site.operation, Operation::Choose(_));
+    let listed = |sample: &'a Sample| {
+        let Sample { tokens, healthy, observed } = sample;
+        let first_failing = case.failing.tokens[0];
+        let mut all =
+            Evidence { site, tolerance, tokens, first_failing, healthy, observed }.hypotheses();
+        if has_values {
+            all.extend(generic::hypotheses(case, sample));
         }
-    }
-    let least_load = fitting.iter().map(|(load, _)| *load).fold(f64::MAX, f64::min);
-    fitting.retain(|(load, _)| *load <= f64::max(2.0 * least_load, HEALTHY_LOAD));
-    let least_freedom = fitting.iter().map(|(_, hypothesis)| hypothesis.freedom).min();
-    let mut texts: Vec<_> = fitting
-        .into_iter()
-        .filter(|(_, it)| Some(it.freedom) == least_freedom)
-        .map(|(_, it)| it.text)
-        .collect();
-    texts.dedup();
-    texts.truncate(2);
-    texts
-}
-
-/// The first and the worst failing tokens, and others spread over the sequence.
-fn sample(score: &Score) -> Vec<usize> {
-    let len = score.0.len();
-    let spread = (0..len).step_by(len.div_ceil(SAMPLE));
-    let mut tokens: Vec<_> = score
-        .failing_tokens()
-        .into_iter()
-        .take(4)
-        .chain([score.worst().0, 1.min(len - 1), len - 1])
-        .chain(spread)
-        .collect();
-    tokens.sort_unstable();
-    tokens.dedup();
-    tokens
+        all
+    };
+    hypothesis::best(case, listed, || if has_values { values::inferred(case) } else { Vec::new() })
 }
 
 /// The factor that brings `from` closest to `to`, with every row counting alike.

@@ -100,7 +100,7 @@ fn other_residual<'a>(evidence: &Evidence<'a>) -> Option<Hypothesis<'a>> {
 fn fitted_epsilon(evidence: &Evidence<'_>, norm: &Norm) -> f64 {
     let input = norm.centred(evidence.site.input(0, evidence.tokens));
     let [healthy, observed] =
-        [&evidence.healthy, evidence.observed].map(|rows| norm.without_bias(rows));
+        [evidence.healthy, evidence.observed].map(|rows| norm.without_bias(rows));
     let (mut sum, mut total) = (0.0, 0.0);
     let [input, healthy, observed] = [&input, &healthy, &observed].map(|rows| rows.flatten());
     let [inputs, healthy, observed] =

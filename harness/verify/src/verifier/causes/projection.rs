@@ -32,7 +32,7 @@ pub(super) fn hypotheses<'a>(
         );
     }
     for (text, order) in layouts::wrong_orders(site.graph(), site.node) {
-        all.push(evidence.followed_by(text, move |rows| rows.select(Axis(1), &order)));
+        all.push(Hypothesis::after(text, move |rows| rows.select(Axis(1), &order)));
     }
     if weights.rows() == weights.columns() {
         all.push(changed("the matrix is transposed", &|it| it.transposed = true));

@@ -42,6 +42,12 @@ pub fn rows_of(table: &Table, tokens: &[usize]) -> Rows {
     Rows::from_shape_vec((tokens.len(), table.width), all).expect("the length was computed")
 }
 
+/// All tokens, as many at a time as keeps memory small.
+pub fn token_blocks(len: usize, width: usize) -> impl Iterator<Item = Vec<usize>> {
+    let per_block = ((1 << 21) / width).clamp(8, 128);
+    (0..len).step_by(per_block).map(move |first| (first..len).take(per_block).collect())
+}
+
 pub fn vector_of(tensor: &Tensor) -> Array1<f64> {
     tensor.to_vec().into_iter().map(f64::from).collect()
 }
@@ -354,11 +360,8 @@ impl<'a> Site<'a> {
         tokens.iter().map(|&token| f64::from(self.values.sequence().positions[token])).collect()
     }
 
-    /// All tokens, as many at a time as keeps memory small.
     pub fn token_blocks(&self) -> impl Iterator<Item = Vec<usize>> + use<> {
-        let per_block = ((1 << 21) / self.node.width).clamp(8, 128);
-        let len = self.values.sequence().len();
-        (0..len).step_by(per_block).map(move |first| (first..len).take(per_block).collect())
+        token_blocks(self.values.sequence().len(), self.node.width)
     }
 
     pub fn score(&self, score: impl Fn(&[usize]) -> Vec<RowScore>) -> Score {
