@@ -1,0 +1,1 @@
+"""NumPy ports of models, with planted faults, written without sight of tokscope's code."""
