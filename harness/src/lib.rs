@@ -10,6 +10,7 @@ mod compute;
 mod console;
 mod statistics;
 
+mod digits;
 mod table;
 
 // Files.

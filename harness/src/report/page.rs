@@ -11,7 +11,10 @@ use crate::table::Table;
 #[serde(rename_all = "snake_case")]
 pub enum Part {
     Heading(String),
+    Subheading(String),
     Text(String),
+    /// Short pieces of text that run on like words.
+    Chips(Vec<Chip>),
     /// A highlighted line.
     Banner(String, Tone),
     Table(Table),
@@ -19,6 +22,13 @@ pub enum Part {
     Folded(String, Table),
     /// SVG from the plotting code, which has escaped its own text.
     Figure(String),
+}
+
+#[derive(Serialize)]
+pub struct Chip {
+    pub text: String,
+    pub tooltip: String,
+    pub is_marked: bool,
 }
 
 #[derive(Serialize)]

@@ -89,6 +89,13 @@ pub fn label(
     Ok(canvas.draw(&Text::new(printable(text), at, style))?)
 }
 
+/// Writes `text` so that it reads upwards and ends at `at`.
+pub fn upright_label(canvas: &Canvas<'_>, text: &str, at: (i32, i32), size: u32) -> Result<()> {
+    let style =
+        font(size).transform(FontTransform::Rotate270).pos(Pos::new(HPos::Right, VPos::Center));
+    Ok(canvas.draw(&Text::new(printable(text), at, style))?)
+}
+
 /// The last `limit` characters, where the differences between paths are.
 pub fn shortened(text: &str, limit: usize) -> String {
     let text = printable(text);

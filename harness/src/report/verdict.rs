@@ -3,17 +3,19 @@
 use std::path::Path;
 
 use anyhow::Result;
+use itertools::Itertools;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::{self, Part, Tone};
-use super::verdict_plots;
+use super::{verdict_faults, verdict_plots};
 use crate::console::printable;
 use crate::outputs::folder::{self, Kind, entry};
 use crate::table::{Table, markdown_text};
-use tokscope_verify::verdict::text::{Cells, number};
+use tokscope_verify::verdict::text::{Cells, counted, number};
 use tokscope_verify::{Quantization, Report, Status};
 
-const FAILURES_SHOWN: usize = 12;
+const FAULTS_LISTED: usize = 12;
+const FAULTS_DRAWN: usize = 4;
 
 /// A report as text, which is how it comes back from a board.
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -52,10 +54,17 @@ impl Rendered {
 }
 
 fn remarks(report: &Report) -> Vec<String> {
-    let failures = report.failures().iter().take(FAILURES_SHOWN).map(ToString::to_string);
+    let faults = report.faults();
+    let mut failures: Vec<_> = faults.iter().take(FAULTS_LISTED).map(ToString::to_string).collect();
+    if let Some(rest @ 1..) = faults.len().checked_sub(FAULTS_LISTED) {
+        failures.push(format!("And {}.", counted(rest, "other fault")));
+    }
+    if report.is_diff() && report.failures().len() > 1 {
+        failures.push("Later failures may be effects of this one.".into());
+    }
     let unchecked = report.unchecked().iter().map(|sentence| format!("Unchecked: {sentence}."));
-    let notes = report.notes().iter().map(|note| format!("Note: {note}."));
-    failures.chain(unchecked).chain(notes).collect()
+    let notes = report.shown_notes().map(|note| format!("Note: {note}."));
+    failures.into_iter().chain(unchecked).chain(notes).collect()
 }
 
 fn html(report: &Report) -> Result<String> {
@@ -66,33 +75,32 @@ fn html(report: &Report) -> Result<String> {
     };
     let mut parts = vec![Part::Text(report.setting()), Part::Banner(report.headline(), tone)];
     parts.extend(remarks(report).into_iter().map(Part::Text));
+    let faults = report.faults();
+    let sections = faults.iter().take(FAULTS_DRAWN).map(|it| verdict_faults::section(report, it));
+    let sections: Vec<_> = sections.flatten_ok().try_collect()?;
+    if sections.is_empty() {
+        parts.extend(verdict_faults::tokens(report, None));
+    }
     if !report.hooks().is_empty() {
         parts.extend([
             Part::Heading("Each hook's error against its limit".into()),
             Part::Figure(verdict_plots::heat_map(report)?),
         ]);
-        if let Some((failure, map)) =
-            report.failures().iter().find_map(|failure| Some((failure, failure.error_map()?)))
-        {
-            let heading = format!(
-                "{} by token and {}",
-                failure.hook,
-                if map.has_heads { "head" } else { "channel" }
-            );
-            parts.extend([
-                Part::Heading(heading),
-                Part::Figure(verdict_plots::by_token_and_head(map)?),
-            ]);
-            parts.push(Part::Text(format!("Where: {}.", failure.detail)));
-        }
+        parts.extend(sections);
         parts.extend([
             Part::Heading("Error by depth".into()),
             Part::Figure(verdict_plots::by_depth(report)?),
         ]);
-        if report.kernels().is_some() {
+        if report.shows_kernels() {
             parts.push(Part::Text(
                 "Error is each operation alone, on the trace's inputs; kernel error is the fast path against exact arithmetic on its \
                  own rounded inputs. Those two decide the verdict. Drift is how far a free run from the tokens strays from the trace."
+                    .into(),
+            ));
+        } else if report.hooks().iter().any(|result| result.exact_drift.is_some()) {
+            parts.push(Part::Text(
+                "Error is each operation alone, on the trace's inputs, and decides the verdict. Drift is how far the trace strays \
+                 from an exact run from the tokens."
                     .into(),
             ));
         }

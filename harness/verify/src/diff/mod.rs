@@ -36,7 +36,9 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
         [(reference, whole_run_limit(reference)?), (candidate, whole_run_limit(candidate)?)];
     let (coarser, derived) = if sides[0].1 >= sides[1].1 { sides[0] } else { sides[1] };
     let title = format!("{} against {}", candidate.name, reference.name);
-    let mut report = Report::new(title, coarser.precision()?, reference.sequence.len());
+    let mut report = Report::new(title, coarser.precision()?, reference.sequence.len())
+        .with_tokens(reference.tokens(), None);
+    report.view.is_diff = true;
 
     let (ours, theirs) = (&reference.sequence, &candidate.sequence);
     let differing = |what, ours, theirs| {

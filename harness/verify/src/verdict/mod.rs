@@ -1,9 +1,13 @@
 //! The outcome of `diff` and `verify`.
 
+pub mod attention_map;
 pub(crate) mod coverage;
 pub mod error_map;
+pub mod faults;
+pub mod kinds;
 pub(crate) mod score;
 pub mod text;
+pub mod view;
 
 use serde::Serialize;
 use tokscope_engine::KvType;
@@ -121,6 +125,8 @@ pub struct LayerLoss {
 /// JSON, and has a method for each of that JSON's fields.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
+    #[serde(skip)]
+    pub(crate) view: view::View,
     verdict: Status,
     partial: bool,
     unchecked: Vec<String>,
@@ -148,6 +154,7 @@ fn by_name<S: serde::Serializer>(precision: &Precision, serializer: S) -> Result
 impl Report {
     pub(crate) fn new(title: String, precision: Precision, token_count: usize) -> Self {
         Self {
+            view: view::View::default(),
             verdict: Status::Pass,
             partial: false,
             unchecked: Vec::new(),
@@ -273,12 +280,6 @@ impl Report {
 }
 
 impl Failure {
-    /// The error by token and head, for a plot.
-    #[doc(hidden)]
-    pub fn error_map(&self) -> Option<&error_map::ErrorMap> {
-        self.map.as_ref()
-    }
-
     /// A difference in the inputs or the files, which needs no activations to be seen.
     pub(crate) fn evident(hook: impl ToString, error: f64, limit: f64, cause: String) -> Self {
         let (hook, cause, check) = (hook.to_string(), Some(cause), Some(Check::Reference));

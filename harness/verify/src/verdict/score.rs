@@ -89,6 +89,12 @@ impl Score {
         self.worst().1.limit
     }
 
+    /// One token's error and limit.
+    #[doc(hidden)]
+    pub fn of_token(&self, token: usize) -> Option<(f64, f64)> {
+        self.0.get(token).map(|row| (row.error, row.limit))
+    }
+
     pub(crate) fn worst(&self) -> (usize, RowScore) {
         let rows = self.0.iter().copied().enumerate().rev();
         rows.max_by(|a, b| a.1.load().total_cmp(&b.1.load())).expect("a trace has tokens")

@@ -1,15 +1,17 @@
 //! A report in words and one short table.
 
+use std::collections::HashMap;
 use std::fmt::{self, Display};
 
 use comfy_table::{CellAlignment, presets};
 use tokscope_base::text::printable;
 use tokscope_trace::order::is_own_name;
 
+use super::kinds::Kinds;
 use super::score::{NOT_FINITE, Score};
 use super::{Check, Failure, HookResult, Quantization, Report, Status};
 
-const FAILURES_SHOWN: usize = 5;
+const FAULTS_SHOWN: usize = 5;
 
 /// A table before it is laid out. No column is empty.
 pub struct Cells {
@@ -48,18 +50,21 @@ pub fn number(value: f64) -> String {
 
 #[doc(hidden)]
 impl HookResult {
-    /// The name without its layer.
-    pub fn kind(&self) -> &str {
-        let in_layer = self.hook.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
-        in_layer.map_or(&self.hook, |(_, kind)| kind)
+    /// The worst row's error in units of its limit.
+    pub fn load(&self, with_kernel: bool) -> f64 {
+        let scores = self.reference.iter().chain(self.kernel.iter().filter(|_| with_kernel));
+        scores.map(|score| score.worst().1.load()).fold(0.0, f64::max)
     }
+}
 
-    pub fn load(&self) -> f64 {
-        self.reference
-            .iter()
-            .chain(&self.kernel)
-            .map(|score| score.worst().1.load())
-            .fold(0.0, f64::max)
+#[doc(hidden)]
+impl Failure {
+    /// The hook, with the name that it has in the user's dump if that differs.
+    pub fn subject(&self) -> String {
+        match self.tensor.as_ref().filter(|tensor| **tensor != self.hook) {
+            Some(tensor) => format!("{} (your {tensor})", self.hook),
+            None => self.hook.clone(),
+        }
     }
 }
 
@@ -67,21 +72,27 @@ impl HookResult {
 impl Report {
     /// For each kind of operation, its first failing hook or else the one nearest its limit.
     pub fn summary(&self) -> Cells {
+        let kinds = Kinds::of(self);
         let mut shown: Vec<&HookResult> = Vec::new();
+        let mut places = HashMap::new();
+        let shows_kernels = self.shows_kernels();
         for result in &self.hooks {
-            match shown.iter_mut().find(|other| other.kind() == result.kind()) {
-                None => shown.push(result),
-                Some(other) if other.status != Status::Fail && result.load() > other.load() => {
-                    *other = result
-                }
-                Some(_) => {}
+            let place = *places.entry(kinds.name(&result.hook)).or_insert(shown.len());
+            let Some(other) = shown.get_mut(place) else {
+                shown.push(result);
+                continue;
+            };
+            let is_nearer = result.load(shows_kernels) > other.load(shows_kernels);
+            if other.status != Status::Fail && (result.status == Status::Fail || is_nearer) {
+                *other = result;
             }
         }
         self.table(shown)
     }
 
     pub fn table<'a>(&self, results: impl IntoIterator<Item = &'a HookResult>) -> Cells {
-        let pair = |score: &Option<Score>| match score.as_ref().map(Score::worst) {
+        let shows_kernels = self.shows_kernels();
+        let pair = |score: Option<&Score>| match score.map(Score::worst) {
             Some((_, row)) => [number(row.error), number(row.limit)],
             None => Default::default(),
         };
@@ -98,14 +109,17 @@ impl Report {
         ];
         let mut rows = Vec::new();
         for result in results {
-            let ([error, limit], [kernel_error, kernel_limit]) =
-                (pair(&result.reference), pair(&result.kernel));
+            let ([error, limit], [kernel_error, kernel_limit]) = (
+                pair(result.reference.as_ref()),
+                pair(result.kernel.as_ref().filter(|_| shows_kernels)),
+            );
             let status = match result.status {
                 Status::Pass => "ok",
                 Status::Fail => "FAIL",
                 Status::Unjudged => "unjudged",
             };
-            let (exact, fast) = (drift(result.exact_drift), drift(result.fast_drift));
+            let (exact, fast) =
+                (drift(result.exact_drift), drift(result.fast_drift.filter(|_| shows_kernels)));
             rows.push([
                 printable(&result.hook),
                 error,
@@ -126,12 +140,13 @@ impl Report {
     pub fn setting(&self) -> String {
         let kernels = self.kernels.map(|name| format!(", {name} kernels")).unwrap_or_default();
         let cache = self.kv_type.filter(|it| it.is_compressed()).map(|it| format!(", {it} cache"));
+        let ours =
+            if self.shows_kernels() { kernels + &cache.unwrap_or_default() } else { String::new() };
         format!(
-            "{}, {}, judged as {}{kernels}{}",
+            "{}, {}, judged as {}{ours}",
             counted(self.token_count, "token"),
             counted(self.hooks.len(), "hook"),
-            self.precision,
-            cache.unwrap_or_default()
+            self.precision
         )
     }
 
@@ -142,6 +157,7 @@ impl Report {
             1 => "1 hook is within its limit".to_owned(),
             _ => format!("{judged} hooks are within their limits"),
         };
+        let first = self.first_failure().map(Failure::subject).unwrap_or_default();
         match &self.failures[..] {
             [] if self.partial && judged == 0 => {
                 format!("PASS in part: {within}, so no fault could have shown")
@@ -150,8 +166,8 @@ impl Report {
                 format!("PASS in part: {within}, but some faults could not have shown")
             }
             [] => format!("PASS: {}{within}", if judged > 1 { "all " } else { "" }),
-            [only] => format!("FAIL at {only}"),
-            [first, rest @ ..] => format!("FAIL at {first} and {} more", rest.len()),
+            [_] => format!("FAIL at {first}"),
+            [_, rest @ ..] => format!("FAIL at {first} and {} more", rest.len()),
         }
     }
 }
@@ -176,13 +192,14 @@ impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { hook, token, error, limit, .. } = self;
         // A failure of the inputs or of the handling of text has no row to measure.
-        if let (false, Some(cause)) = (is_own_name(hook), &self.cause) {
+        if let (false, Some(cause)) = (is_own_name(hook) || !self.detail.is_empty(), &self.cause) {
             return f.write_str(cause);
         }
         let path = if self.check == Some(Check::Kernel) { " on the fast path" } else { "" };
         write!(
             f,
-            "{hook} is wrong{path} from token {token} on (error {}, limit {}); ",
+            "{} is wrong{path} from token {token} on (error {}, limit {}); ",
+            self.subject(),
             number(*error),
             number(*limit)
         )?;
@@ -199,14 +216,20 @@ impl Display for Report {
         if let Some(loss) = &self.quantization {
             writeln!(f, "{}\n", loss.summary())?;
         }
-        for note in &self.notes {
+        for note in self.shown_notes() {
             writeln!(f, "note: {}", printable(note))?;
         }
         write!(f, "{}", printable(&self.headline()))?;
-        // In a diff, all that follows the first failure may be its effect.
-        let shown = if self.kernels.is_some() { FAILURES_SHOWN } else { 1 };
-        for failure in self.failures().iter().take(shown) {
-            write!(f, "\n  {}", printable(&failure.to_string()))?;
+        let faults = self.faults();
+        for fault in faults.iter().take(FAULTS_SHOWN) {
+            match fault.extent() {
+                Some(extent) => write!(f, "\n  {}:\n    ", printable(&extent))?,
+                None => f.write_str("\n  ")?,
+            }
+            f.write_str(&printable(&fault.example()))?;
+        }
+        if let Some(rest @ 1..) = faults.len().checked_sub(FAULTS_SHOWN) {
+            write!(f, "\n  and {}", counted(rest, "other fault"))?;
         }
         for sentence in &self.unchecked {
             write!(f, "\n  unchecked: {}", printable(sentence))?;

@@ -1,5 +1,6 @@
 //! Checks the engine, or another engine's trace, one operation at a time.
 
+mod attention_maps;
 pub(crate) mod causes;
 mod conversion;
 mod coverage;
@@ -149,7 +150,8 @@ impl<'a> Verifier<'a> {
             (self.progress.0)(done, total);
         };
         let check = ReferenceCheck::prepare(model, &mut exact, trace)?;
-        let reference = check.judge(&mut advance);
+        let mut reference = check.judge(&mut advance);
+        attention_maps::add(graph, &mut reference, |node| check.values().table(node));
         let first_failing = reference.failures.keys().next().copied();
         let mut before_activations = preflight::compare_settings(
             model,
@@ -181,10 +183,11 @@ impl<'a> Verifier<'a> {
 
         let mut fast = Engine::new(model, &self.options)?;
         let prefill = kernel_check::record(&mut fast, &trace.sequence, DEFAULT_CHUNK)?;
-        let kernel = kernel_check::judge(&mut fast, &prefill, |_| {
+        let mut kernel = kernel_check::judge(&mut fast, &prefill, |_| {
             advance();
             true
         })?;
+        attention_maps::add(graph, &mut kernel, |node| &prefill[&node.name]);
         let fast_drift = if self.options.exact {
             BTreeMap::new()
         } else {
@@ -192,7 +195,8 @@ impl<'a> Verifier<'a> {
         };
 
         if precision_of(&fast) == Precision::F16Cache {
-            report.notes.extend(drift::of_half_cache(graph, &exact_drift, &fast_drift));
+            report.view.fast_path_note = drift::of_half_cache(graph, &exact_drift, &fast_drift);
+            report.notes.extend(report.view.fast_path_note.clone());
         }
 
         let failures = merge_failures(before_activations, &reference, &kernel);
@@ -218,7 +222,9 @@ impl<'a> Verifier<'a> {
         }
         report.notes.extend(pattern_by_type(graph, &failures));
         failures.into_values().for_each(|failure| report.blame(failure));
-        Ok(report)
+        report.view.layer_count = Some(model.config().layers);
+        report.view.judges_trace = reference.blames_trace || !is_from_pytorch(trace);
+        Ok(report.with_tokens(trace.tokens(), model.tokenizer().ok().as_ref()))
     }
 
     fn exact_engine(&self, model: &Model) -> Result<Engine> {
@@ -278,6 +284,11 @@ impl<'a> Verifier<'a> {
             .map(|(id, error)| LayerLoss { hook: self.model.graph()[id].name.clone(), error })
             .collect())
     }
+}
+
+/// Such a trace, while nothing in it is wrong, is the reference for our own engine.
+fn is_from_pytorch(trace: &Trace) -> bool {
+    trace.metadata().get("producer").is_some_and(|name| name == "transformers")
 }
 
 /// One failure for each hook. A difference in the files explains what the activations then show.
