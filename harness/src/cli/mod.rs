@@ -55,7 +55,7 @@ enum Command {
     Serve(serve::Arguments),
     /// Show the tokens that `run` would start from
     Tokenize(tokenize::Arguments),
-    /// Show a model's configuration, tensors and memory needs
+    /// Show a model's configuration, tensors and memory needs, or a trace's statistics and values
     Inspect(inspect::Arguments),
     /// Convert a model to GGUF, quantizing it
     Quantize(quantize::Arguments),

@@ -1,3 +1,5 @@
+//! A model's settings, tensors and memory needs.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
@@ -5,22 +7,9 @@ use itertools::Itertools;
 use serde_json::json;
 use tokscope_engine::{KvType, Model, Tensor};
 
-use super::Outcome;
-use super::options::ModelChoice;
+use super::Arguments;
 use crate::console::{self, size};
 use crate::table::Table;
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    #[command(flatten)]
-    model: ModelChoice,
-    /// List every tensor, not only the first of each kind
-    #[arg(long)]
-    all: bool,
-    /// Print one JSON object, with every tensor
-    #[arg(long)]
-    json: bool,
-}
 
 #[derive(Default, serde::Serialize)]
 struct Share {
@@ -41,7 +30,7 @@ fn shape(tensor: &Tensor) -> Vec<usize> {
     if tensor.rows() == 1 { vec![tensor.columns()] } else { vec![tensor.rows(), tensor.columns()] }
 }
 
-pub fn run(arguments: &Arguments) -> Result<Outcome> {
+pub fn show(arguments: &Arguments) -> Result<()> {
     let located = arguments.model.locate()?;
     let model = &located.model;
     let config = located.model.config();
@@ -56,7 +45,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         (total.bytes + state).saturating_add(per_token.saturating_mul(config.context_length));
     if arguments.json {
         let describe = |tensor: &Tensor| json!({"name": tensor.name(), "type": tensor.dtype().to_string(), "shape": shape(tensor), "bytes": tensor.size_bytes()});
-        console::print_json(&json!({
+        return console::print_json(&json!({
             "model": located.name,
             "files": model.files().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
             "quant": model.quant_label(),
@@ -66,8 +55,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             "memory": {"weights_bytes": total.bytes, "kv_bytes_per_token": per_token, "state_bytes": state, "full_context_bytes": full},
             "types": types,
             "tensors": model.tensors().map(describe).collect::<Vec<_>>(),
-        }))?;
-        return Ok(Outcome::Passed);
+        }));
     }
 
     let mut by_setting = Table::new(["setting", "value"]);
@@ -111,8 +99,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         size(per_token),
         size(full),
         config.context_length
-    ))?;
-    Ok(Outcome::Passed)
+    ))
 }
 
 /// By way of text, so that an f32 keeps its short spelling.
