@@ -37,6 +37,10 @@ TOKEN_LISTS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens
 QUANTIZATION_KEYS = ["quantization_config", "quantization", "compression_config"]
 
 
+class UnknownFamily(InputError):
+    """The engine does not run the model, though transformers may."""
+
+
 @dataclass
 class Checkpoint:
     """The files of a Hugging Face model: a local folder or a repository on the hub."""
@@ -219,7 +223,8 @@ def open_model(name: str, weights: Path | None = None) -> Source:
     elif kind == "mistral" and "layer_types" in settings:
         kind = "ministral"
     if kind not in FAMILIES:
-        raise InputError(f"{name}: the model type is {kind!r}, expected one of {list(FAMILIES)}")
+        refusal = UnknownFamily if isinstance(files, Checkpoint) and not weights else InputError
+        raise refusal(f"{name}: the model type is {kind!r}, expected one of {list(FAMILIES)}")
     with reading(name, "the configuration"):
         config = transformers.AutoConfig.for_model(**settings | {"model_type": kind})
     if weights is None:

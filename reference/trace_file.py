@@ -12,6 +12,14 @@ from safetensors.torch import save_file
 
 from families import FAMILIES, family_of
 from output_file import atomic_file
+from problems import InputError
+
+
+def check_tokens(tokens: list[int], vocab_size: int) -> None:
+    if not tokens:
+        raise InputError("the prompt has no tokens; give some text")
+    if max(tokens) >= vocab_size:
+        raise InputError(f"found token {max(tokens)}, expected ids from 0 to {vocab_size - 1}")
 
 
 def weights_hash(model: Any) -> str:
@@ -64,16 +72,22 @@ def settings(config: Any) -> dict[str, Any]:
     return {key: value for key, value in known.items() if value is not None}
 
 
-def describe(model: Any, name: str, prompt: str | None, precision: str) -> dict[str, str]:
+def describe_run(name: str, prompt: str | None, precision: str) -> dict[str, str]:
     metadata = {
         "producer": "transformers",
         "producer_version": f"{transformers.__version__} (torch {torch.__version__})",
         "model": name,
-        "config": json.dumps(settings(model.config)),
-        "weights_hash": weights_hash(model),
         "precision": precision,
     }
     return metadata if prompt is None else metadata | {"prompt": prompt}
+
+
+def describe_family(model: Any) -> dict[str, str]:
+    return {"config": json.dumps(settings(model.config)), "weights_hash": weights_hash(model)}
+
+
+def describe(model: Any, name: str, prompt: str | None, precision: str) -> dict[str, str]:
+    return describe_run(name, prompt, precision) | describe_family(model)
 
 
 def write_trace(

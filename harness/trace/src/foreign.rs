@@ -13,30 +13,37 @@ use crate::format::INPUTS;
 pub use crate::known::{Known, RowOfToken};
 use crate::names::NameMap;
 use crate::needs::Setting;
-use crate::table::RawTensor;
+use crate::table::{RawTensor, rows_in};
+use crate::view::View;
 use crate::unmatched::{Ignored, Unmatched};
 
 impl Trace {
-    /// Opens a folder of `.npy` files, or any safetensors file.
+    /// Opens a folder of `.npy` files, an `.npz` file, or any safetensors file.
     #[doc(hidden)]
     pub fn import(path: &Path, names: &NameMap, known: Known) -> Result<Self> {
-        let name = path.display().to_string();
+        Self::of_dump(&Dump::open(path)?, names, known)
+    }
+
+    #[doc(hidden)]
+    pub fn of_dump(dump: &Dump, names: &NameMap, known: Known) -> Result<Self> {
+        let name = &dump.name;
         let in_file = |problem: String| anyhow!("{name}: {problem}");
         let names = names.clone().for_hooks(&known.hooks | &known.peer_names)?;
-        let Dump { arrays, metadata, .. } = Dump::open(path)?;
-        let arrays = arrays.into_iter().map(|(name, it)| (name, it.map_err(anyhow::Error::msg)));
-        let arrays: Vec<_> = arrays.collect();
-        let found: Vec<_> = arrays.iter().map(|(name, _)| name.as_str()).collect();
+        let found: Vec<_> = dump.names().collect();
         let names = &names.adapted_to(&known, &found)?;
         let (total, has_final_logits) = (found.len(), found.contains(&"logits"));
         let mut unmatched = Unmatched::new(names, &found);
-        let mut tensors = renamed(arrays, names, &mut unmatched.arrays)?;
-        if tensors.keys().all(|name| INPUTS.contains(&name.as_str())) {
+        let sources = renamed(dump, names, &mut unmatched.arrays)?;
+        if sources.keys().all(|name| INPUTS.contains(&name.as_str())) {
             return Err(Setting::Names.needed(format!(
                 "{name}: none of its {total} tensors is named after a hook{}; give their names",
                 unmatched.example()
             )));
         }
+        let under_our_name = |(ours, (tensor, _)): (&String, &(&RawTensor, View))| {
+            (ours.clone(), RawTensor { name: ours.clone(), ..(*tensor).clone() })
+        };
+        let mut tensors: BTreeMap<_, _> = sources.iter().map(under_our_name).collect();
         if let (false, Some(tokens)) = (tensors.contains_key("tokens"), &known.tokens) {
             let data = bytemuck::cast_slice(tokens).to_vec().into();
             tensors.insert(
@@ -55,6 +62,19 @@ impl Trace {
                 .needed(format!("{name}: found no token ids; save them as `tokens`, or give them"))
         })?;
 
+        let mut viewed = Vec::new();
+        for (hook, (tensor, view)) in &sources {
+            let is_last_rows = ["final_norm", "logits"].contains(&hook.as_str())
+                && tensor.float_count().is_some()
+                && rows_in(&tensor.shape, count).is_some_and(|rows| rows < count);
+            if is_last_rows || *view != View::default() {
+                ensure!(!INPUTS.contains(&hook.as_str()), "{name}: `{hook}` cannot have a view");
+                let table = tensor.rows_in_view(view, count);
+                viewed.push((hook.clone(), table.map_err(in_file)?));
+                tensors.remove(hook);
+            }
+        }
+
         let mut head_dim = names.head_dim.or(known.head_dim);
         for tensor in tensors.values_mut().filter(|it| !INPUTS.contains(&it.name.as_str())) {
             if let [rows, heads, dim] | [1, rows, heads, dim] = &tensor.shape[..]
@@ -66,8 +86,11 @@ impl Trace {
             }
         }
         let is_hook = |name: &str| name.parse::<Hook>().is_ok() || known.hooks.contains(name);
-        let mut trace = Self::assemble(&name, tensors.into_values().collect(), metadata, is_hook)
+        let mut trace = Self::assemble(name, tensors.into_values().collect(), dump.metadata.clone(), is_hook)
             .map_err(in_file)?;
+        trace.insert(viewed);
+        trace.origins =
+            sources.iter().map(|(hook, (tensor, _))| (hook.clone(), tensor.name.clone())).collect();
         for (hook, table) in trace.tables.iter_mut().filter(|(hook, _)| names.is_interleaved(hook))
         {
             let size = head_dim.filter(|&size| {
@@ -110,22 +133,24 @@ impl Trace {
     }
 }
 
-/// The arrays under our names. Those that have none are added to `ignored`, and may be damaged.
-fn renamed(
-    arrays: Vec<(String, Result<RawTensor>)>,
+/// Each hook's array and view. Arrays that hold no hook are added to `ignored`, and may be damaged.
+fn renamed<'a>(
+    dump: &'a Dump,
     names: &NameMap,
     ignored: &mut Vec<Ignored>,
-) -> Result<BTreeMap<String, RawTensor>> {
+) -> Result<BTreeMap<String, (&'a RawTensor, View)>> {
     let mut ranked = Vec::new();
-    for (name, tensor) in arrays {
-        match names.translate(&name) {
-            Some((rank, name)) => ranked.push((rank, RawTensor { name, ..tensor? })),
-            None => {
-                ignored.push(Ignored { name, floats: tensor.ok().and_then(|it| it.float_count()) })
-            }
+    for (name, tensor) in &dump.arrays {
+        let hooks = names.translate(name);
+        if hooks.is_empty() {
+            let floats = tensor.as_ref().ok().and_then(RawTensor::float_count);
+            ignored.push(Ignored { name: name.clone(), floats });
+        }
+        for (rank, hook, view) in hooks {
+            ranked.push((rank, hook, (tensor.as_ref().map_err(|it| anyhow!("{it}"))?, view)));
         }
     }
     // The best rank is inserted last, and so stays.
-    ranked.sort_by_key(|(rank, _)| std::cmp::Reverse(*rank));
-    Ok(ranked.into_iter().map(|(_, tensor)| (tensor.name.clone(), tensor)).collect())
+    ranked.sort_by_key(|(rank, ..)| std::cmp::Reverse(*rank));
+    Ok(ranked.into_iter().map(|(_, hook, source)| (hook, source)).collect())
 }

@@ -11,8 +11,9 @@ use tokscope_base::bytes::Bytes;
 use crate::Precision;
 use crate::format::INPUTS;
 use crate::known::Known;
+use crate::view::View;
 
-pub(crate) const LAYER: &str = "{N}";
+pub const LAYER: &str = "{N}";
 const MAX_BYTES: usize = 4 << 20;
 const PRESETS: [(&str, &str); 3] = [
     ("transformers", include_str!("presets/transformers.json")),
@@ -32,11 +33,19 @@ const LEARNED_POSITIONS: [(&str, &str); 4] = [
 /// Where transformers keeps the text model inside one that also sees images, and its usual place.
 const WRAPPERS: [(&str, &str); 2] = [("model.language_model.", "model."), ("language_model.", "")];
 
+/// Either name may have `{N}` for the layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub theirs: String,
+    pub ours: String,
+    pub view: View,
+}
+
 /// The default leaves names as they are.
 #[derive(Clone, Debug, Default)]
 pub struct NameMap {
-    /// Their name and ours. Where several of theirs are present for one hook, the first wins.
-    names: Vec<(String, String)>,
+    /// Where several arrays are present for one hook, the first rule wins.
+    names: Vec<Rule>,
     /// Hooks, without their layer, in whose heads the two halves alternate.
     interleaved: Vec<String>,
     pub(crate) head_dim: Option<usize>,
@@ -67,7 +76,7 @@ impl NameMap {
         let path = Path::new(preset_or_file);
         ensure!(
             path.exists(),
-            "{preset_or_file}: no such name map; expected a JSON file or one of {:?}",
+            "{preset_or_file}: no such name map; expected auto, a JSON file or one of {:?}",
             PRESETS.map(|(name, _)| name)
         );
         let map = Self::parse(&Bytes::map(path)?).with_context(|| preset_or_file.to_owned())?;
@@ -92,14 +101,20 @@ impl NameMap {
         };
         let mut names = Vec::new();
         for (theirs, ours) in file.names {
-            let Value::String(ours) = ours else {
-                bail!("{theirs:?} maps to something that is not text; {example}")
+            let views = match ours {
+                Value::String(ours) => Map::from_iter([(ours, "".into())]),
+                Value::Object(views) => views,
+                _ => bail!("{theirs:?} maps to something that is not text; {example}"),
             };
-            ensure!(
-                theirs.matches(LAYER).count() == ours.matches(LAYER).count(),
-                "{theirs:?} maps to {ours:?}; put {LAYER} in both or in neither"
-            );
-            names.push((theirs, ours));
+            for (ours, view) in views {
+                ensure!(
+                    theirs.matches(LAYER).count() == ours.matches(LAYER).count(),
+                    "{theirs:?} maps to {ours:?}; put {LAYER} in both or in neither"
+                );
+                let view = view.as_str().ok_or(r#"expected text such as "[:, :576]""#.to_owned());
+                let view = view.and_then(str::parse).map_err(|it| anyhow!("{theirs:?}: {it}"))?;
+                names.push(Rule { theirs: theirs.clone(), ours, view });
+            }
         }
         for point in &file.interleaved {
             let known = ["q", "k", "q_norm", "k_norm", "q_rope", "k_rope"];
@@ -122,11 +137,32 @@ impl NameMap {
         })
     }
 
+    /// The text of a map that has these rules.
+    pub fn json_of(rules: &[Rule], precision: Option<Precision>) -> String {
+        let mut names = Map::new();
+        for Rule { theirs, ours, view } in rules {
+            names.entry(theirs).or_insert(Value::Null)[ours] = view.to_string().into();
+        }
+        for views in names.values_mut() {
+            let all = Vec::from_iter(views.as_object().into_iter().flatten());
+            if let [(ours, view)] = all[..]
+                && view == ""
+            {
+                *views = ours.as_str().into();
+            }
+        }
+        let mut file = serde_json::json!({ "names": names });
+        if let Some(precision) = precision {
+            file["precision"] = precision.to_string().into();
+        }
+        format!("{file:#}\n")
+    }
+
     /// Takes `own_names` for hooks too, and refuses a user's rule that leads to no hook. If there
     /// are none, nothing is known of the model, and a rule may lead anywhere.
     pub(crate) fn for_hooks(self, own_names: BTreeSet<String>) -> Result<Self> {
         let is_checked = self.preset.is_none() && !own_names.is_empty();
-        for (theirs, ours) in self.names.iter().filter(|_| is_checked) {
+        for Rule { theirs, ours, .. } in self.names.iter().filter(|_| is_checked) {
             let is_known = INPUTS.contains(&ours.as_str())
                 || ours.replace(LAYER, "0").parse::<Hook>().is_ok()
                 || own_names.iter().any(|name| rewrite(name, ours, "").is_some());
@@ -145,9 +181,9 @@ impl NameMap {
         let has_sandwich_norms = matches!(family, Some("gemma2" | "gemma3"))
             || found.iter().any(|name| name.contains("_feedforward_layernorm"));
         if self.is_transformers() && has_sandwich_norms {
-            self.names.retain(|(theirs, _)| !theirs.contains("post_attention_layernorm"));
+            self.names.retain(|rule| !rule.theirs.contains("post_attention_layernorm"));
             // The model's own output has the soft cap, which its last module's lacks.
-            self.names.retain(|(theirs, _)| theirs != "lm_head" || !found.contains(&"logits"));
+            self.names.retain(|rule| rule.theirs != "lm_head" || !found.contains(&"logits"));
             self.names.extend(Self::parse(SANDWICH_NORMS.as_bytes())?.names);
         }
         // With a parallel residual, the second norm reads the layer's input.
@@ -167,7 +203,7 @@ impl NameMap {
         // Where positions are added to it, the lookup is not yet the input of layer 0.
         if known.has_role("position_embed").unwrap_or(found.contains(&"pos_embd")) {
             self.forget("embed");
-            self.names.extend(LEARNED_POSITIONS.map(|(theirs, ours)| (theirs.into(), ours.into())));
+            self.names.extend(LEARNED_POSITIONS.map(|(theirs, ours)| Rule { theirs: theirs.into(), ours: ours.into(), view: View::default() }));
         }
         let family = known.family.as_deref();
         // With a parallel residual, its last node of that name has the layer's input added.
@@ -185,7 +221,7 @@ impl NameMap {
 
     /// Drops the rules that lead to this hook, in any layer.
     fn forget(&mut self, role: &str) {
-        self.names.retain(|(_, ours)| ours.rsplit('.').next() != Some(role));
+        self.names.retain(|rule| rule.ours.rsplit('.').next() != Some(role));
     }
 
     pub(crate) fn is_transformers(&self) -> bool {
@@ -197,33 +233,40 @@ impl NameMap {
         self.preset.is_some() && !self.names.is_empty()
     }
 
-    /// Our name for a tensor, after its rank among the rules. A hook's own name always maps to itself.
-    pub(crate) fn translate(&self, name: &str) -> Option<(usize, String)> {
+    /// The hooks that a tensor holds, each with its rule's rank and view. Without a rule, a hook's
+    /// own name maps to itself.
+    pub(crate) fn translate(&self, name: &str) -> Vec<(usize, String, View)> {
         let unwrapped = WRAPPERS
             .iter()
             .filter(|_| self.is_transformers())
             .find_map(|(wrapper, usual)| Some(format!("{usual}{}", name.strip_prefix(wrapper)?)));
         let name = unwrapped.as_deref().unwrap_or(name);
-        let mut rules = self.names.iter().enumerate();
-        let by_rule =
-            rules.find_map(|(rank, (theirs, ours))| Some((rank, rewrite(name, theirs, ours)?)));
+        let fitting = self.names.iter().find(|it| rewrite(name, &it.theirs, "").is_some());
+        if let Some(first) = fitting {
+            let rules = self.names.iter().enumerate().filter(|(_, it)| it.theirs == first.theirs);
+            let applied = |(rank, Rule { theirs, ours, view }): (usize, &Rule)| {
+                Some((rank, rewrite(name, theirs, ours)?, view.clone()))
+            };
+            return rules.filter_map(applied).collect();
+        }
         let is_ours =
             name.parse::<Hook>().is_ok() || INPUTS.contains(&name) || self.own_names.contains(name);
-        by_rule.or_else(|| is_ours.then(|| (usize::MAX, name.to_owned())))
+        Vec::from_iter(is_ours.then(|| (usize::MAX, name.to_owned(), View::default())))
     }
 
     /// The names under which a dump could hold a hook.
     pub(crate) fn spellings(&self, hook: &str) -> Vec<String> {
-        let by_rule = self.names.iter().filter_map(|(theirs, ours)| rewrite(hook, ours, theirs));
+        let by_rule = self.names.iter().filter_map(|rule| rewrite(hook, &rule.ours, &rule.theirs));
         by_rule.chain([hook.to_owned()]).collect()
     }
 
     /// The user's rules that none of a dump's names fits, as their name and ours.
     pub(crate) fn idle_rules(&self, found: &[&str]) -> Vec<(String, String)> {
         let used: HashSet<_> =
-            found.iter().filter_map(|name| Some(self.translate(name)?.0)).collect();
+            found.iter().flat_map(|name| self.translate(name)).map(|(rank, ..)| rank).collect();
         let rules = self.names.iter().enumerate().filter(|_| self.preset.is_none());
-        rules.filter(|(rank, _)| !used.contains(rank)).map(|(_, rule)| rule.clone()).collect()
+        let idle = rules.filter(|(rank, _)| !used.contains(rank));
+        idle.map(|(_, rule)| (rule.theirs.clone(), rule.ours.clone())).collect()
     }
 
     pub(crate) fn is_interleaved(&self, name: &str) -> bool {

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use tokscope_base::bytes::Bytes;
 
 use crate::Precision;
-use crate::view::Gather;
+use crate::view::View;
 
 /// A tensor as a file holds it, before it is known to be a hook.
 #[derive(Clone, Debug)]
@@ -63,15 +63,35 @@ impl RawTensor {
         Some(Table::of_bytes(self.data.clone(), Float::of(self.dtype)?, 1))
     }
 
-    /// A view of its floats, in rows of `width`. It is a copy unless the view moves nothing.
-    pub fn viewed(&self, gather: &Gather, width: usize) -> Option<Table> {
-        let flat = self.flat()?;
+    /// A view of its floats, with a row for each of the `tokens` or for the last few. It is a copy
+    /// unless the view moves nothing.
+    pub fn rows_in_view(&self, view: &View, tokens: usize) -> Result<Table, String> {
+        let Self { name, dtype, shape, .. } = self;
+        let flat = self.flat().ok_or(format!("{name:?} has type {dtype}, expected floats"))?;
+        let gather = view.on(shape).map_err(|problem| format!("{name:?}: {problem}"))?;
+        let rows = rows_in(&gather.shape, tokens).ok_or(format!(
+            "{name:?}{view} has shape {:?}, expected [{tokens}, width]: one row for each token",
+            gather.shape
+        ))?;
+        let len: usize = gather.shape.iter().product();
         if gather.is_identity() {
-            return Some(Table { width, ..flat });
+            return Ok(Table { width: len / rows, ..flat });
         }
         let value = |index| (f64::from(flat.at(gather.source(index))) / gather.divisor) as f32;
-        let values: Vec<_> = (0..gather.shape.iter().product()).map(value).collect();
-        Some(Table { stored: flat.stored, ..Table::of_floats(&values, width) })
+        let values: Vec<_> = (0..len).map(value).collect();
+        Ok(Table { stored: flat.stored, ..Table::of_floats(&values, len / rows) })
+    }
+}
+
+/// How many rows an array has: one for each token, or fewer, for the last tokens.
+pub fn rows_in(shape: &[usize], tokens: usize) -> Option<usize> {
+    let axes: Vec<_> = shape.iter().copied().skip_while(|&size| size == 1).collect();
+    match axes[..] {
+        _ if shape.is_empty() || shape.contains(&0) => None,
+        [rows, _, ..] if rows == tokens => Some(rows),
+        [rows, _] if rows < tokens => Some(rows),
+        [] | [_] => Some(1),
+        _ => (tokens == 1 && shape[0] == 1).then_some(1),
     }
 }
 

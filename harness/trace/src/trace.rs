@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use tokscope_base::Hook;
 
+use crate::format::recorded_order;
 use crate::needs::Setting;
 use crate::table::Table;
 use crate::unmatched::{Ignored, Unmatched};
@@ -21,6 +22,11 @@ pub struct Trace {
     pub sequence: Sequence,
     #[doc(hidden)]
     pub unmatched: Unmatched,
+    /// What each hook's array is called in the dump, where that is known to differ.
+    #[doc(hidden)]
+    pub origins: BTreeMap<String, String>,
+    /// Hooks that have rows for the last tokens only. They count once [filled](Self::fill_tails).
+    pub(crate) tails: BTreeMap<String, Table>,
     /// In the order of the pass.
     pub(crate) tables: IndexMap<String, Table>,
     metadata: BTreeMap<String, String>,
@@ -28,22 +34,38 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub(crate) fn new(
+    #[doc(hidden)]
+    pub fn new(
         name: &str,
         sequence: Sequence,
-        tables: BTreeMap<String, Table>,
+        tables: impl IntoIterator<Item = (String, Table)>,
         metadata: BTreeMap<String, String>,
     ) -> Self {
-        let names = order::in_pass_order(tables.keys().map(String::as_str));
-        let tables = names.iter().map(|&(name, _)| (name.to_owned(), tables[name].clone()));
-        Self {
+        let mut trace = Self {
             name: name.to_owned(),
             sequence,
             unmatched: Unmatched::default(),
-            tables: tables.collect(),
+            origins: BTreeMap::new(),
+            tails: BTreeMap::new(),
+            tables: IndexMap::new(),
             metadata,
             precision: None,
+        };
+        trace.insert(tables);
+        trace
+    }
+
+    pub(crate) fn insert(&mut self, tables: impl IntoIterator<Item = (String, Table)>) {
+        for (name, table) in tables {
+            match table.rows() < self.sequence.len() {
+                true => self.tails.insert(name, table),
+                false => self.tables.insert(name, table),
+            };
         }
+        let by_names = order::in_pass_order(self.names()).into_iter().map(|(it, _)| it.to_owned());
+        let mut order = recorded_order(&self.metadata).unwrap_or_default();
+        order.extend(by_names);
+        self.tables.sort_by_cached_key(|name, _| order.get_index_of(name));
     }
 
     /// The token ids.
@@ -61,7 +83,7 @@ impl Trace {
         &self.metadata
     }
 
-    /// The names of all its arrays, in the order of the pass as far as names tell it.
+    /// The names of all its arrays, in the order of the pass as recorded, or as far as names tell it.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tables.keys().map(String::as_str)
     }
@@ -130,6 +152,32 @@ impl Trace {
 
     pub fn has(&self, name: &str) -> bool {
         self.tables.contains_key(name)
+    }
+
+    /// Whether its metadata gives the order of execution.
+    pub fn has_recorded_order(&self) -> bool {
+        recorded_order(&self.metadata).is_some()
+    }
+
+    pub fn tails(&self) -> &BTreeMap<String, Table> {
+        &self.tails
+    }
+
+    /// Takes the rows that its tails lack from a reference. A tail that the reference lacks is dropped.
+    pub fn fill_tails(&mut self, reference: &Trace) -> anyhow::Result<()> {
+        for (name, tail) in std::mem::take(&mut self.tails) {
+            let (Some(width), Some(all)) = (reference.width(&name), reference.rows(&name)) else {
+                continue;
+            };
+            anyhow::ensure!(
+                tail.width == width,
+                "{}: {name} is {} wide, expected {width}; use a trace of this model",
+                self.name,
+                tail.width
+            );
+            self.insert([(name, tail.ending(&all))]);
+        }
+        Ok(())
     }
 
     /// The settings that it says it was made with.

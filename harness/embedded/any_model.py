@@ -1,0 +1,1 @@
+../../reference/any_model.py

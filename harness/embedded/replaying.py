@@ -1,0 +1,1 @@
+../../reference/replaying.py
