@@ -55,28 +55,36 @@ class Server:
         from mistakes import MISTAKES
 
         by_name = {step.name: step for step in self.steps}
+        places = {name: place for place, name in enumerate(outputs)}
+        config = self.model.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None) or 1 << 24
+        window = getattr(config, "sliding_window", None)
+        window = window if isinstance(window, int) and 0 < window < context else None
 
-        def inputs_of(step: Any) -> list[str]:
+        def inputs_of(step: Any) -> list[int]:
             """Past the steps that this run does not have."""
-            found = ([it.name] if it.name in outputs else inputs_of(it) for it in step.inputs)
-            return [name for names in found for name in names]
+            found = ([places[it.name]] if it.name in places else inputs_of(it) for it in step.inputs)
+            return [place for some in found for place in some]
 
-        return [
+        steps = [
             {
-                "name": name,
+                "name": step.name,
                 "aliases": step.aliases,
-                "width": outputs[name].shape[1],
+                "width": outputs[step.name].shape[1],
                 "inputs": inputs_of(step),
                 "head_size": step.head_size,
                 "operand": step.operand,
                 "rotated": sorted(step.rotated),
                 "scale": step.scale,
-                "is_table": step.is_table,
+                "needs_a_name": step.is_table,
+                "has_matrix": "matmul" in step.holds,
                 "terms": step.terms,
+                "window": window if step.operand else None,
                 "mistakes": [text for it in sorted(step.holds) for text in MISTAKES.get(it, {})],
             }
-            for name, step in ((name, by_name[name]) for name in outputs)
+            for step in map(by_name.__getitem__, outputs)
         ]
+        return {"steps": steps, "context_length": context}
 
 
 def serve(arguments: argparse.Namespace, answers: TextIO) -> None:

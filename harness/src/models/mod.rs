@@ -51,11 +51,16 @@ pub fn open(name: &str) -> Result<Located> {
 
 /// Downloads and quantizes as needed.
 pub fn locate(spec: &ModelSpec) -> Result<Located> {
+    HUB.load(spec, fetch(spec)?)
+}
+
+/// Downloads as needed, and opens nothing. `None` for the built-in model.
+pub fn fetch(spec: &ModelSpec) -> Result<Option<PathBuf>> {
     let fetched = HUB.fetch(spec)?;
     if let Some(path) = &fetched {
         note_inputs(spec, path)?;
     }
-    HUB.load(spec, fetched)
+    Ok(fetched)
 }
 
 /// Covers the files that belong to the model at `path`, but that this command may not read.

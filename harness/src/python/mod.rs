@@ -1,14 +1,17 @@
 //! Runs the Python scripts that the binary carries.
 
+mod dialogue;
 mod environment;
 
 use std::ffi::OsStr;
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, ensure};
 use tokscope_engine::internal::Partial;
 
 use crate::storage;
+pub use dialogue::Dialogue;
 use environment::run;
 
 macro_rules! embedded {
@@ -16,6 +19,9 @@ macro_rules! embedded {
 }
 
 static SCRIPTS: &[(&str, &str)] = &embedded![
+    "any_model.py",
+    "arithmetic.py",
+    "dataflow.py",
     "dump.py",
     "families.py",
     "gguf_blocks.py",
@@ -23,32 +29,62 @@ static SCRIPTS: &[(&str, &str)] = &embedded![
     "gguf_model.py",
     "gguf_settings.py",
     "gguf_tokenizer.py",
+    "listener.py",
     "loading.py",
+    "mistakes.py",
     "output_file.py",
     "problems.py",
     "recorder.py",
     "recording.py",
+    "replay.py",
+    "replaying.py",
+    "steps.py",
     "trace_file.py",
     "unpickle.py"
 ];
 
+/// One of the scripts, written out with the others that it imports.
+struct Script {
+    name: String,
+    python: PathBuf,
+    folder: Partial,
+}
+
+impl Script {
+    fn unpack(name: &str) -> Result<Self> {
+        let python = environment::python()?;
+        let folder = Partial::folder_in(storage::cache_dir()?)?;
+        for (name, text) in SCRIPTS {
+            std::fs::write(folder.path().join(name), text)?;
+        }
+        Ok(Self { name: name.into(), python, folder })
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.python);
+        command.arg(self.folder.path().join(&self.name));
+        command
+    }
+
+    fn cannot_run(&self) -> String {
+        let advice = "set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
+        format!("cannot run {}; {advice}", self.python.display())
+    }
+
+    fn failure(&self, status: ExitStatus) -> String {
+        let Self { name, python, .. } = self;
+        format!(
+            "PyTorch's {name} with {} failed ({status}); its own message is above",
+            python.display()
+        )
+    }
+}
+
 /// Runs one of the scripts in the reference environment.
 pub fn run_script(name: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
-    let python = environment::python()?;
-    let folder = Partial::folder_in(storage::cache_dir()?)?;
-    for (name, text) in SCRIPTS {
-        std::fs::write(folder.path().join(name), text)?;
-    }
-    let mut command = Command::new(&python);
-    command.arg(folder.path().join(name)).args(arguments);
-    let status = run(&mut command);
-    let advice = "set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
-    let status = status.with_context(|| format!("cannot run {}; {advice}", python.display()))?;
-    ensure!(
-        status.success(),
-        "PyTorch's {name} with {} failed ({status}); its own message is above",
-        python.display()
-    );
+    let script = Script::unpack(name)?;
+    let status = run(script.command().args(arguments)).with_context(|| script.cannot_run())?;
+    ensure!(status.success(), script.failure(status));
     Ok(())
 }
 

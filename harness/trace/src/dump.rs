@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
 use tokscope_base::bytes::Bytes;
 
-use crate::format::{FORMAT, recorded_order};
+use crate::format::{FORMAT, INPUTS, recorded_order};
 use crate::reader::{Metadata, read_safetensors};
 use crate::table::RawTensor;
 use crate::{Precision, npy, npz};
@@ -30,7 +30,12 @@ impl Dump {
         let (arrays, metadata) = match bytes {
             None => (npy::read_folder(path)?, Metadata::new()),
             Some(bytes) if npz::is_zip(&bytes) => {
-                (npz::read(&name, &bytes).map_err(in_file)?, Metadata::new())
+                let arrays = npz::read(&name, &bytes).map_err(in_file)?;
+                // `savez` keeps the order in which a dictionary was filled.
+                let names: Vec<_> = arrays.iter().map(|(name, _)| name).collect();
+                let order = ("order".to_owned(), serde_json::to_string(&names)?);
+                let metadata = Metadata::from_iter((!names.is_sorted()).then_some(order));
+                (arrays, metadata)
             }
             Some(bytes) => {
                 let (tensors, metadata) = read_safetensors(&bytes).map_err(in_file)?;
@@ -42,6 +47,12 @@ impl Dump {
             arrays.sort_by_cached_key(|name, _| order.get_index_of(name).unwrap_or(usize::MAX));
         }
         Ok(Self { name, arrays, metadata })
+    }
+
+    pub fn without(&self, is_dropped: impl Fn(&str) -> bool) -> Self {
+        let mut dump = self.clone();
+        dump.arrays.retain(|name, _| INPUTS.contains(&name.as_str()) || !is_dropped(name));
+        dump
     }
 
     /// In the order of execution if the file records that, and otherwise sorted.

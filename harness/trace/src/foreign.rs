@@ -14,8 +14,8 @@ pub use crate::known::{Known, RowOfToken};
 use crate::names::NameMap;
 use crate::needs::Setting;
 use crate::table::{RawTensor, rows_in};
-use crate::view::View;
 use crate::unmatched::{Ignored, Unmatched};
+use crate::view::{Change, View};
 
 impl Trace {
     /// Opens a folder of `.npy` files, an `.npz` file, or any safetensors file.
@@ -64,10 +64,11 @@ impl Trace {
 
         let mut viewed = Vec::new();
         for (hook, (tensor, view)) in &sources {
-            let is_last_rows = ["final_norm", "logits"].contains(&hook.as_str())
-                && tensor.float_count().is_some()
-                && rows_in(&tensor.shape, count).is_some_and(|rows| rows < count);
-            if is_last_rows || *view != View::default() {
+            let is_foreign = known.peer_names.contains(hook) && hook.parse::<Hook>().is_err();
+            let turned =
+                tokens_first(tensor, count).filter(|_| is_foreign && *view == View::default());
+            let view = turned.as_ref().unwrap_or(view);
+            if tensor.is_tail(hook, count) || *view != View::default() {
                 ensure!(!INPUTS.contains(&hook.as_str()), "{name}: `{hook}` cannot have a view");
                 let table = tensor.rows_in_view(view, count);
                 viewed.push((hook.clone(), table.map_err(in_file)?));
@@ -86,8 +87,9 @@ impl Trace {
             }
         }
         let is_hook = |name: &str| name.parse::<Hook>().is_ok() || known.hooks.contains(name);
-        let mut trace = Self::assemble(name, tensors.into_values().collect(), dump.metadata.clone(), is_hook)
-            .map_err(in_file)?;
+        let mut trace =
+            Self::assemble(name, tensors.into_values().collect(), dump.metadata.clone(), is_hook)
+                .map_err(in_file)?;
         trace.insert(viewed);
         trace.origins =
             sources.iter().map(|(hook, (tensor, _))| (hook.clone(), tensor.name.clone())).collect();
@@ -131,6 +133,16 @@ impl Trace {
             })
         })
     }
+}
+
+/// For floats whose tokens are not their first axis, the view that makes them so.
+fn tokens_first(tensor: &RawTensor, tokens: usize) -> Option<View> {
+    let shape = &tensor.shape;
+    let is_turned = tensor.float_count() > Some(0) && rows_in(shape, tokens) != Some(tokens);
+    let axis =
+        shape.iter().position(|&size| size == tokens).filter(|_| is_turned && shape.len() > 1)?;
+    let order = [axis].into_iter().chain((0..shape.len()).filter(|&other| other != axis));
+    Some(View::default().then(Change::Transpose(order.collect())))
 }
 
 /// Each hook's array and view. Arrays that hold no hook are added to `ignored`, and may be damaged.

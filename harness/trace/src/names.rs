@@ -203,7 +203,11 @@ impl NameMap {
         // Where positions are added to it, the lookup is not yet the input of layer 0.
         if known.has_role("position_embed").unwrap_or(found.contains(&"pos_embd")) {
             self.forget("embed");
-            self.names.extend(LEARNED_POSITIONS.map(|(theirs, ours)| Rule { theirs: theirs.into(), ours: ours.into(), view: View::default() }));
+            self.names.extend(LEARNED_POSITIONS.map(|(theirs, ours)| Rule {
+                theirs: theirs.into(),
+                ours: ours.into(),
+                view: View::default(),
+            }));
         }
         let family = known.family.as_deref();
         // With a parallel residual, its last node of that name has the layer's input added.
@@ -276,7 +280,7 @@ impl NameMap {
 }
 
 /// `to`, with the layer that `name` has in place of `{N}`, if `name` fits `from`.
-pub(crate) fn rewrite(name: &str, from: &str, to: &str) -> Option<String> {
+pub fn rewrite(name: &str, from: &str, to: &str) -> Option<String> {
     let Some((before, after)) = from.split_once(LAYER) else {
         return (from == name).then(|| to.to_owned());
     };

@@ -15,7 +15,7 @@ pub struct Needs {
 }
 
 impl Setting {
-    pub(crate) fn needed(self, message: String) -> anyhow::Error {
+    pub fn needed(self, message: String) -> anyhow::Error {
         Needs { setting: self, message }.into()
     }
 }

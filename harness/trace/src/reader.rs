@@ -8,10 +8,12 @@ use safetensors::{SafeTensorError, SafeTensors};
 use tokscope_base::Hook;
 use tokscope_base::bytes::Bytes;
 
+use crate::dump::Dump;
 use crate::format::{FORMAT, VERSION};
 use crate::needs::Setting;
 use crate::table::{RawTensor, Table};
 use crate::unmatched::Ignored;
+use crate::view::View;
 use crate::{Sequence, Trace};
 
 pub(crate) type Metadata = BTreeMap<String, String>;
@@ -35,6 +37,25 @@ impl Trace {
         check_format(name, &metadata)?;
         Self::assemble(name, tensors, metadata, |name| name.parse::<Hook>().is_ok())
             .map_err(in_file)
+    }
+
+    /// As [`open`](Self::open), but the logits may be for the last tokens only.
+    #[doc(hidden)]
+    pub fn of_own_dump(dump: &Dump) -> Result<Self> {
+        let name = &dump.name;
+        check_format(name, &dump.metadata)?;
+        let count = dump.shape("tokens").map_or(0, |shape| shape.iter().product());
+        let (tails, tensors): (Vec<_>, _) =
+            dump.arrays.values().flatten().cloned().partition(|it| it.is_tail(&it.name, count));
+        let in_file = |problem: String| anyhow!("{name}: {problem}");
+        let is_hook = |name: &str| name.parse::<Hook>().is_ok();
+        let mut trace =
+            Self::assemble(name, tensors, dump.metadata.clone(), is_hook).map_err(in_file)?;
+        for tail in tails {
+            let table = tail.rows_in_view(&View::default(), count).map_err(in_file)?;
+            trace.insert([(tail.name, table)]);
+        }
+        Ok(trace)
     }
 
     /// A tensor of the wrong shape or type is an error if it `is_hook`, and is otherwise ignored.

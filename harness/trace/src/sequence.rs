@@ -20,7 +20,7 @@ impl Sequence {
         Self { positions: (0..).take(tokens.len()).collect(), tokens }
     }
 
-    pub(crate) fn set_positions(&mut self, positions: &[u32]) -> Result<()> {
+    pub fn set_positions(&mut self, positions: &[u32]) -> Result<()> {
         let tokens = self.len();
         ensure!(
             positions.len() == tokens,

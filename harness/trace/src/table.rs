@@ -58,6 +58,13 @@ impl RawTensor {
         Float::of(self.dtype).map(|_| self.data.len() / (self.dtype.bitsize() / 8))
     }
 
+    /// Whether it holds one of the hooks that engines compute for the last tokens only, and only those.
+    pub(crate) fn is_tail(&self, hook: &str, tokens: usize) -> bool {
+        ["final_norm", "logits"].contains(&hook)
+            && self.float_count().is_some()
+            && rows_in(&self.shape, tokens).is_some_and(|rows| rows < tokens)
+    }
+
     /// Its floats as a table of one column.
     pub fn flat(&self) -> Option<Table> {
         Some(Table::of_bytes(self.data.clone(), Float::of(self.dtype)?, 1))
@@ -151,7 +158,7 @@ impl Table {
                 Ok(Self::of_bytes(data, float, width))
             }
             _ => Err(format!(
-                "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side"
+                "{name:?} has shape {shape:?}, expected [{tokens}, width]: one row for each token, with heads side by side; the name map `auto` finds other layouts"
             )),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use tokscope_base::Hook;
 
 use crate::format::recorded_order;
@@ -63,8 +63,7 @@ impl Trace {
             };
         }
         let by_names = order::in_pass_order(self.names()).into_iter().map(|(it, _)| it.to_owned());
-        let mut order = recorded_order(&self.metadata).unwrap_or_default();
-        order.extend(by_names);
+        let order = self.recorded_order().unwrap_or_else(|| by_names.collect());
         self.tables.sort_by_cached_key(|name, _| order.get_index_of(name));
     }
 
@@ -154,9 +153,18 @@ impl Trace {
         self.tables.contains_key(name)
     }
 
-    /// Whether its metadata gives the order of execution.
-    pub fn has_recorded_order(&self) -> bool {
-        recorded_order(&self.metadata).is_some()
+    /// The order of execution, if the metadata gives it for all names and they do not tell it.
+    pub fn recorded_order(&self) -> Option<IndexSet<String>> {
+        let order = recorded_order(&self.metadata)?;
+        let is_needed = !self.names().all(order::is_own_name);
+        (is_needed && self.names().all(|name| order.contains(name))).then_some(order)
+    }
+
+    /// The same trace without some hooks, and with no remark on them.
+    pub fn without(&self, is_dropped: impl Fn(&str) -> bool) -> Self {
+        let mut trace = self.clone();
+        trace.tables.retain(|name, _| !is_dropped(name));
+        trace
     }
 
     pub fn tails(&self) -> &BTreeMap<String, Table> {

@@ -6,7 +6,13 @@
 mod diff;
 mod known;
 #[doc(hidden)]
+pub mod matching;
+#[doc(hidden)]
 pub mod record;
+#[doc(hidden)]
+pub mod reference;
+#[doc(hidden)]
+pub mod replayed;
 #[doc(hidden)]
 pub mod statistics;
 #[doc(hidden)]

@@ -6,9 +6,10 @@ use tokscope_engine::{Engine, EngineOptions, Graph, Model, Node};
 use tokscope_trace::{Precision, Trace, TraceWriter};
 
 use crate::record::{DEFAULT_CHUNK, replay, steps};
+use crate::verdict::kinds::role_of;
 
 /// What is known of one hook without running the model.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Deserialize)]
 pub struct Step {
     pub name: String,
     /// Other names of the same values.
@@ -24,6 +25,14 @@ pub struct Step {
     pub scale: Option<f64>,
     /// Engines lay it out in too many ways for its values to identify it.
     pub needs_a_name: bool,
+    /// The rest is only for a reference that [judges by replay](crate::replayed).
+    pub has_matrix: bool,
+    /// The longest sum that it may hold.
+    pub terms: usize,
+    /// The sliding window of its attention, in tokens.
+    pub window: Option<usize>,
+    /// What the reference can do wrongly here, on request. Each completes "… matches when".
+    pub mistakes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
@@ -34,12 +43,8 @@ pub enum Operand {
 }
 
 impl Step {
-    /// Its name with `{N}` for the layer, and the layer: the first part that is a number.
     pub fn role(&self) -> (String, Option<usize>) {
-        let mut parts: Vec<_> = self.name.split('.').collect();
-        let found = parts.iter().enumerate().find_map(|(at, it)| Some((at, it.parse().ok()?)));
-        found.iter().for_each(|&(at, _)| parts[at] = tokscope_trace::names::LAYER);
-        (parts.join("."), found.map(|(_, layer)| layer))
+        role_of(&self.name)
     }
 
     pub fn is_called(&self, name: &str) -> bool {
@@ -65,7 +70,8 @@ pub fn fill_tails(trace: &mut Trace, reference: &mut dyn Reference) -> Result<()
     if trace.tails().is_empty() {
         return Ok(());
     }
-    let width_of = |name: &str| reference.steps().iter().find(|it| it.name == name).map(|it| it.width);
+    let width_of =
+        |name: &str| reference.steps().iter().find(|it| it.name == name).map(|it| it.width);
     let values = trace.keeping(|name| width_of(name) == trace.width(name));
     trace.fill_tails(&reference.replay(&values)?)
 }
@@ -103,7 +109,6 @@ fn step_of(graph: &Graph, node: &Node) -> Step {
     let head_size = head_size(graph, node);
     Step {
         name: node.name.clone(),
-        aliases: Vec::new(),
         width: node.width,
         inputs: node.inputs.iter().map(|id| id.index()).collect(),
         head_size,
@@ -112,6 +117,7 @@ fn step_of(graph: &Graph, node: &Node) -> Step {
         rotated: operand.and(rotated.or(head_size)).into_iter().collect(),
         scale: attention.map(|(it, _)| it.scale.into()),
         needs_a_name: node.role().starts_with("expert"),
+        ..Step::default()
     }
 }
 
@@ -141,13 +147,18 @@ impl Reference for EngineReference {
 pub fn isolate(exact: &mut Engine, values: &Trace, decoded: usize) -> Result<Trace> {
     let sequence = &values.sequence;
     let mut writer = TraceWriter::scratch(sequence, Precision::F32)?;
-    replay(exact, sequence, &steps(sequence.len(), DEFAULT_CHUNK, decoded), |node, first, rows| {
-        writer.append_named(&node.name, node.width, rows)?;
-        if let Some(table) = values.table(&node.name) {
-            table.read(first, rows);
-        }
-        Ok(())
-    })?;
+    replay(
+        exact,
+        sequence,
+        &steps(sequence.len(), DEFAULT_CHUNK, decoded),
+        |node, first, rows| {
+            writer.append_named(&node.name, node.width, rows)?;
+            if let Some(table) = values.table(&node.name) {
+                table.read(first, rows);
+            }
+            Ok(())
+        },
+    )?;
     writer.into_trace("the engine")
 }
 

@@ -11,25 +11,11 @@ use super::patterns::Patterns;
 use super::probe::Likeness;
 use super::readings::{Reading, Readings};
 use crate::reference::Step;
+use crate::verdict::names::Basis;
 
 /// Arrays at a larger distance are unrelated.
 const ALIKE: f32 = 0.88;
 const OPTIONS_FOR_A_STEP: usize = 6;
-
-/// Why an array is taken for a step, from the strongest reason down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Basis {
-    /// Equal up to rounding.
-    Values,
-    /// Later arrays follow from it.
-    Effect,
-    /// Named like the step, or like the step's arrays in other layers.
-    Name,
-    Likeness,
-    /// It is as wide as the vocabulary.
-    Shape,
-}
 
 #[derive(Clone, Debug)]
 pub struct Binding {
@@ -61,9 +47,10 @@ impl<'a> Evidence<'a> {
     pub fn new(steps: &[Step], readings: Readings<'a>, rounding: f32) -> Self {
         let roles = steps.iter().map(Step::role).collect_vec();
         let layers = roles.iter().filter_map(|(_, layer)| *layer).max().map_or(0, |it| it + 1);
-        let in_layers = roles.iter().enumerate().filter_map(|(step, (role, layer))| {
-            Some((role, (step, (*layer)?)))
-        });
+        let in_layers = roles
+            .iter()
+            .enumerate()
+            .filter_map(|(step, (role, layer))| Some((role, (step, (*layer)?))));
         let by_role = in_layers.into_group_map().into_iter().map(|(role, it)| (role, Arc::new(it)));
         let by_role: BTreeMap<_, _> = by_role.collect();
         let peers = roles.iter().map(|(role, _)| by_role.get(role).cloned().unwrap_or_default());
@@ -110,7 +97,8 @@ impl<'a> Evidence<'a> {
             let basis = if found.worst <= self.rounding { Basis::Values } else { Basis::Likeness };
             Some(Binding { reading: reading.clone(), basis, distance: found.distance })
         });
-        let best = best.filter(|it| !self.is_logits(step) || !self.readings.is_normalised(&it.reading));
+        let best =
+            best.filter(|it| !self.is_logits(step) || !self.readings.is_normalised(&it.reading));
         best.sorted_by(|a, b| a.distance.total_cmp(&b.distance)).take(OPTIONS_FOR_A_STEP).collect()
     }
 
@@ -127,7 +115,9 @@ impl<'a> Evidence<'a> {
         let open = (0..self.steps.len()).filter(|&step| !is_settled(step)).collect_vec();
         let found: Vec<_> = open.par_iter().map(|&it| (it, self.nearest(it, expected))).collect();
         self.alike.clear();
-        for (step, binding) in found.into_iter().flat_map(|(step, all)| all.into_iter().map(move |it| (step, it))) {
+        for (step, binding) in
+            found.into_iter().flat_map(|(step, all)| all.into_iter().map(move |it| (step, it)))
+        {
             let key = (step, binding.reading.array);
             if binding.basis != Basis::Values {
                 self.alike.insert(key, binding);
@@ -146,9 +136,9 @@ impl<'a> Evidence<'a> {
     pub fn assign(&self, guesses: bool) -> Bindings {
         let proven = || self.by_cost(&self.equal).chain(self.by_cost(&self.confirmed));
         let examples = take_in_order(proven());
-        let alike = self.by_cost(&self.alike).filter(|(step, it)| {
-            guesses && !self.refuted.contains_key(&(*step, it.reading.array))
-        });
+        let alike = self
+            .by_cost(&self.alike)
+            .filter(|(step, it)| guesses && !self.refuted.contains_key(&(*step, it.reading.array)));
         let mut bindings =
             take_in_order(self.by_names(&examples).into_iter().chain(proven()).chain(alike));
         bindings.extend(self.logits_by_shape(&bindings));
@@ -161,7 +151,8 @@ impl<'a> Evidence<'a> {
     ) -> impl Iterator<Item = (usize, Binding)> {
         let cost = |&(step, array): &(usize, usize), binding: &Binding| {
             let name = self.name(array);
-            let is_rotated = |name: &str| ["rope", "rot"].iter().any(|it| name.to_lowercase().contains(it));
+            let is_rotated =
+                |name: &str| ["rope", "rot"].iter().any(|it| name.to_lowercase().contains(it));
             let is_last_operand = self.is_last_operand(step);
             // Between copies of the same values, only their names can decide.
             let hints = [
@@ -190,7 +181,8 @@ impl<'a> Evidence<'a> {
             let Some(from) = self.layer(step) else { continue };
             for &(peer, to) in self.peers[step].iter() {
                 for array in self.patterns.counterparts(reading.array, from, to) {
-                    if let Some(found) = self.readings.with_view(peer, array, &reading.layout.view) {
+                    if let Some(found) = self.readings.with_view(peer, array, &reading.layout.view)
+                    {
                         let key = (peer, array, found.layout.view.to_string());
                         votes.entry(key).or_insert((0, found)).0 += 1;
                     }
@@ -201,11 +193,11 @@ impl<'a> Evidence<'a> {
         for ((step, array, _), (count, reading)) in votes {
             let proven = self.equal.get(&(step, array)).or(self.confirmed.get(&(step, array)));
             let proven = proven.filter(|it| Arc::ptr_eq(&it.reading.layout, &reading.layout));
-            let binding = proven.cloned().unwrap_or(Binding { reading, basis: Basis::Name, distance: 1.0 });
+            let binding =
+                proven.cloned().unwrap_or(Binding { reading, basis: Basis::Name, distance: 1.0 });
             // One layer in which a dump's other array happens to be equal proves no pattern.
-            let others = self.peers(step).count();
             let reached = self.peers(step).filter(|peer| examples.range(peer..).next().is_some());
-            if binding.basis != Basis::Name || 2 * count >= reached.count().min(others) {
+            if binding.basis != Basis::Name || 2 * count >= reached.count() {
                 named.push((count, step, binding));
             }
         }
@@ -224,7 +216,8 @@ impl<'a> Evidence<'a> {
         let open = (0..self.steps.len()).filter(|step| !examples.contains_key(step));
         let named = open.filter_map(|step| {
             let mut readings = self.readings.of_step(step).iter();
-            let reading = readings.find(|it| it.layout.assumptions == 0 && is_called(step, it.array))?;
+            let reading =
+                readings.find(|it| it.layout.assumptions == 0 && is_called(step, it.array))?;
             let binding = Binding { reading: reading.clone(), basis: Basis::Name, distance: 1.0 };
             (!self.is_explained(reading.array)).then_some((step, binding))
         });
@@ -233,7 +226,8 @@ impl<'a> Evidence<'a> {
 
     /// Wrong logits must fail, however unlike the right ones they are.
     fn logits_by_shape(&self, bindings: &Bindings) -> Option<(usize, Binding)> {
-        let step = (0..self.steps.len()).find(|&it| self.is_logits(it) && !bindings.contains_key(&it))?;
+        let step =
+            (0..self.steps.len()).find(|&it| self.is_logits(it) && !bindings.contains_key(&it))?;
         let width = self.steps[step].width;
         let taken: BTreeSet<_> = bindings.values().map(|it| it.reading.array).collect();
         let fits = |it: &&Arc<Reading>| {
@@ -247,7 +241,12 @@ impl<'a> Evidence<'a> {
                 && !self.is_explained(it.array)
                 && !self.readings.is_normalised(it)
         };
-        let reading = self.readings.of_step(step).iter().filter(fits).min_by_key(|it| it.layout.assumptions)?;
+        let reading = self
+            .readings
+            .of_step(step)
+            .iter()
+            .filter(fits)
+            .min_by_key(|it| it.layout.assumptions)?;
         Some((step, Binding { reading: reading.clone(), basis: Basis::Shape, distance: 1.0 }))
     }
 }

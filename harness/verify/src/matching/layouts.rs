@@ -28,7 +28,9 @@ impl Kind {
         let scale = step.scale.or(usual).filter(|&it| it > 0.0 && it != 1.0);
         let folded = match (step.operand, scale) {
             // Flash attention uses exp2. ONNX splits the scale between queries and keys.
-            (Some(Operand::Queries), Some(it)) => vec![it, it * std::f64::consts::LOG2_E, it.sqrt()],
+            (Some(Operand::Queries), Some(it)) => {
+                vec![it, it * std::f64::consts::LOG2_E, it.sqrt()]
+            }
             (Some(Operand::Keys), Some(it)) => vec![it.sqrt()],
             _ => Vec::new(),
         };
@@ -53,7 +55,9 @@ impl Kind {
     fn pair_orders(&self) -> impl Iterator<Item = Change> {
         let sizes = self.head_size.into_iter().cartesian_product(self.rotated.iter().copied());
         let pairs = sizes.cartesian_product([true, false]);
-        pairs.map(|((head, channels), to_halves)| Change::Reorder(Pairs { head, channels, to_halves }))
+        pairs.map(|((head, channels), to_halves)| {
+            Change::Reorder(Pairs { head, channels, to_halves })
+        })
     }
 
     /// Views whose first axis is the tokens.
@@ -76,7 +80,9 @@ impl Kind {
             if axes[axis] > tokens {
                 // Padding on the left, as in a batch, and on the right, as in a cache.
                 let left = Selection::Range { start: Some(-(tokens as i64)), end: None, step: 1 };
-                views.extend((axes[axis] < 2 * tokens).then(|| view.then(Change::Select(vec![left]))));
+                views.extend(
+                    (axes[axis] < 2 * tokens).then(|| view.then(Change::Select(vec![left]))),
+                );
                 view = view.then(Change::Select(vec![Selection::span(0, tokens)]));
             }
             views.push(view);
@@ -110,9 +116,10 @@ impl Kind {
         }
         // A row may be groups that each hold a part: a head with its padding, or Q, K and V of one
         // head, or one gate and one up value.
-        let by_head = self.head_size.into_iter().flat_map(|size| {
-            [width / size, (found - width) / (2 * size)]
-        });
+        let by_head = self
+            .head_size
+            .into_iter()
+            .flat_map(|size| [width / size, (found - width) / (2 * size)]);
         let by_axis = rest.last().map(|last| found / last);
         let groups = [1].into_iter().chain(by_head).chain(by_axis);
         let groups = groups.chain((found == 2 * width).then_some(width)).unique();

@@ -28,7 +28,10 @@ impl Patterns {
         let split = |name| {
             let runs = runs(name);
             let text = runs.iter().map(|run| if run.parse::<usize>().is_ok() { "#" } else { run });
-            (text.collect::<String>(), runs.iter().filter_map(|it| it.parse().ok()).collect_vec())
+            (
+                text.collect::<String>(),
+                runs.iter().filter_map(|it| it.parse::<usize>().ok()).collect_vec(),
+            )
         };
         let names = names.map(split).collect_vec();
         let (mut index, mut largest) = (HashMap::<_, Vec<_>>::new(), HashMap::new());

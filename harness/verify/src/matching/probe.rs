@@ -36,7 +36,7 @@ impl Grid {
 }
 
 /// Each row as a direction and a length. A row that the array lacks is `None`.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Probe(Vec<Option<(Vec<f32>, f32)>>);
 
 #[derive(Clone, Copy, Debug)]

@@ -148,7 +148,8 @@ fn read_all(kind: &Kind, arrays: &[&RawTensor], tokens: usize) -> (Grid, Vec<Arc
         let flat = tensor.flat().expect("it holds floats");
         for layout in layouts {
             let value = |&place: &usize| flat.at(place) / layout.gather.divisor as f32;
-            let rows = layout.places.iter().map(|it| Some(it.as_ref()?.iter().map(value).collect()));
+            let rows =
+                layout.places.iter().map(|it| Some(it.as_ref()?.iter().map(value).collect()));
             let (layout, probe) = (layout.clone(), Probe::of(rows));
             readings.push(Arc::new(Reading { array, layout, probe, table: OnceLock::new() }));
         }

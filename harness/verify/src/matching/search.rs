@@ -10,9 +10,10 @@ use anyhow::Result;
 use itertools::Itertools;
 use tokscope_trace::{Sequence, Trace};
 
-use super::assignment::{Basis, Binding, Bindings, Evidence};
+use super::assignment::{Binding, Bindings, Evidence};
 use super::readings::Reading;
 use crate::reference::Reference;
+use crate::verdict::names::Basis;
 use crate::verdict::score::{Gap, NOT_FINITE};
 
 const MOST_ROUNDS: usize = 8;
@@ -25,7 +26,7 @@ const MOST_REPLAYS: usize = 600;
 /// How far into a run of unplaced steps an array is tried, and how far on its effect is sought.
 const REACH: usize = 12;
 /// An array this near to a step is taken for it unless its effect says otherwise.
-const CLOSE: f32 = 0.3;
+pub const CLOSE: f32 = 0.3;
 
 pub struct Search<'a> {
     pub evidence: Evidence<'a>,
@@ -54,9 +55,20 @@ impl<'a> Search<'a> {
         }
         let values = sequence.len() * evidence.steps.iter().map(|it| it.width).sum::<usize>();
         let replays_left = (MOST_VALUES / values.max(1)).clamp(FEWEST_REPLAYS, MOST_REPLAYS);
-        let expected = reference.replay(&Trace::new(name, sequence.clone(), [], BTreeMap::new()))?;
+        let expected =
+            reference.replay(&Trace::new(name, sequence.clone(), [], BTreeMap::new()))?;
         let (bindings, tried) = Default::default();
-        Ok(Self { evidence, reference, name, sequence, readers, bindings, expected, tried, replays_left })
+        Ok(Self {
+            evidence,
+            reference,
+            name,
+            sequence,
+            readers,
+            bindings,
+            expected,
+            tried,
+            replays_left,
+        })
     }
 
     pub fn run(&mut self) -> Result<()> {
@@ -148,7 +160,10 @@ impl<'a> Search<'a> {
     /// Leaves out each array that was taken on likeness, to see whether later ones need it.
     /// Returns whether there were any.
     fn test_guesses(&mut self) -> Result<bool> {
-        let guesses = self.bindings.iter().filter(|(_, it)| it.basis == Basis::Likeness);
+        let guesses = self.bindings.iter().filter(|(step, it)| {
+            let key = (**step, it.reading.array);
+            it.basis == Basis::Likeness && !self.evidence.confirmed.contains_key(&key)
+        });
         let mut untested = guesses.map(|(&step, _)| (step, self.downstream(step).1)).collect_vec();
         let has_any = !untested.is_empty();
         for _ in 0..MOST_REPLAYS_TO_TEST {
@@ -223,15 +238,20 @@ impl<'a> Search<'a> {
                 && !self.evidence.is_explained(it.reading.array)
         };
         // A norm of the very array that is tried may equal another that follows from elsewhere.
-        let is_mended = |it: &usize| self.error(*it, with) < 4.0 * f64::from(self.evidence.rounding);
+        let is_mended =
+            |it: &usize| self.error(*it, with) < 4.0 * f64::from(self.evidence.rounding);
         (self.gain(&witnesses, with, &self.expected) > 3.0 && witnesses.iter().any(is_mended))
-            || hidden.iter().take(REACH).any(|&it| self.evidence.nearest(it, with).iter().any(is_news))
+            || hidden
+                .iter()
+                .take(REACH)
+                .any(|&it| self.evidence.nearest(it, with).iter().any(is_news))
     }
 
     /// For each unexplained error, the steps and readings to try, the likeliest first.
     fn trials(&self) -> Vec<VecDeque<(usize, Arc<Reading>)>> {
         let Evidence { steps, readings, patterns, .. } = &self.evidence;
-        let taken = self.bindings.values().map(|it| (it.reading.array, &it.reading)).into_group_map();
+        let taken =
+            self.bindings.values().map(|it| (it.reading.array, &it.reading)).into_group_map();
         let explained: BTreeSet<_> = self.evidence.equal.keys().map(|(_, array)| *array).collect();
         let is_spare = |reading: &Reading| match taken.get(&reading.array) {
             Some(parts) => !parts.iter().any(|part| part.overlaps(reading)),

@@ -1,6 +1,7 @@
 //! The layer and the kind of a hook, whether its name is tokscope's own or a module's path.
 
 use itertools::Itertools;
+use tokscope_trace::names::LAYER;
 
 use super::{HookResult, Report};
 
@@ -66,5 +67,13 @@ impl HookResult {
 
     pub fn layer(&self) -> Option<usize> {
         layer_in(&self.hook)
+    }
+}
+
+/// A hook's name with `{N}` for the layer, and the layer: the first part that is a number.
+pub fn role_of(name: &str) -> (String, Option<usize>) {
+    match split_at_layer(name) {
+        Some((before, layer, after)) => (format!("{before}{LAYER}{after}"), Some(layer)),
+        None => (name.to_owned(), None),
     }
 }

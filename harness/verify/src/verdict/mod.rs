@@ -5,6 +5,7 @@ pub(crate) mod coverage;
 pub mod error_map;
 pub mod faults;
 pub mod kinds;
+pub mod names;
 pub(crate) mod score;
 pub mod text;
 pub mod view;
@@ -143,6 +144,8 @@ pub struct Report {
     pub(crate) token_count: usize,
     pub(crate) notes: Vec<String>,
     pub(crate) hooks: Vec<HookResult>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) names: Vec<names::Match>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) quantization: Option<Quantization>,
 }
@@ -168,6 +171,7 @@ impl Report {
             token_count,
             notes: Vec::new(),
             hooks: Vec::new(),
+            names: Vec::new(),
             quantization: None,
         }
     }

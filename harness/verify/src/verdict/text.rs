@@ -210,6 +210,9 @@ impl Display for Failure {
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n{}\n", printable(&self.title), self.setting())?;
+        if !self.names.is_empty() {
+            writeln!(f, "{}", super::names::describe(&self.names))?;
+        }
         if !self.hooks.is_empty() {
             writeln!(f, "{}\n", self.summary().aligned())?;
         }

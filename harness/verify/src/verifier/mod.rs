@@ -222,6 +222,7 @@ impl<'a> Verifier<'a> {
         }
         report.notes.extend(pattern_by_type(graph, &failures));
         failures.into_values().for_each(|failure| report.blame(failure));
+        report.name_tensors(trace);
         report.view.layer_count = Some(model.config().layers);
         report.view.judges_trace = reference.blames_trace || !is_from_pytorch(trace);
         Ok(report.with_tokens(trace.tokens(), model.tokenizer().ok().as_ref()))
