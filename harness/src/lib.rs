@@ -40,6 +40,10 @@ mod verdict;
 // Machines that run jobs.
 mod board;
 
+// Servers.
+mod api;
+mod server_check;
+
 // Measurements.
 mod bench;
 mod gate;

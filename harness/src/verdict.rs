@@ -23,7 +23,7 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
     tokscope_verify::diff(reference, candidate, limit).map(with_flags)
 }
 
-fn with_flags(mut report: Report) -> Report {
+pub fn with_flags(mut report: Report) -> Report {
     report.reword(wording::SET_PRECISION, "pass --precision");
     report.reword(wording::VERIFIER, "`tokscope verify --reference`");
     report

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use tokscope_engine::{Engine, Session, SessionOptions};
 use tokscope_server::{Server, Settings};
 
-use super::api::{Api, Refused, Streamed};
 use super::cell::Cell;
 use super::measurement::{Measurement, Method, Sample};
+use crate::api::{Api, Refused, Streamed};
 use crate::{models, shutdown};
 
 /// Each is one token in the usual vocabularies.

@@ -1,6 +1,5 @@
 //! Sweeps models, quantizations and thread counts over boards.
 
-pub mod api;
 pub mod axes;
 pub mod cell;
 mod contest;

@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
-use super::api::{Api, KEY_VARIABLE};
 use super::figures::Figures;
 use super::ids;
 use super::load::Loader;
 use super::results::{OURS, Origin, PEER, Phase, Row};
 use super::store::{Finished, Store};
 use super::sweep::Sweep;
+use crate::api::{self, Api};
 use crate::console;
 
 /// One model on one server.
@@ -25,8 +25,7 @@ struct Served {
 pub fn run(sweep: &Sweep, urls: &[String], names: &[String], folder: &Path) -> Result<Finished> {
     let store = Store::open(folder)?;
     let mut all = Vec::new();
-    let key = std::env::var(KEY_VARIABLE).ok().filter(|key| !key.is_empty());
-    let apis = urls.iter().map(|url| Api::new(url, key.clone(), sweep.method.time_limit()));
+    let apis = urls.iter().map(|url| Api::new(url, api::key(), sweep.method.time_limit()));
     for (api, url) in apis.collect::<Result<Vec<_>>>()?.into_iter().zip(urls) {
         all.extend(contact(api, names, url));
     }

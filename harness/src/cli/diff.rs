@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::Outcome;
 use super::options::{OtherEngine, VerdictOutput};
+use super::verify::logprobs::diff_outputs;
 use tokscope_trace::Trace;
 use tokscope_verify::known_of_trace;
 
@@ -25,6 +26,11 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(limit) = arguments.limit {
         ensure!((0.0..=1e6).contains(&limit), "--limit is {limit}, expected 0 to 1e6");
+    }
+    let paths = [&*arguments.reference, &*arguments.candidate];
+    if let Some(report) = diff_outputs(paths, arguments.other.precision, arguments.limit)? {
+        arguments.output.prepare()?;
+        return arguments.output.deliver(&report);
     }
     // Either side, if it is in our own format, may say which model the other is of.
     let known_from =

@@ -6,6 +6,8 @@
 mod diff;
 mod known;
 #[doc(hidden)]
+pub mod logprobs;
+#[doc(hidden)]
 pub mod matching;
 #[doc(hidden)]
 pub mod record;
@@ -24,6 +26,8 @@ pub mod weights_id;
 pub mod wording;
 
 pub use diff::diff;
+#[doc(hidden)]
+pub use diff::diff_outputs;
 #[doc(hidden)]
 pub use known::{known_of_model, known_of_trace};
 #[doc(inline)]

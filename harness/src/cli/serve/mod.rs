@@ -9,7 +9,7 @@ use tokscope_server::{Origin, Server, SettingNames, Settings};
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, within};
 use super::template::{TextChoice, render};
-use crate::bench::api::KEY_VARIABLE;
+use crate::api::KEY_VARIABLE;
 use crate::linux::Linux;
 use crate::{console, models, shutdown};
 

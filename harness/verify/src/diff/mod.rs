@@ -1,6 +1,8 @@
 //! Compares two traces as they stand, without the model.
 
 mod coverage;
+mod outputs;
+mod parting;
 
 use std::collections::HashSet;
 
@@ -11,15 +13,18 @@ use tokscope_trace::order::{self, Place};
 use tokscope_trace::table::Table;
 use tokscope_trace::{Precision, Trace};
 
+use crate::logprobs::Values;
 use crate::record::compressed_cache;
 use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::{Gap, NOT_FINITE, RowScore, Score};
-use crate::verdict::{Failure, HookResult, Report, Status};
+use crate::verdict::{HookResult, Report, Status};
 use crate::verifier::oracle::experts::Choice;
 use crate::verifier::oracle::rows_of;
 use crate::verifier::oracle::tolerance::Tolerance;
 use crate::weights_id::VALUES_KEY;
 use crate::wording::VERIFIER;
+pub use outputs::diff_outputs;
+use parting::{Parting, differing};
 
 /// Compares every hook that both traces hold, token by token.
 ///
@@ -31,25 +36,48 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
         &[(reference, candidate), (candidate, reference)].map(|(trace, other)| {
             trace.keeping(|name| name.parse::<Hook>().is_ok() || other.width(name).is_some())
         });
-    let pairs = shared_tables(reference, candidate)?;
-    let sides =
-        [(reference, whole_run_limit(reference)?), (candidate, whole_run_limit(candidate)?)];
+    shared_tables(reference, candidate)?;
+    let own_limit = |it: &Trace| whole_run_limit(&it.name, it.precision()?, it.storage());
+    let sides = [(reference, own_limit(reference)?), (candidate, own_limit(candidate)?)];
     let (coarser, derived) = if sides[0].1 >= sides[1].1 { sides[0] } else { sides[1] };
     let title = format!("{} against {}", candidate.name, reference.name);
     let mut report = Report::new(title, coarser.precision()?, reference.sequence.len())
         .with_tokens(reference.tokens(), None);
     report.view.is_diff = true;
 
-    let (ours, theirs) = (&reference.sequence, &candidate.sequence);
-    let differing = |what, ours, theirs| {
-        Failure::in_inputs(what, [("the reference", ours), ("the candidate", theirs)])
+    let logits_at = |token| {
+        let row =
+            |trace: &Trace| Some(Values { ids: None, values: trace.row_named("logits", token)? });
+        Some([row(reference)?, row(candidate)?])
     };
-    if let Some(failure) = differing("tokens", &ours.tokens, &theirs.tokens)
-        .or_else(|| differing("positions", &ours.positions, &theirs.positions))
-    {
+    let sequences = [&reference.sequence, &candidate.sequence];
+    let limit = limit.unwrap_or(derived);
+    let parting = Parting::of(sequences, &logits_at, limit_in_nats(limit));
+    parting.iter().for_each(|parting| parting.blame_inputs(&mut report));
+    let shared = parting.as_ref().map_or(reference.sequence.len(), |it| it.shared);
+    if let Some(failure) = differing("positions", sequences.map(|it| &it.positions[..shared])) {
         report.blame(failure);
-        return Ok(report);
+    } else if shared > 0 {
+        compare(
+            [reference, candidate].map(|it| start_of(it, shared)).each_ref(),
+            limit,
+            &mut report,
+        )?;
     }
+    parting.into_iter().for_each(|parting| parting.conclude(&mut report));
+    Ok(report)
+}
+
+fn start_of(trace: &Trace, tokens: usize) -> Trace {
+    let mut start = trace.clone();
+    start.sequence.tokens.truncate(tokens);
+    start.sequence.positions.truncate(tokens);
+    start
+}
+
+/// For traces of the same tokens.
+fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report) -> Result<()> {
+    let (pairs, ours) = (shared_tables(reference, candidate)?, &reference.sequence);
     for trace in [reference, candidate] {
         if let Some(cache) = Some(compressed_cache(trace)?).filter(|it| it.is_compressed()) {
             report.notes.push(format!(
@@ -58,9 +86,9 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             ));
         }
     }
-    let (limit, mut compared) = (limit.unwrap_or(derived), ours.len());
+    let mut compared = ours.len();
     report.leave_unchecked(coverage::blank_tensors(&pairs));
-    coverage::add_to(&mut report, [reference, candidate], &pairs, limit);
+    coverage::add_to(report, [reference, candidate], &pairs, limit);
     for Pair { name: hook, expected, found, is_blank, .. } in &pairs {
         if let Some(token) =
             first_near_tie(hook, [reference, candidate], compared).filter(|_| report.passed())
@@ -103,9 +131,9 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
             fast_drift: None,
         });
     }
-    report.notes.extend(doubt_about_order(&report, &pairs));
-    report.notes.extend(innocent_reasons(&report, [reference, candidate]));
-    Ok(report)
+    report.notes.extend(doubt_about_order(report, &pairs));
+    report.notes.extend(innocent_reasons(report, [reference, candidate]));
+    Ok(())
 }
 
 /// The first of so many tokens whose experts differ in more than order, if each side chose rightly
@@ -230,13 +258,18 @@ fn shared_tables<'a>(reference: &'a Trace, candidate: &'a Trace) -> Result<Vec<P
 
 /// How far a healthy run at this trace's precision strays from an exact one, with room to spare.
 /// No bound can be derived without the model, so these are measured: see `docs/verify.md`.
-fn whole_run_limit(trace: &Trace) -> Result<f64> {
-    let computed = match trace.precision()? {
+fn whole_run_limit(name: &str, precision: Precision, storage: Precision) -> Result<f64> {
+    let computed = match precision {
         Precision::F64 | Precision::F32 => 1e-4,
         Precision::F16 | Precision::F16Cache | Precision::Tf32 => 0.1,
         Precision::BF16 | Precision::Int8 | Precision::LlamaCpp => 0.6,
         Precision::F16Accumulate | Precision::Fp8 => 0.6,
-        other => bail!("{}: no limit is known for the precision {other}", trace.name),
+        other => bail!("{name}: no limit is known for the precision {other}"),
     };
-    Ok(f64::max(computed, 2.0 * trace.storage().unit()))
+    Ok(f64::max(computed, 2.0 * storage.unit()))
+}
+
+/// The same limit for log-probabilities. A trained model's logits spread by about 2.5 around their mean.
+fn limit_in_nats(relative: f64) -> f64 {
+    (2.5 * relative).max(2e-3)
 }

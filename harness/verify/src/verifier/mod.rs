@@ -10,12 +10,12 @@ mod kernel_check;
 mod non_finite;
 pub(crate) mod oracle;
 mod other_weights;
-mod preflight;
+pub(crate) mod preflight;
 pub mod probes;
 mod reference_check;
 mod rope_coverage;
 mod span;
-mod span_noise;
+pub(crate) mod span_noise;
 
 use std::collections::BTreeMap;
 

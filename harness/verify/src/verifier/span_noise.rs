@@ -182,7 +182,7 @@ pub fn disturb(
     Ok(largest)
 }
 
-struct Noise {
+pub struct Noise {
     random: Pcg64,
     tolerance: Tolerance,
     /// The nodes whose outputs the producer quantizes to int8, with the longest block that it may use.
@@ -192,7 +192,7 @@ struct Noise {
 }
 
 impl Noise {
-    fn new(graph: &Graph, precision: Precision, tolerance: Tolerance) -> Self {
+    pub fn new(graph: &Graph, precision: Precision, tolerance: Tolerance) -> Self {
         let mut int8_blocks = BTreeMap::new();
         let mut attention_inputs = BTreeMap::new();
         for node in graph.nodes() {
@@ -207,7 +207,11 @@ impl Noise {
         Self { random: Pcg64::seed_from_u64(0), tolerance, int8_blocks, attention_inputs }
     }
 
-    fn add(&mut self, node: &Node, token: usize, position: u32, row: &mut [f32]) {
+    pub fn seeded(self, seed: u64) -> Self {
+        Self { random: Pcg64::seed_from_u64(seed), ..self }
+    }
+
+    pub fn add(&mut self, node: &Node, token: usize, position: u32, row: &mut [f32]) {
         let Tolerance { unit, attention_unit, attention_sum_unit, .. } = self.tolerance;
         let is_keys = self.attention_inputs.get(&node.id).copied();
         let mut size = summation(row.len(), F32_UNIT) / 4.0;

@@ -1,4 +1,4 @@
-//! A client for any OpenAI-compatible server, which notes when each token arrives.
+//! A client for any OpenAI-compatible server.
 
 use std::io::{BufRead, BufReader, Read};
 use std::time::{Duration, Instant};
@@ -10,9 +10,15 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use crate::board::timed_out;
 
-/// Holds the key that `serve` requires, and that `bench --url` sends.
+/// Holds the key that `serve` requires, and that `bench --url` and `verify --url` send.
 pub const KEY_VARIABLE: &str = "TOKSCOPE_API_KEY";
 const LONGEST_ANSWER: u64 = 256 << 20;
+/// A few dozen tokens with their log-probabilities take some kilobytes.
+const LONGEST_WHOLE_ANSWER: u64 = 8 << 20;
+
+pub fn key() -> Option<String> {
+    std::env::var(KEY_VARIABLE).ok().filter(|key| !key.is_empty())
+}
 
 #[derive(Clone)]
 pub struct Api {
@@ -141,7 +147,18 @@ impl Api {
         models.with_context(|| format!("{}/models is not a list of models", self.base))
     }
 
-    /// `body` has every field but the prompt.
+    /// An answer that is not streamed. `path` follows the base.
+    pub fn post(&self, path: &str, body: &Value) -> Result<Value> {
+        let request = self.prepared(self.agent.post(format!("{}/{path}", self.base)));
+        let answer =
+            self.accepted(request.content_type("application/json").send(body.to_string()))?;
+        let bytes = answer.into_with_config().limit(LONGEST_WHOLE_ANSWER).read_to_vec();
+        let bytes =
+            bytes.map_err(|cause| self.failure(format!("the answer broke off: {cause}")))?;
+        serde_json::from_slice(&bytes).context("the answer is not JSON")
+    }
+
+    /// Notes when each token arrives. `body` has every field but the prompt.
     pub fn stream(&self, mut body: Value, prompt: Value) -> Result<Streamed> {
         let path = if self.is_chat { "chat/completions" } else { "completions" };
         match self.is_chat {

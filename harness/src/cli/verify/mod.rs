@@ -1,3 +1,6 @@
+pub(super) mod logprobs;
+mod server;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
@@ -5,6 +8,7 @@ use tokscope_hub::internal::VOCABULARIES;
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, OtherEngine, TokenizerChoice, VerdictOutput};
+use crate::api::Api;
 use crate::board::binary::Binary;
 use crate::board::files::Parcel;
 use crate::board::machine::Machine;
@@ -15,8 +19,10 @@ use crate::models::{self, Located, builtin};
 use crate::reference::{Input, Request};
 use crate::verdict::verify;
 use crate::worker::verification::Verification;
+use server::{Expected, ServerChoice};
 use tokscope_trace::Trace;
-use tokscope_verify::{OtherWeights, Verifier, known_of_model, probes};
+use tokscope_verify::logprobs::EngineSource;
+use tokscope_verify::{OtherWeights, Report, Verifier, known_of_model, probes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,6 +33,8 @@ pub struct Arguments {
     reference: Option<PathBuf>,
     #[command(flatten)]
     other: OtherEngine,
+    #[command(flatten)]
+    server: ServerChoice,
     /// The model that this file was converted from, to check the conversion too
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
@@ -52,8 +60,9 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let describes_a_trace = arguments.other.names.is_some() || arguments.other.precision.is_some();
+    let api = arguments.server.api()?;
     ensure!(
-        arguments.reference.is_some() || !describes_a_trace,
+        arguments.reference.is_some() || api.is_some() || !describes_a_trace,
         "--names and --precision describe a trace; give it with --reference"
     );
     arguments.output.prepare()?;
@@ -66,6 +75,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         arguments.compute.check()?;
     }
     let located = arguments.model.locate()?;
+    if let Some(report) = arguments.by_outputs(&located, api)? {
+        return arguments.output.deliver(&report);
+    }
     let given = arguments.given_trace(&located)?;
     let named_base = arguments.base.as_deref().map(models::open).transpose()?;
     let base = named_base.as_ref().or(located.base.as_deref());
@@ -89,20 +101,56 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(base) = base {
         verifier = verifier.base(&base.model);
     }
-    if let Some(tokens) = arguments.expected_tokens(&located, &trace)? {
+    let expected = arguments.expected_tokens(&located, &trace)?;
+    let continued = expected.clone().filter(|prompt| logprobs::continues(&trace, prompt));
+    if let Some(tokens) = expected.filter(|_| continued.is_none()) {
         verifier = verifier.expected_tokens(tokens);
     }
-    let report = verify(&verifier, &trace).map_err(|error| match error.is::<OtherWeights>() {
-        true => anyhow!(
-            "{error}; leave out --reference, or dump one from these weights: {}",
-            dump_command(&located, base, &trace)
-        ),
-        false => error,
-    })?;
+    let mut report =
+        verify(&verifier, &trace).map_err(|error| match error.is::<OtherWeights>() {
+            true => anyhow!(
+                "{error}; leave out --reference, or dump one from these weights: {}",
+                dump_command(&located, base, &trace)
+            ),
+            false => error,
+        })?;
+    if let Some(prompt) = continued {
+        let mut source = EngineSource::new(&located.model, &arguments.compute.options()?)?;
+        logprobs::check_continuation(&mut source, &trace, &prompt, &mut report)?;
+    }
     arguments.output.deliver(&report.with_title(&format!("{} against {source}", located.title())))
 }
 
 impl Arguments {
+    /// The verdict on a server, or on a dump that holds only outputs. `None` for any other job.
+    fn by_outputs(&self, model: &Located, api: Option<Api>) -> Result<Option<Report>> {
+        let new_source = || EngineSource::new(&model.model, &self.compute.options()?);
+        let (title, precision) = (&model.title(), self.other.precision);
+        if let Some(api) = api {
+            let expected = Expected {
+                name: &model.name,
+                title,
+                source: &mut new_source()?,
+                tokenizer: &self.tokenizer.of(model)?,
+                template: model.chat_template(),
+            };
+            return self.server.check(api, expected, self.prompt.as_deref(), precision).map(Some);
+        }
+        let Some(path) = &self.reference else { return Ok(None) };
+        let vocab_size = model.model.config().vocab_size;
+        let outputs =
+            logprobs::outputs_in(path, vocab_size, precision, || self.given_tokens(model))?;
+        let Some(outputs) = outputs else { return Ok(None) };
+        ensure!(
+            self.board.as_deref().is_none_or(|host| host == LOCAL) && self.base.is_none(),
+            "{} holds only outputs, and --board and --base need a trace; leave them out",
+            outputs.name
+        );
+        let from_its_text = || self.encode(model, outputs.prompt.as_ref()?).ok();
+        let prompt = self.given_tokens(model)?.or_else(from_its_text);
+        logprobs::check_outputs(&mut new_source()?, title, outputs, prompt.as_deref()).map(Some)
+    }
+
     /// Only a base that the user named is copied there: it is several times the model's size.
     fn run_on(
         &self,

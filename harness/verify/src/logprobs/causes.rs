@@ -1,0 +1,147 @@
+//! What the pattern of errors in the outputs points at. Outputs cannot name an operation, so each
+//! cause says what was seen, and what fits it.
+
+use anyhow::Result;
+
+use super::judge::{Entry, Judged, median_of};
+use super::observed::{Scale, root_mean_square};
+use super::source::LogitSource;
+use crate::statistics::median;
+use crate::verdict::score::NOT_FINITE;
+use crate::verdict::text::number;
+
+/// How much larger errors must be in one place than in another to be called so.
+const CONTRAST: f64 = 3.0;
+
+pub fn of_values(judged: &Judged) -> Option<String> {
+    if judged.values.entries.iter().any(|entry| entry.error == NOT_FINITE) {
+        return Some("some values are not finite, as after an overflow".into());
+    }
+    blank(judged).or_else(|| scaled_or_shifted(judged)).or_else(|| growing(judged))
+}
+
+/// The expected and the found values of an entry, for the likeliest tokens or for all.
+fn values(judged: &Judged, entry: &Entry, is_all: bool) -> Vec<(f64, f64)> {
+    let (seen, row) = judged.at(entry);
+    let Some(found) = &seen.values else { return Vec::new() };
+    let pair = |index: usize| (row.expected[index].into(), found.values[index].into());
+    match is_all {
+        true => (0..row.expected.len()).map(pair).collect(),
+        false => row.head.iter().copied().map(pair).collect(),
+    }
+}
+
+fn failing(judged: &Judged) -> impl Iterator<Item = &Entry> + Clone {
+    judged.values.entries.iter().filter(|entry| entry.fails())
+}
+
+fn blank(judged: &Judged) -> Option<String> {
+    let is_zero = |entry| values(judged, entry, true).iter().all(|(_, found)| *found == 0.0);
+    failing(judged).all(is_zero).then(|| "the wrong rows are zero".into())
+}
+
+/// Fits found = slope × expected + a constant for each row.
+fn scaled_or_shifted(judged: &Judged) -> Option<String> {
+    let centred = |entry, is_all| {
+        let pairs = values(judged, entry, is_all);
+        let count = pairs.len() as f64;
+        let means = pairs.iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        pairs.into_iter().map(move |it| (it.0 - means.0 / count, it.1 - means.1 / count))
+    };
+    let (mut cross, mut squares, mut count) = (0.0, 0.0, 0);
+    for (expected, found) in failing(judged).flat_map(|entry| centred(entry, false)) {
+        (cross, squares, count) = (cross + expected * found, squares + expected.powi(2), count + 1);
+    }
+    // With few values in a row, a constant fits anything.
+    if count < 4 * failing(judged).count() {
+        return None;
+    }
+    let fits = |slope: f64| {
+        failing(judged).all(|entry| {
+            let left = root_mean_square(centred(entry, true).map(|it| it.1 - slope * it.0));
+            left <= entry.limit.min(entry.error / 5.0)
+        })
+    };
+    let slope = cross / squares;
+    if fits(1.0) {
+        let reason = match judged.runs[0].run.scale {
+            Scale::Logprobs => "they are normalised over only some tokens, or not at all",
+            Scale::Logits => "they were normalised or shifted, which changes no probability",
+        };
+        return Some(format!("each row is off by one constant, as when {reason}"));
+    }
+    fits(slope).then(|| {
+        format!(
+            "the logits are scaled by {slope:.3}, as by a temperature of {:.3} or a missing logit scale",
+            1.0 / slope
+        )
+    })
+}
+
+fn position(judged: &Judged, entry: &Entry) -> u32 {
+    judged.runs[entry.run].run.sequence.positions[judged.at(entry).0.row]
+}
+
+/// The quarter of the rows with the lowest positions, and that with the highest.
+fn near_and_far(judged: &Judged) -> Option<[Vec<Entry>; 2]> {
+    let mut entries = judged.values.entries.clone();
+    entries.sort_by_key(|entry| position(judged, entry));
+    let count = Some(entries.len() / 4).filter(|count| *count >= 2)?;
+    Some([entries[..count].to_vec(), entries[entries.len() - count..].to_vec()])
+}
+
+fn growing(judged: &Judged) -> Option<String> {
+    let [near, far] = near_and_far(judged)?;
+    let [early, late] = [&near, &far].map(|rows| median_of(rows, |entry| entry.error));
+    let grows = |read: fn(&Entry) -> f64| median_of(&far, read) > CONTRAST * median_of(&near, read);
+    (grows(Entry::ratio) && grows(|entry| entry.error) && far.iter().any(Entry::fails)).then(|| {
+        format!(
+            "the errors grow with position, from {} nats up to position {} to {} from position {} on, which fits a wrong RoPE base or scaling, a wrong window, or a fault in the KV cache",
+            number(early),
+            position(judged, &near[near.len() - 1]),
+            number(late),
+            position(judged, &far[0])
+        )
+    })
+}
+
+/// For answers, whose first token comes from prefill and the others from decode.
+pub fn in_decode(judged: &Judged) -> Option<String> {
+    let (first, later): (Vec<Entry>, Vec<Entry>) =
+        judged.values.entries.iter().partition(|entry| entry.index == 0);
+    let worst = first.iter().map(Entry::ratio).fold(0.0, f64::max);
+    let is_clean = first.len() >= 3 && !first.iter().any(Entry::fails);
+    (is_clean && median_of(&later, Entry::ratio) > CONTRAST * worst).then(|| {
+        "the first token of every answer is right and the later ones are not, which fits a fault in decode or in the KV cache".into()
+    })
+}
+
+/// Compares errors that are everywhere with those of coarse weights, on the two shortest runs.
+pub fn coarse_weights(source: &mut dyn LogitSource, judged: &Judged) -> Result<Option<String>> {
+    let is_even = near_and_far(judged).is_some_and(|rows| {
+        let [near, far] = rows.map(|rows| median_of(&rows, |entry| entry.error));
+        near.max(far) < 2.0 * near.min(far)
+    });
+    if !judged.values.fails_broadly || !is_even {
+        return Ok(None);
+    }
+    let mut runs: Vec<_> = judged.runs.iter().collect();
+    runs.sort_by_key(|it| it.run.sequence.len());
+    runs.truncate(2);
+    let (mut found, mut coarse) = (Vec::new(), Vec::new());
+    let queries: Vec<_> = runs.iter().map(|it| it.run.query()).collect();
+    source.with_4_bit_weights(&queries, &mut |index, row, logits| {
+        let (run, measured) = (&runs[index].run, &runs[index].rows[row]);
+        if run.observations[row].values.is_some() {
+            found.push(measured.error);
+            coarse.push(measured.error_of(run, &run.observations[row], logits));
+        }
+    })?;
+    // Each further bit halves the error.
+    let bits = median(&found).zip(median(&coarse)).map(|(found, it)| 4.0 - (found / it).log2());
+    Ok(bits.filter(|bits| (2.5..8.5).contains(bits)).map(|bits| {
+        format!(
+            "the errors do not grow with position, and are about as large as {bits:.0}-bit weights would make them; if the server's weights are quantized, verify it against that file"
+        )
+    }))
+}
