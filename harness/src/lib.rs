@@ -34,6 +34,7 @@ mod sensors;
 mod models;
 
 mod eval;
+mod pytorch;
 mod reference;
 mod verdict;
 

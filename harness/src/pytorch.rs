@@ -90,7 +90,11 @@ impl PyTorch {
         let input = self.new_file();
         let mut writer = TraceWriter::create(&input, values.tokens(), Precision::F32)?;
         for (name, table) in values.tables() {
-            writer.append_named(name, table.width, &values.rows(name).expect("it has that name"))?;
+            writer.append_named(
+                name,
+                table.width,
+                &values.rows(name).expect("it has that name"),
+            )?;
         }
         writer.finish()?;
         let outputs: Vec<_> = runs.iter().map(|_| self.new_file()).collect();
@@ -115,7 +119,9 @@ impl PyTorch {
             let nothing = Trace::new("the tokens", sequence.clone(), [], BTreeMap::new());
             for Rerun { outputs, .. } in self.run(&nothing, runs, Some(&["logits"]))? {
                 let logits = outputs.table("logits").context("the model returns no logits")?;
-                rows.iter().enumerate().for_each(|(row, &token)| visit(index, row, &logits.row(token)));
+                rows.iter()
+                    .enumerate()
+                    .for_each(|(row, &token)| visit(index, row, &logits.row(token)));
             }
         }
         Ok(())

@@ -3,11 +3,13 @@
 mod bench;
 mod demo;
 mod diff;
+mod dump;
 mod eval;
 mod gate;
 mod inspect;
 mod models;
 mod options;
+mod other_engine;
 mod prompt;
 mod pull;
 mod quantize;
@@ -61,6 +63,8 @@ enum Command {
     Quantize(quantize::Arguments),
     /// Record the engine's activations
     Trace(trace::Arguments),
+    /// Record the activations of any causal language model in PyTorch
+    Dump(dump::Arguments),
     /// Compare two traces, from any engines
     Diff(diff::Arguments),
     /// Check the engine against PyTorch, or another engine's trace against the model
@@ -152,6 +156,7 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Quantize(arguments) => quantize::run(&arguments),
         Command::Trace(arguments) => trace::run(&arguments),
+        Command::Dump(arguments) => dump::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Verify(arguments) => verify::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),

@@ -1,6 +1,6 @@
 //! Options that several commands share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
@@ -13,9 +13,6 @@ use crate::models::{self, Located, ModelSpec};
 use crate::outputs::folder::{self, Kind};
 use crate::report::verdict::Rendered;
 use crate::{compute, console};
-use tokscope_trace::foreign::Known;
-use tokscope_trace::names::NameMap;
-use tokscope_trace::{Precision, Trace};
 use tokscope_verify::Report;
 
 pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
@@ -154,32 +151,6 @@ impl TokenizerChoice {
 pub fn with_flag(error: anyhow::Error, flag: &str) -> anyhow::Error {
     let message = format!("{error:#}");
     if message.contains(flag) { error } else { anyhow!("{message} (use {flag})") }
-}
-
-#[derive(Args)]
-pub struct OtherEngine {
-    /// What another engine calls its tensors: transformers, llama.cpp, or a JSON name map
-    #[arg(long, value_name = "PRESET_OR_FILE")]
-    pub names: Option<String>,
-    /// How that engine rounds: f64, f32, f16, bf16, int8, f16-cache, llama.cpp, tf32,
-    /// f16-accumulate or fp8 [default: as its trace's metadata or its tensors' type says]
-    #[arg(long)]
-    pub precision: Option<Precision>,
-}
-
-impl OtherEngine {
-    /// `known` is asked only about a dump that is not in our own format.
-    pub fn open(&self, path: &Path, known: impl FnOnce() -> Result<Known>) -> Result<Trace> {
-        let trace = match &self.names {
-            Some(names) => Trace::import(path, &NameMap::load(names)?, known()?)?,
-            None if path.is_dir() => Trace::import(path, &NameMap::default(), known()?)?,
-            None => Trace::open(path)?,
-        };
-        Ok(match self.precision {
-            Some(precision) => trace.with_precision(precision),
-            None => trace,
-        })
-    }
 }
 
 #[derive(Args)]

@@ -55,6 +55,14 @@ impl OtherEngine {
         self.names.is_some() || self.save_names.is_some() || !self.ignore.is_empty()
     }
 
+    pub fn has_a_map(&self) -> bool {
+        self.names.as_deref().is_some_and(|names| names != AUTO)
+    }
+
+    pub fn ignores(&self, name: &str) -> bool {
+        self.ignore.iter().any(|glob| glob.compile_matcher().is_match(name))
+    }
+
     /// By its names alone.
     pub fn open(&self, dump: &Dump, known: &dyn Fn() -> Result<Known>) -> Result<Trace> {
         let trace = match self.names.as_deref().filter(|names| *names != AUTO) {
@@ -132,14 +140,21 @@ impl OtherEngine {
         };
         let floats = dump.names().filter(|name| dump.precision(name).is_some());
         let (hooks, others): (Vec<_>, Vec<_>) = floats.partition(is_hook);
-        self.save_names.is_some() || others.len() > if against.has_our_hooks { hooks.len() } else { 0 }
+        let tolerated = match (against.has_our_hooks, against.reference.can_replace()) {
+            (true, true) => hooks.len(),
+            (false, _) => 0,
+            // Two dumps that share names are compared by them, whatever else either holds.
+            (true, false) if hooks.iter().any(|name| *name != "logits") => usize::MAX,
+            (true, false) => 1,
+        };
+        self.save_names.is_some() || others.len() > tolerated
     }
 
     /// Refuses a file that would be lost, before any work is done.
     pub fn prepare(&self) -> Result<()> {
         let Some(path) = self.save_names.as_deref().map(PathBuf::from) else { return Ok(()) };
         ensure!(
-            self.names.as_deref().is_none_or(|names| names == AUTO),
+            !self.has_a_map(),
             "--save-names writes the map that --names auto finds; leave one of them out"
         );
         ensure!(

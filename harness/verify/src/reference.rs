@@ -92,6 +92,11 @@ impl EngineReference {
         let steps = model.graph().nodes().iter().map(|node| step_of(model.graph(), node));
         Self { model: model.clone(), options, engine: None, steps: steps.collect() }
     }
+
+    /// Frees the engine's memory until it is needed again.
+    pub fn release(&mut self) {
+        self.engine = None;
+    }
 }
 
 fn step_of(graph: &Graph, node: &Node) -> Step {
@@ -198,7 +203,13 @@ impl Reference for Recording {
         &self.steps
     }
 
-    fn replay(&mut self, _: &Trace) -> Result<Trace> {
+    fn replay(&mut self, values: &Trace) -> Result<Trace> {
+        anyhow::ensure!(
+            values.tokens() == self.trace.tokens(),
+            "{} has other tokens than {}, so its values cannot be matched or completed from that; run both on the same ids",
+            values.name,
+            self.trace.name
+        );
         Ok(self.trace.clone())
     }
 

@@ -1,4 +1,5 @@
 pub(super) mod logprobs;
+mod replayed;
 mod server;
 
 use std::path::{Path, PathBuf};
@@ -7,7 +8,8 @@ use anyhow::{Result, anyhow, ensure};
 use tokscope_hub::internal::VOCABULARIES;
 
 use super::Outcome;
-use super::options::{Compute, ModelChoice, OtherEngine, TokenizerChoice, VerdictOutput};
+use super::options::{Compute, ModelChoice, TokenizerChoice, VerdictOutput};
+use super::other_engine::{Against, OtherEngine};
 use crate::api::Api;
 use crate::board::binary::Binary;
 use crate::board::files::Parcel;
@@ -16,25 +18,34 @@ use crate::board::{Board, LOCAL, Link};
 use crate::compute;
 use crate::console::{self, shell_word};
 use crate::models::{self, Located, builtin};
+use crate::pytorch::Checkpoint;
 use crate::reference::{Input, Request};
 use crate::verdict::verify;
 use crate::worker::verification::Verification;
 use server::{Expected, ServerChoice};
 use tokscope_trace::Trace;
+use tokscope_trace::dump::Dump;
 use tokscope_verify::logprobs::EngineSource;
+use tokscope_verify::reference::EngineReference;
 use tokscope_verify::{OtherWeights, Report, Verifier, known_of_model, probes};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// A trace to check against, from PyTorch or any other engine, or a folder of .npy files [default: have PyTorch dump one]
+    /// A trace to check against, from PyTorch or any other engine, an .npz file or a folder of .npy files [default: have PyTorch dump one]
     #[arg(long, value_name = "FILE")]
     reference: Option<PathBuf>,
     #[command(flatten)]
     other: OtherEngine,
     #[command(flatten)]
     server: ServerChoice,
+    /// Replay the model in PyTorch, as is done for models that tokscope does not run
+    #[arg(long)]
+    pytorch: bool,
+    /// Run Python code that comes with the model, in PyTorch. Read it first
+    #[arg(long)]
+    trust_remote_code: bool,
     /// The model that this file was converted from, to check the conversion too
     #[arg(long, value_name = "MODEL")]
     base: Option<String>,
@@ -47,7 +58,7 @@ pub struct Arguments {
     #[command(flatten)]
     tokenizer: TokenizerChoice,
     /// Run the checks there, through ssh. The reference is still made here
-    #[arg(long, value_name = "HOST", conflicts_with = "names")]
+    #[arg(long, value_name = "HOST", conflicts_with_all = ["names", "save_names", "ignore"])]
     board: Option<String>,
     /// tokscope built for the board's CPU, as `cargo build-pi` makes it
     #[arg(long, value_name = "FILE", requires = "board")]
@@ -59,12 +70,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let describes_a_trace = arguments.other.names.is_some() || arguments.other.precision.is_some();
+    let describes_a_trace =
+        arguments.other.describes_names() || arguments.other.precision.is_some();
     let api = arguments.server.api()?;
     ensure!(
         arguments.reference.is_some() || api.is_some() || !describes_a_trace,
-        "--names and --precision describe a trace; give it with --reference"
+        "--names, --ignore and --precision describe a trace; give it with --reference"
     );
+    arguments.other.prepare()?;
     arguments.output.prepare()?;
     let board = arguments.board.as_deref().filter(|host| *host != LOCAL);
     let board = board
@@ -74,11 +87,16 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if board.is_none() {
         arguments.compute.check()?;
     }
-    let located = arguments.model.locate()?;
+    let located = match arguments.runner(api.is_some())? {
+        Runner::Engine(located) => located,
+        Runner::PyTorch(model) => {
+            return arguments.output.deliver(&arguments.by_replay(&model, api)?);
+        }
+    };
     if let Some(report) = arguments.by_outputs(&located, api)? {
         return arguments.output.deliver(&report);
     }
-    let given = arguments.given_trace(&located)?;
+    let given = arguments.reference.as_deref().map(Dump::open).transpose()?;
     let named_base = arguments.base.as_deref().map(models::open).transpose()?;
     let base = named_base.as_ref().or(located.base.as_deref());
 
@@ -92,36 +110,86 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         };
         return arguments.run_on(&link, &machine, &located, named_base.as_ref(), &reference);
     }
-    let (trace, source) = match given {
-        Some(trace) => (trace.clone(), trace.name),
-        None if has_builtin_trace => (builtin::trace()?, "PyTorch".into()),
-        None => (Trace::open(arguments.request(&located, base)?.path()?)?, "PyTorch".into()),
+    let Some(dump) = given else {
+        let trace = match has_builtin_trace {
+            true => builtin::trace()?,
+            false => Trace::open(arguments.request(&located, base)?.path()?)?,
+        };
+        let report = arguments.check(&located, base, &trace)?;
+        let title = format!("{} against PyTorch", located.title());
+        return arguments.output.deliver(&report.with_title(&title));
     };
-    let mut verifier = Verifier::new(&located.model).options(arguments.compute.options()?);
-    if let Some(base) = base {
-        verifier = verifier.base(&base.model);
-    }
-    let expected = arguments.expected_tokens(&located, &trace)?;
-    let continued = expected.clone().filter(|prompt| logprobs::continues(&trace, prompt));
-    if let Some(tokens) = expected.filter(|_| continued.is_none()) {
-        verifier = verifier.expected_tokens(tokens);
-    }
-    let mut report =
-        verify(&verifier, &trace).map_err(|error| match error.is::<OtherWeights>() {
-            true => anyhow!(
-                "{error}; leave out --reference, or dump one from these weights: {}",
-                dump_command(&located, base, &trace)
-            ),
-            false => error,
-        })?;
-    if let Some(prompt) = continued {
-        let mut source = EngineSource::new(&located.model, &arguments.compute.options()?)?;
-        logprobs::check_continuation(&mut source, &trace, &prompt, &mut report)?;
-    }
-    arguments.output.deliver(&report.with_title(&format!("{} against {source}", located.title())))
+    let against = Against {
+        reference: &mut EngineReference::new(&located.model, &arguments.compute.options()?),
+        known: &|| Ok(known_of_model(&located.model, arguments.given_tokens(&located)?)),
+        has_our_hooks: true,
+    };
+    let report = arguments.other.judge(&dump, against, |matcher, trace| {
+        matcher.release();
+        arguments.check(&located, base, trace)
+    })?;
+    let title = format!("{} against {}", located.title(), dump.name);
+    arguments.output.deliver(&report.with_title(&title))
+}
+
+/// What computes the values that are expected.
+enum Runner {
+    Engine(Located),
+    PyTorch(Checkpoint),
 }
 
 impl Arguments {
+    /// The engine, unless it lacks the model and there is another engine to judge.
+    fn runner(&self, has_server: bool) -> Result<Runner> {
+        let spec = self.model.spec()?;
+        let checkpoint = || Checkpoint::find(&spec, self.trust_remote_code);
+        if self.pytorch || self.trust_remote_code {
+            return checkpoint()?.map(Runner::PyTorch).ok_or_else(|| {
+                anyhow!(
+                    "{}: PyTorch needs a Hugging Face folder or hub id, without :QUANT",
+                    spec.name()
+                )
+            });
+        }
+        let refusal = match models::locate(&spec) {
+            Ok(located) => return Ok(Runner::Engine(located)),
+            Err(refusal) if format!("{refusal:#}").contains("not implemented") => refusal,
+            Err(damage) => return Err(damage),
+        };
+        match (checkpoint()?, has_server || self.reference.is_some()) {
+            (Some(checkpoint), true) => Ok(Runner::PyTorch(checkpoint)),
+            (Some(_), false) => Err(anyhow!(
+                "{refusal:#}; to check another engine's port of it, give its dump with --reference"
+            )),
+            (None, _) => Err(refusal),
+        }
+    }
+
+    fn check(&self, model: &Located, base: Option<&Located>, trace: &Trace) -> Result<Report> {
+        let mut verifier = Verifier::new(&model.model).options(self.compute.options()?);
+        if let Some(base) = base {
+            verifier = verifier.base(&base.model);
+        }
+        let expected = self.expected_tokens(model, trace)?;
+        let continued = expected.clone().filter(|prompt| logprobs::continues(trace, prompt));
+        if let Some(tokens) = expected.filter(|_| continued.is_none()) {
+            verifier = verifier.expected_tokens(tokens);
+        }
+        let mut report =
+            verify(&verifier, trace).map_err(|error| match error.is::<OtherWeights>() {
+                true => anyhow!(
+                    "{error}; leave out --reference, or dump one from these weights: {}",
+                    dump_command(model, base, trace)
+                ),
+                false => error,
+            })?;
+        if let Some(prompt) = continued {
+            let mut source = EngineSource::new(&model.model, &self.compute.options()?)?;
+            logprobs::check_continuation(&mut source, trace, &prompt, &mut report)?;
+        }
+        Ok(report)
+    }
+
     /// The verdict on a server, or on a dump that holds only outputs. `None` for any other job.
     fn by_outputs(&self, model: &Located, api: Option<Api>) -> Result<Option<Report>> {
         let new_source = || EngineSource::new(&model.model, &self.compute.options()?);
@@ -165,7 +233,8 @@ impl Arguments {
             "{}: --board takes a trace file, not a folder of .npy files",
             reference.display()
         );
-        let trace = self.other.open(reference, || unreachable!("it is in our own format"))?;
+        let trace = Trace::open(reference)?;
+        let trace = self.other.precision.into_iter().fold(trace, Trace::with_precision);
         let deliver =
             |parcel: Parcel, title: &str| link.deliver(&parcel, title).map(|()| parcel.entry);
         let deliver_model =
@@ -187,11 +256,6 @@ impl Arguments {
             pages: self.output.wants_pages(),
         };
         self.output.deliver_rendered(&link.ask(&verification)?)
-    }
-
-    fn given_trace(&self, model: &Located) -> Result<Option<Trace>> {
-        let known = || Ok(known_of_model(&model.model, self.given_tokens(model)?));
-        self.reference.as_ref().map(|path| self.other.open(path, known)).transpose()
     }
 
     fn request<'a>(&self, model: &'a Located, base: Option<&'a Located>) -> Result<Request<'a>> {

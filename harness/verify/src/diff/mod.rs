@@ -131,7 +131,10 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
             fast_drift: None,
         });
     }
-    report.notes.extend(doubt_about_order(report, &pairs));
+    if [reference, candidate].iter().all(|trace| trace.recorded_order().is_none()) {
+        report.notes.extend(doubt_about_order(report, &pairs));
+    }
+    report.name_tensors(candidate);
     report.notes.extend(innocent_reasons(report, [reference, candidate]));
     Ok(())
 }
@@ -238,7 +241,10 @@ fn shared_tables<'a>(reference: &'a Trace, candidate: &'a Trace) -> Result<Vec<P
         Pair::new(name.to_owned(), place, [reference, candidate].map(|it| &it.tables()[name]), ids)
     };
     let shared = reference.names().filter(|name| candidate.width(name).is_some());
-    let pairs: Vec<_> = order::in_pass_order(shared).into_iter().map(pair).collect();
+    let mut pairs: Vec<_> = order::in_pass_order(shared).into_iter().map(pair).collect();
+    if let Some(order) = reference.recorded_order().or_else(|| candidate.recorded_order()) {
+        pairs.sort_by_key(|pair| order.get_index_of(&pair.name));
+    }
     let (left, right) = (&reference.name, &candidate.name);
     if pairs.is_empty() {
         bail!(

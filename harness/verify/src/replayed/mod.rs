@@ -15,6 +15,7 @@ use crate::reference::{Reference, Step};
 use crate::verdict::score::Score;
 use crate::verdict::{Check, Failure, HookResult, Report, Status};
 use crate::verifier::causes::{Outputs, by_values};
+use crate::verifier::preflight::compare_tokens;
 use limits::Limits;
 use span::Span;
 
@@ -46,12 +47,20 @@ pub trait AnyPrecision: Reference {
 }
 
 /// Each step is judged on the trace's own inputs, so two faults give two names.
-pub fn verify_by_replay(reference: &mut dyn AnyPrecision, trace: &Trace) -> Result<Report> {
+/// `expected_tokens` are what the trace should have been made from.
+pub fn verify_by_replay(
+    reference: &mut dyn AnyPrecision,
+    trace: &Trace,
+    expected_tokens: Option<&[u32]>,
+) -> Result<Report> {
     let steps = &reference.steps().to_vec();
     let trace = &trace.keeping(|name| steps.iter().any(|step| step.name == name));
     check_widths(steps, trace)?;
     let limits = Limits::measure(reference, trace)?;
     let mut report = Report::new(trace.name.clone(), trace.precision()?, trace.sequence.len());
+    if let Some(failure) = expected_tokens.and_then(|it| compare_tokens(it, trace.tokens())) {
+        report.blame(failure);
+    }
     let broken: BTreeSet<_> =
         span::recorded(steps, trace).filter(|it| !is_finite(it.1)).map(|it| it.0).collect();
     // Unrecorded steps that may hold a fault already blamed. Their outputs cannot be replaced.
