@@ -28,6 +28,8 @@ pub struct Findings {
     pub failures: BTreeMap<NodeId, Failure>,
     /// Whether the oracle found the trace to be the wrong side at some hook.
     pub blames_trace: bool,
+    /// Whether a coarser precision's limits would let an unexplained failure pass.
+    pub may_be_rounding: bool,
 }
 
 impl Findings {

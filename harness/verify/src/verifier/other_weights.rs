@@ -75,7 +75,7 @@ pub fn by_failures(
         |node: &&Node| node.layer.is_some() && node.op.is_matmul() && node.role() != "router";
     let nodes = recorded(graph, trace).map(|(node, _)| node);
     let matrices: Vec<_> = nodes.filter(is_layer_matrix).map(|node| node.id).collect();
-    if matrices.len() >= 3 && matrices.iter().all(is_unexplained) {
+    if !findings.may_be_rounding && matrices.len() >= 3 && matrices.iter().all(is_unexplained) {
         return Err(OtherWeights(format!(
             "{} seems to be made from other weights, or by a wrong decoder of these: all {} matmuls in the layers are off, and the operations without weights are clean",
             trace.name,

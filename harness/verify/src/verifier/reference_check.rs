@@ -19,6 +19,7 @@ use super::span_noise::SpanNoise;
 use crate::record::{DEFAULT_CHUNK, compressed_cache, replay, steps};
 use crate::verdict::score::{NOT_FINITE, RowScore, Score};
 use crate::verdict::{Check, Failure};
+use crate::wording::SET_PRECISION;
 
 /// Tokens at the end that go through the cache one at a time. Exact decode is slow on quantized
 /// weights, and the kernel check decodes every token.
@@ -126,20 +127,29 @@ impl<'a> ReferenceCheck<'a> {
                 continue;
             }
             let sites = self.sites(node, span.hidden.is_empty());
-            let mut score = self.score(self.likeliest(&sites), Side::Engine);
+            let mut score = self.score(&sites, Side::Engine);
             if let Some(first) = score.failure(&node.name) {
                 if !span.hidden.is_disjoint(&tainted) {
                     continue;
                 }
                 let engine_is_wrong = self.engine_is_wrong(node, &[first.token, score.worst().0]);
                 if engine_is_wrong {
-                    score = self.score(self.likeliest(&sites), Side::Trace);
+                    score = self.score(&sites, Side::Trace);
                 }
                 findings.blames_trace |= !engine_is_wrong;
                 let failure = score.failure(&node.name).unwrap_or(first);
                 let mut failure = Failure { check: Some(Check::Reference), ..failure };
                 if findings.wants_causes() {
                     self.explain(&sites, engine_is_wrong, &score, &mut failure);
+                    if failure.cause.is_none()
+                        && !engine_is_wrong
+                        && let Some(precision) = self.coarser_precision(node, &score)
+                    {
+                        failure.detail += &format!(
+                            "; rounding as in {precision} is of this size, so if the engine does that, {SET_PRECISION} {precision}"
+                        );
+                        findings.may_be_rounding = true;
+                    }
                 }
                 if !span.hidden.is_empty() {
                     failure.detail = format!("{}; {}", span.describe(node, graph), failure.detail);
@@ -170,11 +180,12 @@ impl<'a> ReferenceCheck<'a> {
     /// The operation once for each way in which the producer may have rounded its input.
     fn sites<'s>(&'s self, node: &'s Node, inputs_are_recorded: bool) -> Vec<Site<'s>> {
         let site = self.plain_site(node);
-        let matrix = node.weights.first().filter(|_| node.op.is_matmul() && inputs_are_recorded);
-        let Some(matrix) = matrix else { return vec![site.with_cache(self.cache)] };
+        if !(node.op.is_matmul() && inputs_are_recorded) {
+            return vec![site.with_cache(self.cache)];
+        }
         let rounding_by =
             |rounding| site.with_matmuls(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
-        Rounding::candidates(self.precision, matrix.dtype()).into_iter().map(rounding_by).collect()
+        Rounding::candidates(self.precision, &site).into_iter().map(rounding_by).collect()
     }
 
     fn likeliest<'s>(&self, sites: &'s [Site<'s>]) -> &'s Site<'s> {
@@ -192,8 +203,40 @@ impl<'a> ReferenceCheck<'a> {
         errors.min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is a candidate").1
     }
 
-    fn score(&self, site: &Site<'_>, expected: Side) -> Score {
-        site.score(|tokens| self.score_tokens(site, tokens, expected))
+    fn score(&self, sites: &[Site<'_>], expected: Side) -> Score {
+        let site = self.likeliest(sites);
+        site.score(|tokens| {
+            let mut rows = self.score_tokens(site, tokens, expected);
+            // A GPU's library chooses a kernel for each shape, so decode may not round as prefill does.
+            let varies = matches!(self.precision, Precision::Tf32 | Precision::Fp8);
+            for other in sites.iter().filter(|other| varies && !std::ptr::eq(*other, site)) {
+                if rows.iter().any(|row| row.fails()) {
+                    let pairs = rows.iter_mut().zip(self.score_tokens(other, tokens, expected));
+                    pairs
+                        .filter(|(old, new)| old.fails() && !new.fails())
+                        .for_each(|(old, new)| *old = new);
+                }
+            }
+            rows
+        })
+    }
+
+    /// A precision whose rounding is not emulated here, but whose limits would let the hook pass.
+    fn coarser_precision(&self, node: &Node, score: &Score) -> Option<Precision> {
+        let precision = match (self.precision, &node.op) {
+            (Precision::F32 | Precision::F64, Op::Attention(_)) => Precision::Tf32,
+            (Precision::F16, op) if op.is_matmul() || matches!(op, Op::Attention(_)) => {
+                Precision::F16Accumulate
+            }
+            _ => return None,
+        };
+        let (site, tolerance) =
+            (self.plain_site(node), Tolerance::new(precision, self.trace.storage()));
+        let passes = |tokens: &[usize]| {
+            !site.judge(tolerance, tokens, &self.trace[&node.name]).iter().any(|row| row.fails())
+        };
+        (passes(&[score.worst().0]) && site.token_blocks().all(|tokens| passes(&tokens)))
+            .then_some(precision)
     }
 
     fn score_tokens(&self, site: &Site<'_>, tokens: &[usize], expected: Side) -> Vec<RowScore> {

@@ -187,6 +187,8 @@ pub struct Noise {
     tolerance: Tolerance,
     /// The nodes whose outputs the producer quantizes to int8, with the longest block that it may use.
     int8_blocks: BTreeMap<NodeId, usize>,
+    /// The nodes whose outputs are rounded to TF32 or FP8 for a matmul, with that error's usual size.
+    narrowed: BTreeMap<NodeId, f64>,
     /// The inputs of attention, and whether each is its keys.
     attention_inputs: BTreeMap<NodeId, bool>,
 }
@@ -195,7 +197,18 @@ impl Noise {
     pub fn new(graph: &Graph, precision: Precision, tolerance: Tolerance) -> Self {
         let mut int8_blocks = BTreeMap::new();
         let mut attention_inputs = BTreeMap::new();
+        let mut narrowed = BTreeMap::new();
         for node in graph.nodes() {
+            match precision {
+                // Truncation, of the weights too.
+                Precision::Tf32 if node.op.is_matmul() => {
+                    narrowed.insert(node.inputs[0], 2f64.powi(-10))
+                }
+                Precision::Fp8 if node.op.is_matmul() => {
+                    narrowed.insert(node.inputs[0], 0.42 * 2f64.powi(-4))
+                }
+                _ => None,
+            };
             if node.op.is_matmul() && precision.rounds_to_int8() {
                 let block = int8_blocks.entry(node.inputs[0]).or_insert(32);
                 *block = node.weights[0].dtype().block_len().max(*block);
@@ -204,7 +217,7 @@ impl Noise {
                 attention_inputs.extend(node.inputs.iter().copied().zip([false, true, false]));
             }
         }
-        Self { random: Pcg64::seed_from_u64(0), tolerance, int8_blocks, attention_inputs }
+        Self { random: Pcg64::seed_from_u64(0), tolerance, int8_blocks, narrowed, attention_inputs }
     }
 
     pub fn seeded(self, seed: u64) -> Self {
@@ -212,7 +225,8 @@ impl Noise {
     }
 
     pub fn add(&mut self, node: &Node, token: usize, position: u32, row: &mut [f32]) {
-        let Tolerance { unit, attention_unit, attention_sum_unit, .. } = self.tolerance;
+        let Tolerance { unit, attention_unit, attention_sum_unit, matmul_sum_unit, .. } =
+            self.tolerance;
         let is_keys = self.attention_inputs.get(&node.id).copied();
         let mut size = summation(row.len(), F32_UNIT) / 4.0;
         size += match node.op {
@@ -220,6 +234,10 @@ impl Noise {
             _ if is_keys.is_some() => attention_unit,
             _ => unit,
         };
+        size += self.narrowed.get(&node.id).unwrap_or(&0.0);
+        if node.op.is_matmul() && matmul_sum_unit > F32_UNIT {
+            size += summation(node.weights[0].columns(), matmul_sum_unit) / 2.0;
+        }
         if matches!(node.op, Op::Rope { .. }) {
             size += f64::from(position) * F32_UNIT;
         }

@@ -39,6 +39,13 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Attention) -> Vec<
         ];
     }
     all.extend(wrong_inputs(evidence, right));
+    let size = right.value_dim;
+    all.push(Hypothesis::after("the accumulator is not cleared between heads", move |mut rows| {
+        for mut row in rows.rows_mut() {
+            (size..row.len()).for_each(|channel| row[channel] += row[channel - size]);
+        }
+        rows
+    }));
     for (name, size) in [
         ("hidden size", config.hidden_size),
         ("hidden size over the heads", config.hidden_size / right.heads),
@@ -85,23 +92,6 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Attention) -> Vec<
         );
     }
 
-    // The first token to fail is the first that cannot see all that it should, or soon after it.
-    let edge = evidence.first_failing;
-    for window in (1..=edge).rev().take(3) {
-        let text = format!("each token sees only a sliding window of {window}");
-        all.push(changed(&text, &|it| it.window = window).fitted(Freedom::OneNumber));
-    }
-    let ends = [1, 2, 4, 8, 16, 32, 64, edge / 2, edge]
-        .into_iter()
-        .filter(|&end| (1..=edge).contains(&end));
-    for lost in ends.flat_map(|end| [0..end, edge - end..edge]) {
-        let text = format!(
-            "the cache has dropped live tokens, {} to {}, from token {edge} on",
-            lost.start,
-            lost.end - 1
-        );
-        all.push(changed(&text, &|it| it.lost = (edge, lost.clone())).fitted(Freedom::OneNumber));
-    }
     let scale = fitted_scale(evidence, right);
     let text =
         format!("the attention scale is {} instead of {}", tidy(scale, 4), tidy(right.scale, 4));

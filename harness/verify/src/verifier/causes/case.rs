@@ -1,5 +1,7 @@
 //! A wrong output beside the right one, and the test that every explanation of it must pass.
 
+use std::ops::Range;
+
 use ndarray::ArrayView1;
 use tokscope_trace::table::Table;
 
@@ -7,7 +9,7 @@ use super::hypothesis::{Fit, Freedom};
 use super::location::runs;
 use crate::statistics::median;
 use crate::verdict::score::{RowScore, Score};
-use crate::verifier::oracle::{Rows, row_scores, rows_of};
+use crate::verifier::oracle::{Rows, gaps, row_scores, rows_of};
 
 /// Tokens on which hypotheses about the whole sequence are fitted and first tried.
 const SPREAD: usize = 24;
@@ -18,6 +20,13 @@ const MOST_EXAMINED: usize = 128;
 /// An explanation leaves at most this share of the error. Rounding of the right size but of
 /// another kind leaves all of it.
 const LEFT_OVER: f64 = 0.5;
+
+/// How far from a failing token the row that it was given is sought.
+const NEAR: usize = 128;
+
+/// Other inputs round differently, so a prediction may miss by this many limits, provided that it
+/// leaves no more than a thousandth of the error.
+const SLACK: f64 = 10.0;
 
 /// What is known from the values alone.
 pub(super) struct Case<'a> {
@@ -93,14 +102,39 @@ impl<'a> Case<'a> {
         self.score.0[self.failing.tokens[index]].limit * length(self.failing.healthy.row(index))
     }
 
-    /// Judges a prediction by the limits of the right rows, which grow with a larger prediction.
+    /// The distance between the right and the recorded row of the failing token at this index.
+    pub fn miss(&self, index: usize) -> f64 {
+        length((&self.failing.healthy.row(index) - &self.failing.observed.row(index)).view())
+    }
+
+    /// How far a prediction for the failing token at this index may be from the recorded row.
+    pub fn reach(&self, index: usize) -> f64 {
+        let Sample { tokens, healthy, observed } = &self.failing;
+        self.margin(tokens[index], healthy.row(index), observed.row(index))
+    }
+
+    /// The limits are those of the right row, and grow with a larger one.
+    fn margin(&self, token: usize, right: ArrayView1<'_, f64>, other: ArrayView1<'_, f64>) -> f64 {
+        let RowScore { error, limit } = self.score.0[token];
+        let size = Some(length(other)).filter(|it| it.is_finite()).unwrap_or(0.0);
+        (error / 1e3).min(SLACK * limit).max(limit) * size.max(length(right))
+    }
+
+    pub fn around(&self, token: usize) -> Range<usize> {
+        token.saturating_sub(NEAR)..self.len().min(token + NEAR + 1)
+    }
+
     pub fn judge(&self, tokens: &[usize], healthy: &Rows, predicted: Rows) -> Vec<RowScore> {
-        let allowed = tokens.iter().enumerate().map(|(row, &token)| {
-            let (right, other) = (length(healthy.row(row)), length(predicted.row(row)));
-            self.score.0[token].limit * if other.is_finite() { right.max(other) } else { right }
-        });
-        let allowed: Vec<_> = allowed.collect();
+        let margin = |(row, &token)| self.margin(token, healthy.row(row), predicted.row(row));
+        let allowed: Vec<_> = tokens.iter().enumerate().map(margin).collect();
         self.judge_within(tokens, predicted, &allowed)
+    }
+
+    /// Whether each row of a prediction is its token's recorded one.
+    pub fn matches(&self, tokens: &[usize], predicted: Rows) -> Vec<bool> {
+        let rows = self.judge(tokens, &(self.expected)(tokens), predicted);
+        let before = tokens.iter().map(|&token| self.score.0[token].error);
+        rows.iter().zip(before).map(|(row, error)| !row.fails() && row.error < error).collect()
     }
 
     /// Where the prediction overflows, the output must too; elsewhere it must be within the limit.
@@ -134,6 +168,14 @@ impl<'a> Case<'a> {
         let Sample { tokens, healthy, .. } = &self.failing;
         let load = self.load_of(&self.judge(tokens, healthy, predicted))?;
         Some(self.of_failing_tokens(text, freedom, load))
+    }
+
+    /// Accepts an emulated rounding that leaves little of the error. A tie that was broken the other
+    /// way keeps some rows over their limits.
+    pub fn confirm_rounding(&self, text: &str, predicted: &Rows) -> Option<Fit> {
+        let misses = gaps(&self.failing.observed, predicted).into_iter().enumerate();
+        let left: Vec<_> = misses.map(|(index, gap)| gap.distance / self.miss(index)).collect();
+        (median(&left)? < 0.1).then(|| self.of_failing_tokens(text, Freedom::Pattern, 0.0))
     }
 
     /// An explanation that holds for the examined tokens, and says which they are.

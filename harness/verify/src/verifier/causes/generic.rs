@@ -1,5 +1,6 @@
 //! Hypotheses that apply to any operation's output.
 
+use itertools::Itertools;
 use ndarray::{Array1, Axis};
 
 use super::case::{Case, Sample};
@@ -36,7 +37,7 @@ pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis
         wrong => listed("channel", &wrong, case.width()),
     };
     if case.failing.observed.iter().all(|&value| value == 0.0) {
-        return vec![Hypothesis::after("the output is all zeros", |rows| rows * 0.0)];
+        return Vec::new();
     }
     let mut all = vec![
         Hypothesis::after(format!("the output is multiplied by a constant scale of {}", tidy(factor, 5)), move |rows| rows * factor).fitted(Freedom::OneNumber),
@@ -44,6 +45,7 @@ pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis
         Hypothesis::after(format!("the same offset is added for all tokens, as a wrong bias would, in {channels}"), move |rows| rows + &offsets).fitted(Freedom::PerChannel),
         Hypothesis::after(format!("each channel is scaled by a ratio of its own, the same for all tokens, in {channels}"), move |rows| rows * &ratios).fitted(Freedom::PerChannel),
     ];
+    all.extend(saturation(case));
     for rounding in [Rounding::F16, Rounding::BF16] {
         let text = format!(
             "the output is rounded to {rounding}; if that is meant, {SET_PRECISION} {rounding}"
@@ -56,7 +58,7 @@ pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis
         let (to, from) =
             order.iter().copied().enumerate().find(|(to, from)| to != from).unwrap_or_default();
         let text = format!(
-            "the channels are permuted: the same values in another order, with channel {to} holding {from}"
+            "the channels are permuted: the same values in another order, with channel {to} holding {from}, as in another layout"
         );
         all.push(
             Hypothesis::after(text, move |rows| rows.select(Axis(1), &order))
@@ -66,8 +68,36 @@ pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis
     all
 }
 
+/// The recorded extremes are the bounds, if right values lie beyond them.
+fn saturation<'a>(case: &Case<'_>) -> Option<Hypothesis<'a>> {
+    let Sample { healthy, observed, .. } = &case.failing;
+    let (least, most) = observed.iter().copied().minmax().into_option()?;
+    let is_cut = |beyond: &dyn Fn(f64) -> f64| {
+        healthy.rows().into_iter().enumerate().any(|(index, row)| {
+            row.iter().map(|&value| beyond(value).max(0.0).powi(2)).sum::<f64>().sqrt()
+                > case.allowed(index) / 2.0
+        })
+    };
+    let (bounds, least, most) = match (is_cut(&|it| least - it), is_cut(&|it| it - most)) {
+        (true, true) => (format!("between {} and {}", tidy(least, 5), tidy(most, 5)), least, most),
+        (true, false) => (format!("at least {}", tidy(least, 5)), least, f64::MAX),
+        (false, true) => (format!("at most {}", tidy(most, 5)), f64::MIN, most),
+        (false, false) => return None,
+    };
+    let text = format!("the output saturates: it is clamped to {bounds}");
+    let rounding = if most.min(-least) == 65504.0 { Rounding::F16 } else { Rounding::None };
+    let is_rounded = observed.iter().all(|&value| rounding.value(value) == value);
+    let rounding = if is_rounded { rounding } else { Rounding::None };
+    let clamp = move |rows: Rows| rows.mapv_into(|value| rounding.value(value.clamp(least, most)));
+    Some(Hypothesis::after(text, clamp).fitted(Freedom::OneNumber))
+}
+
 /// Matches each observed channel with the healthy one that is nearest over all sampled tokens.
-fn permutation(healthy: &Rows, observed: &Rows, weights: &Array1<f64>) -> Option<Vec<usize>> {
+pub(super) fn permutation(
+    healthy: &Rows,
+    observed: &Rows,
+    weights: &Array1<f64>,
+) -> Option<Vec<usize>> {
     // Channels are sorted by their sums, and only those near in that order are compared.
     const NEIGHBOURS: usize = 48;
     let scales = weights.sqrt().insert_axis(Axis(1));
@@ -93,5 +123,5 @@ fn permutation(healthy: &Rows, observed: &Rows, weights: &Array1<f64>) -> Option
         taken[best] = true;
         Some(best)
     };
-    (0..sums.len()).map(&mut nearest).collect()
+    (0..observed_sums.len()).map(&mut nearest).collect()
 }

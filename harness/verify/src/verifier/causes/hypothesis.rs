@@ -8,7 +8,7 @@ use crate::verifier::oracle::tolerance::Tolerance;
 use crate::verifier::oracle::{Rows, Site, rows_of, token_blocks};
 
 /// Healthy rows use about this share of their limit. A fit that does better has fitted rounding.
-const HEALTHY_LOAD: f64 = 0.15;
+pub(super) const HEALTHY_LOAD: f64 = 0.15;
 
 /// How much of a hypothesis was fitted to the output. Those that assume less are preferred.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,7 +102,7 @@ impl<'a> Hypothesis<'a> {
 pub(super) fn best<'a, 'b>(
     case: &'a Case<'_>,
     listed: impl Fn(&'a Sample) -> Vec<Hypothesis<'b>>,
-    inferred: impl FnOnce() -> Vec<Fit>,
+    inferred: impl FnOnce() -> Option<Fit>,
 ) -> Option<String> {
     let fits_on = |sample: &'a Sample, least: Freedom| {
         let mut all = listed(sample);

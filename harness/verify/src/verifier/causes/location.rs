@@ -28,6 +28,21 @@ pub(super) fn listed(noun: &str, items: &[usize], total: usize) -> String {
     }
 }
 
+/// Whole heads if the channels are that, and otherwise the channels.
+pub(super) fn part_of_row(case: &Case<'_>, channels: &[usize]) -> String {
+    let size = case.head_size.unwrap_or(case.width());
+    let mut heads: Vec<_> = channels.iter().map(|channel| channel / size).collect();
+    heads.dedup();
+    match heads.len() * size == channels.len() {
+        true => listed("head", &heads, case.width() / size),
+        false => listed("channel", channels, case.width()),
+    }
+}
+
+pub(super) fn is_tail(channels: &[usize], width: usize) -> bool {
+    channels.first().is_some_and(|first| first + channels.len() == width)
+}
+
 pub(super) fn map(case: &Case<'_>) -> ErrorMap {
     let mut map = ErrorMap::new(case.len(), case.width(), case.head_size);
     for tokens in token_blocks(case.len(), case.width()) {

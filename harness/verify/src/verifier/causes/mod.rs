@@ -4,20 +4,30 @@
 //! failing tokens' errors under their limits. Where no listed one does, a pattern is inferred from
 //! the output and held to the same test.
 
+mod accumulators;
 mod attention;
+mod cache;
 mod case;
 mod experts;
 mod generic;
 mod hypothesis;
+mod inputs;
 pub mod layouts;
 mod location;
 mod misreadings;
 mod norm;
+mod norm_sums;
+mod overflow;
+mod pattern;
 mod pointwise;
+mod positions;
 mod projection;
 mod recurrence;
 mod rotation;
+mod stale;
+mod strides;
 mod values;
+mod zeros;
 
 use ndarray::Axis;
 use tokscope_engine::Node;
@@ -25,11 +35,11 @@ use tokscope_engine::internal::head_size;
 use tokscope_trace::table::Table;
 
 use super::oracle::tolerance::Tolerance;
-use super::oracle::{Operation, Rows, Site};
+use super::oracle::{Inputs, Operation, Rows, Site};
 use crate::verdict::Failure;
 use crate::verdict::score::Score;
 use case::{Case, Sample};
-use hypothesis::{Freedom, Hypothesis, Prediction};
+use hypothesis::{Fit, Freedom, Hypothesis, Prediction};
 #[allow(unused_imports)]
 pub(crate) use values::{Explanation, Outputs, by_values};
 
@@ -107,7 +117,8 @@ pub fn explain(suspect: &Suspect<'_>, score: &Score, failure: &mut Failure) {
             }),
             None => site.evaluate(tokens),
         };
-        let case = Case::new(&expected, suspect.output, score, heads, &[]);
+        let others = neighbours(site);
+        let case = Case::new(&expected, suspect.output, score, heads, &others);
         if index == 0 {
             failure.map = Some(location::map(&case));
             let (name, place) = (suspect.name.trim_end_matches(','), location::at(site, &case));
@@ -136,7 +147,54 @@ fn search<'a>(site: &'a Site<'a>, tolerance: Tolerance, case: &'a Case<'a>) -> O
         }
         all
     };
-    hypothesis::best(case, listed, || if has_values { values::inferred(case) } else { Vec::new() })
+    hypothesis::best(case, listed, || has_values.then(|| inferred(site, case))?)
+}
+
+/// What is particular to the operation says most, so it is tried first.
+fn inferred<'a>(site: &'a Site<'a>, case: &'a Case<'a>) -> Option<Fit> {
+    let is_blank = case.failing.observed.iter().all(|&value| value == 0.0);
+    let of_operation = || match &site.operation {
+        _ if is_blank || !case.failing.is_finite() => None,
+        Operation::Rotate(rotation) => positions::of_rotation(site, case, rotation),
+        Operation::LookupPosition(table, _) => positions::of_lookup(site, case, table),
+        Operation::Norm(norm) => norm_sums::infer(site, case, norm),
+        Operation::Project(projection) => accumulators::of_matmul(site, case, projection)
+            .or_else(|| projection::from_fused(site, case)),
+        _ => None,
+    };
+    let in_cache = || match &site.operation {
+        Operation::Attend(attention) => cache::infer(site, case, attention),
+        _ => None,
+    };
+    overflow::inside(site, case)
+        .or_else(of_operation)
+        .or_else(|| values::inferred(case))
+        .or_else(in_cache)
+        .or_else(|| case.failing.is_finite().then(|| inputs::infer(site, case))?)
+}
+
+/// The recorded tensors that may share a buffer with this output or its inputs: those of its layer,
+/// the one before and the last, and those of the same roles in the first and the next.
+fn neighbours<'a>(site: &Site<'a>) -> Vec<(&'a str, &'a Table)> {
+    let Inputs::Recorded(values) = site.values else { return Vec::new() };
+    let last = site.model.config().layers.saturating_sub(1);
+    let own = site.node.layer.unwrap_or(last);
+    let has_role =
+        |node: &Node| site.inputs.iter().chain([&site.node]).any(|it| it.role() == node.role());
+    let is_near = |node: &&Node| match node.layer {
+        _ if node.id == site.node.id => false,
+        Some(layer) if layer == 0 || layer == own + 1 => {
+            has_role(node) || layer <= own && own <= 1 || layer == last
+        }
+        Some(layer) => layer == own || layer + 1 == own || layer == last,
+        None => true,
+    };
+    let mut nodes: Vec<_> = site.graph().nodes().iter().filter(is_near).collect();
+    nodes.sort_by_key(|node| (!has_role(node), node.id.index().abs_diff(site.node.id.index())));
+    nodes
+        .into_iter()
+        .filter_map(|node| Some((&*node.name, values.trace.table(&node.name)?)))
+        .collect()
 }
 
 /// The factor that brings `from` closest to `to`, with every row counting alike.

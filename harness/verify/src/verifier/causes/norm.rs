@@ -1,5 +1,6 @@
 //! Hypotheses about a norm.
 
+use itertools::Itertools;
 use tokscope_engine::Node;
 use tokscope_engine::internal::Op;
 
@@ -42,6 +43,13 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypoth
             "the norm spans all heads together, not each alone",
             Norm { span: usize::MAX, ..norm.clone() },
         ));
+    }
+    let width = evidence.site.node.width;
+    for span in [8, 16, 32, 64, 128, width / 2].into_iter().unique() {
+        let text =
+            format!("the norm is taken over each {span} channels alone, not over the whole row");
+        let is_part = 0 < span && span < norm.span && norm.span.is_multiple_of(span);
+        all.extend(is_part.then(|| changed(&text, Norm { span, ..norm.clone() })));
     }
     for other in look_alikes(evidence, norm) {
         let swapped = Norm {

@@ -6,6 +6,7 @@ use tokscope_engine::{Node, Tensor};
 use super::{Evidence, Freedom, Hypothesis, best_factor, tidy};
 use crate::verifier::oracle::Operation;
 use crate::verifier::oracle::pointwise::Activation;
+use crate::verifier::oracle::projection::matrix_rows;
 use crate::verifier::oracle::rounding::Rounding;
 
 pub(super) fn for_lookup<'a>(
@@ -25,6 +26,14 @@ pub(super) fn for_lookup<'a>(
     if scale != 1.0 {
         all.push(scaled("the embedding is scaled twice", scale * scale));
         all.push(scaled("the embedding's scale is rounded to bf16", Rounding::BF16.value(scale)));
+    }
+    let ids = &evidence.site.values.sequence().tokens;
+    for bits in [8, 15, 16].into_iter().filter(|bits| table.rows() > 1 << bits) {
+        let text = format!("the token ids overflow {bits} bits, and wrap modulo {}", 1 << bits);
+        all.push(Hypothesis::predicting(text, move |tokens, _| {
+            let wrapped = tokens.iter().map(|&token| ids[token] as usize % (1 << bits));
+            matrix_rows(table, wrapped, None) * scale
+        }));
     }
     if let Some(output) = evidence.site.graph().logits().weights.first() {
         all.push(evidence.changed(

@@ -1,14 +1,17 @@
 //! Hypotheses about a matmul.
 
-use ndarray::Axis;
+use ndarray::{Array1, Axis};
 use tokscope_engine::Node;
 
 use super::misreadings::misreadings;
-use super::{Evidence, Hypothesis, layouts};
-use crate::verifier::oracle::projection::Projection;
+use super::{Case, Evidence, Fit, Freedom, Hypothesis, generic, layouts};
+use crate::verifier::oracle::projection::{Projection, matrix_rows};
 use crate::verifier::oracle::rounding::Rounding;
-use crate::verifier::oracle::{Operation, Site};
+use crate::verifier::oracle::{Operation, Rows, Site};
 use crate::wording::SET_PRECISION;
+
+/// Larger matrices are not copied into another layout.
+const MOST_RESHAPED: usize = 1 << 22;
 
 pub(super) fn hypotheses<'a>(
     evidence: &Evidence<'a>,
@@ -36,6 +39,21 @@ pub(super) fn hypotheses<'a>(
     }
     if weights.rows() == weights.columns() {
         all.push(changed("the matrix is transposed", &|it| it.transposed = true));
+    } else if weights.rows() * weights.columns() <= MOST_RESHAPED {
+        all.extend([false, true].map(|is_stored_transposed| {
+            let text = "the matrix is read in the wrong layout, transposed: row-major for column-major, or the reverse";
+            Hypothesis::predicting(text, move |tokens, rows| {
+                let matrix = matrix_rows(weights, 0..weights.rows(), None);
+                let (outputs, inputs) = matrix.dim();
+                let misread = Rows::from_shape_fn(matrix.dim(), |(row, column)| {
+                    match is_stored_transposed {
+                        true => matrix[((row * inputs + column) % outputs, (row * inputs + column) / outputs)],
+                        false => matrix[((column * outputs + row) / inputs, (column * outputs + row) % inputs)],
+                    }
+                });
+                rows + site.input(0, tokens).dot(&(misread - matrix).t())
+            })
+        }));
     }
     for other in look_alikes(site) {
         let text = match other.id == site.graph().token_embedding().id {
@@ -44,16 +62,6 @@ pub(super) fn hypotheses<'a>(
         };
         let swapped = right.with_weights(&other.weights[0], other.bias.as_ref());
         all.push(evidence.changed(text, Operation::Project(swapped)));
-    }
-    // A loop that stops short: at the last whole vector or block, or one before it.
-    let mut ends: Vec<_> =
-        [1, 4, 8, 16, 32, 64, 256].map(|stride| (weights.columns() - 1) / stride * stride).into();
-    ends.dedup();
-    for end in ends {
-        all.push(changed(
-            &format!("the last {} input channels are left out of the sum", weights.columns() - end),
-            &|it| it.columns = end,
-        ));
     }
     for (text, misreading) in misreadings(weights.dtype()) {
         all.push(changed(text, &|it| it.misreading = Some(misreading)));
@@ -71,15 +79,45 @@ pub(super) fn other_roundings<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>
         (Rounding::Q8_0, "int8"),
         (Rounding::Q8_K, "int8"),
         (Rounding::WHOLE_ROW, "int8"),
-    ] {
-        let text = format!(
-            "the input is rounded to {rounding}; if that is meant, {SET_PRECISION} {precision}"
-        );
+    ]
+    .into_iter()
+    .chain(Rounding::TF32.map(|rounding| (rounding, "tf32")))
+    .chain(Rounding::fp8(evidence.site).map(|rounding| (rounding, "fp8")))
+    {
+        let what = if precision == "tf32" { "both operands are" } else { "the input is" };
+        let text =
+            format!("{what} rounded to {rounding}; if that is meant, {SET_PRECISION} {precision}");
         let rounded =
             evidence.site.with_matmuls(|it| (it.rounding, it.ties_in_doubt) = (rounding, true));
         all.push(evidence.changed(text, rounded.operation));
     }
     all
+}
+
+/// Matmuls with one input are often one matrix, whose output can be split at the wrong places.
+pub(super) fn from_fused(site: &Site<'_>, case: &Case<'_>) -> Option<Fit> {
+    let sample = &case.failing;
+    let is_sibling =
+        |node: &&Node| node.kind() == site.node.kind() && node.inputs == site.node.inputs;
+    let mut siblings: Vec<_> = site.layer_nodes().filter(is_sibling).collect();
+    siblings.sort_by_key(|node| node.id != site.node.id);
+    if siblings.len() < 2 || sample.distinct_rows() < 3 {
+        return None;
+    }
+    let parts: Vec<_> = siblings
+        .iter()
+        .map(|node| Site::new(site.model, node, site.values).evaluate(&sample.tokens))
+        .collect();
+    let fused =
+        ndarray::concatenate(Axis(1), &Vec::from_iter(parts.iter().map(|it| it.view()))).ok()?;
+    let order = generic::permutation(&fused, &sample.observed, &Array1::ones(sample.tokens.len()))?;
+    let to = order.iter().position(|&from| from >= case.width())?;
+    let mut channels = siblings.iter().flat_map(|node| (0..node.width).map(move |it| (node, it)));
+    let (node, from) = channels.nth(order[to])?;
+    let text = format!(
+        "a fused matmul's output is split in the wrong layout or order: channel {to} holds channel {from} of {node}"
+    );
+    case.confirm(&text, Freedom::PerToken, fused.select(Axis(1), &order))
 }
 
 /// The nodes whose matrices are easily taken for this one's: those of its shape in its layer, and

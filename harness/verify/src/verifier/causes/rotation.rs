@@ -24,6 +24,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
             Rotation { neighbours: true, ..right.clone() },
         ),
         at("the rotation turns the wrong way", scaled(-1.0)),
+        at("the rotation is applied twice, as if every position were doubled", scaled(2.0)),
         at("no rotation is applied, as if every position were 0", scaled(0.0)),
         at("only the first half of each head is rotated", frequencies(base, pairs / 2)),
         at("only the first quarter of each head is rotated", frequencies(base, pairs / 4)),

@@ -4,7 +4,8 @@ use tokscope_trace::table::Table;
 
 use super::case::Case;
 use super::hypothesis::{self, Fit, Hypothesis};
-use super::{generic, location};
+use super::strides::{self, Operand};
+use super::{generic, location, overflow, stale, zeros};
 use crate::verdict::error_map::ErrorMap;
 use crate::verdict::score::Score;
 use crate::verifier::oracle::rows_of;
@@ -51,6 +52,18 @@ pub(crate) fn by_values(outputs: &Outputs<'_>) -> Explanation {
 }
 
 /// Patterns that any operation's output may show.
-pub(super) fn inferred(_case: &Case<'_>) -> Vec<Fit> {
-    Vec::new()
+pub(super) fn inferred(case: &Case<'_>) -> Option<Fit> {
+    let output = Operand {
+        name: "the output",
+        head_size: case.head_size,
+        read: case.expected,
+        effect: &|_, rows| rows,
+    };
+    if !case.failing.is_finite() {
+        return overflow::of_result(case);
+    }
+    zeros::infer(case)
+        .or_else(|| stale::infer(case))
+        .or_else(|| strides::other_heads(case))
+        .or_else(|| strides::infer(case, &output))
 }

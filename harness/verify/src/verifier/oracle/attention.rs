@@ -1,13 +1,11 @@
 //! Attention, for some of a sequence's tokens.
 
-use std::ops::Range;
-
 use ndarray::{Array1, ArrayView1, ArrayView2, Axis, Slice};
 use rayon::prelude::*;
 use tokscope_engine::{KvType, internal};
 
 use super::rounding::Rounding;
-use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
+use super::tolerance::{Tolerance, lengths, summation};
 use super::{Rows, Site};
 
 #[derive(Clone)]
@@ -24,8 +22,6 @@ pub struct Attention {
     pub window: usize,
     /// How far past itself a token sees; −1 hides itself.
     pub lookahead: isize,
-    /// From the token `.0` on, the slots `.1` are gone.
-    pub lost: (usize, Range<usize>),
     pub score_cap: Option<f64>,
     /// One of the engine's types, and after it a rounding that only hypotheses have.
     pub cache: KvType,
@@ -56,7 +52,6 @@ impl Attention {
             tiled: false,
             window: settings.window.unwrap_or(usize::MAX),
             lookahead: 0,
-            lost: (0, 0..0),
             score_cap: settings.score_cap.map(f64::from),
             cache: KvType::F32,
             cache_rounding: Rounding::None,
@@ -79,7 +74,7 @@ impl Attention {
         tokens: &[usize],
     ) -> Array1<f64> {
         let unit = tolerance.attention_unit;
-        let dot_unit = summation(self.dim, F32_UNIT);
+        let dot_unit = summation(self.dim, tolerance.matmul_sum_unit);
         let heads = self.each_head(site, tokens, |head| {
             let mut terms = head.queries.pow2().dot(&head.keys.pow2().t());
             if self.cache.is_compressed() {
@@ -122,6 +117,27 @@ impl Attention {
         heads.into_iter().fold(Array1::zeros(tokens.len()), |sum, head| sum + head).sqrt()
     }
 
+    /// The keys and the values of these tokens, as the cache holds them.
+    pub fn cached(&self, site: &Site<'_>, tokens: &[usize]) -> [Rows; 2] {
+        [(1, self.dim), (2, self.value_dim)].map(|(index, dim)| {
+            let mut rows = site.input(index, tokens);
+            if self.cache != KvType::F32 {
+                let mut stored = rows.mapv(|value| value as f32);
+                self.cache.round(stored.as_slice_mut().expect("rows are contiguous"), dim);
+                rows = stored.mapv(f64::from);
+            }
+            rows.mapv_into(|value| self.cache_rounding.value(value))
+        })
+    }
+
+    /// For each token and head, the logarithm of the sum of the scores' exponentials.
+    pub fn log_sums(&self, site: &Site<'_>, tokens: &[usize]) -> Rows {
+        let heads = self.each_head(site, tokens, |head| {
+            head.scores.map_axis(Axis(1), largest) - head.weights.map_axis(Axis(1), largest).ln()
+        });
+        Rows::from_shape_fn((tokens.len(), self.heads), |(row, head)| heads[head][row])
+    }
+
     fn each_head<T: Send>(
         &self,
         site: &Site<'_>,
@@ -132,15 +148,7 @@ impl Attention {
             tokens.iter().max().map_or(0, |last| last.saturating_add_signed(self.lookahead.max(0)));
         let slots: Vec<usize> = (0..site.values.sequence().len()).take(last + 1).collect();
         let queries = site.input(0, tokens);
-        let [keys, values] = [(1, self.dim), (2, self.value_dim)].map(|(index, dim)| {
-            let mut rows = site.input(index, &slots);
-            if self.cache != KvType::F32 {
-                let mut stored = rows.mapv(|value| value as f32);
-                self.cache.round(stored.as_slice_mut().expect("rows are contiguous"), dim);
-                rows = stored.mapv(f64::from);
-            }
-            rows.mapv_into(|value| self.cache_rounding.value(value))
-        });
+        let [keys, values] = self.cached(site, &slots);
         let run = |head: usize| {
             let source =
                 if self.tiled { head % self.kv_heads } else { head / (self.heads / self.kv_heads) };
@@ -165,10 +173,7 @@ impl Attention {
         for (mut row, &token) in scores.rows_mut().into_iter().zip(tokens) {
             let seen = (token + 1).saturating_sub(self.window)
                 ..=token.saturating_add_signed(self.lookahead);
-            let sees = |slot: &usize| {
-                seen.contains(slot) && !(token >= self.lost.0 && self.lost.1.contains(slot))
-            };
-            for slot in (0..row.len()).filter(|slot| !sees(slot)) {
+            for slot in (0..row.len()).filter(|slot| !seen.contains(slot)) {
                 row[slot] = f64::NEG_INFINITY;
             }
         }

@@ -179,12 +179,15 @@ pub struct Site<'a> {
     pub inputs: Vec<&'a Node>,
     pub values: Inputs<'a>,
     pub operation: Operation<'a>,
+    /// Rows that a hypothesis puts in place of an input's, one for each token that is evaluated.
+    pub replaced: Option<(usize, Rows)>,
 }
 
 impl<'a> Site<'a> {
     pub fn new(model: &'a Model, node: &'a Node, values: Inputs<'a>) -> Self {
         let inputs = model.graph().inputs(node).collect();
-        Self { model, node, inputs, values, operation: Operation::of(node, values.sequence()) }
+        let operation = Operation::of(node, values.sequence());
+        Self { model, node, inputs, values, operation, replaced: None }
     }
 
     pub fn graph(&self) -> &'a Graph {
@@ -199,6 +202,10 @@ impl<'a> Site<'a> {
 
     pub fn with(&self, operation: Operation<'a>) -> Self {
         Self { operation, ..self.clone() }
+    }
+
+    pub fn with_input(&self, index: usize, rows: Rows) -> Self {
+        Self { replaced: Some((index, rows)), ..self.clone() }
     }
 
     /// With every matmul changed, if that is what the operation is.
@@ -266,7 +273,10 @@ impl<'a> Site<'a> {
     }
 
     pub fn input(&self, index: usize, tokens: &[usize]) -> Rows {
-        self.values.rows(self.inputs[index], tokens)
+        match &self.replaced {
+            Some((replaced, rows)) if *replaced == index => rows.clone(),
+            _ => self.values.rows(self.inputs[index], tokens),
+        }
     }
 
     /// The first inputs, each times its factor.

@@ -26,8 +26,6 @@ pub struct Projection<'a> {
     pub rounding: Rounding,
     /// Whether the producer may break ties in its rounding differently from us.
     pub ties_in_doubt: bool,
-    /// Input channels from this one on are left out.
-    pub columns: usize,
     pub transposed: bool,
     pub misreading: Option<Misreading>,
     column_lengths: Arc<OnceLock<Array1<f64>>>,
@@ -62,7 +60,6 @@ impl<'a> Projection<'a> {
             cap: None,
             rounding: Rounding::None,
             ties_in_doubt: false,
-            columns: weights.columns(),
             transposed: false,
             misreading: None,
             column_lengths: Arc::default(),
@@ -83,9 +80,7 @@ impl<'a> Projection<'a> {
     }
 
     pub fn apply(&self, input: &Rows) -> Rows {
-        let mut rounded = self.rounded(input);
-        rounded.slice_axis_mut(Axis(1), (self.columns..).into()).fill(0.0);
-        let product = self.with_rounded_sums(self.multiply(&rounded), input);
+        let product = self.with_rounded_sums(self.multiply(&self.rounded(input)), input);
         let result = match &self.bias {
             Some(bias) => product + bias,
             None => product,
@@ -98,10 +93,23 @@ impl<'a> Projection<'a> {
 
     /// What rounding the input adds to the exact product.
     pub fn effect_of_rounding(&self, input: &Rows) -> Rows {
-        match self.cap {
-            Some(_) => self.apply(input) - self.but(|it| it.rounding = Rounding::None).apply(input),
-            None => self.with_rounded_sums(self.multiply(&(self.rounded(input) - input)), input),
+        match self.cap.is_some() || self.is_tf32() {
+            true => self.apply(input) - self.but(|it| it.rounding = Rounding::None).apply(input),
+            false => self.with_rounded_sums(self.multiply(&(self.rounded(input) - input)), input),
         }
+    }
+
+    /// TF32 rounds the weights too.
+    fn is_tf32(&self) -> bool {
+        matches!(self.rounding, Rounding::Tf32(_))
+    }
+
+    /// The relative error of one sum. Tensor cores cut off each partial sum of 8 TF32 terms, so
+    /// those errors all point the same way.
+    fn sum_error(&self, tolerance: Tolerance) -> f64 {
+        let terms = self.weights.columns();
+        let cut_off = if self.is_tf32() { terms as f64 / 16.0 * F32_UNIT } else { 0.0 };
+        summation(terms, tolerance.matmul_sum_unit) + cut_off
     }
 
     /// Q4_1 and Q5_1 keep each block's offset after its scale.
@@ -129,11 +137,9 @@ impl<'a> Projection<'a> {
     }
 
     fn band(&self, index: usize) -> Rows {
-        matrix_rows(
-            self.weights,
-            index * BAND..self.weights.rows().min((index + 1) * BAND),
-            self.misreading,
-        )
+        let rows = index * BAND..self.weights.rows().min((index + 1) * BAND);
+        let band = matrix_rows(self.weights, rows, self.misreading);
+        if self.is_tf32() { band.mapv_into(|weight| self.rounding.value(weight)) } else { band }
     }
 
     fn multiply(&self, input: &Rows) -> Rows {
@@ -171,13 +177,13 @@ impl<'a> Projection<'a> {
     }
 
     pub fn allowance_for_result(&self, tolerance: Tolerance, output: &Rows) -> Array1<f64> {
-        lengths(output) * (1.25 * tolerance.unit + summation(self.weights.columns(), F32_UNIT))
+        lengths(output) * (1.25 * tolerance.unit + self.sum_error(tolerance))
     }
 
     pub fn allowance_for_terms(&self, tolerance: Tolerance, input: &Rows) -> Array1<f64> {
         let columns = self.column_lengths();
         let mut allowed = lengths(&(input * columns))
-            * (2.5 * tolerance.unit + summation(columns.len(), F32_UNIT))
+            * (2.5 * tolerance.unit + self.sum_error(tolerance))
             + tolerance.underflow * columns.dot(columns).sqrt();
         if self.ties_in_doubt {
             let mut doubts = input.clone();

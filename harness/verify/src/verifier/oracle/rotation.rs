@@ -1,6 +1,6 @@
 //! The rotary embedding.
 
-use ndarray::Array1;
+use ndarray::{Array1, ArrayViewMut1};
 use tokscope_engine::{Rope, RopeScaling};
 use tokscope_trace::Sequence;
 
@@ -91,17 +91,21 @@ impl Rotation {
     }
 
     pub fn apply(&self, mut rows: Rows, positions: &[f64]) -> Rows {
-        for (mut row, position) in rows.rows_mut().into_iter().zip(positions) {
-            let position = self.position_rounding.value(position + self.position_offset);
-            for (pair, frequency) in self.frequencies.iter().enumerate() {
-                let (sin, cos) = self.angle_rounding.value(position * frequency).sin_cos();
-                let (sin, cos) = (sin * self.amplitude, cos * self.amplitude);
-                for (x, y) in self.channels(pair, row.len()) {
-                    (row[x], row[y]) = (row[x] * cos - row[y] * sin, row[y] * cos + row[x] * sin);
-                }
-            }
+        for (row, &position) in rows.rows_mut().into_iter().zip(positions) {
+            self.turn(row, position);
         }
         rows
+    }
+
+    pub fn turn(&self, mut row: ArrayViewMut1<'_, f64>, position: f64) {
+        let position = self.position_rounding.value(position + self.position_offset);
+        for (pair, frequency) in self.frequencies.iter().enumerate() {
+            let (sin, cos) = self.angle_rounding.value(position * frequency).sin_cos();
+            let (sin, cos) = (sin * self.amplitude, cos * self.amplitude);
+            for (x, y) in self.channels(pair, row.len()) {
+                (row[x], row[y]) = (row[x] * cos - row[y] * sin, row[y] * cos + row[x] * sin);
+            }
+        }
     }
 
     /// An f32 angle is off by a share of its size, so the floor rises with the position.

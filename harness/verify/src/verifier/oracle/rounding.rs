@@ -5,6 +5,9 @@ use ndarray::ArrayViewMut1;
 use tokscope_engine::DType;
 use tokscope_trace::Precision;
 
+use super::Site;
+use super::tolerance::F32_UNIT;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {
     None,
@@ -17,7 +20,33 @@ pub enum Rounding {
         /// The block's sum, which meets the weights' offset, is kept in f16 too.
         half_sum: bool,
     },
+    /// f32 with 10 bits after the point.
+    Tf32(LastBit),
+    /// e4m3, after scaling.
+    Fp8(Fp8Scale),
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LastBit {
+    TiesToEven,
+    TiesAway,
+    Truncated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fp8Scale {
+    /// The largest magnitude of each so many values becomes the format's largest.
+    Blocks(usize),
+    /// The same for a whole row, with the scale and the scaled values in bf16.
+    RowInBf16,
+    /// This magnitude does.
+    Tensor(f32),
+}
+
+const FP8_LARGEST: f32 = 448.0;
+
+/// Scaling for FP8 takes a few operations in f32, in an order that differs between engines.
+const FP8_DOUBT: f64 = 4.0 * F32_UNIT;
 
 impl Rounding {
     /// What tokscope's integer kernels declare.
@@ -28,9 +57,32 @@ impl Rounding {
     pub const WHOLE_ROW: Self =
         Self::Int8 { block: usize::MAX, half_scale: false, half_sum: false };
 
-    /// What a producer of this precision may do before a matmul with weights of this type.
-    pub fn candidates(precision: Precision, weights: DType) -> Vec<Self> {
+    pub const TF32: [Self; 3] = [
+        Self::Tf32(LastBit::TiesToEven),
+        Self::Tf32(LastBit::TiesAway),
+        Self::Tf32(LastBit::Truncated),
+    ];
+    pub const FP8_UNSCALED: Self = Self::Fp8(Fp8Scale::Tensor(FP8_LARGEST));
+
+    /// The ways to scale this matmul's input to FP8.
+    pub fn fp8(site: &Site<'_>) -> [Self; 5] {
+        let peaks = site.token_blocks().map(|tokens| peak(site.input(0, &tokens).iter()));
+        [
+            Fp8Scale::Blocks(usize::MAX),
+            Fp8Scale::RowInBf16,
+            Fp8Scale::Blocks(128),
+            Fp8Scale::Tensor(peaks.fold(0.0, f32::max)),
+            Fp8Scale::Tensor(FP8_LARGEST),
+        ]
+        .map(Self::Fp8)
+    }
+
+    /// What a producer of this precision may do before this matmul.
+    pub fn candidates(precision: Precision, site: &Site<'_>) -> Vec<Self> {
+        let weights = site.node.weights[0].dtype();
         match (precision, weights) {
+            (Precision::Tf32, _) => Self::TF32.into_iter().chain([Self::None]).collect(),
+            (Precision::Fp8, _) => Self::fp8(site).into_iter().chain([Self::None]).collect(),
             (Precision::LlamaCpp, DType::F32) => vec![Self::None],
             (Precision::LlamaCpp, DType::F16) => vec![Self::F16, Self::None],
             (Precision::LlamaCpp, DType::BF16) => vec![Self::BF16, Self::None],
@@ -49,16 +101,31 @@ impl Rounding {
         match self {
             Self::F16 => f16::from_f32(value as f32).to_f64(),
             Self::BF16 => bf16::from_f32(value as f32).to_f64(),
+            Self::Tf32(last_bit) => {
+                let bits = (value as f32).to_bits();
+                let carry = match last_bit {
+                    LastBit::TiesToEven => 0xfff + (bits >> 13 & 1),
+                    LastBit::TiesAway => 0x1000,
+                    LastBit::Truncated => 0,
+                };
+                f32::from_bits(bits.saturating_add(carry) & !0x1fff).into()
+            }
             _ => value,
         }
     }
 
     pub fn apply(self, mut row: ArrayViewMut1<f64>) {
+        if let Self::Fp8(scaling) = self {
+            return scaling.map(row, |scaled| {
+                let step = e4m3_step(scaled);
+                ((scaled / step).round_ties_even() * step).clamp(-448.0, 448.0)
+            });
+        }
         let Self::Int8 { block, half_scale, .. } = self else {
             return row.mapv_inplace(|value| self.value(value));
         };
         for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
-            let peak = peak(block);
+            let peak = peak(&*block);
             let scale = if half_scale {
                 Self::F16.value(f64::from(peak / 127.0))
             } else {
@@ -85,9 +152,22 @@ impl Rounding {
     /// Replaces each value by how differently another implementation could round it: a whole step
     /// if it lies within a relative `doubt` of a tie, and otherwise nothing.
     pub fn replace_by_doubts(self, mut row: ArrayViewMut1<f64>, doubt: f64) {
-        let Self::Int8 { block, .. } = self else { return row.fill(0.0) };
+        let block = match self {
+            Self::Int8 { block, .. } => block,
+            Self::Fp8(scaling) if scaling != Fp8Scale::RowInBf16 => {
+                return scaling.map(row, |scaled| {
+                    let (step, steps) = (e4m3_step(scaled), (scaled / e4m3_step(scaled)).abs());
+                    if (steps.fract() - 0.5).abs() <= FP8_DOUBT * steps { step } else { 0.0 }
+                });
+            }
+            Self::Tf32(LastBit::TiesToEven | LastBit::TiesAway) => {
+                let is_tie = |value: f64| (value as f32).to_bits() & 0x1fff == 0x1000;
+                return row.mapv_inplace(|it| if is_tie(it) { it.abs() / 1024.0 } else { 0.0 });
+            }
+            _ => return row.fill(0.0),
+        };
         for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
-            let step = f64::from(peak(block)) / 127.0;
+            let step = f64::from(peak(&*block)) / 127.0;
             for value in block {
                 let steps = (*value / step).abs();
                 *value = if (steps.fract() - 0.5).abs() <= doubt * steps { step } else { 0.0 };
@@ -96,8 +176,28 @@ impl Rounding {
     }
 }
 
-fn peak(block: &[f64]) -> f32 {
-    block.iter().fold(0.0, |peak: f64, value| peak.max(value.abs())) as f32
+impl Fp8Scale {
+    /// Scales each value, changes it, and scales it back.
+    fn map(self, mut row: ArrayViewMut1<f64>, change: impl Fn(f64) -> f64) {
+        let block = if let Self::Blocks(block) = self { block } else { usize::MAX };
+        let narrow = if self == Self::RowInBf16 { Rounding::BF16 } else { Rounding::None };
+        for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
+            let largest = if let Self::Tensor(largest) = self { largest } else { peak(&*block) };
+            let scale = narrow.value(f64::from(largest.max(1e-30)) / f64::from(FP8_LARGEST));
+            block
+                .iter_mut()
+                .for_each(|value| *value = change(narrow.value(*value / scale)) * scale);
+        }
+    }
+}
+
+/// The distance between e4m3's numbers around this one: 3 bits after the point, from 2⁻⁶ up.
+fn e4m3_step(value: f64) -> f64 {
+    (value.abs().log2().floor().max(-6.0) - 3.0).exp2()
+}
+
+fn peak<'a>(block: impl IntoIterator<Item = &'a f64>) -> f32 {
+    block.into_iter().fold(0.0, |peak: f64, value| peak.max(value.abs())) as f32
 }
 
 impl std::fmt::Display for Rounding {
@@ -106,6 +206,16 @@ impl std::fmt::Display for Rounding {
             Self::None => f.write_str("f32"),
             Self::F16 => f.write_str("f16"),
             Self::BF16 => f.write_str("bf16"),
+            Self::Tf32(LastBit::Truncated) => f.write_str("TF32, by truncation"),
+            Self::Tf32(_) => f.write_str("TF32"),
+            Self::FP8_UNSCALED => f.write_str("FP8 (e4m3)"),
+            Self::Fp8(Fp8Scale::Tensor(_)) => {
+                f.write_str("FP8 (e4m3) with one scale for the tensor")
+            }
+            Self::Fp8(Fp8Scale::Blocks(usize::MAX) | Fp8Scale::RowInBf16) => {
+                f.write_str("FP8 (e4m3) with one scale for each token")
+            }
+            Self::Fp8(Fp8Scale::Blocks(block)) => write!(f, "FP8 (e4m3) in blocks of {block}"),
             Self::WHOLE_ROW => f.write_str("int8 with one scale for each token"),
             Self::Int8 { block, .. } => write!(f, "int8 in blocks of {block}"),
         }

@@ -18,6 +18,8 @@ pub struct Tolerance {
     pub attention_unit: f64,
     /// The relative error of one addition in attention's weighted sum.
     pub attention_sum_unit: f64,
+    /// The relative error of one addition in a matmul.
+    pub matmul_sum_unit: f64,
     /// The unit of a table that GELU is looked up in; 0 if it is computed.
     pub gelu_table_unit: f64,
 }
@@ -32,16 +34,26 @@ impl Tolerance {
         // Both sides round to f32, and library functions such as exp are good to a unit or two.
         let unit = computed.unit().max(stored.unit()) + 3.0 * F32_UNIT;
         let half = Precision::F16.unit();
-        let uses_half_cache = computed.rounds_to_int8() || computed == Precision::F16Cache;
+        let attends_in_half =
+            computed.rounds_to_int8() || matches!(computed, Precision::F16Cache | Precision::Tf32);
+        // Tensor cores round an f16 sum once for 16 terms, and a partial sum is no larger than the
+        // mean of the two sizes that `summation` is multiplied by: √(n/16)/2 = 2√n/16.
+        let matmul_sum_unit =
+            if computed == Precision::F16Accumulate { half / 16.0 } else { F32_UNIT };
         Self {
             unit,
-            underflow: if [computed, stored].contains(&Precision::F16) {
+            underflow: if [computed.unit(), stored.unit()].contains(&half) {
                 2f64.powi(-23)
             } else {
                 1e-30
             },
-            attention_unit: if uses_half_cache { unit.max(half) } else { unit },
-            attention_sum_unit: if computed == Precision::LlamaCpp { half / 2.0 } else { F32_UNIT },
+            attention_unit: if attends_in_half { unit.max(half) } else { unit },
+            attention_sum_unit: if computed == Precision::LlamaCpp {
+                half / 2.0
+            } else {
+                matmul_sum_unit
+            },
+            matmul_sum_unit,
             gelu_table_unit: if computed == Precision::LlamaCpp { half } else { 0.0 },
         }
     }

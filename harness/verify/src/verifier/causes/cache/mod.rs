@@ -1,0 +1,308 @@
+//! Finds which keys each failing query saw, whose they were, and how they were weighed.
+//!
+//! A trace does not say how its tokens were chunked. So a rule may ask where the query's chunk
+//! starts or ends, and the search then finds, token by token, the chunks with which the rule holds.
+
+mod masks;
+mod slots;
+mod softmax;
+mod solve;
+mod sources;
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use itertools::{Either, Itertools, chain};
+use ndarray::s;
+
+use super::case::{Case, Sample};
+use super::hypothesis::{Fit, Freedom, HEALTHY_LOAD};
+use super::location::runs;
+use crate::verifier::oracle::attention::Attention;
+use crate::verifier::oracle::{Rows, Site};
+use softmax::Softmax;
+
+/// Values of keys that one search may read. It keeps long traces quick, and the result repeatable.
+const BUDGET: usize = 1 << 28;
+
+/// The longest chunk that is tried, besides the whole trace.
+const LONGEST_CHUNK: usize = 128;
+
+/// One query's place in the run. It notes whether a rule depends on either end of the chunk.
+struct Step<'a> {
+    token: usize,
+    /// The first tokens of the chunks so far, the query's own last.
+    starts: &'a [usize],
+    end: usize,
+    needs_start: Cell<bool>,
+    needs_end: Cell<bool>,
+}
+
+impl<'a> Step<'a> {
+    fn new(token: usize, starts: &'a [usize], end: usize) -> Self {
+        Self { token, starts, end, needs_start: Cell::new(false), needs_end: Cell::new(false) }
+    }
+
+    fn starts(&self) -> &[usize] {
+        self.needs_start.set(true);
+        self.starts
+    }
+
+    fn start(&self) -> usize {
+        self.starts()[self.starts.len() - 1]
+    }
+
+    fn end(&self) -> usize {
+        self.needs_end.set(true);
+        self.end
+    }
+
+    /// A chunk's keys are all written before its queries run.
+    fn is_written(&self, token: usize) -> bool {
+        token <= self.token || token < self.end()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Half {
+    Keys,
+    Values,
+}
+
+/// A query head's request for one slot's key or value.
+#[derive(Clone, Copy)]
+struct Request {
+    half: Half,
+    slot: usize,
+    head: usize,
+}
+
+type Mask<'a> = Box<dyn Fn(&Step<'_>) -> Vec<usize> + 'a>;
+type Fetch<'a> = Box<dyn Fn(&Step<'_>, Request, &mut [f64]) + 'a>;
+
+/// A wrong way to attend. What it leaves out is done rightly.
+struct Rule<'a> {
+    text: String,
+    /// The slots that a query sees.
+    mask: Option<Mask<'a>>,
+    /// How many slots of zeros it sees besides.
+    padding: Option<Box<dyn Fn(&Step<'_>) -> usize + 'a>>,
+    /// Fills in what a slot holds, over zeros.
+    fetch: Option<Fetch<'a>>,
+    softmax: Softmax,
+}
+
+impl<'a> Rule<'a> {
+    fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), mask: None, padding: None, fetch: None, softmax: Softmax::Right }
+    }
+
+    fn seeing<I: IntoIterator<Item = usize>>(self, mask: impl Fn(&Step<'_>) -> I + 'a) -> Self {
+        Self { mask: Some(Box::new(move |step| mask(step).into_iter().collect())), ..self }
+    }
+
+    fn padded(self, count: impl Fn(&Step<'_>) -> usize + 'a) -> Self {
+        Self { padding: Some(Box::new(count)), ..self }
+    }
+
+    fn fetching(self, fetch: impl Fn(&Step<'_>, Request, &mut [f64]) + 'a) -> Self {
+        Self { fetch: Some(Box::new(fetch)), ..self }
+    }
+}
+
+/// Attention's recorded inputs, and the output to explain.
+struct Replay<'a> {
+    site: &'a Site<'a>,
+    case: &'a Case<'a>,
+    attention: &'a Attention,
+    /// Of the failing tokens.
+    queries: Rows,
+    keys: Rows,
+    values: Rows,
+    /// The first failing token.
+    edge: usize,
+    /// From the one that is furthest off, which refutes most rules at once.
+    heads: Vec<usize>,
+    spent: Cell<usize>,
+}
+
+pub(super) fn infer<'a>(
+    site: &'a Site<'a>,
+    case: &'a Case<'a>,
+    attention: &'a Attention,
+) -> Option<Fit> {
+    let Sample { tokens, healthy, observed } = &case.failing;
+    let all = (0..case.around(tokens[tokens.len() - 1]).end).collect_vec();
+    let misses = (&observed.row(0) - &healthy.row(0)).pow2().to_vec();
+    let misses =
+        misses.chunks(attention.value_dim).map(|head| head.iter().sum()).collect::<Vec<f64>>();
+    let [keys, values] = attention.cached(site, &all);
+    let replay = Replay {
+        site,
+        case,
+        attention,
+        queries: site.input(0, tokens),
+        keys,
+        values,
+        edge: tokens[0],
+        heads: (0..attention.heads).sorted_by(|&a, &b| misses[b].total_cmp(&misses[a])).collect(),
+        spent: Cell::new(0),
+    };
+    let others = sources::other_layers(&replay, &all);
+    let rules = chain!(
+        masks::rules(&replay),
+        sources::rules(&replay, &others),
+        slots::rules(&replay),
+        softmax::rules(&replay),
+        masks::dropped_ranges(&replay),
+        slots::pages_and_layouts(&replay),
+    );
+    let mut best: Option<Fit> = None;
+    for rule in rules {
+        // In a coarse precision a near miss fits too, so only a close fit ends the search.
+        if replay.spent.get() > BUDGET || best.as_ref().is_some_and(|it| it.load <= HEALTHY_LOAD) {
+            break;
+        }
+        if let Some(fit) = replay.fit(&rule)
+            && best.as_ref().is_none_or(|best| 1.25 * fit.load < best.load)
+        {
+            best = Some(fit);
+        }
+    }
+    best.or_else(|| solve::infer(&replay))
+}
+
+impl Replay<'_> {
+    fn len(&self) -> usize {
+        self.keys.nrows()
+    }
+
+    fn kv_head(&self, head: usize) -> usize {
+        head / (self.attention.heads / self.attention.kv_heads)
+    }
+
+    fn own(&self, half: Half) -> &Rows {
+        if half == Half::Keys { &self.keys } else { &self.values }
+    }
+
+    /// The slots that a token should see.
+    fn visible(&self, token: usize) -> Range<usize> {
+        (token + 1).saturating_sub(self.attention.window)..token + 1
+    }
+
+    /// A token's own key or value, if it is in the cache by now.
+    fn read(&self, step: &Step<'_>, request: Request, token: usize, out: &mut [f64]) {
+        if token < self.len() && step.is_written(token) {
+            copy(self.own(request.half), token, self.kv_head(request.head), out);
+        }
+    }
+
+    /// One head's scores and values under a rule, for the failing token at `row`.
+    fn gather(
+        &self,
+        rule: &Rule<'_>,
+        row: usize,
+        step: &Step<'_>,
+        head: usize,
+    ) -> (Vec<f64>, Vec<f64>) {
+        let Attention { dim, value_dim, scale, score_cap, .. } = *self.attention;
+        let slots =
+            rule.mask.as_ref().map_or_else(|| self.visible(step.token).collect(), |it| it(step));
+        self.spent.set(self.spent.get() + (slots.len() + 1) * dim.max(32));
+        let fetch = |half, slot, out: &mut [f64]| match &rule.fetch {
+            Some(fetch) => fetch(step, Request { half, slot, head }, out),
+            None => self.read(step, Request { half, slot, head }, slot, out),
+        };
+        let query = self.queries.slice(s![row, head * dim..(head + 1) * dim]);
+        let (mut key, mut values) = (vec![0.0; dim], vec![0.0; slots.len() * value_dim]);
+        let scores = slots.iter().zip(values.chunks_mut(value_dim)).map(|(&slot, value)| {
+            key.fill(0.0);
+            fetch(Half::Keys, slot, &mut key);
+            fetch(Half::Values, slot, value);
+            let score = query.dot(&ndarray::aview1(&key)) * scale;
+            score_cap.map_or(score, |cap| cap * (score / cap).tanh())
+        });
+        (scores.collect(), values)
+    }
+
+    /// The failing token's output under a rule, if it is the recorded one.
+    fn attend(&self, rule: &Rule<'_>, row: usize, step: &Step<'_>) -> Option<Vec<f64>> {
+        let (size, found) = (self.attention.value_dim, self.case.failing.observed.row(row));
+        let (mut output, mut left) = (vec![0.0; found.len()], self.case.reach(row).powi(2));
+        if rule.softmax.is_narrow() {
+            left = left.max((self.case.miss(row) / 2.0).powi(2));
+        }
+        let padding = rule.padding.as_ref().map_or(0, |count| count(step));
+        for &head in &self.heads {
+            let (scores, values) = self.gather(rule, row, step, head);
+            let out = &mut output[head * size..][..size];
+            rule.softmax.apply(&scores, &values, padding, out);
+            let pairs = out.iter().zip(found.slice(s![head * size..(head + 1) * size]));
+            left -= pairs
+                .map(|(a, b)| if a.is_nan() && b.is_nan() { 0.0 } else { (a - b).powi(2) })
+                .sum::<f64>();
+            if left.is_nan() || left < 0.0 {
+                return None;
+            }
+        }
+        Some(output)
+    }
+
+    fn fit(&self, rule: &Rule<'_>) -> Option<Fit> {
+        let tokens = &self.case.failing.tokens;
+        let (mut starts, mut end, mut outputs) = (vec![0], 0, Vec::new());
+        let (mut found_starts, mut found_ends) = (Vec::new(), Vec::new());
+        for (row, &token) in tokens.iter().enumerate() {
+            // A new chunk starts after the last token that was explained.
+            let earliest = if row == 0 { 1 } else { tokens[row - 1] + 1 };
+            let new = (earliest.max(token.saturating_sub(LONGEST_CHUNK))..=token).rev().map(Some);
+            let choices = match row {
+                0 => Either::Left(new.chain([None])),
+                _ => Either::Right([None].into_iter().chain(new)),
+            };
+            let (mut found, known) = (None, starts.len());
+            for start in choices {
+                starts.truncate(known);
+                starts.extend(start);
+                let ends = [end, token + 1, self.len()].into_iter().filter(|&it| it > token);
+                let later = token + 2..self.len().min(token + LONGEST_CHUNK);
+                let mut needs_start = false;
+                for end in ends.dedup().chain(later) {
+                    let step = Step::new(token, &starts, end);
+                    found = self.attend(rule, row, &step).map(|it| (it, end, step.needs_end.get()));
+                    needs_start |= step.needs_start.get();
+                    if found.is_some() || !step.needs_end.get() || self.spent.get() > BUDGET {
+                        break;
+                    }
+                }
+                if found.is_some() && needs_start {
+                    found_starts.extend(start);
+                }
+                if found.is_some() || !needs_start {
+                    break;
+                }
+            }
+            let (output, its_end, needs_end) = found?;
+            end = its_end;
+            found_ends.extend((needs_end && end < self.case.len()).then_some(end));
+            outputs.extend(output);
+        }
+        let edges = found_starts.into_iter().chain(found_ends).sorted().dedup().collect_vec();
+        let text = match edges.len() {
+            0 => rule.text.clone(),
+            1 => format!("{} (a chunk starts at token {})", rule.text, edges[0]),
+            _ => format!("{} (chunks or decode steps start at tokens {})", rule.text, runs(&edges)),
+        };
+        let predicted = Rows::from_shape_vec(self.case.failing.healthy.dim(), outputs).ok()?;
+        match rule.softmax.is_narrow() {
+            true => self.case.confirm_rounding(&text, &predicted),
+            false => self.case.confirm(&text, Freedom::Pattern, predicted),
+        }
+    }
+}
+
+/// One head of one token's row.
+fn copy(rows: &Rows, token: usize, head: usize, out: &mut [f64]) {
+    let all = rows.as_slice().expect("rows are contiguous");
+    out.copy_from_slice(&all[token * rows.ncols() + head * out.len()..][..out.len()]);
+}

@@ -1,0 +1,292 @@
+//! Rules in which a slot of the cache holds another token's key or value, or none.
+
+use itertools::{Itertools, iproduct};
+
+use super::masks::capacities;
+use super::{Half, Replay, Rule, Step, copy};
+
+/// Which halves of the cache are wrong, and what they are called.
+pub(super) const HALVES: [(&[Half], &str); 3] = [
+    (&[Half::Keys, Half::Values], "keys and values"),
+    (&[Half::Keys], "keys, but not the values,"),
+    (&[Half::Values], "values, but not the keys,"),
+];
+
+/// A rule for each choice of halves, given the token that a slot holds. `WHAT` names the halves.
+fn holding<'a>(
+    replay: &'a Replay<'a>,
+    text: &str,
+    token_in: impl Fn(&Step<'_>, usize) -> Option<usize> + Copy + 'a,
+) -> [Rule<'a>; 3] {
+    HALVES.map(|(halves, what)| {
+        Rule::new(text.replace("WHAT", what)).fetching(move |step, request, out| {
+            let is_wrong = halves.contains(&request.half);
+            let token = if is_wrong { token_in(step, request.slot) } else { Some(request.slot) };
+            token.into_iter().for_each(|token| replay.read(step, request, token, out));
+        })
+    })
+}
+
+pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
+    let edge = replay.edge;
+    let mut all = Vec::new();
+    let text = format!(
+        "the WHAT of tokens from {edge} on are not written to the cache, whose slots hold zeros"
+    );
+    all.extend(holding(replay, &text, move |_, slot| (slot < edge).then_some(slot)));
+    all.extend(holding(replay, &text, move |step, slot| {
+        (slot < edge || slot == step.token).then_some(slot)
+    }));
+    let text =
+        "the newest WHAT reach the cache after attention, so their own slots still hold zeros";
+    all.extend(holding(replay, text, |step, slot| (slot < step.start()).then_some(slot)));
+    let text = format!("the cache's WHAT before token {edge} are lost, and their slots hold zeros");
+    all.extend(holding(replay, &text, move |_, slot| (slot >= edge).then_some(slot)));
+    let text = "the cache's WHAT of earlier chunks are lost, and their slots hold zeros";
+    all.extend(holding(replay, text, |step, slot| (slot >= step.start()).then_some(slot)));
+    let text =
+        "the WHAT of each chunk's last token are not written to the cache, whose slot holds zeros";
+    all.extend(holding(replay, text, |step, slot| {
+        (slot + 1 != step.end() && !step.starts().contains(&(slot + 1))).then_some(slot)
+    }));
+    for lost in [edge, edge.saturating_sub(1), 0].into_iter().unique() {
+        let text =
+            format!("the WHAT of token {lost} are lost from the cache, whose slot holds zeros");
+        all.extend(holding(replay, &text, move |_, slot| (slot != lost).then_some(slot)));
+    }
+    let text = "each chunk's WHAT are written to the cache from slot 0, without the chunk's offset, and overwrite earlier ones";
+    all.extend(holding(replay, text, |step, slot| {
+        let ends = step.starts().iter().skip(1).copied().chain([step.end()]).collect_vec();
+        let chunks = step.starts().iter().zip(ends).rev();
+        chunks
+            .map(|(start, end)| (start + slot, end))
+            .find(|(token, end)| token < end)
+            .map(|it| it.0)
+    }));
+    for target in [edge, edge.saturating_sub(1), 0].into_iter().unique() {
+        let text = format!(
+            "the cache's write position is stuck: the WHAT of each decode step overwrite slot {target}"
+        );
+        for first in [edge, edge + 1] {
+            all.extend(holding(replay, &text, move |step, slot| match slot == target {
+                true => Some(step.token),
+                false => (slot < first).then_some(slot),
+            }));
+        }
+        let text = format!(
+            "the WHAT of the newest tokens are stale: their cache slots repeat token {target}"
+        );
+        all.extend(holding(replay, &text, move |_, slot| {
+            Some(if slot < edge { slot } else { target })
+        }));
+    }
+    let text = "the newest WHAT are stale: a token's own cache slot holds the previous token's";
+    all.extend(holding(replay, text, |step, slot| Some(slot.min(step.token.saturating_sub(1)))));
+    all.extend(shifts(replay));
+    all.extend(rings(replay));
+    all
+}
+
+fn shifts<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
+    let (edge, len) = (replay.edge, replay.len());
+    let mut all = Vec::new();
+    let firsts = [edge, 0, edge + 1].into_iter().unique();
+    for (by, first) in iproduct!([1, -1, 2, -2isize], firsts) {
+        let text = format!(
+            "the WHAT are shifted in the cache: from token {first} on, their slot is off by {by:+}"
+        );
+        let moved = move |slot: usize| slot.checked_add_signed(-by).filter(|&token| token >= first);
+        all.extend(holding(replay, &text, move |step, slot| {
+            moved(slot).filter(|&token| step.is_written(token)).or((slot < first).then_some(slot))
+        }));
+        // Reading at a shifted index, which stops at the ends or wraps around.
+        all.extend(holding(replay, &text, move |_, slot| {
+            Some(moved(slot).unwrap_or(if slot < first { slot } else { first }))
+        }));
+        all.extend(holding(replay, &text, move |_, slot| match slot < first {
+            true => Some(slot),
+            false => slot.checked_add_signed(-by),
+        }));
+        if first == 0 {
+            all.extend(holding(replay, &text, move |step, slot| {
+                Some((slot as isize - by).rem_euclid(step.end() as isize) as usize)
+            }));
+            all.extend(holding(replay, &text, move |step, slot| {
+                Some(slot.saturating_add_signed(-by).min(step.end() - 1).min(len))
+            }));
+        }
+    }
+    // The reader follows the writer, so the gap or the overwritten slot is all that shows.
+    for (first, gap) in iproduct!([edge, edge + 1], [1, 2]) {
+        let text = format!(
+            "from token {first} on, the cache slot is off by -{gap}, and overwrites the keys and values before it"
+        );
+        all.push(
+            Rule::new(text)
+                .seeing(move |step| (0..first.saturating_sub(gap)).chain(first..=step.token)),
+        );
+    }
+    all
+}
+
+fn rings<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
+    let (edge, len) = (replay.edge, replay.len());
+    let mut all = Vec::new();
+    let larger = (edge + 2..len).filter(|size| size % 4 == 0).take(8);
+    let smaller = (1..12).map(|power| 1 << power).filter(|&size| size < edge);
+    for size in [edge, edge + 1].into_iter().chain(larger).chain(smaller).filter(|&size| size > 0) {
+        let text = format!(
+            "the cache wraps around after {size} slots, where new WHAT overwrite the oldest"
+        );
+        let newest = move |step: &Step<'_>, slot: usize| {
+            let slot = slot % size;
+            slot + (step.end() - 1).saturating_sub(slot) / size * size
+        };
+        all.extend(holding(replay, &text, move |step, slot| Some(newest(step, slot))));
+        all.extend(holding(replay, &text, move |step, slot| {
+            (slot < size).then(|| newest(step, slot))
+        }));
+        let [both, ..] = holding(replay, &text, move |step, slot| Some(newest(step, slot)));
+        all.push(both.seeing(move |step| 0..size.min(step.token + 1)));
+        let [both, ..] = holding(replay, &text, move |step, slot| Some(newest(step, slot)));
+        all.push(both.seeing(move |step| 0..=step.token % size));
+        let text = format!(
+            "the WHAT are read from cache slots that wrap modulo {size}, as when every page is the first"
+        );
+        all.extend(holding(replay, &text, move |_, slot| Some(slot % size)));
+    }
+    all
+}
+
+pub(super) fn pages_and_layouts<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
+    let (edge, len) = (replay.edge, replay.len());
+    let mut all = layouts(replay);
+    for size in [16, 8, 32, 4, 64].into_iter().filter(|&size| size < len) {
+        let pages = len.div_ceil(size);
+        // Unless the fault sets in later, the first failing token is in the first wrong page.
+        let wrong = (0..=edge / size).rev().take(4).chain([0, 1]).unique();
+        let pairs = wrong
+            .cartesian_product(0..pages)
+            .filter(|(a, b)| a != b && (a.abs_diff(*b) <= 4 || *b < 2));
+        for (page, other) in pairs {
+            let moved = move |slot: usize, from: usize, to: usize| {
+                (slot / size == from).then_some(to * size + slot % size)
+            };
+            let text = format!(
+                "the cache's page table is wrong: the WHAT of page {page} are read from page {other}, with {size} slots in a page"
+            );
+            all.extend(holding(replay, &text, move |_, slot| {
+                moved(slot, page, other).or(Some(slot))
+            }));
+            if page < other {
+                let text = format!(
+                    "pages {page} and {other} of the cache's WHAT are swapped, with {size} slots in a page"
+                );
+                all.extend(holding(replay, &text, move |_, slot| {
+                    moved(slot, page, other).or(moved(slot, other, page)).or(Some(slot))
+                }));
+            }
+            let (old, new) = (page.min(other), page.max(other));
+            let text = format!(
+                "pages {old} and {new} of the cache share their {size} slots, so new WHAT overwrite old ones"
+            );
+            let [both, ..] = holding(replay, &text, move |step, slot| {
+                moved(slot, old, new).filter(|&token| step.is_written(token)).or(Some(slot))
+            });
+            all.push(both);
+        }
+    }
+    all
+}
+
+/// A rule for each choice of halves, given the token and head at a slot and key-value head.
+fn addressed<'a>(
+    replay: &'a Replay<'a>,
+    text: &str,
+    source: impl Fn(&Step<'_>, usize, usize) -> (usize, usize) + Copy + 'a,
+) -> [Rule<'a>; 3] {
+    HALVES.map(|(halves, what)| {
+        Rule::new(text.replace("WHAT", what)).fetching(move |step, request, out| {
+            let right = (request.slot, replay.kv_head(request.head));
+            let is_wrong = halves.contains(&request.half);
+            let (token, head) = if is_wrong { source(step, right.0, right.1) } else { right };
+            if token < replay.len() && head < replay.attention.kv_heads && step.is_written(token) {
+                copy(replay.own(request.half), token, head, out);
+            }
+        })
+    })
+}
+
+fn layouts<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
+    let (heads, kv_heads) = (replay.attention.heads, replay.attention.kv_heads);
+    let mut all = Vec::new();
+    for stride in
+        [1, heads, 2 * kv_heads, kv_heads + 1].into_iter().unique().filter(|&it| it != kv_heads)
+    {
+        let text = format!(
+            "the cache's WHAT are read in the wrong layout, with a stride of {stride} heads between slots instead of {kv_heads}"
+        );
+        all.extend(addressed(replay, &text, move |_, slot, head| {
+            let at = slot * stride + head;
+            (at / kv_heads, at % kv_heads)
+        }));
+    }
+    // A cache that grows has as many slots as there are tokens so far.
+    let sizes = capacities(replay)
+        .into_iter()
+        .filter(|&it| it.is_power_of_two() || it == replay.case.len());
+    for size in [None].into_iter().chain(sizes.take(5).map(Some)) {
+        let size = move |step: &Step<'_>| size.unwrap_or_else(|| step.end());
+        let text = "the cache's WHAT have the wrong layout: [tokens, heads, d] is read as [heads, tokens, d]";
+        all.extend(addressed(replay, text, move |step, slot, head| {
+            let at = head * size(step) + slot;
+            (at / kv_heads, at % kv_heads)
+        }));
+        let text = "the cache's WHAT have the wrong layout: [heads, tokens, d] is read as [tokens, heads, d]";
+        all.extend(addressed(replay, text, move |step, slot, head| {
+            let at = slot * kv_heads + head;
+            (at % size(step), at / size(step))
+        }));
+        let text = "the cache's WHAT have the wrong layout: the stride between heads is the number of tokens, not of slots";
+        all.extend(addressed(replay, text, move |step, slot, head| {
+            let at = head * step.end() + slot;
+            (at % size(step), at / size(step))
+        }));
+        for ((halves, what), is_stored_transposed) in iproduct!(HALVES, [false, true]) {
+            let text = format!(
+                "the cache's {what} have the wrong layout: [tokens, d] and [d, tokens] are transposed"
+            );
+            all.push(Rule::new(text).fetching(move |step, request, out| {
+                if !halves.contains(&request.half) {
+                    return replay.read(step, request, request.slot, out);
+                }
+                let (dim, slots) = (out.len(), size(step));
+                for (channel, out) in out.iter_mut().enumerate() {
+                    let (token, channel) = match is_stored_transposed {
+                        true => (
+                            (request.slot * dim + channel) % slots,
+                            (request.slot * dim + channel) / slots,
+                        ),
+                        false => (
+                            (channel * slots + request.slot) / dim,
+                            (channel * slots + request.slot) % dim,
+                        ),
+                    };
+                    if token < replay.len() && channel < dim && step.is_written(token) {
+                        *out = replay.own(request.half)
+                            [(token, replay.kv_head(request.head) * dim + channel)];
+                    }
+                }
+            }));
+        }
+    }
+    let text = "each chunk's WHAT are written to the cache in the wrong layout: [tokens, heads, d] is taken for [heads, tokens, d]";
+    all.extend(addressed(replay, text, move |step, slot, head| {
+        let start = step.starts().iter().copied().rfind(|&start| start <= slot).unwrap_or(0);
+        let end =
+            step.starts().iter().copied().find(|&start| start > slot).unwrap_or_else(|| step.end());
+        let at = head * (end - start) + slot - start;
+        (start + at / kv_heads, at % kv_heads)
+    }));
+    all
+}
