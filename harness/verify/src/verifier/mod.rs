@@ -6,6 +6,7 @@ mod conversion;
 mod coverage;
 mod drift;
 mod finding;
+mod gpu_rounding;
 mod kernel_check;
 mod non_finite;
 pub(crate) mod oracle;

@@ -59,7 +59,13 @@ pub fn by_failures(
     let uses_weights = |id: &NodeId| {
         has_weights(id) || Span::ending_at(&graph[*id], graph, trace).hidden.iter().any(has_weights)
     };
-    let is_unexplained = |id: &NodeId| failures.get(id).is_some_and(|it| it.cause.is_none());
+    // Other weights are wrong for every token, unlike a fault of some chunks or of decode.
+    let is_everywhere = |id: &NodeId| {
+        let score = &findings.scores[id];
+        score.0.iter().all(|row| row.fails() || row.error > score.largest_error() / 100.0)
+    };
+    let is_unexplained =
+        |id: &NodeId| failures.get(id).is_some_and(|it| it.cause.is_none() && is_everywhere(id));
     // Only the first failures are diagnosed, so it is among those that causes are counted.
     let diagnosed: Vec<_> = findings.diagnosed().collect();
     let unexplained: Vec<_> = diagnosed.iter().filter(|hook| is_unexplained(hook)).collect();

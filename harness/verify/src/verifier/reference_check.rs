@@ -9,13 +9,13 @@ use tokscope_trace::{Precision, Trace, TraceWriter};
 
 use super::causes::{self, Suspect};
 use super::finding::{Findings, Side, non_finite_hooks};
-use super::non_finite;
 use super::oracle::experts::Choice;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::{Tolerance, lengths};
 use super::oracle::{Site, Values, row_scores, rows_of};
 use super::span::{Span, recorded};
 use super::span_noise::SpanNoise;
+use super::{gpu_rounding, non_finite};
 use crate::record::{DEFAULT_CHUNK, compressed_cache, replay, steps};
 use crate::verdict::score::{NOT_FINITE, RowScore, Score};
 use crate::verdict::{Check, Failure};
@@ -142,8 +142,14 @@ impl<'a> ReferenceCheck<'a> {
                 if findings.wants_causes() {
                     self.explain(&sites, engine_is_wrong, &score, &mut failure);
                     if failure.cause.is_none()
+                        && span.hidden.is_empty()
                         && !engine_is_wrong
-                        && let Some(precision) = self.coarser_precision(node, &score)
+                        && let Some(precision) = gpu_rounding::coarser_precision(
+                            &self.plain_site(node),
+                            self.trace,
+                            self.precision,
+                            &score,
+                        )
                     {
                         failure.detail += &format!(
                             "; rounding as in {precision} is of this size, so if the engine does that, {SET_PRECISION} {precision}"
@@ -221,30 +227,15 @@ impl<'a> ReferenceCheck<'a> {
         })
     }
 
-    /// A precision whose rounding is not emulated here, but whose limits would let the hook pass.
-    fn coarser_precision(&self, node: &Node, score: &Score) -> Option<Precision> {
-        let precision = match (self.precision, &node.op) {
-            (Precision::F32 | Precision::F64, Op::Attention(_)) => Precision::Tf32,
-            (Precision::F16, op) if op.is_matmul() || matches!(op, Op::Attention(_)) => {
-                Precision::F16Accumulate
-            }
-            _ => return None,
-        };
-        let (site, tolerance) =
-            (self.plain_site(node), Tolerance::new(precision, self.trace.storage()));
-        let passes = |tokens: &[usize]| {
-            !site.judge(tolerance, tokens, &self.trace[&node.name]).iter().any(|row| row.fails())
-        };
-        (passes(&[score.worst().0]) && site.token_blocks().all(|tokens| passes(&tokens)))
-            .then_some(precision)
-    }
-
     fn score_tokens(&self, site: &Site<'_>, tokens: &[usize], expected: Side) -> Vec<RowScore> {
         let mut ours = rows_of(&self.isolated[&site.node.name], tokens);
         if let Some(effect) = site.effect_of_rounding(tokens) {
             ours += &effect;
         }
         let theirs = rows_of(&self.trace[&site.node.name], tokens);
+        if self.precision == Precision::Fp8 {
+            gpu_rounding::accept_quantized(site, self.trace, self.tolerance, &mut ours, &theirs);
+        }
         site.accept_ties(self.tolerance, tokens, &mut ours, &theirs, |token| {
             self.noise.doubt(site.node.id, token)
         });

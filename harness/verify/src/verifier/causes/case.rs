@@ -35,12 +35,19 @@ pub(super) struct Case<'a> {
     pub output: &'a Table,
     pub score: &'a Score,
     pub head_size: Option<usize>,
-    /// Other recorded tensors, by name.
-    pub others: &'a [(&'a str, &'a Table)],
+    pub others: &'a [Other<'a>],
     /// Some tokens from all over the sequence.
     pub spread: Sample,
     /// The first failing tokens.
     pub failing: Sample,
+}
+
+/// Another recorded tensor.
+pub(super) struct Other<'a> {
+    pub name: &'a str,
+    pub table: &'a Table,
+    /// Whether the pass computes it afterwards, so that only an earlier token's row can be stale.
+    pub is_later: bool,
 }
 
 /// Some tokens in order, with their right and their recorded outputs.
@@ -67,7 +74,7 @@ impl<'a> Case<'a> {
         output: &'a Table,
         score: &'a Score,
         head_size: Option<usize>,
-        others: &'a [(&'a str, &'a Table)],
+        others: &'a [Other<'a>],
     ) -> Self {
         let sample = |tokens: Vec<usize>| Sample {
             healthy: expected(&tokens),

@@ -5,7 +5,7 @@ use ndarray::{Array1, Axis};
 
 use super::case::{Case, Sample};
 use super::location::{listed, wrong_parts};
-use super::{Freedom, Hypothesis, best_factor, tidy};
+use super::{Freedom, Hypothesis, best_factor, tidy, twice};
 use crate::verifier::oracle::Rows;
 use crate::verifier::oracle::rounding::Rounding;
 use crate::verifier::oracle::tolerance::lengths;
@@ -40,7 +40,7 @@ pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis
         return Vec::new();
     }
     let mut all = vec![
-        Hypothesis::after(format!("the output is multiplied by a constant scale of {}", tidy(factor, 5)), move |rows| rows * factor).fitted(Freedom::OneNumber),
+        Hypothesis::after(format!("the output is multiplied by a constant scale of {}{}", tidy(factor, 5), twice(factor)), move |rows| rows * factor).fitted(Freedom::OneNumber),
         Hypothesis::after(format!("a constant offset of {} is added", tidy(offset, 4)), move |rows| rows + offset).fitted(Freedom::OneNumber),
         Hypothesis::after(format!("the same offset is added for all tokens, as a wrong bias would, in {channels}"), move |rows| rows + &offsets).fitted(Freedom::PerChannel),
         Hypothesis::after(format!("each channel is scaled by a ratio of its own, the same for all tokens, in {channels}"), move |rows| rows * &ratios).fitted(Freedom::PerChannel),

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use ndarray::s;
 use tokscope_engine::internal::head_size;
 
-use super::case::Case;
+use super::case::{Case, Other};
 use super::hypothesis::{Fit, Freedom};
 use super::stale::{sources, used_tokens};
 use super::strides::{self, Operand};
@@ -47,13 +47,14 @@ fn other_token(case: &Case<'_>, operand: &Operand<'_>) -> Option<Fit> {
 
 fn other_tensor(case: &Case<'_>, operand: &Operand<'_>, own: &str, width: usize) -> Option<Fit> {
     let tokens = &case.failing.tokens;
-    let alike = case.others.iter().filter(|(name, table)| table.width == width && *name != own);
-    let candidates = alike.cartesian_product(0..=tokens[0].min(1)).collect_vec();
-    let rows = candidates.iter().map(|((_, table), back)| table.row(tokens[0] - back));
+    let alike = case.others.iter().filter(|it| it.table.width == width && it.name != own);
+    let candidates = alike.cartesian_product(0..=tokens[0].min(1));
+    let candidates = candidates.filter(|(other, back)| *back > 0 || !other.is_later).collect_vec();
+    let rows = candidates.iter().map(|(other, back)| other.table.row(tokens[0] - back));
     let rows = rows.flatten().map(f64::from).collect();
     let index =
         first_fitting(case, operand, Rows::from_shape_vec((candidates.len(), width), rows).ok()?)?;
-    let (&(name, table), back) = candidates[index];
+    let (&Other { name, table, .. }, back) = candidates[index];
     let whose = if back == 0 { "" } else { " of the previous token" };
     let text = format!(
         "{} is taken from a wrong or stale buffer, which holds {name}{whose}",

@@ -38,7 +38,7 @@ use super::oracle::tolerance::Tolerance;
 use super::oracle::{Inputs, Operation, Rows, Site};
 use crate::verdict::Failure;
 use crate::verdict::score::Score;
-use case::{Case, Sample};
+use case::{Case, Other, Sample};
 use hypothesis::{Fit, Freedom, Hypothesis, Prediction};
 #[allow(unused_imports)]
 pub(crate) use values::{Explanation, Outputs, by_values};
@@ -152,30 +152,31 @@ fn search<'a>(site: &'a Site<'a>, tolerance: Tolerance, case: &'a Case<'a>) -> O
 
 /// What is particular to the operation says most, so it is tried first.
 fn inferred<'a>(site: &'a Site<'a>, case: &'a Case<'a>) -> Option<Fit> {
+    let is_finite = case.failing.is_finite();
+    let in_general =
+        || values::inferred(case).or_else(|| is_finite.then(|| inputs::infer(site, case))?);
     let is_blank = case.failing.observed.iter().all(|&value| value == 0.0);
-    let of_operation = || match &site.operation {
-        _ if is_blank || !case.failing.is_finite() => None,
-        Operation::Rotate(rotation) => positions::of_rotation(site, case, rotation),
-        Operation::LookupPosition(table, _) => positions::of_lookup(site, case, table),
-        Operation::Norm(norm) => norm_sums::infer(site, case, norm),
+    overflow::inside(site, case).or_else(|| match &site.operation {
+        _ if is_blank => in_general(),
+        Operation::Attend(attention) => cache::infer(site, case, attention, in_general),
+        _ if !is_finite => in_general(),
+        Operation::Rotate(rotation) => {
+            positions::of_rotation(site, case, rotation).or_else(in_general)
+        }
+        Operation::LookupPosition(table, _) => {
+            positions::of_lookup(site, case, table).or_else(in_general)
+        }
+        Operation::Norm(norm) => norm_sums::infer(site, case, norm).or_else(in_general),
         Operation::Project(projection) => accumulators::of_matmul(site, case, projection)
-            .or_else(|| projection::from_fused(site, case)),
-        _ => None,
-    };
-    let in_cache = || match &site.operation {
-        Operation::Attend(attention) => cache::infer(site, case, attention),
-        _ => None,
-    };
-    overflow::inside(site, case)
-        .or_else(of_operation)
-        .or_else(|| values::inferred(case))
-        .or_else(in_cache)
-        .or_else(|| case.failing.is_finite().then(|| inputs::infer(site, case))?)
+            .or_else(|| projection::from_fused(site, case))
+            .or_else(in_general),
+        _ => in_general(),
+    })
 }
 
 /// The recorded tensors that may share a buffer with this output or its inputs: those of its layer,
 /// the one before and the last, and those of the same roles in the first and the next.
-fn neighbours<'a>(site: &Site<'a>) -> Vec<(&'a str, &'a Table)> {
+fn neighbours<'a>(site: &Site<'a>) -> Vec<Other<'a>> {
     let Inputs::Recorded(values) = site.values else { return Vec::new() };
     let last = site.model.config().layers.saturating_sub(1);
     let own = site.node.layer.unwrap_or(last);
@@ -191,10 +192,14 @@ fn neighbours<'a>(site: &Site<'a>) -> Vec<(&'a str, &'a Table)> {
     };
     let mut nodes: Vec<_> = site.graph().nodes().iter().filter(is_near).collect();
     nodes.sort_by_key(|node| (!has_role(node), node.id.index().abs_diff(site.node.id.index())));
-    nodes
-        .into_iter()
-        .filter_map(|node| Some((&*node.name, values.trace.table(&node.name)?)))
-        .collect()
+    let other = |node: &'a Node| {
+        Some(Other {
+            name: &node.name,
+            table: values.trace.table(&node.name)?,
+            is_later: node.id > site.node.id,
+        })
+    };
+    nodes.into_iter().filter_map(other).collect()
 }
 
 /// The factor that brings `from` closest to `to`, with every row counting alike.
@@ -202,6 +207,11 @@ fn best_factor(from: &Rows, to: &Rows) -> f64 {
     let rows = from.rows().into_iter().zip(to.rows()).filter(|(from, _)| from.dot(from) > 0.0);
     let factors: Vec<f64> = rows.map(|(from, to)| from.dot(&to) / from.dot(&from)).collect();
     factors.iter().sum::<f64>() / factors.len() as f64
+}
+
+/// What a factor of 2 usually means.
+fn twice(factor: f64) -> &'static str {
+    if tidy(factor, 3) == "2" { ", as when it is added twice" } else { "" }
 }
 
 /// `value` to as few digits as `digits`, so that 0.99999998e-6 reads 1e-6.

@@ -102,6 +102,9 @@ pub(super) fn of_tokens(all: &[Mixup]) -> String {
             format!("one token for a whole chunk ({})", examples(all, "has token", |it| it.used))
         }
         Pattern::Reversed => format!("the chunk's tokens in reverse order ({by_offset})"),
+        Pattern::Irregular if all.iter().all(|it| it.used < it.right) => {
+            format!("an earlier token, such as the previous chunk's ({by_offset})")
+        }
         Pattern::Irregular => format!("another token ({by_offset})"),
     }
 }

@@ -3,7 +3,7 @@
 use tokscope_engine::internal::Op;
 use tokscope_engine::{Node, Tensor};
 
-use super::{Evidence, Freedom, Hypothesis, best_factor, tidy};
+use super::{Evidence, Freedom, Hypothesis, best_factor, tidy, twice};
 use crate::verifier::oracle::Operation;
 use crate::verifier::oracle::pointwise::Activation;
 use crate::verifier::oracle::projection::matrix_rows;
@@ -102,13 +102,17 @@ pub(super) fn for_sum<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
             Operation::Add(factors)
         };
         all.push(evidence.changed(format!("{name} is not added"), times(0.0)));
+        if index == 0 {
+            all.push(evidence.changed(format!("{name} is added twice"), times(2.0)));
+        }
         if index > 0 || site.node.layer.is_none() {
             let others = site.with(times(0.0)).evaluate(evidence.tokens);
             let factor =
                 best_factor(&site.input(index, evidence.tokens), &(evidence.observed - others));
             let text = format!(
-                "{name} is multiplied by a scale of {} before it is added",
-                tidy(factor, 5)
+                "{name} is multiplied by a scale of {} before it is added{}",
+                tidy(factor, 5),
+                twice(factor)
             );
             all.push(evidence.changed(text, times(factor)).fitted(Freedom::OneNumber));
         }

@@ -1,7 +1,7 @@
 //! Hypotheses about a matmul.
 
 use ndarray::{Array1, Axis};
-use tokscope_engine::Node;
+use tokscope_engine::{DType, Node};
 
 use super::misreadings::misreadings;
 use super::{Case, Evidence, Fit, Freedom, Hypothesis, generic, layouts};
@@ -71,19 +71,17 @@ pub(super) fn hypotheses<'a>(
 }
 
 pub(super) fn other_roundings<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {
+    let site = evidence.site;
+    let mut roundings = Vec::from(Rounding::TF32.map(|rounding| (rounding, "tf32")));
+    // f16 has as many bits as TF32, so only the weights' type says which is likelier.
+    let place = if site.node.weights[0].dtype() == DType::F16 { 0 } else { roundings.len() };
+    roundings.insert(place, (Rounding::F16, "f16"));
+    roundings.push((Rounding::BF16, "bf16"));
+    let int8 = [Rounding::GROUPS_OF_32, Rounding::Q8_0, Rounding::Q8_K, Rounding::WHOLE_ROW];
+    roundings.extend(int8.map(|rounding| (rounding, "int8")));
+    roundings.extend(Rounding::fp8(site).map(|rounding| (rounding, "fp8")));
     let mut all = Vec::new();
-    for (rounding, precision) in [
-        (Rounding::F16, "f16"),
-        (Rounding::BF16, "bf16"),
-        (Rounding::GROUPS_OF_32, "int8"),
-        (Rounding::Q8_0, "int8"),
-        (Rounding::Q8_K, "int8"),
-        (Rounding::WHOLE_ROW, "int8"),
-    ]
-    .into_iter()
-    .chain(Rounding::TF32.map(|rounding| (rounding, "tf32")))
-    .chain(Rounding::fp8(evidence.site).map(|rounding| (rounding, "fp8")))
-    {
+    for (rounding, precision) in roundings {
         let what = if precision == "tf32" { "both operands are" } else { "the input is" };
         let text =
             format!("{what} rounded to {rounding}; if that is meant, {SET_PRECISION} {precision}");

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use ndarray::Axis;
 
-use super::case::{Case, Sample};
+use super::case::{Case, Other, Sample};
 use super::hypothesis::{Fit, Freedom};
 use super::location::{is_tail, part_of_row, wrong_parts};
 use super::pattern::{self, Mixup};
@@ -28,6 +28,9 @@ pub(super) fn sources(
 ) -> Option<Vec<Mixup>> {
     let fitting = |token: usize| {
         let candidates = candidates(token);
+        if candidates.is_empty() {
+            return candidates;
+        }
         let same = vec![token; candidates.len()];
         let fits = case.matches(&same, effect(&same, read(&candidates)));
         let found = candidates.into_iter().zip(fits).filter(|(_, fits)| *fits).map(|it| it.0);
@@ -68,18 +71,24 @@ fn in_channels(case: &Case<'_>, channels: &[usize]) -> Option<Fit> {
     let mut fit = replaced(case, channels, None, case.expected)
         .or_else(|| added(case, channels, None, &own, 1.0))
         .or_else(|| added(case, channels, None, case.expected, 1.0));
-    for &(name, table) in case.others.iter().filter(|(_, it)| it.width == case.width()) {
-        let read = |tokens: &[usize]| rows_of(table, tokens);
+    for other in case.others.iter().filter(|it| it.table.width == case.width()) {
+        let read = |tokens: &[usize]| rows_of(other.table, tokens);
         fit = fit
-            .or_else(|| replaced(case, channels, Some(name), &read))
-            .or_else(|| added(case, channels, Some(name), &read, 1.0))
-            .or_else(|| added(case, channels, Some(name), &read, -1.0));
+            .or_else(|| replaced(case, channels, Some(other), &read))
+            .or_else(|| added(case, channels, Some(other), &read, 1.0))
+            .or_else(|| added(case, channels, Some(other), &read, -1.0));
     }
     fit
 }
 
-fn candidates(case: &Case<'_>, channels: &[usize], token: usize) -> Vec<usize> {
-    if channels.len() < FEWEST_TELLING { vec![token] } else { case.around(token).collect() }
+fn candidates(
+    case: &Case<'_>,
+    channels: &[usize],
+    other: Option<&Other<'_>>,
+    token: usize,
+) -> Vec<usize> {
+    let near = if channels.len() < FEWEST_TELLING { token..token + 1 } else { case.around(token) };
+    near.filter(|&source| source < token || !other.is_some_and(|it| it.is_later)).collect()
 }
 
 /// The right rows, with `join` of each value and the other row's in these channels.
@@ -108,7 +117,7 @@ fn place(case: &Case<'_>, channels: &[usize]) -> String {
 fn replaced(
     case: &Case<'_>,
     channels: &[usize],
-    name: Option<&str>,
+    other: Option<&Other<'_>>,
     read: Reader<'_>,
 ) -> Option<Fit> {
     let Sample { tokens, healthy, observed } = &case.failing;
@@ -118,14 +127,15 @@ fn replaced(
     let failing = written.iter().map(|&row| tokens[row]).collect_vec();
     let effect =
         |tokens: &[usize], rows: Rows| joined((case.expected)(tokens), &rows, channels, |_, it| it);
-    let mixups = sources(case, &failing, |token| candidates(case, channels, token), read, &effect)?;
+    let mixups =
+        sources(case, &failing, |token| candidates(case, channels, other, token), read, &effect)?;
     let mut stale = Rows::zeros(healthy.dim());
     for (&row, source) in written.iter().zip(read(&used_tokens(&mixups)).rows()) {
         stale.index_axis_mut(Axis(0), row).assign(&source);
     }
     let (place, whose) = (place(case, channels), pattern::of_tokens(&mixups));
     let zeros = if written.len() < tokens.len() { ", or zeros" } else { "" };
-    let text = match name {
+    let text = match other.map(|it| it.name) {
         None => {
             format!("the output is stale or misplaced{place}: it holds the row of {whose}{zeros}")
         }
@@ -134,14 +144,14 @@ fn replaced(
         ),
     };
     // A listed hypothesis says more than that the output is one of the inputs.
-    let freedom = if name.is_some() { Freedom::OneNumber } else { Freedom::Pattern };
+    let freedom = if other.is_some() { Freedom::OneNumber } else { Freedom::Pattern };
     case.confirm(&text, freedom, effect(tokens, stale))
 }
 
 fn added(
     case: &Case<'_>,
     channels: &[usize],
-    name: Option<&str>,
+    other: Option<&Other<'_>>,
     read: Reader<'_>,
     sign: f64,
 ) -> Option<Fit> {
@@ -149,9 +159,10 @@ fn added(
     let effect = |tokens: &[usize], rows: Rows| {
         joined((case.expected)(tokens), &rows, channels, |right, other| right + sign * other)
     };
-    let mixups = sources(case, tokens, |token| candidates(case, channels, token), read, &effect)?;
+    let mixups =
+        sources(case, tokens, |token| candidates(case, channels, other, token), read, &effect)?;
     let (place, whose) = (place(case, channels), pattern::of_tokens(&mixups));
-    let text = match name {
+    let text = match other.map(|it| it.name) {
         None if used_tokens(&mixups) == *tokens => {
             format!("the result is added twice{place}, as when an accumulator is not cleared")
         }

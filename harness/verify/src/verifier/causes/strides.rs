@@ -57,24 +57,28 @@ fn in_chunks(
     layout: Layout,
 ) -> Option<(Rows, Vec<usize>)> {
     let failing = &case.failing.tokens;
-    let (mut values, mut chunks, mut done) = (Vec::new(), Vec::new(), 0);
-    while let Some(&start) = failing.get(done) {
+    let chunk_from = |start: usize| {
         let tokens = (start..case.around(start).end).collect_vec();
         let rows = (operand.read)(&tokens);
-        let width = rows.ncols();
         let value = |len: usize, row: usize, channel: usize| {
-            let [token, part] = layout([len, width / size], [row, channel / size]);
+            let [token, part] = layout([len, rows.ncols() / size], [row, channel / size]);
             rows[(token, part * size + channel % size)]
         };
         // A chunk's last row tells its length.
         let last_rows = Rows::from_shape_fn(rows.dim(), |(last, at)| value(last + 1, last, at));
         let fits = case.matches(&tokens, (operand.effect)(&tokens, last_rows));
         let len = 1 + (1..tokens.len()).find(|&last| fits[last])?;
-        for token in failing[done..].iter().take_while(|&&token| token < start + len) {
-            values.extend((0..width).map(|channel| value(len, token - start, channel)));
+        Some((start, Rows::from_shape_fn((len, rows.ncols()), |(row, at)| value(len, row, at))))
+    };
+    let (mut values, mut chunks, mut done) = (Vec::<f64>::new(), Vec::new(), 0);
+    while let Some(&first) = failing.get(done) {
+        // Token 0 attends to itself, whatever its query.
+        let (start, rows) = chunk_from(first).or_else(|| (first == 1).then(|| chunk_from(0))?)?;
+        for token in failing[done..].iter().take_while(|&&token| token < start + rows.nrows()) {
+            values.extend(rows.row(token - start));
             done += 1;
         }
-        chunks.push(len);
+        chunks.push(rows.nrows());
     }
     Some((Rows::from_shape_vec((done, values.len() / done), values).ok()?, chunks))
 }
@@ -88,7 +92,7 @@ fn row_stride(case: &Case<'_>, operand: &Operand<'_>) -> Option<Fit> {
     let padded = [8, 16, 32, 64, 128, 256].map(|block| width.next_multiple_of(block));
     let near =
         [1, 2, 4, 8, 16, 32, 64].into_iter().flat_map(|by| [width + by, width.saturating_sub(by)]);
-    let known = case.others.iter().map(|(_, it)| it.width).chain(operand.head_size);
+    let known = case.others.iter().map(|it| it.table.width).chain(operand.head_size);
     let strides = near.chain(padded).chain(known).chain([width / 2, 2 * width, 3 * width]);
     let strides = strides.filter(|&stride| stride != width && stride > 0).unique();
     // The stride with which rows are written, and that with which they are read.

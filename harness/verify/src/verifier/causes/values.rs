@@ -2,7 +2,7 @@
 
 use tokscope_trace::table::Table;
 
-use super::case::Case;
+use super::case::{Case, Other};
 use super::hypothesis::{self, Fit, Hypothesis};
 use super::strides::{self, Operand};
 use super::{generic, location, overflow, stale, zeros};
@@ -34,8 +34,9 @@ pub(crate) struct Explanation {
 #[allow(dead_code)]
 pub(crate) fn by_values(outputs: &Outputs<'_>) -> Explanation {
     let expected = |tokens: &[usize]| rows_of(outputs.expected, tokens);
-    let case =
-        Case::new(&expected, outputs.found, outputs.score, outputs.head_size, outputs.others);
+    let other = |&(name, table)| Other { name, table, is_later: false };
+    let others: Vec<_> = outputs.others.iter().map(other).collect();
+    let case = Case::new(&expected, outputs.found, outputs.score, outputs.head_size, &others);
     let listed = |sample| {
         let alike = outputs.alternatives.iter().filter(|(_, it)| it.width == case.width());
         let given = alike.map(|(text, table)| {

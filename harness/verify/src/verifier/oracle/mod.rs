@@ -5,6 +5,7 @@
 
 pub mod attention;
 pub mod experts;
+pub mod fp8;
 pub mod pointwise;
 pub mod projection;
 pub mod recurrence;

@@ -6,7 +6,7 @@ use tokscope_engine::DType;
 use tokscope_trace::Precision;
 
 use super::Site;
-use super::tolerance::F32_UNIT;
+use super::fp8::Fp8Scale;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {
@@ -33,21 +33,6 @@ pub enum LastBit {
     Truncated,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fp8Scale {
-    /// The largest magnitude of each so many values becomes the format's largest.
-    Blocks(usize),
-    /// The same for a whole row, with the scale and the scaled values in bf16.
-    RowInBf16,
-    /// This magnitude does.
-    Tensor(f32),
-}
-
-const FP8_LARGEST: f32 = 448.0;
-
-/// Scaling for FP8 takes a few operations in f32, in an order that differs between engines.
-const FP8_DOUBT: f64 = 4.0 * F32_UNIT;
-
 impl Rounding {
     /// What tokscope's integer kernels declare.
     pub const GROUPS_OF_32: Self = Self::Int8 { block: 32, half_scale: false, half_sum: false };
@@ -62,19 +47,12 @@ impl Rounding {
         Self::Tf32(LastBit::TiesAway),
         Self::Tf32(LastBit::Truncated),
     ];
-    pub const FP8_UNSCALED: Self = Self::Fp8(Fp8Scale::Tensor(FP8_LARGEST));
+    pub const FP8_UNSCALED: Self = Self::Fp8(Fp8Scale::NONE);
 
     /// The ways to scale this matmul's input to FP8.
-    pub fn fp8(site: &Site<'_>) -> [Self; 5] {
-        let peaks = site.token_blocks().map(|tokens| peak(site.input(0, &tokens).iter()));
-        [
-            Fp8Scale::Blocks(usize::MAX),
-            Fp8Scale::RowInBf16,
-            Fp8Scale::Blocks(128),
-            Fp8Scale::Tensor(peaks.fold(0.0, f32::max)),
-            Fp8Scale::Tensor(FP8_LARGEST),
-        ]
-        .map(Self::Fp8)
+    pub fn fp8(site: &Site<'_>) -> impl Iterator<Item = Self> + use<> {
+        let peaks = site.token_blocks().map(|tokens| peak(&site.input(0, &tokens)));
+        Fp8Scale::all(site.inputs[0].width, peaks.fold(0.0, f32::max)).into_iter().map(Self::Fp8)
     }
 
     /// What a producer of this precision may do before this matmul.
@@ -82,7 +60,7 @@ impl Rounding {
         let weights = site.node.weights[0].dtype();
         match (precision, weights) {
             (Precision::Tf32, _) => Self::TF32.into_iter().chain([Self::None]).collect(),
-            (Precision::Fp8, _) => Self::fp8(site).into_iter().chain([Self::None]).collect(),
+            (Precision::Fp8, _) => Self::fp8(site).chain([Self::None]).collect(),
             (Precision::LlamaCpp, DType::F32) => vec![Self::None],
             (Precision::LlamaCpp, DType::F16) => vec![Self::F16, Self::None],
             (Precision::LlamaCpp, DType::BF16) => vec![Self::BF16, Self::None],
@@ -116,10 +94,7 @@ impl Rounding {
 
     pub fn apply(self, mut row: ArrayViewMut1<f64>) {
         if let Self::Fp8(scaling) = self {
-            return scaling.map(row, |scaled| {
-                let step = e4m3_step(scaled);
-                ((scaled / step).round_ties_even() * step).clamp(-448.0, 448.0)
-            });
+            return scaling.round(row);
         }
         let Self::Int8 { block, half_scale, .. } = self else {
             return row.mapv_inplace(|value| self.value(value));
@@ -154,12 +129,7 @@ impl Rounding {
     pub fn replace_by_doubts(self, mut row: ArrayViewMut1<f64>, doubt: f64) {
         let block = match self {
             Self::Int8 { block, .. } => block,
-            Self::Fp8(scaling) if scaling != Fp8Scale::RowInBf16 => {
-                return scaling.map(row, |scaled| {
-                    let (step, steps) = (e4m3_step(scaled), (scaled / e4m3_step(scaled)).abs());
-                    if (steps.fract() - 0.5).abs() <= FP8_DOUBT * steps { step } else { 0.0 }
-                });
-            }
+            Self::Fp8(scaling) => return scaling.replace_by_doubts(row),
             Self::Tf32(LastBit::TiesToEven | LastBit::TiesAway) => {
                 let is_tie = |value: f64| (value as f32).to_bits() & 0x1fff == 0x1000;
                 return row.mapv_inplace(|it| if is_tie(it) { it.abs() / 1024.0 } else { 0.0 });
@@ -176,27 +146,7 @@ impl Rounding {
     }
 }
 
-impl Fp8Scale {
-    /// Scales each value, changes it, and scales it back.
-    fn map(self, mut row: ArrayViewMut1<f64>, change: impl Fn(f64) -> f64) {
-        let block = if let Self::Blocks(block) = self { block } else { usize::MAX };
-        let narrow = if self == Self::RowInBf16 { Rounding::BF16 } else { Rounding::None };
-        for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(block) {
-            let largest = if let Self::Tensor(largest) = self { largest } else { peak(&*block) };
-            let scale = narrow.value(f64::from(largest.max(1e-30)) / f64::from(FP8_LARGEST));
-            block
-                .iter_mut()
-                .for_each(|value| *value = change(narrow.value(*value / scale)) * scale);
-        }
-    }
-}
-
-/// The distance between e4m3's numbers around this one: 3 bits after the point, from 2⁻⁶ up.
-fn e4m3_step(value: f64) -> f64 {
-    (value.abs().log2().floor().max(-6.0) - 3.0).exp2()
-}
-
-fn peak<'a>(block: impl IntoIterator<Item = &'a f64>) -> f32 {
+pub fn peak<'a>(block: impl IntoIterator<Item = &'a f64>) -> f32 {
     block.into_iter().fold(0.0, |peak: f64, value| peak.max(value.abs())) as f32
 }
 

@@ -25,15 +25,6 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
                 .seeing(move |step| (0..end.min(step.token)).chain([step.token])),
         ]);
     }
-    all.extend(of_chunks(replay));
-    all.extend(windows(edge));
-    for lag in 2..=8 {
-        let text = format!(
-            "the newest {lag} keys are missing: the causal mask or the cache's length is off by -{lag}"
-        );
-        all.push(Rule::new(text).seeing(move |step| 0..(step.token + 1).saturating_sub(lag)));
-    }
-    all.extend(extra_slots(replay));
     for block in BLOCKS {
         let text =
             format!("the tail of the keys, after the last whole block of {block}, is dropped");
@@ -50,6 +41,15 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
                 .seeing(move |step| 0..(step.token + 1).next_multiple_of(block).min(step.end())),
         ]);
     }
+    all.extend(of_chunks(replay));
+    all.extend(windows(edge));
+    for lag in 2..=8 {
+        let text = format!(
+            "the newest {lag} keys are missing: the causal mask or the cache's length is off by -{lag}"
+        );
+        all.push(Rule::new(text).seeing(move |step| 0..(step.token + 1).saturating_sub(lag)));
+    }
+    all.extend(extra_slots(replay));
     all
 }
 
@@ -126,7 +126,7 @@ fn extra_slots<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
     }
     let text = "the mask or the cache's length is off by +1, so each token sees one extra slot: a future key, or zeros";
     all.push(Rule::new(text).seeing(|step| 0..step.token + 2));
-    for block in BLOCKS {
+    for block in BLOCKS.into_iter().filter(|&block| block < replay.len()) {
         let text = format!("{UNMASKED}: the keys are padded to a whole block or page of {block}");
         let padding = move |count: usize| count.next_multiple_of(block) - count;
         all.extend([

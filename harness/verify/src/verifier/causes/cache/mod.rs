@@ -36,11 +36,14 @@ struct Step<'a> {
     end: usize,
     needs_start: Cell<bool>,
     needs_end: Cell<bool>,
+    /// Whether more was asked than that a token comes before the end, which leaves it open.
+    tells_end: Cell<bool>,
 }
 
 impl<'a> Step<'a> {
     fn new(token: usize, starts: &'a [usize], end: usize) -> Self {
-        Self { token, starts, end, needs_start: Cell::new(false), needs_end: Cell::new(false) }
+        let [needs_start, needs_end, tells_end] = Default::default();
+        Self { token, starts, end, needs_start, needs_end, tells_end }
     }
 
     fn starts(&self) -> &[usize] {
@@ -54,12 +57,14 @@ impl<'a> Step<'a> {
 
     fn end(&self) -> usize {
         self.needs_end.set(true);
+        self.tells_end.set(true);
         self.end
     }
 
     /// A chunk's keys are all written before its queries run.
     fn is_written(&self, token: usize) -> bool {
-        token <= self.token || token < self.end()
+        self.needs_end.set(self.needs_end.get() || token > self.token);
+        token < self.end
     }
 }
 
@@ -126,10 +131,12 @@ struct Replay<'a> {
     spent: Cell<usize>,
 }
 
+/// `otherwise` comes between the rules and the looser solution for each token.
 pub(super) fn infer<'a>(
     site: &'a Site<'a>,
     case: &'a Case<'a>,
     attention: &'a Attention,
+    otherwise: impl FnOnce() -> Option<Fit>,
 ) -> Option<Fit> {
     let Sample { tokens, healthy, observed } = &case.failing;
     let all = (0..case.around(tokens[tokens.len() - 1]).end).collect_vec();
@@ -169,7 +176,7 @@ pub(super) fn infer<'a>(
             best = Some(fit);
         }
     }
-    best.or_else(|| solve::infer(&replay))
+    best.or_else(otherwise).or_else(|| solve::infer(&replay))
 }
 
 impl Replay<'_> {
@@ -235,6 +242,10 @@ impl Replay<'_> {
         let padding = rule.padding.as_ref().map_or(0, |count| count(step));
         for &head in &self.heads {
             let (scores, values) = self.gather(rule, row, step, head);
+            if scores.is_empty() && padding == 0 && 2 * row < self.case.failing.tokens.len() - 1 {
+                // With every key masked, engines give zeros, NaN or a mean.
+                return Some(found.to_vec());
+            }
             let out = &mut output[head * size..][..size];
             rule.softmax.apply(&scores, &values, padding, out);
             let pairs = out.iter().zip(found.slice(s![head * size..(head + 1) * size]));
@@ -253,9 +264,9 @@ impl Replay<'_> {
         let (mut starts, mut end, mut outputs) = (vec![0], 0, Vec::new());
         let (mut found_starts, mut found_ends) = (Vec::new(), Vec::new());
         for (row, &token) in tokens.iter().enumerate() {
-            // A new chunk starts after the last token that was explained.
+            // A chunk's first token or two may come out right.
             let earliest = if row == 0 { 1 } else { tokens[row - 1] + 1 };
-            let new = (earliest.max(token.saturating_sub(LONGEST_CHUNK))..=token).rev().map(Some);
+            let new = (earliest.max(token.saturating_sub(2))..=token).rev().map(Some);
             let choices = match row {
                 0 => Either::Left(new.chain([None])),
                 _ => Either::Right([None].into_iter().chain(new)),
@@ -269,7 +280,7 @@ impl Replay<'_> {
                 let mut needs_start = false;
                 for end in ends.dedup().chain(later) {
                     let step = Step::new(token, &starts, end);
-                    found = self.attend(rule, row, &step).map(|it| (it, end, step.needs_end.get()));
+                    found = self.attend(rule, row, &step).map(|it| (it, end, step.tells_end.get()));
                     needs_start |= step.needs_start.get();
                     if found.is_some() || !step.needs_end.get() || self.spent.get() > BUDGET {
                         break;
@@ -282,9 +293,9 @@ impl Replay<'_> {
                     break;
                 }
             }
-            let (output, its_end, needs_end) = found?;
+            let (output, its_end, tells_end) = found?;
             end = its_end;
-            found_ends.extend((needs_end && end < self.case.len()).then_some(end));
+            found_ends.extend((tells_end && end < self.case.len()).then_some(end));
             outputs.extend(output);
         }
         let edges = found_starts.into_iter().chain(found_ends).sorted().dedup().collect_vec();

@@ -37,6 +37,8 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
     all.extend(holding(replay, &text, move |step, slot| {
         (slot < edge || slot == step.token).then_some(slot)
     }));
+    let text = "each token's own cache slot holds zeros for its WHAT: they are written after attention, or shifted to a slot that is off by +1";
+    all.extend(holding(replay, text, |step, slot| (slot < step.token).then_some(slot)));
     let text =
         "the newest WHAT reach the cache after attention, so their own slots still hold zeros";
     all.extend(holding(replay, text, |step, slot| (slot < step.start()).then_some(slot)));
@@ -52,6 +54,12 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
     for lost in [edge, edge.saturating_sub(1), 0].into_iter().unique() {
         let text =
             format!("the WHAT of token {lost} are lost from the cache, whose slot holds zeros");
+        let text = match lost + 1 == edge {
+            true => {
+                text + ", or the later ones are shifted to a slot that is off by -1 and overwrite it"
+            }
+            false => text,
+        };
         all.extend(holding(replay, &text, move |_, slot| (slot != lost).then_some(slot)));
     }
     let text = "each chunk's WHAT are written to the cache from slot 0, without the chunk's offset, and overwrite earlier ones";
@@ -182,8 +190,14 @@ pub(super) fn pages_and_layouts<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
                 let text = format!(
                     "pages {page} and {other} of the cache's WHAT are swapped, with {size} slots in a page"
                 );
-                all.extend(holding(replay, &text, move |_, slot| {
+                let rules = holding(replay, &text, move |_, slot| {
                     moved(slot, page, other).or(moved(slot, other, page)).or(Some(slot))
+                });
+                // Once both pages are full, swapping the keys is the same as swapping the values.
+                let either = text.replace("WHAT", "keys or values, but not of both,");
+                all.extend(rules.into_iter().enumerate().map(|(index, rule)| match index {
+                    0 => rule,
+                    _ => Rule { text: either.clone(), ..rule },
                 }));
             }
             let (old, new) = (page.min(other), page.max(other));

@@ -130,7 +130,10 @@ fn foreign_slot(replay: &Replay<'_>, sees_own: bool) -> Option<Fit> {
     let rule = Rule::new("").seeing(|step| 0..step.token + usize::from(sees_own));
     let mut predicted = case.failing.observed.clone();
     let (mut recorded, mut groups) = (0, 0);
-    for (row, &token) in case.failing.tokens.iter().enumerate().filter(|it| sees_own || *it.1 > 0) {
+    // At token 0 the heads have one output, and their pulls one line.
+    for (row, &token) in
+        case.failing.tokens.iter().enumerate().filter(|it| *it.1 > usize::from(!sees_own))
+    {
         let mut without = Rows::zeros((replay.attention.heads, size));
         for (head, out) in without.rows_mut().into_iter().enumerate() {
             let (scores, values) =

@@ -18,13 +18,13 @@ type Extent = fn(&Step<'_>, usize, usize) -> bool;
 
 const EXTENTS: [(Extent, &str); 6] = [
     (|_, _, _| true, ""),
-    (|_, slot, edge| slot >= edge, " in the slots from the first failing token on"),
-    (|_, slot, edge| slot < edge, " in the slots before the first failing token"),
-    (|step, slot, _| slot < step.start(), " in the slots of earlier chunks and decode steps"),
-    (|step, slot, _| slot >= step.start(), " in the slots of the newest chunk or decode step"),
+    (|_, slot, edge| slot >= edge, ", in the slots from EDGE on"),
+    (|_, slot, edge| slot < edge, ", in the slots before EDGE"),
+    (|step, slot, _| slot < step.start(), ", in the slots of earlier chunks and decode steps"),
+    (|step, slot, _| slot >= step.start(), ", in the slots of the newest chunk or decode step"),
     (
         |step, slot, edge| slot + 1 >= edge && slot < step.token,
-        " in the slots of earlier decode steps",
+        ", in the slots of earlier decode steps",
     ),
 ];
 
@@ -53,23 +53,25 @@ fn changing<'a>(
 ) -> [Rule<'a>; 6] {
     EXTENTS.map(|(is_wrong, extent)| {
         let change = change.clone();
-        Rule::new(format!("{text}{extent}")).fetching(move |step, request, out| {
-            replay.read(step, request, request.slot, out);
-            if halves.contains(&request.half) && is_wrong(step, request.slot, replay.edge) {
-                change(step, request, out);
-            }
-        })
+        Rule::new(text.to_owned() + &extent.replace("EDGE", &replay.edge.to_string())).fetching(
+            move |step, request, out| {
+                replay.read(step, request, request.slot, out);
+                if halves.contains(&request.half) && is_wrong(step, request.slot, replay.edge) {
+                    change(step, request, out);
+                }
+            },
+        )
     })
 }
 
 pub(super) fn rules<'a>(replay: &'a Replay<'a>, others: &'a [Layer]) -> Vec<Rule<'a>> {
     let mut all = rotations(replay);
     for ((layer, rows), (halves, what)) in iproduct!(others, HALVES) {
-        let text = format!("the {what} come from another layer's cache, that of layer {layer},");
+        let text = format!("the {what} come from another layer's cache, that of layer {layer}");
         let rules = changing(replay, &text, halves, |_, request, out| {
             copy(&rows[request.half as usize], request.slot, replay.kv_head(request.head), out)
         });
-        all.extend(rules.map(|rule| Rule { text: rule.text.trim_end_matches(',').into(), ..rule }));
+        all.extend(rules);
     }
     // The key-value head that is read, given the query head, the right one and their number.
     type HeadMap = fn(usize, usize, usize) -> usize;
