@@ -10,7 +10,7 @@ const RUNS: [(&str, Precision); 4] = [
 ];
 
 fn run(name: &str) -> Recording {
-    Recording::open(&format!("gpu/{name}.safetensors"))
+    Recording::of(Trace::open(fixture(&format!("gpu/{name}.safetensors"))).unwrap())
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn faults_below_the_rounding_or_near_it_are_still_caught() {
         ("fp8-inputs", Precision::Fp8, "layers.1.ffn_act", 1.1),
     ] {
         let report = run(name).with(hook, |_, row| scaled(&row, factor)).verify(precision);
-        assert_eq!(report.failed_hooks().first(), Some(&hook), "{name}: {report}");
+        assert!(report.failed_hooks().starts_with(&[hook.into()]), "{name}: {report}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Plants engines' bugs in PyTorch's trace of `llama-biased`, and reads the causes that are given.
+//! Plants engines' bugs in a healthy trace of `llama-biased`, and reads the causes that are given.
 
 mod attention;
 mod gpu;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use tokscope_verify::engine::Model;
 use tokscope_verify::trace::{Precision, Trace, TraceBuilder};
-use tokscope_verify::{Failure, Report, Verifier};
+use tokscope_verify::{Failure, Report, Verifier, oracle_trace};
 
 const HEAD: usize = 24;
 
@@ -39,11 +39,13 @@ struct Recording {
 
 impl Recording {
     fn healthy() -> Self {
-        Self::open("traces/llama-biased.safetensors")
+        let tokens: Vec<_> = (0..20).map(|index| (index * 37 + 5) % 131).collect();
+        Self::of(
+            oracle_trace(&Model::open(fixture("llama-biased")).unwrap(), &tokens, None).unwrap(),
+        )
     }
 
-    fn open(name: &str) -> Self {
-        let file = Trace::open(fixture(name)).unwrap();
+    fn of(file: Trace) -> Self {
         let rows = |name: &str| {
             (0..file.tokens().len()).map(|it| file.row_named(name, it).unwrap()).collect()
         };

@@ -14,6 +14,14 @@ use crate::wording::SET_PRECISION;
 pub(super) fn hypotheses<'a>(case: &Case<'_>, sample: &Sample) -> Vec<Hypothesis<'a>> {
     let (healthy, observed) = (&sample.healthy, &sample.observed);
     if observed.iter().any(|value| !value.is_finite()) {
+        let overflows = |right: f64| right.abs() > 0.98 * 65504.0;
+        if healthy
+            .iter()
+            .zip(observed)
+            .any(|(&right, found)| !found.is_finite() && !overflows(right))
+        {
+            return Vec::new();
+        }
         let overflow = |rows: Rows| {
             rows.mapv_into(|value| {
                 if Rounding::F16.value(value).is_finite() { value } else { f64::INFINITY }

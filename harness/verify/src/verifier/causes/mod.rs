@@ -40,8 +40,7 @@ use crate::verdict::Failure;
 use crate::verdict::score::Score;
 use case::{Case, Other, Sample};
 use hypothesis::{Fit, Freedom, Hypothesis, Prediction};
-#[allow(unused_imports)]
-pub(crate) use values::{Explanation, Outputs, by_values};
+pub(crate) use values::{Outputs, by_values};
 
 /// An output of up to this many values is computed once and kept during the search.
 const MOST_KEPT: usize = 1 << 23;

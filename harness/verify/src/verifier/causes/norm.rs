@@ -51,6 +51,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypoth
         let is_part = 0 < span && span < norm.span && norm.span.is_multiple_of(span);
         all.extend(is_part.then(|| changed(&text, Norm { span, ..norm.clone() })));
     }
+    all.extend(other_counts(evidence, norm));
     for other in look_alikes(evidence, norm) {
         let swapped = Norm {
             weight: vector_of(&other.weights[0]),
@@ -71,6 +72,27 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypoth
         all.push(changed(&text, Norm { epsilon, ..norm.clone() }).fitted(Freedom::OneNumber));
     }
     all
+}
+
+/// Dividing the squares by another count is the same as scaling epsilon and the weights.
+fn other_counts<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypothesis<'a>> {
+    let padded = [16, 32, 64, 128, 256].map(|block| norm.span.next_multiple_of(block));
+    let counts = padded.into_iter().chain([1]).unique().filter(|&count| count != norm.span);
+    let dividing_by = |count: usize| {
+        let ratio = count as f64 / norm.span as f64;
+        let text = format!(
+            "the norm's sum of squares is divided by {count} instead of {}, as when it is taken over a padded row or not averaged, which is a scale of about {}",
+            norm.span,
+            tidy(ratio.sqrt(), 4)
+        );
+        let wrong = Norm {
+            weight: &norm.weight * ratio.sqrt(),
+            epsilon: norm.epsilon * ratio,
+            ..norm.clone()
+        };
+        evidence.changed(text, Operation::Norm(wrong))
+    };
+    counts.map(dividing_by).collect()
 }
 
 /// The norms of the same size in this layer and those beside it.

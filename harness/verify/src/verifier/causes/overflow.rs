@@ -58,10 +58,14 @@ pub(super) fn inside(site: &Site<'_>, case: &Case<'_>) -> Option<Fit> {
             let vanishing = peaks(&logs, |log| (-log).exp() * F16_LARGEST / 2f64.powi(25));
             let sums = peaks(&logs, f64::exp);
             let either = sums.iter().zip(vanishing).map(|(a, b)| a.max(b)).collect_vec();
-            in_either(text, &sums).or_else(|| {
-                let text = text.replace("overflows FORMAT", "overflows or underflows f16");
-                explains(case, &text, &either, F16_LARGEST)
-            })
+            let products = peaks(&logs, |log| log / attention.scale);
+            let in_scores = "the attention scores overflow f16 before they are scaled";
+            explains(case, in_scores, &products, F16_LARGEST)
+                .or_else(|| in_either(text, &sums))
+                .or_else(|| {
+                    let text = text.replace("overflows FORMAT", "overflows or underflows f16");
+                    explains(case, &text, &either, F16_LARGEST)
+                })
         }
         _ => None,
     };

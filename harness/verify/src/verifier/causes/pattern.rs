@@ -66,6 +66,9 @@ pub(super) fn of_positions(all: &[Mixup]) -> String {
             "the position is stuck at {position}, and does not advance within the chunk or in decode"
         ),
         Pattern::Offset(-1) => "the position is off by -1, which is the previous token's".into(),
+        Pattern::Offset(offset @ (-256 | -65536)) => {
+            format!("the position overflows a narrow integer, and wraps around by {offset}")
+        }
         Pattern::Offset(offset) => format!("the position is off by {offset:+}"),
         Pattern::Modulo(period) => format!(
             "positions restart from 0 after {period}: a chunk's offset is left out, or they wrap modulo {period}"
@@ -86,9 +89,10 @@ pub(super) fn of_positions(all: &[Mixup]) -> String {
 /// Whose rows were taken. It follows "of".
 pub(super) fn of_tokens(all: &[Mixup]) -> String {
     let by_offset = examples(all, "has token", |it| it.used - it.right);
-    match recognise(all) {
-        _ if all.iter().all(|it| it.used == it.right) => "the same token".into(),
-        _ if all.iter().all(|it| it.used == it.right - 1) => "the previous token".into(),
+    let offset = all.iter().map(|it| it.used - it.right).all_equal_value();
+    match offset.map_or_else(|_| recognise(all), Pattern::Offset) {
+        Pattern::Offset(0) => "the same token".into(),
+        Pattern::Offset(-1) => "the previous token".into(),
         Pattern::Constant(token) => format!("token {token}"),
         Pattern::Offset(1) => "the next token".into(),
         Pattern::Offset(ahead @ 0..) => format!("the token {ahead} later"),

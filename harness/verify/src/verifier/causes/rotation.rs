@@ -30,6 +30,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
         at("only the first quarter of each head is rotated", frequencies(base, pairs / 4)),
     ];
     all.extend(of_family(evidence, right));
+    all.push(in_place(evidence, right.clone()));
     for position_offset in [-1.0, 1.0, 2.0] {
         all.push(changed(
             &format!("every position is off by {position_offset:+}"),
@@ -83,6 +84,24 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
         all.push(at(&text, measured).fitted(Freedom::PerChannel));
     }
     all
+}
+
+fn in_place<'a>(evidence: &Evidence<'a>, right: Rotation) -> Hypothesis<'a> {
+    let site = evidence.site;
+    let text =
+        "the rotation is done in place, so each pair's second channel reads the overwritten first";
+    Hypothesis::predicting(text, move |tokens, mut rows| {
+        let input = site.input(0, tokens);
+        for (row, position) in site.positions(tokens).into_iter().enumerate() {
+            for (pair, frequency) in right.frequencies.iter().enumerate() {
+                let sin = (position * frequency).sin() * right.amplitude;
+                for (x, y) in right.channels(pair, input.ncols()) {
+                    rows[(row, y)] += (rows[(row, x)] - input[(row, x)]) * sin;
+                }
+            }
+        }
+        rows
+    })
 }
 
 /// Settings that only some models have, left out or mixed up.

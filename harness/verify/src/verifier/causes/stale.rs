@@ -174,6 +174,7 @@ fn added(
             "{name} of {whose} is added{place}, as when it is added twice, or is stale in an accumulator or buffer that is not cleared"
         ),
     };
-    let freedom = if sign < 0.0 { Freedom::OneNumber } else { Freedom::Pattern };
+    let is_own_row = other.is_some() && used_tokens(&mixups) == *tokens;
+    let freedom = if sign < 0.0 || is_own_row { Freedom::OneNumber } else { Freedom::Pattern };
     case.confirm(&text, freedom, effect(tokens, read(&used_tokens(&mixups))))
 }

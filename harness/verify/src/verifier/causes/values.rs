@@ -31,7 +31,6 @@ pub(crate) struct Explanation {
     pub map: ErrorMap,
 }
 
-#[allow(dead_code)]
 pub(crate) fn by_values(outputs: &Outputs<'_>) -> Explanation {
     let expected = |tokens: &[usize]| rows_of(outputs.expected, tokens);
     let other = |&(name, table)| Other { name, table, is_later: false };

@@ -37,11 +37,13 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
             Rule::new(&text).seeing(move |step| (0..whole(step.token)).chain([step.token])),
             Rule::new(format!("only the last block or page of {block} keys counts, as when each block overwrites the accumulator"))
                 .seeing(move |step| whole(step.token)..=step.token),
-            Rule::new(format!("the causal mask works in whole blocks of {block}, so a token sees future keys in its own block"))
-                .seeing(move |step| 0..(step.token + 1).next_multiple_of(block).min(step.end())),
         ]);
     }
     all.extend(of_chunks(replay));
+    all.extend(BLOCKS.map(|block| {
+            Rule::new(format!("the causal mask works in whole blocks of {block}, so a token sees future keys in its own block"))
+                .seeing(move |step| 0..(step.token + 1).next_multiple_of(block).min(step.end()))
+    }));
     all.extend(windows(edge));
     for lag in 2..=8 {
         let text = format!(
@@ -81,6 +83,13 @@ fn of_chunks<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
             .seeing(|step| 0..step.end())
             .fetching(|step, request, out| {
                 if request.half == Half::Values || request.slot <= step.token {
+                    replay.read(step, request, request.slot, out);
+                }
+            }),
+        Rule::new("the mask is applied after the softmax, whose sum includes future keys")
+            .seeing(|step| 0..step.end())
+            .fetching(|step, request, out| {
+                if request.half == Half::Keys || request.slot <= step.token {
                     replay.read(step, request, request.slot, out);
                 }
             }),

@@ -34,6 +34,8 @@ pub(super) enum Softmax {
     },
     /// The exponentials are added one by one in this format.
     NarrowSum(Rounding),
+    RoundedScores(Rounding),
+    RoundedWeights(Rounding),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,6 +89,14 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
         }
         let text = format!("the accumulator of the softmax's sum is rounded to {rounding}");
         all.push(rule(text, Softmax::NarrowSum(rounding)));
+        all.push(rule(
+            format!("the attention scores are rounded to {rounding}"),
+            Softmax::RoundedScores(rounding),
+        ));
+        all.push(rule(
+            format!("the softmax's weights are rounded to {rounding}"),
+            Softmax::RoundedWeights(rounding),
+        ));
     }
     all
 }
@@ -94,7 +104,13 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
 impl Softmax {
     /// Whether a tie in its rounding, broken the other way, moves a few values by a whole step.
     pub fn is_narrow(self) -> bool {
-        matches!(self, Self::Narrow { .. } | Self::NarrowSum(_))
+        matches!(
+            self,
+            Self::Narrow { .. }
+                | Self::NarrowSum(_)
+                | Self::RoundedScores(_)
+                | Self::RoundedWeights(_)
+        )
     }
 
     /// `padding` slots have a score of zero and a value of zeros.
@@ -138,6 +154,14 @@ impl Softmax {
             Self::NarrowSum(rounding) => {
                 weights = powers(scores, peak);
                 sum = weights.iter().fold(0.0, |sum, power| rounding.value(sum + power));
+            }
+            Self::RoundedScores(rounding) => {
+                let rounded: Vec<_> = scores.iter().map(|&score| rounding.value(score)).collect();
+                return Self::Right.weights(&rounded, padding);
+            }
+            Self::RoundedWeights(rounding) => {
+                let exact = Self::Right.weights(scores, padding);
+                return exact.into_iter().map(|weight| rounding.value(weight)).collect();
             }
             Self::Unnormalised => return powers(scores, peak),
             Self::Clamped { least, most } => {

@@ -1,6 +1,7 @@
 //! Rules in which a slot holds the right token's key or value, but of another layer or head, or changed.
 
 use itertools::{Itertools, iproduct};
+use ndarray::Axis;
 use tokscope_engine::Node;
 use tokscope_engine::internal::Op;
 
@@ -113,6 +114,10 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>, others: &'a [Layer]) -> Vec<Rule
     all
 }
 
+/// Steps of an int8 cache in one unit.
+const INT8_STEPS: [f64; 12] =
+    [8.0, 10.0, 15.875, 16.0, 20.0, 31.75, 32.0, 50.0, 63.5, 64.0, 100.0, 127.0];
+
 fn narrowed<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
     let mut all = Vec::new();
     let roundings = [Rounding::F16, Rounding::BF16, Rounding::FP8_UNSCALED, Rounding::WHOLE_ROW];
@@ -121,6 +126,29 @@ fn narrowed<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
         all.extend(changing(replay, &text, halves, move |_, _, out| rounding.apply(out.into())));
     }
     for (halves, what) in HALVES {
+        for rounding in [Rounding::WHOLE_ROW, Rounding::GROUPS_OF_32, Rounding::Q8_0] {
+            let text = format!("the cache's {what} are rounded to {rounding}");
+            let round = move |_: &Step<'_>, request: Request, out: &mut [f64]| {
+                let mut row = replay.own(request.half).select(Axis(0), &[request.slot]);
+                rounding.apply(row.row_mut(0));
+                copy(&row, 0, replay.kv_head(request.head), out);
+            };
+            all.extend(changing(replay, &text, halves, round).into_iter().take(1));
+        }
+        for (steps, wraps) in iproduct!(INT8_STEPS, [false, true]) {
+            let beyond = if wraps { "overflow and wrap around" } else { "saturate" };
+            let text = format!(
+                "the cache's {what} are rounded to int8 with a fixed scale of 1/{steps}, so large ones {beyond}"
+            );
+            let round = move |_: &Step<'_>, _, out: &mut [f64]| {
+                for value in out {
+                    let code = (*value * steps).round_ties_even() as i64;
+                    *value = if wraps { (code as i8).into() } else { code.clamp(-127, 127) as f64 }
+                        / steps;
+                }
+            };
+            all.extend(changing(replay, &text, halves, round).into_iter().take(1));
+        }
         let dim = replay.attention.dim.min(replay.attention.value_dim);
         for end in crate::verifier::causes::inputs::loop_ends(dim) {
             let text = format!("the {what} lack the tail of each head, from channel {end} on");
