@@ -40,7 +40,8 @@ impl Prompter<'_> {
         let chats = match (text, route) {
             (Some(text), _) => vec![vec![user(text)]],
             (None, Route::Completions) => vec![
-                vec![user("Once upon a time")],
+                // After a single token, attention has nothing to get wrong.
+                vec![user("The")],
                 vec![user(CODE)],
                 vec![user(self.prose(room.min(LONG) / 4))],
                 vec![user(self.prose(room.min(LONG)))],

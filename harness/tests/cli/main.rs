@@ -27,6 +27,7 @@ mod kv_types;
 mod load;
 #[cfg(feature = "hub")]
 mod mock_hub;
+mod only_outputs;
 mod other_engines;
 #[cfg(unix)]
 mod outputs;
@@ -49,3 +50,5 @@ mod sweep;
 #[cfg(unix)]
 mod text;
 mod verify;
+#[cfg(unix)]
+mod verify_url;

@@ -2,6 +2,7 @@
 //! cause says what was seen, and what fits it.
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::judge::{Entry, Judged, median_of};
 use super::observed::{Scale, root_mean_square};
@@ -10,14 +11,28 @@ use crate::statistics::median;
 use crate::verdict::score::NOT_FINITE;
 use crate::verdict::text::number;
 
-/// How much larger errors must be in one place than in another to be called so.
+/// How much larger errors must be in decode than in prefill to be called so.
 const CONTRAST: f64 = 3.0;
+/// The same for late positions against the first, which is a single row.
+const GROWTH: f64 = 10.0;
 
-pub fn of_values(judged: &Judged) -> Option<String> {
+pub fn of_dump(judged: &Judged) -> Option<String> {
+    in_the_rows(judged).or_else(|| growing(judged))
+}
+
+pub fn of_answers(source: &mut dyn LogitSource, judged: &Judged) -> Result<Option<String>> {
+    match in_the_rows(judged).or_else(|| in_decode(judged)).or_else(|| growing(judged)) {
+        None if judged.values.fails_broadly => coarse_weights(source, judged),
+        cause => Ok(cause),
+    }
+}
+
+/// What the wrong rows show by themselves.
+fn in_the_rows(judged: &Judged) -> Option<String> {
     if judged.values.entries.iter().any(|entry| entry.error == NOT_FINITE) {
         return Some("some values are not finite, as after an overflow".into());
     }
-    blank(judged).or_else(|| scaled_or_shifted(judged)).or_else(|| growing(judged))
+    blank(judged).or_else(|| scaled_or_shifted(judged))
 }
 
 /// The expected and the found values of an entry, for the likeliest tokens or for all.
@@ -82,31 +97,28 @@ fn position(judged: &Judged, entry: &Entry) -> u32 {
     judged.runs[entry.run].run.sequence.positions[judged.at(entry).0.row]
 }
 
-/// The quarter of the rows with the lowest positions, and that with the highest.
-fn near_and_far(judged: &Judged) -> Option<[Vec<Entry>; 2]> {
+/// Errors of any kind may be larger on one text than on another. What marks a fault in attention is
+/// that it leaves the first position alone, where there is one key and no rotation.
+fn growing(judged: &Judged) -> Option<String> {
     let mut entries = judged.values.entries.clone();
     entries.sort_by_key(|entry| position(judged, entry));
-    let count = Some(entries.len() / 4).filter(|count| *count >= 2)?;
-    Some([entries[..count].to_vec(), entries[entries.len() - count..].to_vec()])
-}
-
-fn growing(judged: &Judged) -> Option<String> {
-    let [near, far] = near_and_far(judged)?;
-    let [early, late] = [&near, &far].map(|rows| median_of(rows, |entry| entry.error));
-    let grows = |read: fn(&Entry) -> f64| median_of(&far, read) > CONTRAST * median_of(&near, read);
-    (grows(Entry::ratio) && grows(|entry| entry.error) && far.iter().any(Entry::fails)).then(|| {
+    // A beginning token has position 0.
+    let first = entries.first().filter(|entry| position(judged, entry) <= 1 && !entry.fails())?;
+    let far = Some(&entries[entries.len() - entries.len() / 4..]).filter(|far| far.len() >= 2)?;
+    let are_wrong = 2 * far.iter().filter(|entry| entry.fails()).count() >= far.len();
+    (are_wrong && median_of(far, Entry::ratio) > GROWTH * first.ratio()).then(|| {
         format!(
-            "the errors grow with position, from {} nats up to position {} to {} from position {} on, which fits a wrong RoPE base or scaling, a wrong window, or a fault in the KV cache",
-            number(early),
-            position(judged, &near[near.len() - 1]),
-            number(late),
+            "the errors grow with position, from {} nats at position {} to {} from position {} on, which fits a fault in attention: a wrong RoPE base or scaling, scale, mask or window, or the KV cache",
+            number(first.error),
+            position(judged, first),
+            number(median_of(far, |entry| entry.error)),
             position(judged, &far[0])
         )
     })
 }
 
 /// For answers, whose first token comes from prefill and the others from decode.
-pub fn in_decode(judged: &Judged) -> Option<String> {
+fn in_decode(judged: &Judged) -> Option<String> {
     let (first, later): (Vec<Entry>, Vec<Entry>) =
         judged.values.entries.iter().partition(|entry| entry.index == 0);
     let worst = first.iter().map(Entry::ratio).fold(0.0, f64::max);
@@ -116,32 +128,30 @@ pub fn in_decode(judged: &Judged) -> Option<String> {
     })
 }
 
-/// Compares errors that are everywhere with those of coarse weights, on the two shortest runs.
-pub fn coarse_weights(source: &mut dyn LogitSource, judged: &Judged) -> Result<Option<String>> {
-    let is_even = near_and_far(judged).is_some_and(|rows| {
-        let [near, far] = rows.map(|rows| median_of(&rows, |entry| entry.error));
-        near.max(far) < 2.0 * near.min(far)
-    });
-    if !judged.values.fails_broadly || !is_even {
-        return Ok(None);
-    }
-    let mut runs: Vec<_> = judged.runs.iter().collect();
-    runs.sort_by_key(|it| it.run.sequence.len());
-    runs.truncate(2);
-    let (mut found, mut coarse) = (Vec::new(), Vec::new());
-    let queries: Vec<_> = runs.iter().map(|it| it.run.query()).collect();
-    source.with_4_bit_weights(&queries, &mut |index, row, logits| {
+/// Whether the errors are those of coarse weights in size, in the shortest run and in the longest.
+/// A model may be far more sensitive on one text than on another, so each is compared by itself.
+fn coarse_weights(source: &mut dyn LogitSource, judged: &Judged) -> Result<Option<String>> {
+    let by_length = judged.runs.iter().sorted_by_key(|it| it.run.sequence.len());
+    let runs: Vec<_> = by_length.collect();
+    let [shortest, .., longest] = runs[..] else { return Ok(None) };
+    let runs = [shortest, longest];
+    let mut ratios = [Vec::new(), Vec::new()];
+    source.with_4_bit_weights(&runs.map(|it| it.run.query()), &mut |index, row, logits| {
         let (run, measured) = (&runs[index].run, &runs[index].rows[row]);
         if run.observations[row].values.is_some() {
-            found.push(measured.error);
-            coarse.push(measured.error_of(run, &run.observations[row], logits));
+            let coarse = measured.error_of(run, &run.observations[row], logits);
+            ratios[index].push(measured.error / coarse);
         }
     })?;
     // Each further bit halves the error.
-    let bits = median(&found).zip(median(&coarse)).map(|(found, it)| 4.0 - (found / it).log2());
-    Ok(bits.filter(|bits| (2.5..8.5).contains(bits)).map(|bits| {
+    let [Some(near), Some(far)] = ratios.map(|it| median(&it).map(|ratio| 4.0 - ratio.log2()))
+    else {
+        return Ok(None);
+    };
+    let bits = (near + far) / 2.0;
+    Ok(((near - far).abs() < 2.5 && (2.5..8.5).contains(&bits)).then(|| {
         format!(
-            "the errors do not grow with position, and are about as large as {bits:.0}-bit weights would make them; if the server's weights are quantized, verify it against that file"
+            "in short prompts as in long ones, the errors are about as large as {bits:.0}-bit weights would make them; if the server's weights are quantized, verify it against that file"
         )
     }))
 }

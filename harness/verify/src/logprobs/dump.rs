@@ -30,7 +30,7 @@ pub fn judge_outputs(
         report.blame(failure);
     }
     let mut judged = Judged::new(source, vec![run_of(&outputs, 0)], precision)?;
-    let mut cause = judged.values.fails().then(|| causes::of_values(&judged)).flatten();
+    let mut cause = judged.values.fails().then(|| causes::of_dump(&judged)).flatten();
     if judged.values.fails() && outputs.rows_are_implied && outputs.rows[0].0 > 0 {
         let earlier = Judged::new(source, vec![run_of(&outputs, 1)], precision)?;
         let chose_them = outputs

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use tokscope_engine::internal::Op;
 use tokscope_engine::{DType, Engine, EngineOptions, Feed, Logits, Model, Node};
 use tokscope_trace::Precision;
 
@@ -118,7 +119,7 @@ impl LogitSource for EngineSource {
         let mut noise = self.noise(precision);
         let mut change = |node: &Node, token, position, row: &mut [f32]| {
             // A choice of experts is a list of whole numbers.
-            if node.op != tokscope_engine::internal::Op::TopK {
+            if node.op != Op::TopK {
                 noise.add(node, token, position, row);
             }
         };

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokscope_trace::Precision;
 
 use super::limits::{self, FALSE_ALARM_RATE};
-use super::observed::{Observation, Run, root_mean_square};
+use super::observed::{OWN_TIE, Observation, Run, root_mean_square};
 use super::replay::{Replayed, Row};
 use super::source::LogitSource;
 use crate::statistics::median;
@@ -170,8 +170,9 @@ impl Judged {
         let limit = self.median_limit() * self.values.median_of(|entry| entry.spread);
         (limit > WIDEST_LIMIT).then(|| {
             format!(
-                "rounding in {} moves this model's outputs so far that only errors above {limit:.2} nats show; if the engine rounds less, {SET_PRECISION} f16 or f32",
-                self.precision
+                "rounding in {} moves this model's outputs so far that only errors above {limit:.2} nats show; if the engine rounds less, {SET_PRECISION} {}",
+                self.precision,
+                if self.precision == Precision::BF16 { "f16" } else { "f32" }
             )
         })
     }
@@ -254,6 +255,11 @@ fn judge_margins(runs: &[Replayed]) -> Test {
         test.fails_broadly = true;
         for entry in test.entries.iter_mut().filter(|entry| entry.error > 0.0) {
             entry.limit = entry.limit.min(entry.error * limit / total);
+        }
+    }
+    for entry in &mut test.entries {
+        if let Some(regret) = runs[entry.run].run.observations[entry.index].own_regret() {
+            (entry.error, entry.limit) = (regret, OWN_TIE);
         }
     }
     test

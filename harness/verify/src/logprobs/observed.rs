@@ -4,6 +4,9 @@ use tokscope_trace::{Precision, Sequence};
 
 use super::source::Query;
 
+/// Log-probabilities that are closer than this may have been put in order by the softmax's rounding.
+pub const OWN_TIE: f64 = 1e-3;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scale {
     Logits,
@@ -57,6 +60,15 @@ pub struct Observation {
     pub row: usize,
     pub values: Option<Values>,
     pub choice: Option<Choice>,
+}
+
+impl Observation {
+    /// By how much the engine's own values prefer another token to its choice, if they do. Rounding
+    /// in the model does not explain that.
+    pub fn own_regret(&self) -> Option<f64> {
+        let lead = self.values.as_ref()?.lead_over(self.choice.as_ref()?.token)?;
+        (lead > OWN_TIE).then_some(lead)
+    }
 }
 
 /// One sequence, and the outputs after some of its tokens.

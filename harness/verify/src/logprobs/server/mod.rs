@@ -116,10 +116,7 @@ impl Check<'_> {
         if !judged.values.entries.is_empty() {
             let mut cause = None;
             if judged.values.fails() && report.passed() {
-                cause = match causes::in_decode(&judged).or_else(|| causes::of_values(&judged)) {
-                    None => causes::coarse_weights(self.source, &judged)?,
-                    found => found,
-                };
+                cause = causes::of_answers(self.source, &judged)?;
             }
             self.add_test(report, "logits", &judged, &judged.values, cause);
         }
@@ -156,10 +153,9 @@ impl Check<'_> {
         let (seen, row) = judged.at(entry);
         let chosen = seen.choice.as_ref().map_or(0, |choice| choice.token);
         let shown = |id| format!("{:.40?}", String::from_utf8_lossy(&self.tokenizer.bytes_of(id)));
-        let own_lead = seen.values.as_ref().and_then(|values| values.lead_over(chosen));
-        let reason = match own_lead {
-            Some(lead) if lead > 0.0 => "its own log-probabilities prefer another token too, so it samples or applies a penalty at temperature 0".into(),
-            _ => format!("the choices lose by more than near-ties in {} explain", judged.precision),
+        let reason = match seen.own_regret() {
+            Some(_) => "its own log-probabilities prefer another token, so it samples or applies a penalty at temperature 0".into(),
+            None => format!("the choices lose by more than near-ties in {} explain", judged.precision),
         };
         format!(
             "as {}, the server takes {} where the reference prefers {} by {} nats; {reason}",
