@@ -125,6 +125,8 @@ impl<'a> Evidence<'a> {
                 self.equal.insert(key, binding);
             }
         }
+        let known = self.equal.keys().filter_map(|&(step, array)| Some((array, self.layer(step)?)));
+        self.patterns.learn_first_layer(&known.collect_vec());
     }
 
     /// Whether the array is equal to some step's output.

@@ -4,9 +4,6 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-/// Some engines count layers from 1.
-const FIRST_LAYERS: [usize; 2] = [0, 1];
-
 pub struct Patterns {
     /// Each name's text without its numbers, and the numbers.
     names: Vec<(String, Vec<usize>)>,
@@ -15,6 +12,7 @@ pub struct Patterns {
     /// The largest number in each place.
     largest: HashMap<(String, usize), usize>,
     layers: usize,
+    first_layer: usize,
 }
 
 /// A name's runs of digits, and the text between them.
@@ -42,15 +40,25 @@ impl Patterns {
                 *most = number.max(*most);
             }
         }
-        Self { names, index, largest, layers }
+        Self { names, index, largest, layers, first_layer: 0 }
     }
 
-    /// The places in an array's name that could give this layer, each with the first layer's number.
-    fn places(&self, array: usize, layer: usize) -> impl Iterator<Item = (usize, usize)> {
+    /// Learns from arrays whose layers are known whether the dump counts layers from 0 or from 1.
+    pub fn learn_first_layer(&mut self, known: &[(usize, usize)]) {
+        let fitting = |first| {
+            self.first_layer = first;
+            (known.iter().filter(|&&(array, layer)| self.mentions(array, layer)).count(), 1 - first)
+        };
+        let [from_0, from_1] = [0, 1].map(fitting);
+        self.first_layer = usize::from(from_1 > from_0);
+    }
+
+    /// The places in an array's name that could give this layer.
+    fn places(&self, array: usize, layer: usize) -> impl Iterator<Item = usize> {
         let (text, numbers) = &self.names[array];
-        (0..numbers.len()).cartesian_product(FIRST_LAYERS).filter(move |&(place, first)| {
-            numbers[place] == layer + first
-                && self.largest[&(text.clone(), place)] < self.layers + first
+        (0..numbers.len()).filter(move |&place| {
+            numbers[place] == layer + self.first_layer
+                && self.largest[&(text.clone(), place)] < self.layers + self.first_layer
         })
     }
 
@@ -61,10 +69,10 @@ impl Patterns {
     /// The arrays that are to the layer `to` what this one is to `from`.
     pub fn counterparts(&self, array: usize, from: usize, to: usize) -> Vec<usize> {
         let (text, numbers) = &self.names[array];
-        let counterpart = |(place, first): (usize, usize)| {
-            let found = self.index.get(&(text.clone(), place, to + first))?;
+        let counterpart = |place: usize| {
+            let found = self.index.get(&(text.clone(), place, to + self.first_layer))?;
             let mut wanted = numbers.clone();
-            wanted[place] = to + first;
+            wanted[place] = to + self.first_layer;
             // Other numbers may differ too, as when names begin with a counter.
             let same = found.iter().find(|&&other| self.names[other].1 == wanted);
             same.or(found.iter().exactly_one().ok()).copied()

@@ -28,6 +28,9 @@ const REACH: usize = 12;
 /// An array this near to a step is taken for it unless its effect says otherwise.
 pub const CLOSE: f32 = 0.3;
 
+/// Any larger error of a row says the same: that it is wrong.
+const UNRELATED: f64 = 0.7;
+
 pub struct Search<'a> {
     pub evidence: Evidence<'a>,
     reference: &'a mut dyn Reference,
@@ -83,7 +86,9 @@ impl<'a> Search<'a> {
         }
         for _ in 0..MOST_ROUNDS {
             self.settle()?;
-            if !(self.test_guesses()? || self.try_spare_arrays()?) || self.replays_left == 0 {
+            let had_guesses = self.test_guesses()?;
+            self.adopt(self.evidence.assign(false))?;
+            if !(self.try_spare_arrays()? || had_guesses) || self.replays_left == 0 {
                 break;
             }
         }
@@ -107,19 +112,25 @@ impl<'a> Search<'a> {
 
     fn settle(&mut self) -> Result<()> {
         for _ in 0..MOST_REPLAYS_TO_SETTLE {
-            let bindings = self.evidence.assign(true);
-            let readings = |all: &Bindings| {
-                all.iter().map(|(&step, it)| (step, Arc::as_ptr(&it.reading))).collect_vec()
-            };
-            let is_same = readings(&bindings) == readings(&self.bindings);
-            self.bindings = bindings;
-            if is_same {
+            if !self.adopt(self.evidence.assign(true))? {
                 break;
             }
-            self.expected = self.replay(&self.bindings.clone())?;
-            self.evidence.observe(&self.expected);
         }
         Ok(())
+    }
+
+    /// Returns whether they differ from the present ones, and so took a replay.
+    fn adopt(&mut self, bindings: Bindings) -> Result<bool> {
+        let readings = |all: &Bindings| {
+            all.iter().map(|(&step, it)| (step, Arc::as_ptr(&it.reading))).collect_vec()
+        };
+        let differs = readings(&bindings) != readings(&self.bindings);
+        if differs {
+            self.expected = self.replay(&bindings)?;
+            self.evidence.observe(&self.expected);
+        }
+        self.bindings = bindings;
+        Ok(differs)
     }
 
     /// The steps that a step's value reaches first: those without an array, and those with one.
@@ -146,7 +157,7 @@ impl<'a> Search<'a> {
             let is_broken = |row: &[f32]| row.iter().any(|value| !value.is_finite());
             match Gap::between(&expected, &found).error() {
                 NOT_FINITE if is_broken(&expected) && is_broken(&found) => 0.0,
-                error => error.min(4.0).powi(2),
+                error => error.min(UNRELATED).powi(2),
             }
         });
         (squares.sum::<f64>() / found.rows() as f64).sqrt().max(1e-7)
@@ -203,7 +214,18 @@ impl<'a> Search<'a> {
     fn try_spare_arrays(&mut self) -> Result<bool> {
         let mut queues = self.trials();
         while self.replays_left > 0 {
-            let batch = queues.iter_mut().filter_map(VecDeque::pop_front).collect_vec();
+            // Trials share a replay if their effects cannot meet.
+            let mut touched = BTreeSet::new();
+            let mut is_apart = |step: usize| {
+                let (hidden, witnesses) = self.downstream(step);
+                let reach = &(&hidden | &witnesses) | &[step].into();
+                let is_apart = touched.is_disjoint(&reach);
+                touched.extend(reach.into_iter().filter(|_| is_apart));
+                is_apart
+            };
+            let next =
+                queues.iter_mut().filter_map(|it| it.pop_front_if(|(step, _)| is_apart(*step)));
+            let batch = next.collect_vec();
             if batch.is_empty() {
                 break;
             }
@@ -237,7 +259,6 @@ impl<'a> Search<'a> {
                 && !it.reading.overlaps(reading)
                 && !self.evidence.is_explained(it.reading.array)
         };
-        // A norm of the very array that is tried may equal another that follows from elsewhere.
         let is_mended =
             |it: &usize| self.error(*it, with) < 4.0 * f64::from(self.evidence.rounding);
         (self.gain(&witnesses, with, &self.expected) > 3.0 && witnesses.iter().any(is_mended))
