@@ -77,6 +77,7 @@ class Server:
                 "rotated": sorted(step.rotated),
                 "scale": step.scale,
                 "needs_a_name": step.is_table,
+                "is_part": step.is_part,
                 "has_matrix": "matmul" in step.holds,
                 "terms": step.terms,
                 "window": window if step.operand else None,

@@ -21,6 +21,8 @@ class Step:
     token_axis: int
     # Its row has one value for each key, in each head.
     is_square: bool
+    # It only selects some of its input's values.
+    is_part: bool
     name: str = ""
     # It depends on neither the ids nor any weight, as RoPE's cosines do.
     is_table: bool = True
@@ -139,7 +141,7 @@ def find_steps(model: Any) -> list[Step]:
         origin, is_square = value.origin, roles.get(value.origin) == "weights"
         has_rows = len(value.token_axes) == (2 if is_square else 1)
         if origin in chosen and origin not in steps and has_rows and not value.follows_choice:
-            step = Step(value.site, value.token_axes[0], is_square)
+            step = Step(value.site, value.token_axes[0], is_square, origin.is_part)
             step.head_size = next(filter(None, map(head_size, views[origin])), None)
             describe_computation(step, value, steps)
             steps[origin] = step

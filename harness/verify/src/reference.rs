@@ -25,6 +25,8 @@ pub struct Step {
     pub scale: Option<f64>,
     /// Engines lay it out in too many ways for its values to identify it.
     pub needs_a_name: bool,
+    /// It only selects some of its input's values.
+    pub is_part: bool,
     /// The rest is only for a reference that [judges by replay](crate::replayed).
     pub has_matrix: bool,
     /// The longest sum that it may hold.

@@ -136,7 +136,11 @@ impl<'a> Evidence<'a> {
 
     /// With `guesses`, arrays are also taken on likeness or shape alone.
     pub fn assign(&self, guesses: bool) -> Bindings {
-        let proven = || self.by_cost(&self.equal).chain(self.by_cost(&self.confirmed));
+        // Once an array is put in place, its parts are equal to those of the step, which says nothing.
+        let proven = || {
+            let all = self.by_cost(&self.equal).chain(self.by_cost(&self.confirmed));
+            all.sorted_by_key(|(step, _)| self.steps[*step].is_part)
+        };
         let examples = take_in_order(proven());
         let alike = self
             .by_cost(&self.alike)
@@ -203,7 +207,9 @@ impl<'a> Evidence<'a> {
                 named.push((count, step, binding));
             }
         }
-        named.sort_by_key(|(count, _, binding)| (std::cmp::Reverse(*count), binding.basis));
+        named.sort_by_key(|(count, step, binding)| {
+            (self.steps[*step].is_part, std::cmp::Reverse(*count), binding.basis)
+        });
         let called = self.by_own_names(examples).into_iter();
         named.into_iter().map(|(_, step, binding)| (step, binding)).chain(called).collect()
     }

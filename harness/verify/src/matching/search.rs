@@ -253,7 +253,8 @@ impl<'a> Search<'a> {
     }
 
     fn has_effect(&self, step: usize, reading: &Reading, with: &Trace) -> bool {
-        let (hidden, witnesses) = self.downstream(step);
+        let (mut hidden, witnesses) = self.downstream(step);
+        hidden.retain(|&it| !self.evidence.steps[it].is_part);
         let is_news = |it: &Binding| {
             it.basis == Basis::Values
                 && !it.reading.overlaps(reading)
