@@ -1,0 +1,1 @@
+"""Dumps for other engines. Each file stands alone."""
