@@ -18,6 +18,8 @@ pub enum Part {
     /// A highlighted line.
     Banner(String, Tone),
     Table(Table),
+    /// A table whose columns have one width, so that several line up.
+    Values(Table),
     /// A table behind a summary that opens it.
     Folded(String, Table),
     /// SVG from the plotting code, which has escaped its own text.

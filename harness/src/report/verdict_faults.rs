@@ -32,7 +32,7 @@ pub fn section(report: &Report, fault: &Fault<'_>) -> Result<Vec<Part>> {
         Part::Figure(verdict_plots::by_token_and_head(report, map)?),
         Part::Subheading("Expected beside found, in the channels that are furthest off".into()),
     ]);
-    parts.extend(values(report, map, score).map(Part::Table));
+    parts.extend(values(report, map, score).map(Part::Values));
     if let Some(attention) = &map.attention {
         parts.extend([
             Part::Subheading(format!("Attention of head {}", attention.head)),

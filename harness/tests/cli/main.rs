@@ -5,6 +5,8 @@ mod bad_files;
 #[cfg(target_os = "linux")]
 mod boards;
 #[cfg(unix)]
+mod c_header;
+#[cfg(unix)]
 mod cache;
 mod chat;
 mod commands;
@@ -22,6 +24,7 @@ mod hub_answers;
 #[cfg(feature = "hub")]
 mod hub_files;
 mod imports;
+mod inspect;
 mod kv_types;
 #[cfg(unix)]
 mod load;
@@ -31,6 +34,7 @@ mod only_outputs;
 mod other_engines;
 #[cfg(unix)]
 mod outputs;
+mod pages;
 mod plans;
 mod reports;
 mod routing;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexMap;
 use itertools::Itertools;
 use tokscope_verify::verdict::faults::listed;
-use tokscope_verify::verdict::text::counted;
+use tokscope_verify::verdict::text::{Cells, counted};
 use tokscope_verify::verdict::view::Token;
 
 use super::Arguments;
@@ -92,7 +92,7 @@ fn one_of_each_kind<'a>(tensors: &'a [Tensor<'a>]) -> Vec<&'a Tensor<'a>> {
 
 fn statistics_table(tensors: &[Tensor<'_>], shows_all: bool) -> Option<String> {
     let shown = if shows_all { tensors.iter().collect() } else { one_of_each_kind(tensors) };
-    let mut table = Table::new([
+    let header = [
         "tensor",
         "type",
         "shape",
@@ -103,7 +103,8 @@ fn statistics_table(tensors: &[Tensor<'_>], shows_all: bool) -> Option<String> {
         "not finite",
         "outlier channels",
         "outlier tokens",
-    ]);
+    ];
+    let mut rows = Vec::new();
     for tensor in &shown {
         let shape = tensor.shape.map(|shape| format!("{shape:?}"));
         let mut row = vec![tensor.name.to_owned()];
@@ -126,10 +127,10 @@ fn statistics_table(tensors: &[Tensor<'_>], shows_all: bool) -> Option<String> {
                 [&found.outlier_channels, &found.outlier_tokens].map(|it| largest_outliers(it)),
             );
         }
-        row.resize(10, String::new());
-        table.push(row);
+        row.resize(header.len(), String::new());
+        rows.push(row);
     }
-    let mut text = (!table.is_empty()).then(|| table.without_empty_columns().to_terminal())?;
+    let mut text = (!rows.is_empty()).then(|| Cells::new(&header, &rows).aligned())?;
     let has_outliers =
         |it: &Statistics| !it.outlier_channels.is_empty() || !it.outlier_tokens.is_empty();
     if shown.iter().flat_map(|tensor| &tensor.statistics).any(has_outliers) {

@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde::{Serialize, Serializer};
+use tokscope_verify::verdict::text::Cells;
 use tokscope_verify::verdict::view::Token;
 
 use super::Arguments;
 use super::array::Array;
 use super::indices::Indices;
 use crate::digits::significant;
-use crate::table::Table;
 
 const CHANNELS_IN_A_LINE: usize = 8;
 const MOST_VALUES: usize = 1 << 20;
@@ -60,16 +60,18 @@ impl Values {
     pub fn to_terminal(&self, tokens: &[Token]) -> String {
         let table = |(block, channels): (usize, &[usize])| {
             let names = channels.iter().map(|channel| format!("ch. {channel}"));
-            let mut table =
-                Table::new([self.row_noun.into(), "text".into()].into_iter().chain(names));
-            for (&index, row) in self.tokens.iter().zip(&self.rows) {
+            let header =
+                Vec::from_iter([self.row_noun.into(), "text".into()].into_iter().chain(names));
+            let rows = self.tokens.iter().zip(&self.rows).map(|(&index, row)| {
                 let token = tokens.get(index).filter(|_| self.row_noun == "token");
                 let text = token.and_then(|it| it.text.as_ref()).map(|text| format!("\"{text}\""));
                 let cells = row[block * CHANNELS_IN_A_LINE..][..channels.len()].iter();
                 let cells = cells.map(|value| significant(value.0.into(), 6));
-                table.push([index.to_string(), text.unwrap_or_default()].into_iter().chain(cells));
-            }
-            table.without_empty_columns().to_terminal()
+                Vec::from_iter(
+                    [index.to_string(), text.unwrap_or_default()].into_iter().chain(cells),
+                )
+            });
+            Cells::new(&header, &rows.collect::<Vec<_>>()).aligned()
         };
         self.channels.chunks(CHANNELS_IN_A_LINE).enumerate().map(table).join("\n\n")
     }

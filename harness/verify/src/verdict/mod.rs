@@ -7,6 +7,8 @@ pub mod faults;
 pub mod kinds;
 pub mod names;
 pub(crate) mod score;
+#[cfg(test)]
+mod tests;
 pub mod text;
 pub mod view;
 

@@ -13,16 +13,27 @@ use super::{Check, Failure, HookResult, Quantization, Report, Status};
 
 const FAULTS_SHOWN: usize = 5;
 
-/// A table before it is laid out. No column is empty.
+/// A table before it is laid out.
 pub struct Cells {
     pub header: Vec<String>,
     pub rows: Vec<Vec<String>>,
 }
 
 impl Cells {
+    /// Makes the text printable, and leaves out the columns that are empty in every row.
+    pub fn new(header: &[impl AsRef<str>], rows: &[impl AsRef<[String]>]) -> Self {
+        let is_used = |&at: &usize| rows.iter().any(|row| !row.as_ref()[at].is_empty());
+        let columns: Vec<_> = (0..header.len()).filter(is_used).collect();
+        let kept = |row: &[String]| columns.iter().map(|&at| printable(&row[at])).collect();
+        Self {
+            header: columns.iter().map(|&at| printable(header[at].as_ref())).collect(),
+            rows: rows.iter().map(|row| kept(row.as_ref())).collect(),
+        }
+    }
+
     /// As plain text, with columns of numbers aligned to the right.
-    fn aligned(&self) -> String {
-        let is_number = |cell: &str| cell.chars().next().is_none_or(|c| c.is_ascii_digit());
+    pub fn aligned(&self) -> String {
+        let is_number = |cell: &str| cell.is_empty() || cell.parse::<f64>().is_ok();
         let mut table = comfy_table::Table::new();
         table.load_style(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
         for (index, column) in table.column_iter_mut().enumerate() {
@@ -121,7 +132,7 @@ impl Report {
             let (exact, fast) =
                 (drift(result.exact_drift), drift(result.fast_drift.filter(|_| shows_kernels)));
             rows.push([
-                printable(&result.hook),
+                result.hook.clone(),
                 error,
                 limit,
                 kernel_error,
@@ -131,10 +142,7 @@ impl Report {
                 status.into(),
             ]);
         }
-        let columns: Vec<_> =
-            (0..header.len()).filter(|&at| rows.iter().any(|row| !row[at].is_empty())).collect();
-        let kept = |row: &[String; 8]| columns.iter().map(|&at| row[at].clone()).collect();
-        Cells { header: kept(&header.map(String::from)), rows: rows.iter().map(kept).collect() }
+        Cells::new(&header, &rows)
     }
 
     pub fn setting(&self) -> String {
