@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 
 use rayon::prelude::*;
-use tokscope_engine::{Graph, NodeId};
+use tokscope_engine::{Graph, Node, NodeId};
 use tokscope_trace::Trace;
 use tokscope_trace::table::Table;
 
+use super::causes::Search;
 use super::span::recorded;
 use crate::verdict::Failure;
 use crate::verdict::score::Score;
 
 /// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
 const MOST_DIAGNOSED: usize = 12;
+
+/// A fruitless search is the slowest, so after so many in hooks of one role, nothing is inferred there.
+const MOST_IN_VAIN: usize = 2;
 
 /// One of the two whose rows are compared. An error is a share of the row of the side that is right.
 #[derive(Clone, Copy)]
@@ -35,6 +39,12 @@ pub struct Findings {
 impl Findings {
     pub fn wants_causes(&self) -> bool {
         self.failures.len() < MOST_DIAGNOSED
+    }
+
+    pub fn search_at(&self, node: &Node, graph: &Graph) -> Search {
+        let alike = self.failures.iter().filter(|(id, _)| graph[**id].role() == node.role());
+        let unexplained = alike.filter(|(_, failure)| failure.cause.is_none()).count();
+        if unexplained < MOST_IN_VAIN { Search::Full } else { Search::Listed }
     }
 
     /// The failing hooks for which a cause was sought.

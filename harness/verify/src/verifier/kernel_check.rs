@@ -98,6 +98,7 @@ fn judge_run(
                 causes::explain(
                     &Suspect { name, sites: &[site], output, tolerance },
                     &score,
+                    findings.search_at(node, graph),
                     &mut failure,
                 );
             }

@@ -7,7 +7,7 @@ use tokscope_engine::internal::Op;
 use tokscope_engine::{Engine, KvType, Model, Node};
 use tokscope_trace::{Precision, Trace, TraceWriter};
 
-use super::causes::{self, Suspect};
+use super::causes::{self, Search, Suspect};
 use super::finding::{Findings, Side, non_finite_hooks};
 use super::oracle::experts::Choice;
 use super::oracle::rounding::Rounding;
@@ -140,7 +140,12 @@ impl<'a> ReferenceCheck<'a> {
                 let failure = score.failure(&node.name).unwrap_or(first);
                 let mut failure = Failure { check: Some(Check::Reference), ..failure };
                 if findings.wants_causes() {
-                    self.explain(&sites, engine_is_wrong, &score, &mut failure);
+                    let search = if span.hidden.is_empty() {
+                        findings.search_at(node, graph)
+                    } else {
+                        Search::None
+                    };
+                    self.explain(&sites, engine_is_wrong, &score, search, &mut failure);
                     if failure.cause.is_none()
                         && span.hidden.is_empty()
                         && !engine_is_wrong
@@ -159,7 +164,6 @@ impl<'a> ReferenceCheck<'a> {
                 }
                 if !span.hidden.is_empty() {
                     failure.detail = format!("{}; {}", span.describe(node, graph), failure.detail);
-                    failure.cause = None;
                 }
                 if score.largest_error() == NOT_FINITE {
                     let operations = span.hidden.iter().map(|&id| &graph[id]).chain([node]);
@@ -261,6 +265,7 @@ impl<'a> ReferenceCheck<'a> {
         sites: &[Site<'_>],
         engine_is_wrong: bool,
         score: &Score,
+        search: Search,
         failure: &mut Failure,
     ) {
         let node = sites[0].node;
@@ -279,6 +284,6 @@ impl<'a> ReferenceCheck<'a> {
                 tolerance: self.tolerance,
             },
         };
-        causes::explain(&suspect, score, failure);
+        causes::explain(&suspect, score, search, failure);
     }
 }

@@ -54,6 +54,15 @@ pub struct Suspect<'a> {
     pub tolerance: Tolerance,
 }
 
+/// How far the search for a cause goes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Search {
+    /// It only says where the error lies.
+    None,
+    Listed,
+    Full,
+}
+
 /// What hypotheses are made from: some tokens, with their right and their wrong outputs.
 struct Evidence<'a> {
     site: &'a Site<'a>,
@@ -102,7 +111,7 @@ impl<'a> Evidence<'a> {
 }
 
 /// Fills in the failure's cause, if one holds, and says where the error lies.
-pub fn explain(suspect: &Suspect<'_>, score: &Score, failure: &mut Failure) {
+pub fn explain(suspect: &Suspect<'_>, score: &Score, search: Search, failure: &mut Failure) {
     for (index, site) in suspect.sites.iter().enumerate() {
         let (len, heads) = (score.0.len(), head_size(site.graph(), site.node));
         let kept = (len * site.node.width <= MOST_KEPT).then(|| {
@@ -123,17 +132,22 @@ pub fn explain(suspect: &Suspect<'_>, score: &Score, failure: &mut Failure) {
             let (name, place) = (suspect.name.trim_end_matches(','), location::at(site, &case));
             failure.detail = format!("the error is in {name}: {place}");
         }
-        if !case.can_be_explained() {
+        if search == Search::None || !case.can_be_explained() {
             return;
         }
-        if let Some(text) = search(site, suspect.tolerance, &case) {
+        if let Some(text) = cause(site, suspect.tolerance, &case, search) {
             failure.cause = Some(format!("{} matches when {text}", suspect.name));
             return;
         }
     }
 }
 
-fn search<'a>(site: &'a Site<'a>, tolerance: Tolerance, case: &'a Case<'a>) -> Option<String> {
+fn cause<'a>(
+    site: &'a Site<'a>,
+    tolerance: Tolerance,
+    case: &'a Case<'a>,
+    search: Search,
+) -> Option<String> {
     // Numbers of experts are not scaled, offset or rounded.
     let has_values = !matches!(site.operation, Operation::Choose(_));
     let listed = |sample: &'a Sample| {
@@ -146,7 +160,9 @@ fn search<'a>(site: &'a Site<'a>, tolerance: Tolerance, case: &'a Case<'a>) -> O
         }
         all
     };
-    hypothesis::best(case, listed, || has_values.then(|| inferred(site, case))?)
+    hypothesis::best(case, listed, || {
+        (has_values && search == Search::Full).then(|| inferred(site, case))?
+    })
 }
 
 /// What is particular to the operation says most, so it is tried first.

@@ -34,8 +34,12 @@ impl Tolerance {
         // Both sides round to f32, and library functions such as exp are good to a unit or two.
         let unit = computed.unit().max(stored.unit()) + 3.0 * F32_UNIT;
         let half = Precision::F16.unit();
-        let attends_in_half =
-            computed.rounds_to_int8() || matches!(computed, Precision::F16Cache | Precision::Tf32);
+        let in_attention = match computed {
+            // Truncation errs by up to a whole step.
+            Precision::Tf32 => 2.0 * half,
+            Precision::F16Cache | Precision::Int8 | Precision::LlamaCpp => half,
+            _ => 0.0,
+        };
         // Tensor cores round an f16 sum once for 16 terms, and a partial sum is no larger than the
         // mean of the two sizes that `summation` is multiplied by: √(n/16)/2 = 2√n/16.
         let matmul_sum_unit =
@@ -47,7 +51,7 @@ impl Tolerance {
             } else {
                 1e-30
             },
-            attention_unit: if attends_in_half { unit.max(half) } else { unit },
+            attention_unit: unit.max(in_attention),
             attention_sum_unit: if computed == Precision::LlamaCpp {
                 half / 2.0
             } else {

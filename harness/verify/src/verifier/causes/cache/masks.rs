@@ -39,6 +39,12 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
                 .seeing(move |step| whole(step.token)..=step.token),
         ]);
     }
+    if let Some(last) = edge.checked_sub(1) {
+        let text = format!(
+            "the cache has dropped live tokens, 0 to {last}: the earlier chunk or page is lost, or hidden by the mask"
+        );
+        all.push(Rule::new(text).seeing(move |step| edge..=step.token));
+    }
     all.extend(of_chunks(replay));
     all.extend(BLOCKS.map(|block| {
             Rule::new(format!("the causal mask works in whole blocks of {block}, so a token sees future keys in its own block"))

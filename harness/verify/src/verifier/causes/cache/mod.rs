@@ -3,7 +3,9 @@
 //! A trace does not say how its tokens were chunked. So a rule may ask where the query's chunk
 //! starts or ends, and the search then finds, token by token, the chunks with which the rule holds.
 
+mod layouts;
 mod masks;
+mod rule;
 mod slots;
 mod softmax;
 mod solve;
@@ -20,100 +22,13 @@ use super::hypothesis::{Fit, Freedom, HEALTHY_LOAD};
 use super::location::runs;
 use crate::verifier::oracle::attention::Attention;
 use crate::verifier::oracle::{Rows, Site};
-use softmax::Softmax;
+use rule::{Half, Request, Rule, Step};
 
 /// Values of keys that one search may read. It keeps long traces quick, and the result repeatable.
 const BUDGET: usize = 1 << 28;
 
 /// The longest chunk that is tried, besides the whole trace.
 const LONGEST_CHUNK: usize = 128;
-
-/// One query's place in the run. It notes whether a rule depends on either end of the chunk.
-struct Step<'a> {
-    token: usize,
-    /// The first tokens of the chunks so far, the query's own last.
-    starts: &'a [usize],
-    end: usize,
-    needs_start: Cell<bool>,
-    needs_end: Cell<bool>,
-    /// Whether more was asked than that a token comes before the end, which leaves it open.
-    tells_end: Cell<bool>,
-}
-
-impl<'a> Step<'a> {
-    fn new(token: usize, starts: &'a [usize], end: usize) -> Self {
-        let [needs_start, needs_end, tells_end] = Default::default();
-        Self { token, starts, end, needs_start, needs_end, tells_end }
-    }
-
-    fn starts(&self) -> &[usize] {
-        self.needs_start.set(true);
-        self.starts
-    }
-
-    fn start(&self) -> usize {
-        self.starts()[self.starts.len() - 1]
-    }
-
-    fn end(&self) -> usize {
-        self.needs_end.set(true);
-        self.tells_end.set(true);
-        self.end
-    }
-
-    /// A chunk's keys are all written before its queries run.
-    fn is_written(&self, token: usize) -> bool {
-        self.needs_end.set(self.needs_end.get() || token > self.token);
-        token < self.end
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Half {
-    Keys,
-    Values,
-}
-
-/// A query head's request for one slot's key or value.
-#[derive(Clone, Copy)]
-struct Request {
-    half: Half,
-    slot: usize,
-    head: usize,
-}
-
-type Mask<'a> = Box<dyn Fn(&Step<'_>) -> Vec<usize> + 'a>;
-type Fetch<'a> = Box<dyn Fn(&Step<'_>, Request, &mut [f64]) + 'a>;
-
-/// A wrong way to attend. What it leaves out is done rightly.
-struct Rule<'a> {
-    text: String,
-    /// The slots that a query sees.
-    mask: Option<Mask<'a>>,
-    /// How many slots of zeros it sees besides.
-    padding: Option<Box<dyn Fn(&Step<'_>) -> usize + 'a>>,
-    /// Fills in what a slot holds, over zeros.
-    fetch: Option<Fetch<'a>>,
-    softmax: Softmax,
-}
-
-impl<'a> Rule<'a> {
-    fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), mask: None, padding: None, fetch: None, softmax: Softmax::Right }
-    }
-
-    fn seeing<I: IntoIterator<Item = usize>>(self, mask: impl Fn(&Step<'_>) -> I + 'a) -> Self {
-        Self { mask: Some(Box::new(move |step| mask(step).into_iter().collect())), ..self }
-    }
-
-    fn padded(self, count: impl Fn(&Step<'_>) -> usize + 'a) -> Self {
-        Self { padding: Some(Box::new(count)), ..self }
-    }
-
-    fn fetching(self, fetch: impl Fn(&Step<'_>, Request, &mut [f64]) + 'a) -> Self {
-        Self { fetch: Some(Box::new(fetch)), ..self }
-    }
-}
 
 /// Attention's recorded inputs, and the output to explain.
 struct Replay<'a> {
@@ -162,7 +77,8 @@ pub(super) fn infer<'a>(
         slots::rules(&replay),
         softmax::rules(&replay),
         masks::dropped_ranges(&replay),
-        slots::pages_and_layouts(&replay),
+        layouts::rules(&replay),
+        slots::pages(&replay),
     );
     let mut best: Option<Fit> = None;
     for rule in rules {

@@ -36,6 +36,8 @@ pub(super) enum Softmax {
     NarrowSum(Rounding),
     RoundedScores(Rounding),
     RoundedWeights(Rounding),
+    /// exp of the scores as they are, in f16. Says whether the scores are in f16 too.
+    HalfExp(bool),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,6 +79,10 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
             all.push(rule(text, Softmax::Clamped { least, most }));
         }
     }
+    let text = "the softmax's exp is rounded to f16, where it can overflow since the largest score is not subtracted";
+    all.extend(
+        [false, true].map(|rounds_scores| rule(text.into(), Softmax::HalfExp(rounds_scores))),
+    );
     for rounding in [Rounding::F16, Rounding::BF16] {
         let text = format!("the accumulator of attention's weighted sum is rounded to {rounding}");
         for (block, rounds_terms, divides_last) in
@@ -110,6 +116,7 @@ impl Softmax {
                 | Self::NarrowSum(_)
                 | Self::RoundedScores(_)
                 | Self::RoundedWeights(_)
+                | Self::HalfExp(_)
         )
     }
 
@@ -162,6 +169,11 @@ impl Softmax {
             Self::RoundedWeights(rounding) => {
                 let exact = Self::Right.weights(scores, padding);
                 return exact.into_iter().map(|weight| rounding.value(weight)).collect();
+            }
+            Self::HalfExp(rounds_scores) => {
+                let first = if rounds_scores { Rounding::F16 } else { Rounding::None };
+                weights.extend(scores.iter().map(|&it| Rounding::F16.value(first.value(it).exp())));
+                sum = weights.iter().sum();
             }
             Self::Unnormalised => return powers(scores, peak),
             Self::Clamped { least, most } => {

@@ -6,7 +6,7 @@ use ndarray::{Array1, ArrayView1, Axis, aview1, s};
 use super::softmax::Softmax;
 use super::{Replay, Rule, Step};
 use crate::verifier::causes::case::length;
-use crate::verifier::causes::hypothesis::{Fit, Freedom};
+use crate::verifier::causes::hypothesis::{Fit, Freedom, HEALTHY_LOAD};
 use crate::verifier::causes::location::runs;
 use crate::verifier::oracle::Rows;
 
@@ -24,8 +24,9 @@ fn counted_slots(replay: &Replay<'_>) -> Option<Fit> {
     let (case, mut outputs, mut example) = (replay.case, Vec::new(), None);
     for (row, &token) in case.failing.tokens.iter().enumerate() {
         let step = Step::new(token, &[0], replay.len());
-        let (counts, output) = [token + 1, replay.len()].into_iter().dedup().find_map(|slots| {
-            let mut counts = counts(replay, row, &step, slots)?;
+        let extents = [token + 1, replay.len()].into_iter().dedup();
+        let mut solutions = extents.filter_map(|slots| counts(replay, row, &step, slots)).flatten();
+        let (counts, output) = solutions.find_map(|mut counts| {
             let padding = counts.pop()?;
             let seen = counts
                 .iter()
@@ -67,14 +68,19 @@ fn counted_slots(replay: &Replay<'_>) -> Option<Fit> {
 
 /// With counts `c`, every head has `Σ c exp(score) (value − output) = 0`. The heads share their
 /// counts, so there are as many equations as channels in the row, however small a head is.
-fn counts(replay: &Replay<'_>, row: usize, step: &Step<'_>, slots: usize) -> Option<Vec<usize>> {
+fn counts(
+    replay: &Replay<'_>,
+    row: usize,
+    step: &Step<'_>,
+    slots: usize,
+) -> Option<Vec<Vec<usize>>> {
     let (size, found) = (replay.attention.value_dim, replay.case.failing.observed.row(row));
     if slots > MOST_SLOTS || slots + 8 > found.len() {
         return None;
     }
     let rule = Rule::new("").seeing(|_| 0..slots);
-    let (mut terms, mut mass) =
-        (Rows::zeros((slots + 1, found.len())), Array1::<f64>::zeros(slots + 1));
+    let mut terms = Rows::zeros((slots + 1, found.len()));
+    let mut weights = Rows::zeros((slots + 1, replay.attention.heads));
     for head in 0..replay.attention.heads {
         let (mut scores, mut values) = replay.gather(&rule, row, step, head);
         scores.push(0.0);
@@ -85,22 +91,33 @@ fn counts(replay: &Replay<'_>, row: usize, step: &Step<'_>, slots: usize) -> Opt
             let (weight, pull) =
                 ((score - peak).exp(), &aview1(value) - &found.slice(s![channels.clone()]));
             terms.slice_mut(s![slot, channels.clone()]).assign(&(pull * weight));
-            mass[slot] += weight;
+            weights[(slot, head)] = weight;
         }
     }
-    // The least residual among counts of one total weight. The scale is then that of the commonest.
+    // The least residual among counts of one total weight shows a slot that was surely seen.
+    let mass = weights.sum_axis(Axis(1));
     let shares = solve(terms.dot(&terms.t()), mass.view())?;
-    let weighty = (0..slots)
-        .sorted_by(|&a, &b| (shares[b] * mass[b]).total_cmp(&(shares[a] * mass[a])))
-        .collect_vec();
-    let least = shares[weighty[0]] * mass[weighty[0]] / 100.0;
-    let unit = weighty
-        .iter()
-        .filter(|&&it| shares[it] * mass[it] > least)
-        .map(|&it| shares[it])
-        .reduce(f64::min)?;
-    let counts = shares.iter().map(|share| (share / unit).round().max(0.0) as usize).collect_vec();
-    counts[..slots].iter().all(|&count| count <= slots).then_some(counts)
+    let anchor = (&shares * &mass).iter().take(slots).position_max_by(|a, b| a.total_cmp(b))?;
+    let sums = (&shares / shares[anchor]).clamp(0.0, 1.0).dot(&weights);
+    for (mut head, sum) in terms.axis_chunks_iter_mut(Axis(1), size).zip(sums) {
+        head /= sum;
+    }
+    // A slot with too little weight to tell from rounding keeps its right count.
+    let visible = replay.visible(step.token);
+    let right =
+        Array1::from_shape_fn(slots + 1, |slot| f64::from(slot < slots && visible.contains(&slot)));
+    let noise = (HEALTHY_LOAD * replay.case.allowed(row)).powi(2) / found.len() as f64;
+    let mut matrix = terms.dot(&terms.t()) + Rows::eye(slots + 1) * noise;
+    matrix.row_mut(anchor).fill(0.0);
+    let mut target = right * noise - matrix.column(anchor);
+    matrix.column_mut(anchor).fill(0.0);
+    (matrix[(anchor, anchor)], target[anchor]) = (1.0, 1.0);
+    let counts = solve(matrix, target.view())?;
+    // The anchor itself may have been seen twice.
+    let whole =
+        |factor: f64| counts.iter().map(|it| (it * factor).round().max(0.0) as usize).collect_vec();
+    let is_possible = |counts: &Vec<usize>| counts[..slots].iter().all(|&count| count <= slots);
+    Some([1.0, 2.0].map(whole).into_iter().filter(is_possible).collect())
 }
 
 /// Solves `matrix · x = target` for a symmetric matrix with no negative eigenvalue, which is
