@@ -1,5 +1,6 @@
 //! The `tokscope` command, run as a user runs it, on the fixtures and with no network.
 
+mod auto_names;
 #[cfg(target_os = "linux")]
 mod bad_files;
 #[cfg(target_os = "linux")]

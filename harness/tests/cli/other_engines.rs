@@ -26,7 +26,7 @@ fn a_folder_with_llama_cpps_names_and_channel_order_is_read() {
     sandbox.write("dump/kq_mask.npy", "never opened");
     let verify = ["verify", "-m", &model, "--reference", "dump", "--names", "llama.cpp"];
     sandbox.run(&verify).refused_for("no token ids");
-    sandbox.run(&verify[..5]).refused_for("--names");
+    sandbox.run(&verify[..5]).refused_for("no token ids");
 
     sandbox.write("dump/inp_tokens.npy", npy("<i8", "11,", bytemuck::cast_slice(&trace.tokens)));
     assert_eq!(sandbox.json(&verify, 0)["hooks"].as_array().unwrap().len(), 3);
