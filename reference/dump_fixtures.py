@@ -24,7 +24,7 @@ def containers(folder: Path) -> None:
     arrays: dict[str, Any] = {"z": array, "fortran": np.asfortranarray(array.astype(np.float16))}
     np.savez(folder / "plain.npz", **arrays)
     np.savez_compressed(folder / "compressed.npz", **arrays)
-    views = {text: eval(f"array{text}") for text in VIEWS}
+    views = {text: eval(f"array{text}", {"array": array}) for text in VIEWS}
     lines = [json.dumps([text, it.shape, it.flatten().tolist()]) for text, it in views.items()]
     (folder / "views.jsonl").write_text("\n".join(lines) + "\n")
 
