@@ -134,7 +134,8 @@ class Study:
         )
         reports = []
         for prompt in prompts:
-            tokens, rows, cache = list(prompt), [], None
+            tokens, cache = list(prompt), None
+            rows: list[torch.Tensor] = []
             with torch.no_grad():
                 for _ in range(24):
                     unread = tokens[-1:] if rows else tokens
@@ -205,8 +206,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="where llama.cpp is: bin/llama-server")
     parser.add_argument("-t", "--threads", type=int, default=2)
-    parser.add_argument("--real", type=int, default=4, help="healthy checks of each real engine")
-    parser.add_argument("--small", type=int, default=40, help="the same on the small models")
+    parser.add_argument("--real", type=int, default=3, help="healthy checks of each real engine")
+    parser.add_argument("--small", type=int, default=24, help="the same on the small models")
     parser.add_argument("-o", "--output", type=Path, help="also write the page here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -40,7 +40,8 @@ impl<'a> Vocabulary<'a> {
                 }
                 // SentencePiece has each letter again as a byte, which models do not write.
                 let is_fallback = matches!(bytes[..], [byte] if self.tokenizer.id_of(&format!("<0x{byte:02X}>")) == Some(id));
-                if !bytes.is_empty() && !(is_fallback && index.by_bytes.contains_key(&bytes)) {
+                let is_spare = is_fallback && index.by_bytes.contains_key(&bytes);
+                if !bytes.is_empty() && !is_spare {
                     index.by_bytes.insert(bytes, id);
                 }
             }
