@@ -32,7 +32,7 @@ ENGINE_FAULTS = [
                 "last 2 input channels", "float-tail-dropped"),
     EngineFault("Decode forgets the cache's first page", "SmolLM2", ["layers.0.attn", "*.attn"],
                 "dropped live tokens, 0 to 63", "first-page-forgotten", fails_a_sweep=False),
-    EngineFault("Segments of attention merged without rescaling", "built-in", ["*.attn"], None,
+    EngineFault("Segments of attention merged without rescaling", "built-in", ["*.attn"], "merged without rescaling",
                 "segments-not-rescaled", fails_a_sweep=False),
     EngineFault("The rotation turns the wrong way", "SmolLM2", ["*.q_rope", "*.k_rope"],
                 "engine matches when the rotation turns the wrong way", "rope-reversed"),
