@@ -62,7 +62,7 @@ class Step(torch.nn.Module):
 def load(name: str, is_faulty: bool, dtype: torch.dtype = torch.float32) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
     if is_faulty:
-        model.get_submodule(FAULTS[name][0]).weight.data *= 1.25
+        model.get_parameter(f"{FAULTS[name][0]}.weight").data *= 1.25
     return model.eval()
 
 
