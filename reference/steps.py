@@ -12,6 +12,7 @@ from listener import Site
 MATMULS = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum", "mm", "addmm", "linear", "conv1d"}
 ACTIVATIONS = {"silu", "gelu", "relu"}
 NAMED_FUNCTIONS = ACTIVATIONS | {"softplus", "sigmoid", "layer_norm", "rms_norm", "embedding"}
+NAMED_FUNCTIONS |= {"clamp", "clamp_", "clip"}
 FUSED_ATTENTION = "scaled_dot_product_attention"
 
 

@@ -35,7 +35,8 @@ fn faulty(at: &str, fault: impl Fn(&mut [f32], usize)) -> Edited {
 
 /// Names that tell neither the hook nor its layer, nor the order.
 fn opaque(hook: &str) -> String {
-    let hash = hook.bytes().fold(7u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100000001b3));
+    let hash =
+        hook.bytes().fold(7u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100000001b3));
     (0..8).map(|place| char::from(b'a' + (hash >> (8 * place)) as u8 % 26)).collect()
 }
 
@@ -47,7 +48,8 @@ fn save_as(trace: &Edited, sandbox: &Sandbox, rename: impl Fn(&str) -> String) {
 
 fn verify(sandbox: &Sandbox, dump: &str, more: &[&str], status: i32) -> Value {
     let model = fixture(MODEL);
-    sandbox.json(&[&["verify", "-m", &model, "-t", "1", "--reference", dump], more].concat(), status)
+    sandbox
+        .json(&[&["verify", "-m", &model, "-t", "1", "--reference", dump], more].concat(), status)
 }
 
 fn matches(report: &Value) -> BTreeMap<&str, String> {
@@ -77,7 +79,15 @@ fn every_layout_is_recognised_and_the_saved_map_reads_the_dump_alike() {
     assert!(sandbox.read("map.json").contains("\"blk{N}_h\": \"layers.{N}.resid_post\""));
     let mapped = verify(&sandbox, &fixture(PORT), &["--names", "map.json"], 0);
     assert_eq!(mapped["hooks"], found["hooks"]);
-    let again = ["verify", "-m", &fixture(MODEL), "--reference", &fixture(PORT), "--save-names", "map.json"];
+    let again = [
+        "verify",
+        "-m",
+        &fixture(MODEL),
+        "--reference",
+        &fixture(PORT),
+        "--save-names",
+        "map.json",
+    ];
     sandbox.run(&again).refused_for("it exists");
 }
 
@@ -129,7 +139,11 @@ fn an_array_that_only_resembles_an_unrecorded_hook_is_not_blamed() {
 fn a_skipped_rotation_is_reported_as_an_ambiguous_match() {
     let sandbox = Sandbox::new();
     let healthy = Edited::of(TRACE);
-    save_as(&faulty("0.q_rope", |rows, _| rows.copy_from_slice(&healthy.hooks["layers.0.q"])), &sandbox, opaque);
+    save_as(
+        &faulty("0.q_rope", |rows, _| rows.copy_from_slice(&healthy.hooks["layers.0.q"])),
+        &sandbox,
+        opaque,
+    );
     let mut trace = Edited::of(sandbox.path("dump"));
     trace.hooks.insert(opaque("layers.0.q"), healthy.hooks["layers.0.q"].clone());
     trace.save(&sandbox, "dump");
@@ -172,7 +186,8 @@ fn diff_matches_by_values_too_and_follows_a_recorded_order() {
     let report = sandbox.json(&["diff", &fixture(TRACE), "dump"], 1);
     assert_eq!(report["first_failure"]["tensor"], opaque("layers.1.ffn_up"));
 
-    let names: Vec<_> = tokscope::Trace::open(fixture(TRACE)).unwrap().names().map(opaque).collect();
+    let names: Vec<_> =
+        tokscope::Trace::open(fixture(TRACE)).unwrap().names().map(opaque).collect();
     let mut reference = Edited::of(TRACE);
     reference.hooks = reference.hooks.into_iter().map(|(name, it)| (opaque(&name), it)).collect();
     reference.metadata = [("order".into(), json!(names).to_string())].into();

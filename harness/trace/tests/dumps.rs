@@ -72,7 +72,9 @@ fn a_view_that_cannot_be_read_or_does_not_fit_says_so() {
         assert!(viewed(text, &[2, 4]).unwrap_err().contains("cannot read"), "{text}");
     }
     let huge = ".reshape(4294967296, 4294967296, -1)";
-    for text in ["[2]", "[3:1]", "[:, :, 0]", ".reshape(3, -1)", ".transpose(0, 0)", ".interleave(3)", huge] {
+    for text in
+        ["[2]", "[3:1]", "[:, :, 0]", ".reshape(3, -1)", ".transpose(0, 0)", ".interleave(3)", huge]
+    {
         assert!(viewed(text, &[2, 4]).unwrap_err().contains("does not fit shape"), "{text}");
     }
 }

@@ -27,9 +27,8 @@ pub struct Step {
     pub needs_a_name: bool,
     /// It only selects some of its input's values.
     pub is_part: bool,
-    /// The rest is only for a reference that [judges by replay](crate::replayed).
     pub has_matrix: bool,
-    /// The longest sum that it may hold.
+    /// This and the rest serve a reference that [judges by replay](crate::replayed). The longest sum that it may hold.
     pub terms: usize,
     /// The sliding window of its attention, in tokens.
     pub window: Option<usize>,
@@ -123,6 +122,7 @@ fn step_of(graph: &Graph, node: &Node) -> Step {
         // A converter permutes the heads of layers without RoPE too.
         rotated: operand.and(rotated.or(head_size)).into_iter().collect(),
         scale: attention.map(|(it, _)| it.scale.into()),
+        has_matrix: node.op.is_matmul(),
         needs_a_name: node.role().starts_with("expert"),
         ..Step::default()
     }

@@ -21,7 +21,16 @@ const OPTIONS_FOR_A_STEP: usize = 6;
 pub struct Binding {
     pub reading: Arc<Reading>,
     pub basis: Basis,
+    /// As in [`Likeness`].
     pub distance: f32,
+    pub typical: f32,
+}
+
+impl Binding {
+    /// For a reason other than its values.
+    pub fn unproven(reading: Arc<Reading>, basis: Basis) -> Self {
+        Self { reading, basis, distance: 1.0, typical: 1.0 }
+    }
 }
 
 pub type Bindings = BTreeMap<usize, Binding>;
@@ -41,6 +50,8 @@ pub struct Evidence<'a> {
     pub alike: BTreeMap<(usize, usize), Binding>,
     pub confirmed: BTreeMap<(usize, usize), Binding>,
     pub refuted: BTreeMap<(usize, usize), Binding>,
+    /// Equal or confirmed, but a trial found a better use for the step or the array.
+    pub displaced: BTreeSet<(usize, usize)>,
 }
 
 impl<'a> Evidence<'a> {
@@ -64,6 +75,7 @@ impl<'a> Evidence<'a> {
             alike: BTreeMap::new(),
             confirmed: BTreeMap::new(),
             refuted: BTreeMap::new(),
+            displaced: BTreeSet::new(),
         }
     }
 
@@ -95,7 +107,12 @@ impl<'a> Evidence<'a> {
             let alike = all.filter(|(_, it)| it.distance < ALIKE);
             let (reading, found) = alike.min_by(|a, b| cost(a).total_cmp(&cost(b)))?;
             let basis = if found.worst <= self.rounding { Basis::Values } else { Basis::Likeness };
-            Some(Binding { reading: reading.clone(), basis, distance: found.distance })
+            Some(Binding {
+                reading: reading.clone(),
+                basis,
+                distance: found.distance,
+                typical: found.typical,
+            })
         });
         let best =
             best.filter(|it| !self.is_logits(step) || !self.readings.is_normalised(&it.reading));
@@ -107,7 +124,8 @@ impl<'a> Evidence<'a> {
         distance.max(self.rounding / 4.0) * 1.1f32.powi(reading.layout.assumptions as i32)
     }
 
-    pub fn observe(&mut self, expected: &Trace) {
+    /// `expected` is the replay with `bindings` in place.
+    pub fn observe(&mut self, expected: &Trace, bindings: &Bindings) {
         let is_settled = |step: usize| {
             let mut found = self.equal.range((step, 0)..(step + 1, 0));
             self.steps[step].needs_a_name || found.any(|(_, it)| it.distance < self.rounding / 4.0)
@@ -119,6 +137,11 @@ impl<'a> Evidence<'a> {
             found.into_iter().flat_map(|(step, all)| all.into_iter().map(move |it| (step, it)))
         {
             let key = (step, binding.reading.array);
+            // An array that was put in place says nothing by resembling what is made from it.
+            let mut earlier = bindings.range(..step).map(|(_, it)| &it.reading);
+            if earlier.any(|it| it.overlaps(&binding.reading)) {
+                continue;
+            }
             if binding.basis != Basis::Values {
                 self.alike.insert(key, binding);
             } else if self.equal.get(&key).is_none_or(|old| binding.distance < old.distance) {
@@ -136,7 +159,7 @@ impl<'a> Evidence<'a> {
 
     /// With `guesses`, arrays are also taken on likeness or shape alone.
     pub fn assign(&self, guesses: bool) -> Bindings {
-        // Once an array is put in place, its parts are equal to those of the step, which says nothing.
+        // A whole array comes before its parts.
         let proven = || {
             let all = self.by_cost(&self.equal).chain(self.by_cost(&self.confirmed));
             all.sorted_by_key(|(step, _)| self.steps[*step].is_part)
@@ -167,9 +190,17 @@ impl<'a> Evidence<'a> {
                 is_rotated(name) == is_last_operand,
             ];
             let agreeing = hints.into_iter().filter(|&it| it).count();
-            self.cost(binding.distance, &binding.reading) * 0.97f32.powi(agreeing as i32)
+            // What is cut out of a recorded array, or an array out of which only a part is taken, is
+            // seldom the one that is wrong.
+            let doubts =
+                i32::from(self.steps[step].is_part) + binding.reading.layout.assumptions as i32;
+            let doubt = if binding.basis == Basis::Likeness { 1.5f32.powi(doubts) } else { 1.0 };
+            self.cost(binding.distance, &binding.reading) * doubt * 0.97f32.powi(agreeing as i32)
         };
-        let costed = options.iter().map(|(key, it)| (cost(key, it), key.0, it.clone()));
+        let costed = options
+            .iter()
+            .filter(|(key, _)| !self.displaced.contains(key))
+            .map(|(key, it)| (cost(key, it), key.0, it.clone()));
         costed.sorted_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, step, binding)| (step, binding))
     }
 
@@ -196,11 +227,11 @@ impl<'a> Evidence<'a> {
             }
         }
         let mut named = Vec::new();
+        votes.retain(|(step, array, _), _| !self.displaced.contains(&(*step, *array)));
         for ((step, array, _), (count, reading)) in votes {
             let proven = self.equal.get(&(step, array)).or(self.confirmed.get(&(step, array)));
             let proven = proven.filter(|it| Arc::ptr_eq(&it.reading.layout, &reading.layout));
-            let binding =
-                proven.cloned().unwrap_or(Binding { reading, basis: Basis::Name, distance: 1.0 });
+            let binding = proven.cloned().unwrap_or(Binding::unproven(reading, Basis::Name));
             // One layer in which a dump's other array happens to be equal proves no pattern.
             let reached = self.peers(step).filter(|peer| examples.range(peer..).next().is_some());
             if binding.basis != Basis::Name || 2 * count >= reached.count() {
@@ -226,7 +257,7 @@ impl<'a> Evidence<'a> {
             let mut readings = self.readings.of_step(step).iter();
             let reading =
                 readings.find(|it| it.layout.assumptions == 0 && is_called(step, it.array))?;
-            let binding = Binding { reading: reading.clone(), basis: Basis::Name, distance: 1.0 };
+            let binding = Binding::unproven(reading.clone(), Basis::Name);
             (!self.is_explained(reading.array)).then_some((step, binding))
         });
         named.collect()
@@ -255,7 +286,7 @@ impl<'a> Evidence<'a> {
             .iter()
             .filter(fits)
             .min_by_key(|it| it.layout.assumptions)?;
-        Some((step, Binding { reading: reading.clone(), basis: Basis::Shape, distance: 1.0 }))
+        Some((step, Binding::unproven(reading.clone(), Basis::Shape)))
     }
 }
 

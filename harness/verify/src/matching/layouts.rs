@@ -20,10 +20,12 @@ pub struct Kind {
     folded: Vec<f64>,
     /// Engines compute the end of the model only for the tokens whose logits they need.
     may_be_tail: bool,
+    /// It holds part of each head, which would otherwise be found in every array of whole heads.
+    is_narrow: bool,
 }
 
 impl Kind {
-    pub fn of(step: &Step, may_be_tail: bool) -> Self {
+    pub fn of(step: &Step, may_be_tail: bool, is_narrow: bool) -> Self {
         let usual = step.head_size.map(|size| (size as f64).sqrt().recip());
         let scale = step.scale.or(usual).filter(|&it| it > 0.0 && it != 1.0);
         let folded = match (step.operand, scale) {
@@ -35,7 +37,7 @@ impl Kind {
             _ => Vec::new(),
         };
         let (width, head_size, rotated) = (step.width, step.head_size, step.rotated.clone());
-        Self { width, head_size, rotated, folded, may_be_tail }
+        Self { width, head_size, rotated, folded, may_be_tail, is_narrow }
     }
 
     /// Each gives `width` values for every token, or for the last few.
@@ -111,7 +113,7 @@ impl Kind {
         if found == width {
             return vec![view];
         }
-        if found < width || found > WIDEST_FUSION * width {
+        if self.is_narrow || found < width || found > WIDEST_FUSION * width {
             return Vec::new();
         }
         // A row may be groups that each hold a part: a head with its padding, or Q, K and V of one

@@ -9,6 +9,7 @@ mod patterns;
 mod probe;
 mod readings;
 mod search;
+mod trials;
 
 use std::collections::BTreeSet;
 
@@ -128,7 +129,7 @@ fn leftovers(evidence: &Evidence<'_>, bindings: &Bindings) -> (Vec<String>, Vec<
     let unplaced = (!spare.is_empty())
         .then(|| format!("no hook was found for {}: {names}", counted(spare.len(), "array")));
     let near = evidence.refuted.iter().filter(|((step, array), it)| {
-        !known.contains(array) && !bindings.contains_key(step) && it.distance < search::CLOSE
+        !known.contains(array) && !bindings.contains_key(step) && it.typical < search::CLOSE
     });
     let near = near.unique_by(|((_, array), _)| *array).map(|(&(step, array), _)| {
         format!("{:.120?} (like {})", evidence.name(array), evidence.steps[step].name)

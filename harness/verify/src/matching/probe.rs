@@ -43,12 +43,14 @@ pub struct Probe(Vec<Option<(Vec<f32>, f32)>>);
 pub struct Likeness {
     /// From 0 to 1. It is small if the rows are near, but also if some are equal, or all parallel.
     pub distance: f32,
+    /// The same for the median row alone.
+    pub typical: f32,
     /// The largest relative error of a row.
     pub worst: f32,
 }
 
 impl Likeness {
-    pub const NONE: Self = Self { distance: 1.0, worst: 1.0 };
+    pub const NONE: Self = Self { distance: 1.0, typical: 1.0, worst: 1.0 };
 }
 
 impl Probe {
@@ -74,16 +76,18 @@ impl Probe {
         if pairs.clone().all(|((a, _), (b, _))| dot(a, b).abs() < CHANCE) {
             return Likeness::NONE;
         }
-        let (mut logs, mut count, mut worst) = (0.0, 0.0, 0.0f32);
+        let (mut logs, mut worst) = (Vec::new(), 0.0f32);
         for ((a, a_length), (b, b_length)) in pairs {
             let apart = |factor: f32| {
                 a.iter().zip(b).map(|(a, b)| (a - factor * b).powi(2)).sum::<f32>().sqrt()
             };
             let (error, sine) = (apart(b_length / a_length).min(1.0), apart(dot(a, b)));
-            logs += (error.max(1e-7) * sine.max(1e-7)).ln() / 2.0;
-            (count, worst) = (count + 1.0, worst.max(error));
+            logs.push((error.max(1e-7) * sine.max(1e-7)).ln() / 2.0);
+            worst = worst.max(error);
         }
-        Likeness { distance: (logs / count).exp(), worst }
+        logs.sort_by(f32::total_cmp);
+        let distance = (logs.iter().sum::<f32>() / logs.len() as f32).exp();
+        Likeness { distance, typical: logs[logs.len() / 2].exp(), worst }
     }
 }
 

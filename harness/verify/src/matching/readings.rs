@@ -88,7 +88,10 @@ impl<'a> Readings<'a> {
         let end = steps.iter().position(|step| step.role().1 == last_layer).unwrap_or(0);
         let mut distinct: Vec<Kind> = Vec::new();
         let kind_of_step = steps.iter().enumerate().map(|(index, step)| {
-            let kind = Kind::of(step, index >= end && step.head_size.is_none());
+            let mut later = steps[index..].iter().take_while(|it| it.role().1 == step.role().1);
+            let is_narrow = step.operand.is_some()
+                && later.any(|it| it.operand == step.operand && it.head_size > step.head_size);
+            let kind = Kind::of(step, index >= end && step.head_size.is_none(), is_narrow);
             distinct.iter().position(|it| *it == kind).unwrap_or_else(|| {
                 distinct.push(kind);
                 distinct.len() - 1

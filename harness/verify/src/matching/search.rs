@@ -3,7 +3,7 @@
 //! A faulty array equals no step's output. It is known by its effect: put in the right place, it
 //! makes the arrays after it equal to theirs.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,7 +11,7 @@ use itertools::Itertools;
 use tokscope_trace::{Sequence, Trace};
 
 use super::assignment::{Binding, Bindings, Evidence};
-use super::readings::Reading;
+use super::trials::TrialId;
 use crate::reference::Reference;
 use crate::verdict::names::Basis;
 use crate::verdict::score::{Gap, NOT_FINITE};
@@ -23,10 +23,9 @@ const MOST_REPLAYS_TO_TEST: usize = 10;
 const MOST_VALUES: usize = 1 << 30;
 const FEWEST_REPLAYS: usize = 24;
 const MOST_REPLAYS: usize = 600;
-/// How far into a run of unplaced steps an array is tried, and how far on its effect is sought.
-const REACH: usize = 12;
 /// An array this near to a step is taken for it unless its effect says otherwise.
 pub const CLOSE: f32 = 0.3;
+const RELATED: f32 = 0.7;
 
 /// Any larger error of a row says the same: that it is wrong.
 const UNRELATED: f64 = 0.7;
@@ -40,9 +39,9 @@ pub struct Search<'a> {
     readers: Vec<Vec<usize>>,
     pub bindings: Bindings,
     /// The reference's outputs under those bindings.
-    expected: Trace,
-    tried: BTreeSet<(usize, usize, String)>,
-    replays_left: usize,
+    pub(super) expected: Trace,
+    pub(super) tried: BTreeSet<TrialId>,
+    pub(super) replays_left: usize,
 }
 
 impl<'a> Search<'a> {
@@ -75,7 +74,7 @@ impl<'a> Search<'a> {
     }
 
     pub fn run(&mut self) -> Result<()> {
-        self.evidence.observe(&self.expected);
+        self.evidence.observe(&self.expected, &Bindings::new());
         if !self.reference.can_replace() {
             self.bindings = self.evidence.assign(true);
             let evidence = &self.evidence;
@@ -88,12 +87,13 @@ impl<'a> Search<'a> {
             self.settle()?;
             let had_guesses = self.test_guesses()?;
             self.adopt(self.evidence.assign(false))?;
-            if !(self.try_spare_arrays()? || had_guesses) || self.replays_left == 0 {
+            if !(self.run_trials()? || had_guesses) || self.replays_left == 0 {
                 break;
             }
         }
         self.bindings = self.evidence.assign(false);
         self.restore_by_role();
+        self.claim_last_array_as_logits();
         Ok(())
     }
 
@@ -105,7 +105,7 @@ impl<'a> Search<'a> {
         Trace::new(self.name, self.sequence.clone(), tables, metadata)
     }
 
-    fn replay(&mut self, bindings: &Bindings) -> Result<Trace> {
+    pub(super) fn replay(&mut self, bindings: &Bindings) -> Result<Trace> {
         self.replays_left = self.replays_left.saturating_sub(1);
         self.reference.replay(&self.tables(bindings, BTreeMap::new()))
     }
@@ -127,7 +127,7 @@ impl<'a> Search<'a> {
         let differs = readings(&bindings) != readings(&self.bindings);
         if differs {
             self.expected = self.replay(&bindings)?;
-            self.evidence.observe(&self.expected);
+            self.evidence.observe(&self.expected, &bindings);
         }
         self.bindings = bindings;
         Ok(differs)
@@ -135,10 +135,18 @@ impl<'a> Search<'a> {
 
     /// The steps that a step's value reaches first: those without an array, and those with one.
     pub fn downstream(&self, step: usize) -> (BTreeSet<usize>, BTreeSet<usize>) {
+        self.downstream_of([step], |it| self.bindings.contains_key(&it))
+    }
+
+    pub(super) fn downstream_of(
+        &self,
+        steps: impl IntoIterator<Item = usize>,
+        is_bound: impl Fn(usize) -> bool,
+    ) -> (BTreeSet<usize>, BTreeSet<usize>) {
         let (mut hidden, mut witnesses) = (BTreeSet::new(), BTreeSet::new());
-        let mut pending = self.readers[step].clone();
-        while let Some(next) = pending.pop() {
-            if self.bindings.contains_key(&next) {
+        let mut pending = steps.into_iter().flat_map(|it| &self.readers[it]).collect_vec();
+        while let Some(&next) = pending.pop() {
+            if is_bound(next) {
                 witnesses.insert(next);
             } else if hidden.insert(next) {
                 pending.extend(&self.readers[next]);
@@ -148,7 +156,7 @@ impl<'a> Search<'a> {
     }
 
     /// The root mean square of the rows' relative errors at a step that has an array.
-    fn error(&self, step: usize, expected: &Trace) -> f64 {
+    pub(super) fn error(&self, step: usize, expected: &Trace) -> f64 {
         let found = self.evidence.readings.table(&self.bindings[&step].reading);
         let Some(expected) = expected.table(&self.evidence.steps[step].name) else { return 1.0 };
         let first = self.sequence.len() - found.rows();
@@ -164,7 +172,7 @@ impl<'a> Search<'a> {
     }
 
     /// How many times smaller the witnesses' errors are in one replay than in another.
-    fn gain(&self, witnesses: &BTreeSet<usize>, with: &Trace, without: &Trace) -> f64 {
+    pub(super) fn gain(&self, witnesses: &BTreeSet<usize>, with: &Trace, without: &Trace) -> f64 {
         witnesses.iter().map(|&it| self.error(it, without) / self.error(it, with)).product()
     }
 
@@ -196,9 +204,13 @@ impl<'a> Search<'a> {
                 let gain = self.gain(&witnesses, &self.expected, &without);
                 let mut binding = self.bindings[&step].clone();
                 let key = (step, binding.reading.array);
-                let is_close = binding.distance < CLOSE && !self.evidence.is_explained(key.1);
-                let is_last = self.evidence.is_logits(step) && !self.evidence.is_explained(key.1);
-                if gain > 1.15 || (gain > 0.9 && (is_close || is_last)) {
+                // Where later arrays are wrong either way, there is a fault to be placed.
+                let large = 2.0 * f64::from(self.evidence.rounding);
+                let is_amid_faults = witnesses.iter().any(|&it| self.error(it, &without) > large);
+                let is_plausible = self.evidence.is_logits(step)
+                    || binding.typical < if is_amid_faults { RELATED } else { CLOSE };
+                if gain > 1.15 || (gain > 0.9 && is_plausible && !self.evidence.is_explained(key.1))
+                {
                     binding.basis = if gain > 1.15 { Basis::Effect } else { Basis::Likeness };
                     self.evidence.confirmed.insert(key, binding);
                 } else {
@@ -209,112 +221,17 @@ impl<'a> Search<'a> {
         Ok(has_any)
     }
 
-    /// Tries arrays that resemble nothing at the steps before an unexplained error. Returns
-    /// whether one of them explained it.
-    fn try_spare_arrays(&mut self) -> Result<bool> {
-        let mut queues = self.trials();
-        while self.replays_left > 0 {
-            // Trials share a replay if their effects cannot meet.
-            let mut touched = BTreeSet::new();
-            let mut is_apart = |step: usize| {
-                let (hidden, witnesses) = self.downstream(step);
-                let reach = &(&hidden | &witnesses) | &[step].into();
-                let is_apart = touched.is_disjoint(&reach);
-                touched.extend(reach.into_iter().filter(|_| is_apart));
-                is_apart
-            };
-            let next =
-                queues.iter_mut().filter_map(|it| it.pop_front_if(|(step, _)| is_apart(*step)));
-            let batch = next.collect_vec();
-            if batch.is_empty() {
-                break;
-            }
-            let mut bindings = self.bindings.clone();
-            let placed = |reading: &Arc<Reading>| Binding {
-                reading: reading.clone(),
-                basis: Basis::Effect,
-                distance: 1.0,
-            };
-            bindings.extend(batch.iter().map(|(step, reading)| (*step, placed(reading))));
-            let with = self.replay(&bindings)?;
-            let mut has_found = false;
-            for (step, reading) in batch {
-                self.tried.insert((step, reading.array, reading.layout.view.to_string()));
-                if self.has_effect(step, &reading, &with) {
-                    self.evidence.confirmed.insert((step, reading.array), placed(&reading));
-                    has_found = true;
-                }
-            }
-            if has_found {
-                return Ok(true);
-            }
+    /// An array that equals the logits before their last scaling or cap is taken for the logits of
+    /// an engine that leaves that out, unless it is named like the step before.
+    fn claim_last_array_as_logits(&mut self) {
+        let evidence = &self.evidence;
+        let logits = (0..evidence.steps.len()).rfind(|&it| evidence.is_logits(it));
+        let Some(step) = logits.filter(|it| !self.bindings.contains_key(it)) else { return };
+        let Some(reading) = self.as_if_skipped(step) else { return };
+        if !evidence.name(reading.array).contains("head") {
+            self.bindings.retain(|_, it| !it.reading.overlaps(&reading));
+            self.bindings.insert(step, Binding::unproven(reading, Basis::Shape));
         }
-        Ok(false)
-    }
-
-    fn has_effect(&self, step: usize, reading: &Reading, with: &Trace) -> bool {
-        let (mut hidden, witnesses) = self.downstream(step);
-        hidden.retain(|&it| !self.evidence.steps[it].is_part);
-        let is_news = |it: &Binding| {
-            it.basis == Basis::Values
-                && !it.reading.overlaps(reading)
-                && !self.evidence.is_explained(it.reading.array)
-        };
-        let is_mended =
-            |it: &usize| self.error(*it, with) < 4.0 * f64::from(self.evidence.rounding);
-        (self.gain(&witnesses, with, &self.expected) > 3.0 && witnesses.iter().any(is_mended))
-            || hidden
-                .iter()
-                .take(REACH)
-                .any(|&it| self.evidence.nearest(it, with).iter().any(is_news))
-    }
-
-    /// For each unexplained error, the steps and readings to try, the likeliest first.
-    fn trials(&self) -> Vec<VecDeque<(usize, Arc<Reading>)>> {
-        let Evidence { steps, readings, patterns, .. } = &self.evidence;
-        let taken =
-            self.bindings.values().map(|it| (it.reading.array, &it.reading)).into_group_map();
-        let explained: BTreeSet<_> = self.evidence.equal.keys().map(|(_, array)| *array).collect();
-        let is_spare = |reading: &Reading| match taken.get(&reading.array) {
-            Some(parts) => !parts.iter().any(|part| part.overlaps(reading)),
-            None => !explained.contains(&reading.array),
-        };
-        let large = (5.0 * f64::from(self.evidence.rounding)).min(0.1);
-        let errors: BTreeMap<_, _> =
-            self.bindings.keys().map(|&step| (step, self.error(step, &self.expected))).collect();
-        let open = (0..steps.len())
-            .filter(|step| !self.bindings.contains_key(step) && !steps[*step].needs_a_name)
-            .filter_map(|step| {
-                let witnesses = self.downstream(step).1;
-                let is_open = witnesses.iter().all(|it| errors[it] > large);
-                is_open.then(|| (witnesses.first().copied().unwrap_or(usize::MAX), step))
-            });
-        let queue = |hidden: Vec<usize>| {
-            let mut ranked = Vec::new();
-            for step in hidden.into_iter().take(REACH) {
-                let Some(table) = self.expected.table(&steps[step].name) else { continue };
-                let size = readings.grid(step).probe(table).size();
-                let peers = self.evidence.peers(step).filter_map(|it| self.bindings.get(&it));
-                let usual = peers.map(|it| &it.reading.layout).collect_vec();
-                for reading in readings.of_step(step).iter().filter(|it| is_spare(it)) {
-                    let layer = self.evidence.layer(step);
-                    let is_usual = usual.iter().any(|it| Arc::ptr_eq(it, &reading.layout));
-                    let is_named = layer.is_some_and(|it| patterns.mentions(reading.array, it));
-                    let assumptions = if is_usual { 0 } else { 1 + reading.layout.assumptions };
-                    // A wrong order keeps the values' size.
-                    let unlike = (reading.probe.size() / size).ln().abs().min(2.0);
-                    let cost = assumptions as f32 + unlike + if is_named { 0.0 } else { 2.5 };
-                    let key = (step, reading.array, reading.layout.view.to_string());
-                    if assumptions <= 3 && !self.tried.contains(&key) {
-                        ranked.push((cost, step, reading.clone()));
-                    }
-                }
-            }
-            ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-            ranked.into_iter().map(|(_, step, reading)| (step, reading)).collect()
-        };
-        let by_error = open.into_group_map().into_iter().sorted();
-        by_error.map(|(_, hidden)| queue(hidden)).collect()
     }
 
     /// An array that was changed after later ones were computed has no effect. It is still the

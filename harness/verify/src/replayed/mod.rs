@@ -11,7 +11,7 @@ use itertools::Itertools;
 use tokscope_trace::table::Table;
 use tokscope_trace::{Precision, Trace};
 
-use crate::reference::{Reference, Step};
+use crate::reference::{Operand, Reference, Step};
 use crate::verdict::score::Score;
 use crate::verdict::{Check, Failure, HookResult, Report, Status};
 use crate::verifier::causes::{Outputs, by_values};
@@ -100,6 +100,11 @@ pub fn verify_by_replay(
         );
     }
 
+    // Queries and keys do not depend on each other, and some models compute the keys first.
+    let block = |span: &Span| steps[span.end].operand.and(steps[span.end].role().1);
+    for operands in failing.chunk_by_mut(|a, b| block(a).is_some() && block(a) == block(b)) {
+        operands.sort_by_key(|span| steps[span.end].operand == Some(Operand::Keys));
+    }
     let mistakes = try_mistakes(reference, trace, &failing[..failing.len().min(MOST_DIAGNOSED)])?;
     for (rank, span) in failing.iter().enumerate() {
         let (step, score) = (&steps[span.end], &scores[&span.end]);
