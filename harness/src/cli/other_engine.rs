@@ -116,16 +116,23 @@ impl OtherEngine {
     }
 
     fn read<R: Reference>(&self, dump: &Dump, against: &mut Against<'_, R>) -> Result<Candidate> {
-        if !self.wants_matching(dump, against) {
-            let mut trace = self.open(dump, against.known)?;
-            fill_tails(&mut trace, against.reference)?;
-            return Ok(Candidate { trace, matched: None });
+        let mut matched = None;
+        if self.wants_matching(dump, against) {
+            let inputs = matching::sequence_of(dump, || Ok((against.known)()?.tokens))?;
+            let of_preset = self.names.as_deref().filter(|it| *it == "llama.cpp");
+            let precision = self.precision.or(of_preset.map(|_| Precision::LlamaCpp));
+            matched = Some(matching::match_names(dump, &inputs, precision, against.reference)?);
         }
-        let inputs = matching::sequence_of(dump, || Ok((against.known)()?.tokens))?;
-        let of_preset = (self.names.as_deref() == Some("llama.cpp")).then_some(Precision::LlamaCpp);
-        let precision = self.precision.or(of_preset);
-        let matched = matching::match_names(dump, &inputs, precision, against.reference)?;
-        Ok(Candidate { trace: matched.trace.clone(), matched: Some(matched) })
+        // Unasked, matching gives way to the names that a dump does have, unless it finds more.
+        let is_asked = self.names.is_some() || self.save_names.is_some();
+        let has_hooks = |it: &Matched| it.matches.iter().any(|it| it.tensor == it.hook);
+        let matched = matched.filter(|it| is_asked || it.adds_to_names() || !has_hooks(it));
+        let mut trace = match &matched {
+            Some(matched) => matched.trace.clone(),
+            None => self.open(dump, against.known)?,
+        };
+        fill_tails(&mut trace, against.reference)?;
+        Ok(Candidate { trace, matched })
     }
 
     fn wants_matching<R: Reference>(&self, dump: &Dump, against: &Against<'_, R>) -> bool {

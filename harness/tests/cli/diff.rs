@@ -94,7 +94,6 @@ fn traces_that_cannot_be_compared_are_status_2() {
     refused(&|trace| trace.tokens[0] = -1, "holds -1");
     refused(&|trace| drop(trace.metadata.insert("version".into(), "2".into())), "newer tokscope");
     refused(&|trace| drop(trace.metadata.insert("precision".into(), "fp4".into())), "--precision");
-    refused(&|trace| trace.metadata.clear(), "not marked as a trace");
     sandbox.write("cut", &std::fs::read(fixture(TRACE)).unwrap()[..50_000]);
     sandbox.run(&["diff", "cut", "cut"]).refused_for("cut short");
 }

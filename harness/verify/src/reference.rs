@@ -28,6 +28,8 @@ pub struct Step {
     /// It only selects some of its input's values.
     pub is_part: bool,
     pub has_matrix: bool,
+    /// Its row is each head's weight for each key.
+    pub is_attention_weights: bool,
     /// This and the rest serve a reference that [judges by replay](crate::replayed). The longest sum that it may hold.
     pub terms: usize,
     /// The sliding window of its attention, in tokens.

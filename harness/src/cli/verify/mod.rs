@@ -187,7 +187,10 @@ impl Arguments {
             let mut source = EngineSource::new(&model.model, &self.compute.options()?)?;
             logprobs::check_continuation(&mut source, trace, &prompt, &mut report)?;
         }
-        Ok(report)
+        Ok(match self.tokenizer.tokenizer {
+            Some(_) => report.with_tokens(trace.tokens(), Some(&self.tokenizer.of(model)?)),
+            None => report,
+        })
     }
 
     /// The verdict on a server, or on a dump that holds only outputs. `None` for any other job.

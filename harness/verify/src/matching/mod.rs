@@ -19,7 +19,7 @@ use tokscope_trace::dump::Dump;
 use tokscope_trace::names::Rule;
 use tokscope_trace::{Precision, Trace};
 
-use crate::reference::{Reference, fill_tails};
+use crate::reference::Reference;
 use crate::verdict::Report;
 use crate::verdict::names::{Basis, Match};
 use crate::verdict::text::counted;
@@ -32,7 +32,7 @@ use search::Search;
 const MOST_ARRAYS: usize = 50_000;
 const MOST_NAMED: usize = 3;
 
-/// A dump as a trace, and how it was read.
+/// A dump as a trace, whose tails are still to be filled, and how it was read.
 pub struct Matched {
     pub trace: Trace,
     pub matches: Vec<Match>,
@@ -83,8 +83,6 @@ pub fn match_names(
     notes.extend(
         names.iter().filter_map(|it| dump.problem(it)).take(1).map(|it| format!("not read: {it}")),
     );
-    drop(search);
-    fill_tails(&mut trace, reference)?;
     Ok(Matched { trace, matches, notes, unchecked })
 }
 
@@ -144,6 +142,11 @@ fn leftovers(evidence: &Evidence<'_>, bindings: &Bindings) -> (Vec<String>, Vec<
 }
 
 impl Matched {
+    /// Whether the values showed anything that the names did not.
+    pub fn adds_to_names(&self) -> bool {
+        self.matches.iter().any(|it| it.tensor != it.hook && it.basis != Basis::Shape)
+    }
+
     /// A name map that reads the dump in the same way.
     pub fn rules(&self, dump: &Dump) -> Vec<Rule> {
         map::rules(dump, &self.matches).into_iter().chain(inputs::rules(dump)).collect()

@@ -45,8 +45,10 @@ impl Limits {
         let run = |precision, seed| Run { precision, seed, mistake: None };
         let runs =
             [run(Precision::F64, None)].into_iter().chain(SEEDS.map(|it| run(precision, it)));
-        let mut rounded =
-            reference.rerun(trace, &runs.collect_vec(), &trace.names().collect_vec())?;
+        let steps = reference.steps().to_vec();
+        let shown = steps.iter().filter(|it| trace.has(&it.name) || it.is_attention_weights);
+        let keep = shown.map(|it| it.name.as_str()).collect_vec();
+        let mut rounded = reference.rerun(trace, &runs.collect_vec(), &keep)?;
         let exact = rounded.remove(0).outputs;
         Ok(Self { exact, rounded, precision, tolerance: Tolerance::new(declared, stored) })
     }

@@ -79,7 +79,8 @@ pub fn verify_by_replay(
         };
         let score = score.filter(|_| status != Status::Unjudged);
         if status == Status::Fail {
-            tainted.extend(span.hidden.iter().copied());
+            // A table that all layers read would otherwise hide the same fault in each of them.
+            tainted.extend(span.hidden.iter().filter(|it| !steps[**it].needs_a_name));
             failing.push(span);
         }
         scores.extend(score.clone().map(|score| (index, score)));
@@ -112,6 +113,10 @@ pub fn verify_by_replay(
         let mut failure = Failure { check: Some(Check::Reference), ..failure };
         if rank < MOST_DIAGNOSED {
             explain(&mut failure, span, score, steps, [trace, limits.exact()], &mistakes);
+        }
+        let weights = span.steps(steps).find(|it| it.is_attention_weights);
+        if let Some(weights) = weights.and_then(|it| limits.exact().table(&it.name)) {
+            failure.show_weights(weights, score);
         }
         if let Some(extent) = span.describe(steps) {
             failure.detail = format!("{extent}; {}", failure.detail);

@@ -52,22 +52,26 @@ impl AttentionMap {
             |table: &Table, head: usize, token| table.row(token)[head * dim..][..dim].to_vec();
         let count = fails.len();
         let keys: Vec<_> = (0..count).map(|token| of_head(keys, head / group, token)).collect();
+        Some(Self::of_rows(head, fails, |token| {
+            let first_seen = (token + 1).saturating_sub(heads.window.unwrap_or(usize::MAX));
+            let seen = heads.weights(&of_head(queries, head, token), &keys[first_seen..=token]);
+            (first_seen..).zip(seen).collect()
+        }))
+    }
+
+    /// `seen` gives the keys that a query sees, each with its weight.
+    pub fn of_rows(head: usize, fails: &[bool], seen: impl Fn(usize) -> Vec<(usize, f64)>) -> Self {
+        let count = fails.len();
         let step = count.div_ceil(MOST_CELLS).max(1);
         let row = |start: usize| {
             let token = (start..count).take(step).find(|&token| fails[token]).unwrap_or(start);
-            let first_seen = (token + 1).saturating_sub(heads.window.unwrap_or(usize::MAX));
-            let seen = heads.weights(&of_head(queries, head, token), &keys[first_seen..=token]);
             let mut weights = vec![None; count.div_ceil(step)];
-            for (key, weight) in (first_seen..).zip(seen) {
+            for (key, weight) in seen(token) {
                 *weights[key / step].get_or_insert(0.0) += weight;
             }
             Query { token, fails: fails[token], weights }
         };
-        Some(Self {
-            head,
-            keys_per_column: step,
-            rows: (0..count).step_by(step).map(row).collect(),
-        })
+        Self { head, keys_per_column: step, rows: (0..count).step_by(step).map(row).collect() }
     }
 }
 

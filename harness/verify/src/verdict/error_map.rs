@@ -113,4 +113,18 @@ impl Failure {
             map.attention = AttentionMap::new(queries_and_keys, heads, map.worst_part(), &fails);
         }
     }
+
+    /// The same from the weights themselves: in each row, every head's weight for every token.
+    pub(crate) fn show_weights(&mut self, weights: &Table, score: &Score) {
+        let fails: Vec<_> = score.0.iter().map(|row| row.fails()).collect();
+        let fits =
+            |map: &&mut ErrorMap| map.has_heads && map.loads.len() * fails.len() == weights.width;
+        if let Some(map) = self.map.as_mut().filter(fits) {
+            let head = map.worst_part();
+            map.attention = Some(AttentionMap::of_rows(head, &fails, |token| {
+                let row = weights.row(token).into_iter().skip(head * fails.len()).take(fails.len());
+                row.map(f64::from).enumerate().filter(|(_, weight)| *weight > 0.0).collect()
+            }));
+        }
+    }
 }

@@ -56,7 +56,10 @@ pub(super) fn describe(matches: &[Match]) -> String {
                 count => remarks.push(format!("{count} placed {words}")),
             }
         }
-        remarks.extend(first.copies.first().map(|it| format!("ambiguous: {it:.80} is a copy")));
+        // A copy that is no other hook is only another name for this one.
+        let mut rivals =
+            first.copies.iter().filter(|copy| matches.iter().any(|it| it.tensor == **copy));
+        remarks.extend(rivals.next().map(|it| format!("ambiguous: {it:.80} is a copy")));
         let remarks =
             if remarks.is_empty() { String::new() } else { format!("  ({})", remarks.join("; ")) };
         printable(&format!(

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use tokscope_engine::internal::Op;
 use tokscope_engine::{Engine, KvType, Model, Node};
-use tokscope_trace::{Precision, Trace, TraceWriter};
+use tokscope_trace::{Precision, Trace};
 
 use super::causes::{self, Search, Suspect};
 use super::finding::{Findings, Side, non_finite_hooks};
@@ -16,7 +16,8 @@ use super::oracle::{Site, Values, row_scores, rows_of};
 use super::span::{Span, recorded};
 use super::span_noise::SpanNoise;
 use super::{gpu_rounding, non_finite};
-use crate::record::{DEFAULT_CHUNK, compressed_cache, replay, steps};
+use crate::record::compressed_cache;
+use crate::reference::isolate;
 use crate::verdict::score::{NOT_FINITE, RowScore, Score};
 use crate::verdict::{Check, Failure};
 use crate::wording::SET_PRECISION;
@@ -41,20 +42,7 @@ impl<'a> ReferenceCheck<'a> {
     pub fn prepare(model: &'a Model, exact: &mut Engine, trace: &'a Trace) -> Result<Self> {
         let (precision, len) = (trace.precision()?, trace.sequence.len());
         let tolerance = Tolerance::new(precision, trace.storage());
-        let mut writer = TraceWriter::scratch(&trace.sequence, Precision::F32)?;
-        replay(
-            exact,
-            &trace.sequence,
-            &steps(len, DEFAULT_CHUNK, DECODED_TOKENS.min(len / 2)),
-            |node, first, rows| {
-                writer.append_named(&node.name, node.width, rows)?;
-                if let Some(table) = trace.table(&node.name) {
-                    table.read(first, rows);
-                }
-                Ok(())
-            },
-        )?;
-        let isolated = writer.into_trace("the engine")?;
+        let isolated = isolate(exact, trace, DECODED_TOKENS.min(len / 2))?;
         let noise = SpanNoise::measure(exact, trace, &isolated, precision, tolerance)?;
         Ok(Self {
             model,
@@ -140,7 +128,10 @@ impl<'a> ReferenceCheck<'a> {
                 let failure = score.failure(&node.name).unwrap_or(first);
                 let mut failure = Failure { check: Some(Check::Reference), ..failure };
                 if findings.wants_causes() {
-                    let search = if span.hidden.is_empty() {
+                    // Few engines save their rotated queries and keys, and attention's causes are
+                    // too particular to fit a fault in those.
+                    let is_rope = |id: &_| matches!(graph[*id].op, Op::Rope { .. });
+                    let search = if span.hidden.iter().all(is_rope) {
                         findings.search_at(node, graph)
                     } else {
                         Search::None
@@ -237,6 +228,10 @@ impl<'a> ReferenceCheck<'a> {
             ours += &effect;
         }
         let theirs = rows_of(&self.trace[&site.node.name], tokens);
+        let first_recorded = self.trace[&site.node.name].first_recorded;
+        for row in (0..tokens.len()).filter(|&row| tokens[row] < first_recorded) {
+            ours.row_mut(row).assign(&theirs.row(row));
+        }
         if self.precision == Precision::Fp8 {
             gpu_rounding::accept_quantized(site, self.trace, self.tolerance, &mut ours, &theirs);
         }

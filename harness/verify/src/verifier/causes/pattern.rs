@@ -60,7 +60,7 @@ pub(super) fn of_positions(all: &[Mixup]) -> String {
     let by_offset = examples(all, "has position", |it| it.used - it.right);
     match recognise(all) {
         Pattern::Constant(0) => {
-            "the position is 0, as when it restarts at each chunk or decode step".into()
+            "each token gets position 0, as when that restarts at each chunk or decode step".into()
         }
         Pattern::Constant(position) => format!(
             "the position is stuck at {position}, and does not advance within the chunk or in decode"

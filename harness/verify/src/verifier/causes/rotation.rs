@@ -23,6 +23,10 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
             "neighbouring channels are rotated instead of halves",
             Rotation { neighbours: true, ..right.clone() },
         ),
+        changed(
+            "halves are rotated, though the channels are interleaved and neighbours should be",
+            Rotation { halves_of_interleaved: true, ..right.clone() },
+        ),
         at("the rotation turns the wrong way", scaled(-1.0)),
         at("the rotation is applied twice, as if every position were doubled", scaled(2.0)),
         at("no rotation is applied, as if every position were 0", scaled(0.0)),

@@ -17,6 +17,8 @@ pub struct Rotation {
     pub frequencies: Vec<f64>,
     /// Channel `2i` turns with `2i + 1`, not `i` with `i + pairs`.
     pub neighbours: bool,
+    /// The channels are stored with neighbours as pairs, but are turned as if they were halves.
+    pub halves_of_interleaved: bool,
     pub amplitude: f64,
     pub position_offset: f64,
     pub position_rounding: Rounding,
@@ -70,6 +72,7 @@ impl Rotation {
             frequencies: scaled_frequencies(rope, sequence.reach()),
             amplitude: rope.amplitude.into(),
             neighbours: false,
+            halves_of_interleaved: false,
             position_offset: 0.0,
             position_rounding: Rounding::None,
             angle_rounding: Rounding::None,
@@ -84,6 +87,9 @@ impl Rotation {
     ) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (first, second) = if self.neighbours {
             (2 * pair, 2 * pair + 1)
+        } else if self.halves_of_interleaved {
+            let pairs = self.frequencies.len();
+            [pair, pair + pairs].map(|stored| stored / 2 + stored % 2 * pairs).into()
         } else {
             (pair, pair + self.frequencies.len())
         };
