@@ -167,6 +167,14 @@ fn wrong_logits_fail_however_unlike_they_are_and_another_models_dump_is_refused(
 }
 
 #[test]
+fn nan_that_spreads_to_the_end_of_a_dump_without_logits_fails() {
+    let (sandbox, mut trace) = (Sandbox::new(), faulty("1.ffn_out", |rows, _| rows.fill(f32::NAN)));
+    trace.hooks.remove("logits");
+    save_as(&trace, &sandbox, opaque);
+    assert_eq!(verify(&sandbox, "dump", &[], 1)["first_failure"]["hook"], "layers.1.ffn_out");
+}
+
+#[test]
 fn ignore_skips_an_array_that_holds_something_else_and_a_hook_that_is_known_to_differ() {
     let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
     trace.hooks.insert("layers.0.q".into(), vec![1.0; trace.tokens.len()]);

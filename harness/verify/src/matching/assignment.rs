@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use tokscope_trace::Trace;
 
 use super::patterns::Patterns;
-use super::probe::Likeness;
+use super::probe::{Likeness, error_of};
 use super::readings::{Reading, Readings};
 use crate::reference::Step;
 use crate::verdict::names::Basis;
@@ -116,7 +116,16 @@ impl<'a> Evidence<'a> {
         });
         let best =
             best.filter(|it| !self.is_logits(step) || !self.readings.is_normalised(&it.reading));
-        best.sorted_by(|a, b| a.distance.total_cmp(&b.distance)).take(OPTIONS_FOR_A_STEP).collect()
+        let best =
+            best.sorted_by(|a, b| a.distance.total_cmp(&b.distance)).take(OPTIONS_FOR_A_STEP);
+        // A probe can miss what tells two steps apart, such as a few clamped values.
+        let measured = |mut it: Binding| {
+            if it.basis == Basis::Values {
+                it.distance = error_of(table, self.readings.table(&it.reading)) as f32;
+            }
+            it
+        };
+        best.map(measured).collect()
     }
 
     /// Distances within rounding are all alike, so that the simplest reading wins.

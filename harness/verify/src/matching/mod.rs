@@ -2,6 +2,7 @@
 
 mod assignment;
 mod inputs;
+mod last_resorts;
 mod layouts;
 mod map;
 mod pair_order;
@@ -23,13 +24,14 @@ use crate::reference::Reference;
 use crate::verdict::Report;
 use crate::verdict::names::{Basis, Match};
 use crate::verdict::text::counted;
-use assignment::{Bindings, Evidence};
+use assignment::{Binding, Bindings, Evidence};
 pub use inputs::sequence_of;
 use readings::Readings;
 use search::Search;
 
 /// A dump of every operation in a hundred layers has about 10,000.
 const MOST_ARRAYS: usize = 50_000;
+const MOST_ROUNDS: usize = 8;
 const MOST_NAMED: usize = 3;
 
 /// A dump as a trace, whose tails are still to be filled, and how it was read.
@@ -64,8 +66,9 @@ pub fn match_names(
     };
     let readings = Readings::new(dump, names, reference.steps(), sequence.len());
     let evidence = Evidence::new(reference.steps(), readings, rounding as f32);
+    let can_replace = reference.can_replace();
     let mut search = Search::new(evidence, reference, name, sequence)?;
-    search.run()?;
+    place_arrays(&mut search, can_replace)?;
     let reordered = pair_order::make_consistent(&mut search);
     let Search { evidence, bindings, .. } = &search;
     ensure!(
@@ -84,6 +87,28 @@ pub fn match_names(
         names.iter().filter_map(|it| dump.problem(it)).take(1).map(|it| format!("not read: {it}")),
     );
     Ok(Matched { trace, matches, notes, unchecked })
+}
+
+fn place_arrays(search: &mut Search<'_>, can_replace: bool) -> Result<()> {
+    if can_replace {
+        for _ in 0..MOST_ROUNDS {
+            let had_guesses = search.follow_likeness()?;
+            if !(search.run_trials()? || had_guesses) || search.replays_left == 0 {
+                break;
+            }
+        }
+        search.bindings = search.evidence.assign(false);
+        search.restore_by_role();
+        search.claim_last_array_as_logits();
+    } else {
+        let evidence = &search.evidence;
+        search.bindings = evidence.assign(true);
+        let is_copy =
+            |it: &Binding| it.basis == Basis::Likeness && evidence.is_explained(it.reading.array);
+        search.bindings.retain(|_, it| !is_copy(it));
+    }
+    search.claim_array_with_nan();
+    Ok(())
 }
 
 fn match_at(step: usize, evidence: &Evidence<'_>, bindings: &Bindings) -> Match {

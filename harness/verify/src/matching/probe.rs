@@ -5,6 +5,10 @@ use rand::SeedableRng;
 use rand_pcg::Pcg64;
 use tokscope_trace::table::Table;
 
+use crate::verdict::score::{Gap, NOT_FINITE};
+
+/// Any larger error of a row says the same: that it is wrong.
+const UNRELATED: f64 = 0.7;
 const ROWS: usize = 8;
 const COLUMNS: usize = 64;
 /// Unrelated rows of `COLUMNS` values seldom have a larger cosine.
@@ -89,6 +93,20 @@ impl Probe {
         let distance = (logs.iter().sum::<f32>() / logs.len() as f32).exp();
         Likeness { distance, typical: logs[logs.len() / 2].exp(), worst }
     }
+}
+
+/// The root mean square of all rows' relative errors. `found` may have the last rows only.
+pub fn error_of(expected: &Table, found: &Table) -> f64 {
+    let first = expected.rows() - found.rows();
+    let squares = (0..found.rows()).map(|row| {
+        let (expected, found) = (expected.row(first + row), found.row(row));
+        let is_broken = |row: &[f32]| row.iter().any(|value| !value.is_finite());
+        match Gap::between(&expected, &found).error() {
+            NOT_FINITE if is_broken(&expected) && is_broken(&found) => 0.0,
+            error => error.min(UNRELATED).powi(2),
+        }
+    });
+    (squares.sum::<f64>() / found.rows() as f64).sqrt().max(1e-7)
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {

@@ -11,12 +11,10 @@ use itertools::Itertools;
 use tokscope_trace::{Sequence, Trace};
 
 use super::assignment::{Binding, Bindings, Evidence};
-use super::trials::TrialId;
+use super::probe::error_of;
 use crate::reference::Reference;
 use crate::verdict::names::Basis;
-use crate::verdict::score::{Gap, NOT_FINITE};
 
-const MOST_ROUNDS: usize = 8;
 const MOST_REPLAYS_TO_SETTLE: usize = 4;
 const MOST_REPLAYS_TO_TEST: usize = 10;
 /// The search ends once its replays have computed so many values, or are so many.
@@ -27,8 +25,8 @@ const MOST_REPLAYS: usize = 600;
 pub const CLOSE: f32 = 0.3;
 const RELATED: f32 = 0.7;
 
-/// Any larger error of a row says the same: that it is wrong.
-const UNRELATED: f64 = 0.7;
+/// A trial by its steps, arrays and views.
+pub type TrialId = Vec<(usize, usize, String)>;
 
 pub struct Search<'a> {
     pub evidence: Evidence<'a>,
@@ -36,7 +34,7 @@ pub struct Search<'a> {
     name: &'a str,
     sequence: &'a Sequence,
     /// The steps that read each step.
-    readers: Vec<Vec<usize>>,
+    pub(super) readers: Vec<Vec<usize>>,
     pub bindings: Bindings,
     /// The reference's outputs under those bindings.
     pub(super) expected: Trace,
@@ -46,7 +44,7 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub fn new(
-        evidence: Evidence<'a>,
+        mut evidence: Evidence<'a>,
         reference: &'a mut dyn Reference,
         name: &'a str,
         sequence: &'a Sequence,
@@ -60,6 +58,7 @@ impl<'a> Search<'a> {
         let expected =
             reference.replay(&Trace::new(name, sequence.clone(), [], BTreeMap::new()))?;
         let (bindings, tried) = Default::default();
+        evidence.observe(&expected, &bindings);
         Ok(Self {
             evidence,
             reference,
@@ -73,28 +72,12 @@ impl<'a> Search<'a> {
         })
     }
 
-    pub fn run(&mut self) -> Result<()> {
-        self.evidence.observe(&self.expected, &Bindings::new());
-        if !self.reference.can_replace() {
-            self.bindings = self.evidence.assign(true);
-            let evidence = &self.evidence;
-            self.bindings.retain(|_, it| {
-                it.basis != Basis::Likeness || !evidence.is_explained(it.reading.array)
-            });
-            return Ok(());
-        }
-        for _ in 0..MOST_ROUNDS {
-            self.settle()?;
-            let had_guesses = self.test_guesses()?;
-            self.adopt(self.evidence.assign(false))?;
-            if !(self.run_trials()? || had_guesses) || self.replays_left == 0 {
-                break;
-            }
-        }
-        self.bindings = self.evidence.assign(false);
-        self.restore_by_role();
-        self.claim_last_array_as_logits();
-        Ok(())
+    /// Returns whether there was anything new to test.
+    pub(super) fn follow_likeness(&mut self) -> Result<bool> {
+        self.settle()?;
+        let had_guesses = self.test_guesses()?;
+        self.adopt(self.evidence.assign(false))?;
+        Ok(had_guesses)
     }
 
     pub fn tables(&self, bindings: &Bindings, metadata: BTreeMap<String, String>) -> Trace {
@@ -155,20 +138,11 @@ impl<'a> Search<'a> {
         (hidden, witnesses)
     }
 
-    /// The root mean square of the rows' relative errors at a step that has an array.
+    /// At a step that has an array.
     pub(super) fn error(&self, step: usize, expected: &Trace) -> f64 {
         let found = self.evidence.readings.table(&self.bindings[&step].reading);
         let Some(expected) = expected.table(&self.evidence.steps[step].name) else { return 1.0 };
-        let first = self.sequence.len() - found.rows();
-        let squares = (0..found.rows()).map(|row| {
-            let (expected, found) = (expected.row(first + row), found.row(row));
-            let is_broken = |row: &[f32]| row.iter().any(|value| !value.is_finite());
-            match Gap::between(&expected, &found).error() {
-                NOT_FINITE if is_broken(&expected) && is_broken(&found) => 0.0,
-                error => error.min(UNRELATED).powi(2),
-            }
-        });
-        (squares.sum::<f64>() / found.rows() as f64).sqrt().max(1e-7)
+        error_of(expected, found)
     }
 
     /// How many times smaller the witnesses' errors are in one replay than in another.
@@ -219,38 +193,5 @@ impl<'a> Search<'a> {
             }
         }
         Ok(has_any)
-    }
-
-    /// An array that equals the logits before their last scaling or cap is taken for the logits of
-    /// an engine that leaves that out, unless it is named like the step before.
-    fn claim_last_array_as_logits(&mut self) {
-        let evidence = &self.evidence;
-        let logits = (0..evidence.steps.len()).rfind(|&it| evidence.is_logits(it));
-        let Some(step) = logits.filter(|it| !self.bindings.contains_key(it)) else { return };
-        let Some(reading) = self.as_if_skipped(step) else { return };
-        if !evidence.name(reading.array).contains("head") {
-            self.bindings.retain(|_, it| !it.reading.overlaps(&reading));
-            self.bindings.insert(step, Binding::unproven(reading, Basis::Shape));
-        }
-    }
-
-    /// An array that was changed after later ones were computed has no effect. It is still the
-    /// step's, if the dump has that step in the other layers and no other array for it here.
-    fn restore_by_role(&mut self) {
-        for (&(step, array), binding) in &self.evidence.refuted {
-            let is_like = |peer: &usize| {
-                self.bindings.get(peer).is_some_and(|it| {
-                    it.basis == Basis::Values
-                        && Arc::ptr_eq(&it.reading.layout, &binding.reading.layout)
-                })
-            };
-            let peers = self.evidence.peers(step).collect_vec();
-            let is_usual = 2 * peers.iter().filter(|it| is_like(it)).count() > peers.len();
-            let is_free = !self.bindings.contains_key(&step)
-                && !self.bindings.values().any(|it| it.reading.overlaps(&binding.reading));
-            if is_usual && is_free && !self.evidence.is_explained(array) {
-                self.bindings.insert(step, binding.clone());
-            }
-        }
     }
 }

@@ -7,9 +7,9 @@ use anyhow::Result;
 use itertools::Itertools;
 use tokscope_trace::Trace;
 
-use super::assignment::{Binding, Bindings};
+use super::assignment::Binding;
 use super::readings::Reading;
-use super::search::Search;
+use super::search::{Search, TrialId};
 use crate::reference::Operand;
 use crate::verdict::names::Basis;
 
@@ -17,12 +17,12 @@ use crate::verdict::names::Basis;
 const REACH: usize = 12;
 /// The likeliest arrays for queries, and for keys, that are also tried together.
 const MOST_PAIRED: usize = 4;
+/// For an error that is already narrowed down to a few steps.
+const MOST_TRIALS: usize = 96;
 
 type Placement = (usize, Arc<Reading>);
 /// One array at one step; or queries and keys at once, since attention needs both to be right.
 type Trial = Vec<Placement>;
-/// A trial by its steps, arrays and views.
-pub type TrialId = Vec<(usize, usize, String)>;
 
 fn id_of(trial: &Trial) -> TrialId {
     trial.iter().map(|(step, it)| (*step, it.array, it.layout.view.to_string())).collect()
@@ -114,22 +114,19 @@ impl Search<'_> {
         let steps = &self.evidence.steps;
         let large = 2.0 * f64::from(self.evidence.rounding);
         let is_wrong = |step: &usize| self.error(*step, &self.expected) > large;
-        let wrong: Bindings = self
-            .bindings
-            .iter()
-            .filter(|(it, _)| is_wrong(it))
-            .map(|(at, it)| (*at, it.clone()))
-            .collect();
-        let is_free = |step: &usize| !self.bindings.contains_key(step) || wrong.contains_key(step);
+        let wrong: BTreeSet<_> = self.bindings.keys().copied().filter(is_wrong).collect();
+        let is_free = |step: &usize| !self.bindings.contains_key(step) || wrong.contains(step);
         let open = (0..steps.len()).filter(|it| is_free(it) && !steps[*it].needs_a_name);
         let open = open.filter_map(|step| {
             let witnesses = self.downstream(step).1;
-            let first_wrong = witnesses.iter().copied().find(|it| wrong.contains_key(it));
+            let first_wrong = witnesses.iter().copied().find(|it| wrong.contains(it));
             let is_beyond = witnesses.is_empty() && !self.bindings.contains_key(&step);
             first_wrong.or(is_beyond.then_some(usize::MAX)).map(|error| (error, step))
         });
-        let spare = self.spare_arrays(&wrong);
-        let queue = |(_, before): (usize, Vec<usize>)| {
+        let queue = |(error, before): (usize, Vec<usize>)| {
+            let is_near = |step| step == error || before.contains(&step);
+            let spare = self.spare_arrays(|step| is_near(step) && wrong.contains(&step));
+            let most = if before.len() > REACH { usize::MAX } else { MOST_TRIALS };
             let singles = before.into_iter().take(REACH).flat_map(|it| self.placements(it, &spare));
             let singles =
                 singles.sorted_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, it)| it).collect_vec();
@@ -141,21 +138,21 @@ impl Search<'_> {
             let pairs = of(Operand::Queries).cartesian_product(of(Operand::Keys).collect_vec());
             let pairs =
                 pairs.filter(|(q, k)| !q.1.overlaps(&k.1)).map(|(q, k)| vec![q.clone(), k.clone()]);
-            let trials = singles.iter().map(|it| vec![it.clone()]).interleave(pairs);
+            let trials = singles.iter().map(|it| vec![it.clone()]).interleave(pairs).take(most);
             trials.filter(|trial| !self.tried.contains(&id_of(trial))).collect()
         };
         open.into_group_map().into_iter().sorted().map(queue).collect()
     }
 
     /// The arrays that may go elsewhere, each with the parts of it that may not.
-    fn spare_arrays(&self, wrong: &Bindings) -> BTreeMap<usize, Vec<&Reading>> {
+    fn spare_arrays(&self, is_movable: impl Fn(usize) -> bool) -> BTreeMap<usize, Vec<&Reading>> {
         let mut spare: BTreeMap<_, _> =
             (0..self.evidence.readings.arrays.len()).map(|it| (it, Vec::new())).collect();
         let used: BTreeSet<_> = self.bindings.values().map(|it| it.reading.array).collect();
         for (_, array) in self.evidence.equal.keys().filter(|(_, array)| !used.contains(array)) {
             spare.remove(array);
         }
-        for (_, it) in self.bindings.iter().filter(|(step, _)| !wrong.contains_key(step)) {
+        for (_, it) in self.bindings.iter().filter(|(step, _)| !is_movable(**step)) {
             spare.entry(it.reading.array).or_default().push(&*it.reading);
         }
         spare
@@ -200,18 +197,22 @@ impl Search<'_> {
     /// output, and is blamed as that.
     pub(super) fn as_if_skipped(&self, step: usize) -> Option<Arc<Reading>> {
         let steps = &self.evidence.steps;
+        // A factor before a sum belongs to the sum, as engines see it.
+        let is_sum = |it: &usize| steps[*it].inputs.len() > 1 && steps[*it].head_size.is_none();
+        if self.readers[step].iter().exactly_one().is_ok_and(is_sum)
+            && steps[step].operand.is_none()
+        {
+            return None;
+        }
         let mut input = step;
         let source = loop {
             let inputs = steps[input].inputs.iter().filter(|it| !steps[**it].needs_a_name);
-            input =
-                *inputs.exactly_one().ok().filter(|it| steps[**it].width == steps[step].width)?;
+            let only = *inputs.exactly_one().ok().filter(|_| !steps[input].has_matrix)?;
+            input = (steps[only].width == steps[step].width).then_some(only)?;
             if let Some(binding) = self.bindings.get(&input) {
                 break &binding.reading;
             }
         };
-        let readings = &self.evidence.readings;
-        readings
-            .with_view(step, source.array, &source.layout.view)
-            .filter(|_| !steps[step].has_matrix)
+        self.evidence.readings.with_view(step, source.array, &source.layout.view)
     }
 }
