@@ -10,7 +10,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use tokscope_trace::{Sequence, Trace};
 
-use super::assignment::{Binding, Bindings, Evidence};
+use super::assignment::{Bindings, Evidence};
 use super::probe::error_of;
 use crate::reference::Reference;
 use crate::verdict::names::Basis;
