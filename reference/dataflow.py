@@ -1,7 +1,7 @@
 """Finds what each tensor of a forward pass is computed from, and which of its axes are tokens."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Value:
     module: torch.nn.Module
     reads_ids: bool = False
     follows_choice: bool = False
+    is_replaceable: bool = True
     # Empty also if another run cannot find this value again.
     token_axes: list[int] = field(default_factory=list)
     # The earliest value of which this is only a view.
@@ -99,9 +100,14 @@ class Survey(Listener):
         self.values.append(value)
         self.latest[id(tensor)] = (tensor, value)
         base = tensor._base if is_in_place(site.op) else None
-        if base is not None and (whole := self.value_of(base)):
-            whole.inputs.append(value)
-            whole.reads_ids |= value.reads_ids
+        if base is not None and (before := self.value_of(base)):
+            # The write goes through a window, which another tensor could not replace.
+            whole = replace(value, shape=tuple(base.shape), inputs=[before, value])
+            whole.reads_ids |= before.reads_ids
+            for it in [*sources[:1], value, whole]:
+                it.is_replaceable = False
+            self.values.append(whole)
+            self.latest[id(base)] = (base, whole)
         return tensor
 
 
@@ -114,9 +120,10 @@ def survey(model: Any) -> list[Value]:
         listener = Survey(model, ids)
         listener.run(ids, None)
         runs.append(listener.values)
-    repeats = [Counter(it.site._replace(repeat=0) for it in run) for run in runs]
-    other_shapes = {it.site: it.shape for it in runs[1]}
-    for value in runs[0]:
+    replaceable = [[it for it in run if it.is_replaceable] for run in runs]
+    repeats = [Counter(it.site._replace(repeat=0) for it in run) for run in replaceable]
+    other_shapes = {it.site: it.shape for it in replaceable[1]}
+    for value in replaceable[0]:
         code, other = value.site._replace(repeat=0), other_shapes.get(value.site, ())
         if repeats[0][code] == repeats[1][code] <= MOST_REPEATS and len(other) == len(value.shape):
             sizes = list(zip(value.shape, other, strict=True))

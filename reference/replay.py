@@ -77,7 +77,7 @@ class Server:
                 "rotated": sorted(step.rotated),
                 "scale": step.scale,
                 "needs_a_name": step.is_table,
-                "is_part": step.is_part,
+                "is_part": step.function is None,
                 "is_attention_weights": step.is_square,
                 "has_matrix": "matmul" in step.holds,
                 "terms": step.terms,

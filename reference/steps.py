@@ -22,9 +22,9 @@ class Step:
     token_axis: int
     # Its row has one value for each key, in each head.
     is_square: bool
-    # It only selects some of its input's values.
-    is_part: bool
     name: str = ""
+    # The last function that computed anything. Without one, it only selects values of its input.
+    function: str | None = None
     # It depends on neither the ids nor any weight, as RoPE's cosines do.
     is_table: bool = True
     inputs: list["Step"] = field(default_factory=list)
@@ -119,15 +119,15 @@ def module_names(views: list[Value]) -> Iterator[str]:
                 yield f"{site.module}{call}{place}".removesuffix(".output")
 
 
-def name_of(views: list[Value], role: str | None, operand: str | None) -> tuple[str, list[str]]:
+def name_of(views: list[Value], role: str | None, step: Step) -> tuple[str, list[str]]:
     """The name, and the others that the value has."""
     names, origin = list(module_names(views)), views[0].site
     if any(it.site.op == "output" and not it.site.module for it in views):
         return "logits", names
     if names and not (role and re.search(r"\.(in|out)put\d*$", names[0])):
         return names[0], names[1:]
-    made_by = "part" if origin.op in VIEWS else origin.op.strip("_")
-    part = role or (f"{operand}_{made_by}" if operand else made_by)
+    made_by = step.function or "part"
+    part = role or (f"{step.operand}_{made_by}" if step.operand else made_by)
     return f"{origin.module}.{part}".lstrip("."), names
 
 
@@ -142,7 +142,7 @@ def find_steps(model: Any) -> list[Step]:
         origin, is_square = value.origin, roles.get(value.origin) == "weights"
         has_rows = len(value.token_axes) == (2 if is_square else 1)
         if origin in chosen and origin not in steps and has_rows and not value.follows_choice:
-            step = Step(value.site, value.token_axes[0], is_square, origin.is_part)
+            step = Step(value.site, value.token_axes[0], is_square)
             step.head_size = next(filter(None, map(head_size, views[origin])), None)
             describe_computation(step, value, steps)
             steps[origin] = step
@@ -152,7 +152,7 @@ def find_steps(model: Any) -> list[Step]:
                 mark_operand(operand, role, getattr(value.module, "scaling", None), steps)
     taken: Counter[str] = Counter()
     for origin, step in steps.items():
-        name, step.aliases = name_of(views[origin], roles.get(origin), step.operand)
+        name, step.aliases = name_of(views[origin], roles.get(origin), step)
         taken[name] += 1
         step.name = name + (str(taken[name]) if taken[name] > 1 else "")
     return list(steps.values())
@@ -173,6 +173,7 @@ def describe_computation(step: Step, end: Value, earlier: dict[Value, Step]) -> 
             step.is_table &= source.is_table
             continue
         op, module = value.site.op, value.module
+        step.function = step.function or (None if op in VIEWS else op.strip("_"))
         step.is_table &= not (value.reads_ids or (value.weights and list(module.parameters(False))))
         if value.weights and getattr(module, "bias", None) is not None:
             step.holds.add("bias")

@@ -55,7 +55,7 @@ def problem_with(model: Any) -> str | None:
         logits = model(torch.tensor([TOKENS]), use_cache=False).logits[0]
     if "logits" not in recorded or not torch.allclose(recorded["logits"], logits, atol=1e-6):
         return "the recorded logits are not the model's"
-    exact = Replay(model, steps, "f64", recorded).record(TOKENS, None)
+    exact = Replay(model, steps, "f64", recorded, seed=1).record(TOKENS, None)
     for name, rows in recorded.items():
         if not torch.allclose(exact[name], rows, rtol=1e-3, atol=1e-3 * float(rows.abs().max())):
             return f"{name} differs in f64"

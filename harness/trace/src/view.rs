@@ -34,8 +34,9 @@ pub enum Selection {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pairs {
     pub head: usize,
-    /// Only so many channels at the start of each head move.
+    /// Only so many channels of each head move: its first, or its last.
     pub channels: usize,
+    pub are_last: bool,
     pub to_halves: bool,
 }
 
@@ -99,10 +100,14 @@ impl Gather {
                 }
                 offset
             }
-            Stage::Pairs(Pairs { head, channels, to_halves }) => {
-                let (channel, half) = (index % head, channels / 2);
+            Stage::Pairs(Pairs { head, channels, are_last, to_halves }) => {
+                let first = if are_last { head - channels } else { 0 };
+                let Some(channel) = (index % head).checked_sub(first).filter(|it| *it < channels)
+                else {
+                    return index;
+                };
+                let half = channels / 2;
                 let source = match to_halves {
-                    _ if channel >= channels => channel,
                     true => channel % half * 2 + channel / half,
                     false => channel / 2 + channel % 2 * half,
                 };
@@ -213,9 +218,11 @@ fn next_change(text: &str) -> Option<(Change, &str)> {
     let change = match method {
         "reshape" => Change::Reshape(list(inside, |it| it.parse().ok())?),
         "transpose" => Change::Transpose(list(inside, |it| it.parse().ok())?),
-        "deinterleave" | "interleave" => match list(inside, |it| it.parse().ok())?[..] {
+        "deinterleave" | "interleave" => match list(inside, |it| it.parse::<isize>().ok())?[..] {
             [head @ channels] | [head, channels] => {
-                Change::Reorder(Pairs { head, channels, to_halves: method == "deinterleave" })
+                let (are_last, to_halves) = (channels < 0, method == "deinterleave");
+                let (head, channels) = (head.try_into().ok()?, channels.unsigned_abs());
+                Change::Reorder(Pairs { head, channels, are_last, to_halves })
             }
             _ => return None,
         },
@@ -254,9 +261,11 @@ impl Display for Change {
             Self::Transpose(order) if order.is_empty() => f.write_str(".T"),
             Self::Transpose(order) => write!(f, ".transpose({})", list(order)),
             Self::Select(selections) => write!(f, "[{}]", list(selections)),
-            &Self::Reorder(Pairs { head, channels, to_halves }) => {
-                let sizes = if channels == head { &[head][..] } else { &[head, channels] };
-                write!(f, ".{}interleave({})", if to_halves { "de" } else { "" }, list(sizes))
+            &Self::Reorder(Pairs { head, channels, are_last, to_halves }) => {
+                let some = format!(", {}{channels}", if are_last { "-" } else { "" });
+                let (method, some) =
+                    (if to_halves { "de" } else { "" }, if channels == head { "" } else { &some });
+                write!(f, ".{method}interleave({head}{some})")
             }
             Self::Divide(divisor) => write!(f, " / {divisor}"),
         }

@@ -62,6 +62,7 @@ fn views_select_what_numpy_selects_and_print_as_they_were_written() {
 fn pairs_move_between_neighbours_and_halves() {
     let order = |text| viewed(text, &[1, 8]).unwrap().1;
     assert_eq!(order(".deinterleave(8, 6)"), [0., 2., 4., 1., 3., 5., 6., 7.]);
+    assert_eq!(order(".deinterleave(8, -4)"), [0., 1., 2., 3., 4., 6., 5., 7.]);
     assert_eq!(order(".interleave(8)"), [0., 4., 1., 5., 2., 6., 3., 7.]);
     assert_eq!(order(".interleave(8, 6).deinterleave(8, 6)"), order(""));
 }

@@ -56,10 +56,17 @@ impl Kind {
 
     fn pair_orders(&self) -> impl Iterator<Item = Change> {
         let sizes = self.head_size.into_iter().cartesian_product(self.rotated.iter().copied());
-        let pairs = sizes.cartesian_product([true, false]);
-        pairs.map(|((head, channels), to_halves)| {
-            Change::Reorder(Pairs { head, channels, to_halves })
-        })
+        let orders = sizes.flat_map(|(head, channels)| {
+            // Latent attention rotates the end of each head.
+            let ends = [false].into_iter().chain((channels < head).then_some(true));
+            ends.cartesian_product([true, false]).map(move |(are_last, to_halves)| Pairs {
+                head,
+                channels,
+                are_last,
+                to_halves,
+            })
+        });
+        orders.map(Change::Reorder)
     }
 
     /// Views whose first axis is the tokens.
@@ -131,7 +138,10 @@ impl Kind {
             let mut selections = vec![Selection::ALL; sizes.len()];
             let is_shaped = gather.shape.len() == sizes.len() && (groups == 1 || rest[0] == groups);
             let view = if is_shaped { view.clone() } else { view.then(Change::Reshape(sizes)) };
-            starts(found / groups, width / groups).map(move |start| {
+            // An array may stack all layers' outputs.
+            let is_stack = groups == 1 && rest.last() == Some(&width) && self.head_size.is_none();
+            let stacked = (0..found).step_by(width).filter(move |_| is_stack);
+            starts(found / groups, width / groups).chain(stacked).unique().map(move |start| {
                 *selections.last_mut().expect("there are axes") =
                     Selection::span(start, width / groups);
                 view.then(Change::Select(selections.clone()))

@@ -26,7 +26,7 @@ use crate::verdict::names::{Basis, Match};
 use crate::verdict::text::counted;
 use assignment::{Binding, Bindings, Evidence};
 pub use inputs::sequence_of;
-use readings::Readings;
+use readings::{Reading, Readings};
 use search::Search;
 
 /// A dump of every operation in a hundred layers has about 10,000.
@@ -103,9 +103,17 @@ fn place_arrays(search: &mut Search<'_>, can_replace: bool) -> Result<()> {
     } else {
         let evidence = &search.evidence;
         search.bindings = evidence.assign(true);
-        let is_copy =
-            |it: &Binding| it.basis == Basis::Likeness && evidence.is_explained(it.reading.array);
-        search.bindings.retain(|_, it| !is_copy(it));
+        // A fault shows in all that follows it. Without a replay, that is all the evidence there is.
+        let is_equal = |it: &Binding| it.basis == Basis::Values;
+        let ends_wrong = search.bindings.values().next_back().is_some_and(|it| !is_equal(it));
+        let fused: BTreeSet<_> =
+            search.bindings.values().filter(|it| is_equal(it)).map(|it| it.reading.array).collect();
+        search.bindings.retain(|_, it| {
+            let Reading { array, layout, .. } = &*it.reading;
+            let is_plausible =
+                fused.contains(array) || (!layout.cuts_rows && !evidence.is_explained(*array));
+            it.basis != Basis::Likeness || (ends_wrong && is_plausible)
+        });
     }
     search.claim_array_with_nan();
     Ok(())

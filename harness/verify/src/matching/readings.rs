@@ -7,7 +7,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 use tokscope_trace::dump::Dump;
 use tokscope_trace::table::{RawTensor, Table, rows_in};
-use tokscope_trace::view::{Change, Gather, View};
+use tokscope_trace::view::{Change, Gather, Selection, View};
 
 use super::layouts::Kind;
 use super::probe::{Grid, Probe};
@@ -24,6 +24,8 @@ pub struct Layout {
     places: Vec<Option<Vec<usize>>>,
     /// How much it assumes: 0 takes the whole array in some order of its axes.
     pub assumptions: usize,
+    /// It takes at most half of the array, unlike one that only drops padding from each row.
+    pub cuts_rows: bool,
 }
 
 impl Layout {
@@ -43,7 +45,9 @@ impl Layout {
             is_whole && changes == 0 && !moves_axes && rows_in(shape, tokens) == Some(rows);
         let view = if is_needless && rows == tokens { View::default() } else { view };
         let assumptions = changes + usize::from(!is_whole) + usize::from(rows < tokens);
-        Some(Self { view, gather, rows, width, places, assumptions })
+        let cuts = |it: &Change| matches!(it, Change::Select(all) if all.len() > 1 && all[0] == Selection::ALL);
+        let cuts_rows = 2 * len <= shape.iter().product() && view.changes().iter().any(cuts);
+        Some(Self { view, gather, rows, width, places, assumptions, cuts_rows })
     }
 
     fn last_row(&self) -> impl Iterator<Item = usize> {

@@ -15,6 +15,7 @@ use crate::verdict::names::Basis;
 
 /// How far into a run of unplaced steps an array is tried, and how far on its effect is sought.
 const REACH: usize = 12;
+const FIRST_STEPS: usize = 4;
 /// The likeliest arrays for queries, and for keys, that are also tried together.
 const MOST_PAIRED: usize = 4;
 /// For an error that is already narrowed down to a few steps.
@@ -123,11 +124,18 @@ impl Search<'_> {
             let is_beyond = witnesses.is_empty() && !self.bindings.contains_key(&step);
             first_wrong.or(is_beyond.then_some(usize::MAX)).map(|error| (error, step))
         });
+        let placed: BTreeSet<_> = self.bindings.values().map(|it| it.reading.array).collect();
+        let has_unplaced = self.spare_arrays(|_| false).keys().any(|it| !placed.contains(it));
+        // If nothing is equal, either the embedding is wrong or the dump is of another model.
+        let reach = if self.evidence.equal.is_empty() { FIRST_STEPS } else { REACH };
         let queue = |(error, before): (usize, Vec<usize>)| {
             let is_near = |step| step == error || before.contains(&step);
-            let spare = self.spare_arrays(|step| is_near(step) && wrong.contains(&step));
+            // Moving an array shows only if another can take its place, or a later one is wrong.
+            let could_show = |step| has_unplaced || !self.downstream(step).1.is_disjoint(&wrong);
+            let spare = self
+                .spare_arrays(|step| is_near(step) && wrong.contains(&step) && could_show(step));
             let most = if before.len() > REACH { usize::MAX } else { MOST_TRIALS };
-            let singles = before.into_iter().take(REACH).flat_map(|it| self.placements(it, &spare));
+            let singles = before.into_iter().take(reach).flat_map(|it| self.placements(it, &spare));
             let singles =
                 singles.sorted_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, it)| it).collect_vec();
             let of = |operand| {

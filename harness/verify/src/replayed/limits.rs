@@ -47,7 +47,9 @@ impl Limits {
             [run(Precision::F64, None)].into_iter().chain(SEEDS.map(|it| run(precision, it)));
         let steps = reference.steps().to_vec();
         let shown = steps.iter().filter(|it| trace.has(&it.name) || it.is_attention_weights);
-        let keep = shown.map(|it| it.name.as_str()).collect_vec();
+        let with_inputs =
+            shown.flat_map(|step| step.inputs.iter().map(|&it| &steps[it]).chain([step]));
+        let keep = with_inputs.map(|it| it.name.as_str()).unique().collect_vec();
         let mut rounded = reference.rerun(trace, &runs.collect_vec(), &keep)?;
         let exact = rounded.remove(0).outputs;
         Ok(Self { exact, rounded, precision, tolerance: Tolerance::new(declared, stored) })

@@ -178,6 +178,11 @@ fn explain(
     let possible = mistakes.iter().filter(|(text, _)| span.mistakes(steps).contains(text));
     let alternatives =
         possible.filter_map(|(text, run)| Some((text.clone(), run.table(&step.name)?)));
+    let inputs = step.inputs.iter().map(|&it| &steps[it]).filter(|it| !it.needs_a_name);
+    let unchanged = inputs.exactly_one().ok().and_then(|input| exact.table(&input.name));
+    let skipped =
+        unchanged.map(|it| ("this step is left out, so its input passes unchanged".into(), it));
+    let alternatives = alternatives.chain(skipped);
     let others = span::recorded(steps, trace)
         .filter(|&(index, table)| index != span.end && table.width == step.width)
         .sorted_by_key(|(index, _)| {
