@@ -5,12 +5,13 @@ use anyhow::{Result, ensure};
 use super::Outcome;
 use super::options::VerdictOutput;
 use super::other_engine::{Against, OtherEngine};
-use super::verify::logprobs::diff_outputs;
+use crate::verdict::with_flags;
 use tokscope_trace::Trace;
 use tokscope_trace::dump::Dump;
 use tokscope_trace::foreign::Known;
-use tokscope_verify::known_of_trace;
+use tokscope_verify::logprobs::{BesideHooks, Outputs};
 use tokscope_verify::reference::Recording;
+use tokscope_verify::{Report, diff_outputs, known_of_trace};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,32 +32,40 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(limit) = arguments.limit {
         ensure!((0.0..=1e6).contains(&limit), "--limit is {limit}, expected 0 to 1e6");
     }
-    let paths = [&*arguments.reference, &*arguments.candidate];
-    if let Some(report) = diff_outputs(paths, arguments.other.precision, arguments.limit)? {
-        arguments.output.prepare()?;
-        return arguments.output.deliver(&report);
-    }
     let other = &arguments.other;
     other.prepare()?;
-    let [reference, candidate] = [Dump::open(paths[0])?, Dump::open(paths[1])?];
-    let reference = match reference.is_trace() {
+    let dumps = [Dump::open(&arguments.reference)?, Dump::open(&arguments.candidate)?];
+    arguments.output.prepare()?;
+    let map = other.map()?;
+    let with_inputs = dumps.each_ref().map(|dump| dump.with_inputs_of(&map));
+    let report = match Outputs::pair(with_inputs.each_ref(), other.precision)? {
+        Some(sides) => {
+            other.allow_only_outputs()?;
+            diff_outputs(sides, arguments.limit)?
+        }
+        None => diff_hooks(&dumps, other, arguments.limit)?,
+    };
+    arguments.output.deliver(&with_flags(report))
+}
+
+fn diff_hooks(dumps: &[Dump; 2], other: &OtherEngine, limit: Option<f64>) -> Result<Report> {
+    let outputs = [other.outputs_beside_hooks(&dumps[0])?, other.outputs_beside_hooks(&dumps[1])?];
+    let [reference, candidate] = outputs.each_ref().map(BesideHooks::hooks);
+    let mut reference = match reference.is_trace() {
         true => Trace::of_own_dump(&reference)?,
         false => {
             other.open(&reference, &|| Ok(known_of(&reference, &candidate, !other.has_a_map())))?
         }
     };
-    arguments.output.prepare()?;
+    reference.pad_tails();
     let known = || Ok(known_of_trace(&reference));
     let against =
         Against { reference: &mut Recording::new(&reference), known: &known, has_our_hooks: true };
-    let report = other.judge(&candidate, against, |_, trace| {
-        let mut reference = reference.without(|hook| other.ignores(hook));
-        if reference.tokens() == trace.tokens() {
-            reference.fill_tails(trace)?;
-        }
-        crate::verdict::diff(&reference, trace, arguments.limit)
+    let (mut report, sequence) = other.judge(&candidate, against, |_, trace| {
+        crate::verdict::diff(&reference.without(|hook| other.ignores(hook)), trace, limit)
     })?;
-    arguments.output.deliver(&report)
+    BesideHooks::compare(outputs.each_ref(), [&reference.sequence, &sequence], limit, &mut report);
+    Ok(report)
 }
 
 /// The candidate, if it is in our own format, may say which model the reference is of.

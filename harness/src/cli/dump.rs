@@ -5,27 +5,17 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::Outcome;
-use super::options::{ModelChoice, TokenizerChoice};
+use super::options::{ModelChoice, TraceInput};
 use crate::models;
 use crate::python;
 use crate::pytorch::Checkpoint;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("input").required(true))]
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// The text to run
-    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// Token ids instead, which need no tokenizer
-    #[arg(long, value_name = "1,2,3", group = "input", value_delimiter = ',')]
-    tokens: Vec<u32>,
-    /// Positions for the last few tokens, so that a short trace reaches far ones
-    #[arg(long, value_name = "4000,4001", value_delimiter = ',')]
-    last_positions: Vec<u32>,
     #[command(flatten)]
-    tokenizer: TokenizerChoice,
+    input: TraceInput,
     /// The trace to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -58,13 +48,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         Some(format!("--title={}", spec.name())),
         Some(format!("--precision={}", arguments.precision)),
         arguments.modules.then(|| "--modules".into()),
-        arguments.prompt.as_ref().map(|text| format!("--prompt={text}")),
-        (!arguments.tokens.is_empty()).then(|| format!("--tokens={}", list(&arguments.tokens))),
-        (!arguments.last_positions.is_empty())
-            .then(|| format!("--last-positions={}", list(&arguments.last_positions))),
+        arguments.input.prompt.as_ref().map(|text| format!("--prompt={text}")),
+        (!arguments.input.tokens.is_empty())
+            .then(|| format!("--tokens={}", list(&arguments.input.tokens))),
+        (!arguments.input.last_positions.is_empty())
+            .then(|| format!("--last-positions={}", list(&arguments.input.last_positions))),
     ];
     words.extend(options.into_iter().flatten().map(OsString::from));
-    if let Some(name) = &arguments.tokenizer.tokenizer {
+    if let Some(name) = &arguments.input.tokenizer.tokenizer {
         words.extend(["--tokenizer".into(), models::HUB.tokenizer_file(name)?.into()]);
     }
     words.extend(["-o".into(), std::path::absolute(&arguments.output)?.into()]);

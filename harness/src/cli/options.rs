@@ -206,3 +206,20 @@ pub fn compute_flags(engine: &Engine) -> String {
     };
     format!("--kernels {} -t {threads}{unusual}", kernels.name())
 }
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(group = clap::ArgGroup::new("input").required(true))]
+pub struct TraceInput {
+    /// The text to run
+    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// Token ids instead, which need no tokenizer
+    #[arg(long, value_name = "1,2,3", group = "input", value_delimiter = ',')]
+    pub tokens: Vec<u32>,
+    /// Positions for the last few tokens, so that a short trace reaches far ones
+    #[arg(long, value_name = "4000,4001", value_delimiter = ',')]
+    pub last_positions: Vec<u32>,
+    #[command(flatten)]
+    pub tokenizer: TokenizerChoice,
+}

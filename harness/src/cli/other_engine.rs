@@ -8,8 +8,9 @@ use tokscope_base::atomic_file::AtomicFile;
 use tokscope_trace::dump::Dump;
 use tokscope_trace::foreign::Known;
 use tokscope_trace::names::NameMap;
-use tokscope_trace::{Precision, Trace};
+use tokscope_trace::{Precision, Sequence, Trace};
 use tokscope_verify::Report;
+use tokscope_verify::logprobs::BesideHooks;
 use tokscope_verify::matching::{self, Matched};
 use tokscope_verify::reference::{Reference, fill_tails};
 
@@ -20,7 +21,7 @@ const AUTO: &str = "auto";
 #[derive(clap::Args)]
 pub struct OtherEngine {
     /// What another engine calls its tensors: auto matches them by their values; or transformers,
-    /// llama.cpp, or a JSON name map [default: auto, unless most are named after hooks]
+    /// llama.cpp, or a JSON name map [default: auto, unless some are named after a layer's hooks]
     #[arg(long, value_name = "PRESET_OR_FILE")]
     pub names: Option<String>,
     /// Write the map that auto finds, to edit it and give it to --names
@@ -63,12 +64,32 @@ impl OtherEngine {
         self.ignore.iter().any(|glob| glob.compile_matcher().is_match(name))
     }
 
+    /// The one that `--names` gives, or else one that changes no name.
+    pub fn map(&self) -> Result<NameMap> {
+        let names = self.names.as_deref().filter(|names| *names != AUTO);
+        names.map_or_else(|| Ok(NameMap::default()), NameMap::load)
+    }
+
+    /// Those of a dump's outputs that no trace can hold, and that the options do not speak of.
+    pub fn outputs_beside_hooks<'a>(&self, dump: &'a Dump) -> Result<BesideHooks<'a>> {
+        let map = self.map()?;
+        Ok(BesideHooks::of(dump, |name| self.ignores(name) || map.has_rule_for(name)))
+    }
+
+    /// Refuses the options that would do nothing for a dump of outputs alone.
+    pub fn allow_only_outputs(&self) -> Result<()> {
+        ensure!(
+            self.save_names.is_none() && self.ignore.is_empty(),
+            "only outputs are there to judge, and --save-names and --ignore are for hooks; leave them out"
+        );
+        Ok(())
+    }
+
     /// By its names alone.
     pub fn open(&self, dump: &Dump, known: &dyn Fn() -> Result<Known>) -> Result<Trace> {
-        let trace = match self.names.as_deref().filter(|names| *names != AUTO) {
-            Some(names) => Trace::of_dump(dump, &NameMap::load(names)?, known()?)?,
-            None if dump.is_trace() => Trace::of_own_dump(dump)?,
-            None => Trace::of_dump(dump, &NameMap::default(), known()?)?,
+        let trace = match dump.is_trace() && !self.has_a_map() {
+            true => Trace::of_own_dump(dump)?,
+            false => Trace::of_dump(dump, &self.map()?, known()?)?,
         };
         Ok(match self.precision {
             Some(precision) => trace.with_precision(precision),
@@ -76,13 +97,13 @@ impl OtherEngine {
         })
     }
 
-    /// Reads the dump, and has `check` judge it.
+    /// Reads the dump, and has `check` judge it. The sequence is the one that it was read with.
     pub fn judge<R: Reference>(
         &self,
         dump: &Dump,
         mut against: Against<'_, R>,
         mut check: impl FnMut(&mut R, &Trace) -> Result<Report>,
-    ) -> Result<Report> {
+    ) -> Result<(Report, Sequence)> {
         let globs = GlobSet::new(&self.ignore).context("--ignore")?;
         let is_ignored = |trace: &Trace, hook: &str| {
             globs.is_match(hook) || trace.origins.get(hook).is_some_and(|it| globs.is_match(it))
@@ -112,7 +133,7 @@ impl OtherEngine {
             matched.add_to(&mut report);
             self.save(dump, matched)?;
         }
-        Ok(report)
+        Ok((report, candidate.trace.sequence))
     }
 
     fn read<R: Reference>(&self, dump: &Dump, against: &mut Against<'_, R>) -> Result<Candidate> {
@@ -148,8 +169,8 @@ impl OtherEngine {
         let floats = dump.names().filter(|name| dump.precision(name).is_some());
         let (hooks, others): (Vec<_>, Vec<_>) = floats.partition(is_hook);
         let tolerated = match (against.has_our_hooks, against.reference.can_replace()) {
-            (true, true) => hooks.len(),
-            (false, _) => 0,
+            (true, true) if hooks.iter().any(|name| name.starts_with("layers.")) => usize::MAX,
+            (true, true) | (false, _) => 0,
             // Two dumps that share names are compared by them, whatever else either holds.
             (true, false) if hooks.iter().any(|name| *name != "logits") => usize::MAX,
             (true, false) => 1,
@@ -157,9 +178,11 @@ impl OtherEngine {
         self.save_names.is_some() || others.len() > tolerated
     }
 
-    /// Refuses a file that would be lost, before any work is done.
+    /// Refuses a bad map, or a file that would be lost, before any work is done.
     pub fn prepare(&self) -> Result<()> {
-        let Some(path) = self.save_names.as_deref().map(PathBuf::from) else { return Ok(()) };
+        let Some(path) = self.save_names.as_deref().map(PathBuf::from) else {
+            return self.map().map(drop);
+        };
         ensure!(
             !self.has_a_map(),
             "--save-names writes the map that --names auto finds; leave one of them out"
@@ -169,6 +192,7 @@ impl OtherEngine {
             "{}: it exists, and may have been edited; remove it, or give --save-names another file",
             path.display()
         );
+        AtomicFile::create(&path)?;
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow, ensure};
 use tokscope_engine::{Graph, NodeId};
 
 use super::Outcome;
-use super::options::{Compute, ModelChoice, TokenizerChoice, within};
+use super::options::{Compute, ModelChoice, TraceInput, within};
 use crate::console;
 use tokscope_trace::{Sequence, TraceWriter};
 use tokscope_verify::record::{DEFAULT_CHUNK, KV_TYPE_KEY, precision_of, replay, steps};
@@ -13,21 +13,11 @@ use tokscope_verify::verdict::text::counted;
 use tokscope_verify::weights_id;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("input").required(true))]
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,
-    /// The text to run
-    #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// Token ids instead, which need no tokenizer
-    #[arg(long, value_name = "1,2,3", group = "input", value_delimiter = ',')]
-    tokens: Vec<u32>,
-    /// Positions for the last few tokens, so that a short trace reaches far ones
-    #[arg(long, value_name = "4000,4001", value_delimiter = ',')]
-    last_positions: Vec<u32>,
     #[command(flatten)]
-    tokenizer: TokenizerChoice,
+    input: TraceInput,
     /// The trace to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -47,14 +37,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let model = &located.model;
     let config = model.config();
     let wanted = matching_hooks(model.graph(), &arguments.hooks)?;
-    let tokens = match &arguments.prompt {
-        Some(prompt) => arguments.tokenizer.of(&located)?.encode(prompt)?,
-        None => arguments.tokens.clone(),
+    let tokens = match &arguments.input.prompt {
+        Some(prompt) => arguments.input.tokenizer.of(&located)?.encode(prompt)?,
+        None => arguments.input.tokens.clone(),
     };
     ensure!(!tokens.is_empty(), "the prompt has no tokens; give some text");
     let mut sequence = Sequence::new(tokens);
     let len = sequence.len();
-    let last = &arguments.last_positions;
+    let last = &arguments.input.last_positions;
     ensure!(last.len() <= len, "found {} positions for {len} tokens", last.len());
     sequence.positions[len - last.len()..].copy_from_slice(last);
 
@@ -79,7 +69,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     ] {
         writer.set_metadata(key, value);
     }
-    if let Some(prompt) = &arguments.prompt {
+    if let Some(prompt) = &arguments.input.prompt {
         writer.set_metadata("prompt", prompt);
     }
     writer.finish()?;

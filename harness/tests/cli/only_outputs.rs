@@ -221,3 +221,64 @@ fn tokens_after_a_prompt_must_be_greedy() {
     assert_eq!(report["first_failure"]["token"], prompt_len + 4);
     assert!(cause(&report).contains("no near-tie"));
 }
+
+fn hook(trace: &Edited, name: &'static str) -> Array {
+    let values = &trace.hooks[name];
+    floats(name, &Vec::from_iter(values.chunks(values.len() / trace.tokens.len()).map(Vec::from)))
+}
+
+#[test]
+fn every_form_is_judged_beside_a_hook_too() {
+    let (sandbox, trace) = (Sandbox::new(), Edited::of(TRACE));
+    let (mut logits, last) = (logits_of(&trace), trace.tokens.len() - 1);
+    for status in [0, 1] {
+        // Padded logits beside hooks are a trace of the wrong width.
+        let forms = forms(&logits).into_iter().enumerate().filter(|(index, _)| *index != 2);
+        for (_, (mut arrays, tensor, _)) in forms {
+            arrays.push(hook(&trace, "embed"));
+            save(&sandbox, "d", &trace.tokens, arrays);
+            let diff = sandbox.json(&["diff", &fixture(TRACE), "d", "-o", "out"], status);
+            for report in [verify(&sandbox, status), diff] {
+                let blamed = (status == 1).then_some(tensor);
+                assert_eq!(report["first_failure"]["tensor"], json!(blamed));
+                assert_eq!(report["hooks"].as_array().unwrap().len(), 2, "{tensor}");
+                let unchecked = report["unchecked"].to_string();
+                assert!(!unchecked.contains("no hook") && !unchecked.contains("last hook"));
+            }
+        }
+        let second = ranking(&logits[last])[1];
+        logits[last][second] += 0.05;
+    }
+}
+
+#[test]
+fn diff_compares_the_last_rows_that_both_have() {
+    let (sandbox, trace) = (Sandbox::new(), Edited::of(TRACE));
+    let logits = logits_of(&trace);
+    let with_tail = |name, tokens: &[i64], rows: &[Vec<f32>]| {
+        save(&sandbox, name, tokens, vec![hook(&trace, "embed"), floats("logits", rows)]);
+    };
+    with_tail("a", &trace.tokens, &logits[10..]);
+    with_tail("b", &trace.tokens, &logits[8..]);
+    sandbox.json(&["diff", "a", "b", "--strict"], 0);
+    sandbox.json(&["diff", "b", "a", "--strict"], 0);
+    with_tail("b", &trace.tokens, &logits[..1]);
+    assert_eq!(sandbox.json(&["diff", "a", "b", "-o", "out"], 1)["failures"], json!(["logits"]));
+    let mut parted = trace.tokens.clone();
+    parted[4] += 1;
+    with_tail("b", &parted, &logits[10..]);
+    assert_eq!(sandbox.json(&["diff", "a", "b"], 1)["failures"], json!(["tokens"]));
+}
+
+#[test]
+fn options_for_hooks_are_refused() {
+    let (sandbox, trace, model) = (Sandbox::new(), Edited::of(TRACE), fixture(MODEL));
+    save(&sandbox, "d", &trace.tokens, vec![floats("logprobs", &log_softmax(&logits_of(&trace)))]);
+    for command in [&["verify", "-m", &model, "--reference", "d"][..], &["diff", "d", "d"]] {
+        let run = |option: [&str; 2]| sandbox.run(&[command, &option].concat());
+        run(["--save-names", "map"]).refused_for("are for hooks");
+        run(["--ignore", "*.q"]).refused_for("are for hooks");
+        run(["--names", "map"]).refused_for("no such name map");
+    }
+    sandbox.run_line("verify --reference d --board pi").refused_for("tokscope's own format");
+}

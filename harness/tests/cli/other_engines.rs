@@ -155,3 +155,98 @@ fn gemmas_norms_and_soft_cap_are_read_under_transformers_names() {
         assert_eq!(sandbox.json(&verify, 1)["first_failure"]["hook"], "layers.1.attn_out_norm");
     }
 }
+
+fn save_floats(sandbox: &Sandbox, path: &str, shape: &str, values: &[f32]) {
+    sandbox.write(&format!("{path}.npy"), npy("<f4", shape, bytemuck::cast_slice(values)));
+}
+
+fn save_ids(sandbox: &Sandbox, path: &str, ids: &[i64]) {
+    let shape = format!("{},", ids.len());
+    sandbox.write(&format!("{path}.npy"), npy("<i8", &shape, bytemuck::cast_slice(ids)));
+}
+
+#[test]
+fn a_last_row_from_before_the_soft_cap_is_capped() {
+    let (sandbox, trace) = (Sandbox::new(), Edited::of("traces/gemma2.safetensors"));
+    let (count, logits) = (trace.tokens.len(), &trace.hooks["logits"]);
+    let last = &logits[logits.len() - logits.len() / count..];
+    let last = last.iter().map(|&logit| (2.0 * (f64::from(logit) / 2.0).atanh()) as f32);
+    save_floats(&sandbox, "d/lm_head", &format!("{},", last.len()), &Vec::from_iter(last));
+    save_floats(&sandbox, "d/model.norm", &format!("{count}, 48"), &trace.hooks["final_norm"]);
+    save_ids(&sandbox, "d/input_ids", &trace.tokens);
+    let bytes = std::fs::read(fixture("traces/gemma2.safetensors")).unwrap();
+    if let Ok(positions) = SafeTensors::deserialize(&bytes).unwrap().tensor("positions") {
+        save_ids(&sandbox, "d/position_ids", &bytemuck::pod_collect_to_vec(positions.data()));
+    }
+    let verify =
+        ["verify", "-m", &fixture("gemma2"), "--reference", "d", "--names", "transformers"];
+    assert!(sandbox.json(&verify, 0)["unchecked"].to_string().contains("soft cap"));
+}
+
+#[test]
+fn ids_and_positions_have_the_same_names_everywhere() {
+    let (sandbox, model) = (Sandbox::new(), fixture("llama-biased"));
+    let trace = ["trace", "-m", &model, "--tokens", "5,9,7", "--last-positions", "40", "-o", "t"];
+    sandbox.run(&[&trace[..], &["--exact"]].concat()).with_status(0);
+    let logits = &Edited::of(sandbox.path("t")).hooks["logits"];
+    for (folder, shape, values) in
+        [("all", "3, 131", &logits[..]), ("last", "131,", &logits[262..])]
+    {
+        save_floats(&sandbox, &format!("{folder}/logits"), shape, values);
+        save_ids(&sandbox, &format!("{folder}/ids"), &[5, 9, 7]);
+        save_ids(&sandbox, &format!("{folder}/position_ids"), &[0, 1, 40]);
+        sandbox.json(&["verify", "-m", &model, "--reference", folder], 0);
+        sandbox.json(&["diff", folder, "t"], 0);
+        sandbox.json(&["diff", folder, folder], 0);
+        assert_eq!(sandbox.json(&["inspect", folder], 0)["positions"], json!([0, 1, 40]));
+    }
+}
+
+#[test]
+fn diff_gives_a_flat_array_a_row_for_each_token() {
+    let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
+    for folder in ["a", "b"] {
+        save_ids(&sandbox, &format!("{folder}/input_ids"), &trace.tokens);
+        save_floats(&sandbox, &format!("{folder}/x"), "1056,", &trace.hooks["embed"]);
+        trace.row("embed", 3)[0] += 1.0;
+    }
+    assert_eq!(sandbox.json(&["diff", "a", "b"], 1)["first_failure"]["token"], 3);
+}
+
+#[test]
+fn masks_change_neither_how_a_dump_is_read_nor_its_precision() {
+    let (sandbox, trace, model) = (Sandbox::new(), Edited::of(TRACE), fixture("llama-biased"));
+    let with_masks = |hooks: &[(&str, &str)]| {
+        let hooks = hooks.iter().map(|(name, hook)| (name.to_string(), trace.hooks[*hook].clone()));
+        let masks = (0..6).map(|index| (format!("mask{index}"), vec![0.0; 121]));
+        let (hooks, metadata) = (hooks.chain(masks).collect(), Default::default());
+        Edited { hooks, metadata, ..trace.clone() }.save(&sandbox, "d");
+    };
+    let verify = ["verify", "-m", &model, "--reference", "d"];
+    with_masks(&[("x", "embed"), ("y", "layers.0.resid_post"), ("z", "logits")]);
+    assert_eq!(sandbox.json(&verify, 0)["precision"], "f32");
+    with_masks(&[("embed", "embed"), ("layers.0.ffn_gate", "layers.0.ffn_up")]);
+    assert_eq!(sandbox.json(&verify, 1)["failures"], json!(["layers.0.ffn_gate"]));
+}
+
+#[test]
+fn ignore_does_not_pardon_other_tokens() {
+    let (model, trace) = (fixture("llama-biased"), fixture(TRACE));
+    let verify = ["verify", "-m", &model, "--reference", &trace, "--tokens", "5", "--ignore", "*s"];
+    assert_eq!(Sandbox::new().json(&verify, 1)["failures"], json!(["tokens"]));
+}
+
+#[test]
+fn an_adapter_or_a_quantized_checkpoint_is_not_handed_to_pytorch() {
+    let sandbox = Sandbox::new();
+    let verify = ["verify", "-m", "./m", "--reference", &fixture(TRACE)];
+    sandbox.copy_fixture("llama-biased", "m");
+    let mut config: serde_json::Value =
+        serde_json::from_str(&sandbox.read("m/config.json")).unwrap();
+    sandbox.write("m/adapter_config.json", "{}");
+    sandbox.run(&verify).refused_for("merge it");
+    std::fs::remove_file(sandbox.path("m/adapter_config.json")).unwrap();
+    config["quantization_config"] = json!({"quant_method": "awq"});
+    sandbox.write("m/config.json", config.to_string());
+    sandbox.run(&verify).refused_for("quantized checkpoint");
+}

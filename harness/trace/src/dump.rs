@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
 use tokscope_base::bytes::Bytes;
 
-use crate::format::{FORMAT, INPUTS, recorded_order};
+use crate::format::{FORMAT, recorded_order};
 use crate::reader::{Metadata, read_safetensors};
 use crate::table::RawTensor;
 use crate::{Precision, npy, npz};
@@ -51,7 +51,8 @@ impl Dump {
 
     pub fn without(&self, is_dropped: impl Fn(&str) -> bool) -> Self {
         let mut dump = self.clone();
-        dump.arrays.retain(|name, _| INPUTS.contains(&name.as_str()) || !is_dropped(name));
+        let inputs: Vec<_> = self.inputs().map(|(_, theirs)| theirs).collect();
+        dump.arrays.retain(|name, _| inputs.contains(&name.as_str()) || !is_dropped(name));
         dump
     }
 

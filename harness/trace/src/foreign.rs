@@ -1,7 +1,6 @@
 //! Reads what another engine dumped in its own way as a trace.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use safetensors::Dtype;
@@ -18,12 +17,6 @@ use crate::unmatched::{Ignored, Unmatched};
 use crate::view::{Change, View};
 
 impl Trace {
-    /// Opens a folder of `.npy` files, an `.npz` file, or any safetensors file.
-    #[doc(hidden)]
-    pub fn import(path: &Path, names: &NameMap, known: Known) -> Result<Self> {
-        Self::of_dump(&Dump::open(path)?, names, known)
-    }
-
     #[doc(hidden)]
     pub fn of_dump(dump: &Dump, names: &NameMap, known: Known) -> Result<Self> {
         let name = &dump.name;
@@ -33,7 +26,19 @@ impl Trace {
         let names = &names.adapted_to(&known, &found)?;
         let (total, has_final_logits) = (found.len(), found.contains(&"logits"));
         let mut unmatched = Unmatched::new(names, &found);
-        let sources = renamed(dump, names, &mut unmatched.arrays)?;
+        let mut sources = renamed(dump, names, &mut unmatched.arrays)?;
+        let mut count = known.tokens.as_ref().map(Vec::len);
+        for input in INPUTS {
+            if !sources.contains_key(input)
+                && let Some(tensor) = usual_input(dump, input, count)
+                && !names.has_rule_for(&tensor.name)
+            {
+                sources.remove(&tensor.name);
+                unmatched.arrays.retain(|it| it.name != tensor.name);
+                sources.insert(input.into(), (tensor, View::default()));
+            }
+            count = sources.get("tokens").map(|(it, _)| it.shape.iter().product()).or(count);
+        }
         if sources.keys().all(|name| INPUTS.contains(&name.as_str())) {
             return Err(Setting::Names.needed(format!(
                 "{name}: none of its {total} tensors is named after a hook{}; give their names",
@@ -56,7 +61,6 @@ impl Trace {
                 },
             );
         }
-        let count = tensors.get("tokens").map(|tokens| tokens.shape.iter().product::<usize>());
         let count = count.ok_or_else(|| {
             Setting::Tokens
                 .needed(format!("{name}: found no token ids; save them as `tokens`, or give them"))
@@ -93,8 +97,8 @@ impl Trace {
         trace.insert(viewed);
         trace.origins =
             sources.iter().map(|(hook, (tensor, _))| (hook.clone(), tensor.name.clone())).collect();
-        for (hook, table) in trace.tables.iter_mut().filter(|(hook, _)| names.is_interleaved(hook))
-        {
+        let tables = trace.tables.iter_mut().chain(&mut trace.tails);
+        for (hook, table) in tables.filter(|(hook, _)| names.is_interleaved(hook)) {
             let size = head_dim.filter(|&size| {
                 size > 0 && size.is_multiple_of(2) && table.width.is_multiple_of(size)
             });
@@ -107,11 +111,13 @@ impl Trace {
         unmatched.arrays.append(&mut trace.unmatched.arrays);
         trace.unmatched = unmatched;
         if names.is_transformers() {
-            if let Some(logits) = trace.tables.get_mut("logits").filter(|_| !has_final_logits) {
+            let logits = trace.tables.get_mut("logits").or(trace.tails.get_mut("logits"));
+            if let Some(logits) = logits.filter(|_| !has_final_logits) {
                 logits.pending_cap = known.logit_cap;
             }
             if known.has_unknown_cap && !has_final_logits {
                 trace.tables.shift_remove("logits");
+                trace.tails.remove("logits");
             }
             if known.embedding_scaled_later.is_some_and(|it| trace.holds_bare_rows_of(&it)) {
                 trace.tables.shift_remove("embed");
@@ -135,9 +141,22 @@ impl Trace {
     }
 }
 
-/// For floats whose tokens are not their first axis, the view that makes them so.
+/// An input that no rule names. Positions must be as many as the `tokens`.
+fn usual_input<'a>(dump: &'a Dump, input: &str, tokens: Option<usize>) -> Option<&'a RawTensor> {
+    let tensor = dump.array(dump.inputs().find(|(ours, _)| *ours == input)?.1)?;
+    let count = tensor.integers().ok()?.len();
+    (input == "tokens" || Some(count) == tokens).then_some(tensor)
+}
+
+/// For floats that are flat, or whose tokens are not their first axis, the view that has a row a token.
 fn tokens_first(tensor: &RawTensor, tokens: usize) -> Option<View> {
     let shape = &tensor.shape;
+    if let [len @ (1..)] | [1, len @ (1..)] = shape[..]
+        && tensor.float_count().is_some()
+        && len.is_multiple_of(tokens)
+    {
+        return Some(View::default().then(Change::Reshape(vec![tokens as i64, -1])));
+    }
     let is_turned = tensor.float_count() > Some(0) && rows_in(shape, tokens) != Some(tokens);
     let axis =
         shape.iter().position(|&size| size == tokens).filter(|_| is_turned && shape.len() > 1)?;

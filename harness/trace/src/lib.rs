@@ -10,6 +10,7 @@ pub mod dump;
 #[doc(hidden)]
 pub mod foreign;
 mod format;
+mod inputs;
 mod known;
 #[doc(hidden)]
 pub mod names;

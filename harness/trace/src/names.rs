@@ -237,6 +237,11 @@ impl NameMap {
         self.preset.is_some() && !self.names.is_empty()
     }
 
+    /// Whether a user's own rule says what this array holds.
+    pub fn has_rule_for(&self, name: &str) -> bool {
+        self.preset.is_none() && self.names.iter().any(|it| rewrite(name, &it.theirs, "").is_some())
+    }
+
     /// The hooks that a tensor holds, each with its rule's rank and view. Without a rule, a hook's
     /// own name maps to itself.
     pub(crate) fn translate(&self, name: &str) -> Vec<(usize, String, View)> {

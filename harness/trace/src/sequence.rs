@@ -36,6 +36,11 @@ impl Sequence {
         self.tokens.len()
     }
 
+    /// Whether the tokens start with `prompt` and go on past it.
+    pub fn continues(&self, prompt: &[u32]) -> bool {
+        (1..self.len()).contains(&prompt.len()) && self.tokens.starts_with(prompt)
+    }
+
     /// Whether there is one token, or one over and over.
     pub fn is_uniform(&self) -> bool {
         self.tokens.iter().all(|token| *token == self.tokens[0])

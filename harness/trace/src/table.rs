@@ -129,7 +129,7 @@ pub struct Table {
     /// The type in the file, which a copy of the values remembers.
     stored: Precision,
     pub width: usize,
-    /// The dump has rows from this token on. Earlier ones are the reference's own.
+    /// The dump has rows from this token on. Earlier ones are the reference's own, or zeros.
     pub first_recorded: usize,
     /// The head size, if the file has the two halves of each head alternating.
     pub(crate) interleaved_head: Option<usize>,
@@ -183,8 +183,10 @@ impl Table {
     pub fn ending(&self, all: &[f32]) -> Self {
         let mut values = all.to_vec();
         let first_recorded = all.len() / self.width - self.rows();
-        self.read(0, &mut values[first_recorded * self.width..]);
-        Self { stored: self.stored, first_recorded, ..Self::of_floats(&values, self.width) }
+        let Self { stored, pending_cap, .. } = *self;
+        Self { pending_cap: None, ..self.clone() }
+            .read(0, &mut values[first_recorded * self.width..]);
+        Self { stored, first_recorded, pending_cap, ..Self::of_floats(&values, self.width) }
     }
 
     pub fn rows(&self) -> usize {
@@ -221,7 +223,8 @@ impl Table {
             Float::BF16 => convert(bytes(2), out, |value| bf16::from_le_bytes(value).to_f32()),
         }
         if let Some(cap) = self.pending_cap {
-            for value in out.iter_mut().filter(|value| value.is_finite()) {
+            let filled = self.first_recorded.saturating_sub(first) * self.width;
+            for value in out.iter_mut().skip(filled).filter(|value| value.is_finite()) {
                 *value = (cap * (f64::from(*value) / cap).tanh()) as f32;
             }
         }

@@ -164,6 +164,7 @@ impl Trace {
     pub fn without(&self, is_dropped: impl Fn(&str) -> bool) -> Self {
         let mut trace = self.clone();
         trace.tables.retain(|name, _| !is_dropped(name));
+        trace.tails.retain(|name, _| !is_dropped(name));
         trace
     }
 
@@ -186,6 +187,14 @@ impl Trace {
             self.insert([(name, tail.ending(&all))]);
         }
         Ok(())
+    }
+
+    /// Puts zeros before its tails, for a reader that heeds [`Table::first_recorded`].
+    pub fn pad_tails(&mut self) {
+        for (name, tail) in std::mem::take(&mut self.tails) {
+            let zeros = vec![0.0; self.sequence.len() * tail.width];
+            self.insert([(name, tail.ending(&zeros))]);
+        }
     }
 
     /// The settings that it says it was made with.

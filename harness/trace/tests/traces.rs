@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use tokscope_trace::dump::Dump;
 use tokscope_trace::foreign::Known;
 use tokscope_trace::names::NameMap;
 use tokscope_trace::{Hook, Point, Precision, Trace, TraceBuilder, TraceWriter};
@@ -95,7 +96,8 @@ fn npy(kind: &str, is_fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
 
 fn import(folder: &Path, names: &NameMap, hooks: &[&str]) -> anyhow::Result<Trace> {
     let hooks = hooks.iter().map(|name| name.to_string()).collect();
-    Trace::import(folder, names, Known { hooks, tokens: Some(vec![4, 5]), ..Known::default() })
+    let known = Known { hooks, tokens: Some(vec![4, 5]), ..Known::default() };
+    Trace::of_dump(&Dump::open(folder)?, names, known)
 }
 
 #[test]

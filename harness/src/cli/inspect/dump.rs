@@ -17,8 +17,6 @@ use super::{Arguments, text};
 use crate::console;
 use crate::models;
 
-const TOKEN_NAMES: [&str; 3] = ["tokens", "input_ids", "inp_tokens"];
-
 #[derive(Serialize)]
 pub struct Contents<'a> {
     pub trace: &'a str,
@@ -48,14 +46,16 @@ pub struct Tensor<'a> {
 
 /// The name that they are under, and the ids.
 pub fn token_ids(dump: &Dump) -> Option<(&'static str, Vec<i64>)> {
-    TOKEN_NAMES.into_iter().find_map(|name| Some((name, dump.integers(name)?)))
+    let name = dump.tokens_name()?;
+    Some((name, dump.integers(name)?))
 }
 
 pub fn show(dump: &Dump, arguments: &Arguments) -> Result<()> {
     let (ids_name, ids) = token_ids(dump).unzip();
-    let positions = dump.integers("positions");
-    let is_input =
-        |name: &str| Some(name) == ids_name || (name == "positions" && positions.is_some());
+    let positions = dump.positions_name().and_then(|name| dump.integers(name));
+    let is_input = |name: &str| {
+        Some(name) == ids_name || (Some(name) == dump.positions_name() && positions.is_some())
+    };
     let names = match &arguments.hooks[..] {
         [] => in_order(dump).into_iter().filter(|name| !is_input(name)).collect(),
         patterns => matching(dump, patterns)?,

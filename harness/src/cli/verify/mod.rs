@@ -1,33 +1,29 @@
-pub(super) mod logprobs;
+mod board;
+mod logprobs;
 mod replayed;
+mod request;
 mod server;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use tokscope_hub::internal::VOCABULARIES;
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, VerdictOutput};
 use super::other_engine::{Against, OtherEngine};
 use crate::api::Api;
 use crate::board::binary::Binary;
-use crate::board::files::Parcel;
-use crate::board::machine::Machine;
-use crate::board::{Board, LOCAL, Link};
-use crate::compute;
-use crate::console::{self, shell_word};
+use crate::board::{Board, LOCAL};
 use crate::models::{self, Located, builtin};
 use crate::pytorch::Checkpoint;
-use crate::reference::{Input, Request};
-use crate::verdict::verify;
-use crate::worker::verification::Verification;
+use crate::verdict::{verify, with_flags};
+use request::dump_command;
 use server::{Expected, ServerChoice};
 use tokscope_trace::Trace;
 use tokscope_trace::dump::Dump;
 use tokscope_verify::logprobs::EngineSource;
 use tokscope_verify::reference::EngineReference;
-use tokscope_verify::{OtherWeights, Report, Verifier, known_of_model, probes};
+use tokscope_verify::{OtherWeights, Report, Verifier, known_of_model};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -80,6 +76,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.other.prepare()?;
     arguments.output.prepare()?;
     let board = arguments.board.as_deref().filter(|host| *host != LOCAL);
+    let given = arguments.reference.as_deref().map(Dump::open).transpose()?;
+    board.and(given.as_ref()).map(board::check_format).transpose()?;
     let board = board
         .map(|host| Board::at(host, Binary::candidates(arguments.board_binary.as_slice())?))
         .transpose()?;
@@ -90,13 +88,12 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let located = match arguments.runner(api.is_some())? {
         Runner::Engine(located) => located,
         Runner::PyTorch(model) => {
-            return arguments.output.deliver(&arguments.by_replay(&model, api)?);
+            return arguments.output.deliver(&arguments.by_replay(&model, api, given.as_ref())?);
         }
     };
-    if let Some(report) = arguments.by_outputs(&located, api)? {
+    if let Some(report) = arguments.by_outputs(&located, api, given.as_ref())? {
         return arguments.output.deliver(&report);
     }
-    let given = arguments.reference.as_deref().map(Dump::open).transpose()?;
     let named_base = arguments.base.as_deref().map(models::open).transpose()?;
     let base = named_base.as_ref().or(located.base.as_deref());
 
@@ -124,18 +121,31 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         known: &|| Ok(known_of_model(&located.model, arguments.given_tokens(&located)?)),
         has_our_hooks: true,
     };
-    let report = arguments.other.judge(&dump, against, |matcher, trace| {
-        matcher.release();
-        arguments.check(&located, base, trace)
-    })?;
+    let outputs = arguments.other.outputs_beside_hooks(&dump)?;
+    let (mut report, sequence) =
+        arguments.other.judge(&outputs.hooks(), against, |matcher, trace| {
+            matcher.release();
+            arguments.check(&located, base, trace)
+        })?;
+    if !outputs.is_empty() {
+        let mut source = EngineSource::new(&located.model, &arguments.compute.options()?)?;
+        outputs.judge(&mut source, &sequence, &mut report)?;
+    }
     let title = format!("{} against {}", located.title(), dump.name);
-    arguments.output.deliver(&report.with_title(&title))
+    arguments.output.deliver(&with_flags(report).with_title(&title))
 }
 
 /// What computes the values that are expected.
 enum Runner {
     Engine(Located),
     PyTorch(Checkpoint),
+}
+
+/// Whether the engine lacks the model itself. Its refusal of an adapter or a quantization has the fix.
+fn is_for_pytorch(refusal: &anyhow::Error) -> bool {
+    let text = format!("{refusal:#}").to_lowercase();
+    let has_a_fix = ["found a quantized checkpoint", "adapters are not implemented"];
+    text.contains("not implemented") && !has_a_fix.iter().any(|words| text.contains(words))
 }
 
 impl Arguments {
@@ -153,7 +163,7 @@ impl Arguments {
         }
         let refusal = match models::locate(&spec) {
             Ok(located) => return Ok(Runner::Engine(located)),
-            Err(refusal) if format!("{refusal:#}").contains("not implemented") => refusal,
+            Err(refusal) if is_for_pytorch(&refusal) => refusal,
             Err(damage) => return Err(damage),
         };
         match (checkpoint()?, has_server || self.reference.is_some()) {
@@ -171,7 +181,7 @@ impl Arguments {
             verifier = verifier.base(&base.model);
         }
         let expected = self.expected_tokens(model, trace)?;
-        let continued = expected.clone().filter(|prompt| logprobs::continues(trace, prompt));
+        let continued = expected.clone().filter(|prompt| trace.sequence.continues(prompt));
         if let Some(tokens) = expected.filter(|_| continued.is_none()) {
             verifier = verifier.expected_tokens(tokens);
         }
@@ -194,7 +204,12 @@ impl Arguments {
     }
 
     /// The verdict on a server, or on a dump that holds only outputs. `None` for any other job.
-    fn by_outputs(&self, model: &Located, api: Option<Api>) -> Result<Option<Report>> {
+    fn by_outputs(
+        &self,
+        model: &Located,
+        api: Option<Api>,
+        dump: Option<&Dump>,
+    ) -> Result<Option<Report>> {
         let new_source = || EngineSource::new(&model.model, &self.compute.options()?);
         let (title, precision) = (&model.title(), self.other.precision);
         if let Some(api) = api {
@@ -207,10 +222,10 @@ impl Arguments {
             };
             return self.server.check(api, expected, self.prompt.as_deref(), precision).map(Some);
         }
-        let Some(path) = &self.reference else { return Ok(None) };
+        let Some(dump) = dump else { return Ok(None) };
         let vocab_size = model.model.config().vocab_size;
         let outputs =
-            logprobs::outputs_in(path, vocab_size, precision, || self.given_tokens(model))?;
+            logprobs::outputs_in(dump, vocab_size, &self.other, || self.given_tokens(model))?;
         let Some(outputs) = outputs else { return Ok(None) };
         ensure!(
             self.board.as_deref().is_none_or(|host| host == LOCAL) && self.base.is_none(),
@@ -220,89 +235,6 @@ impl Arguments {
         let from_its_text = || self.encode(model, outputs.prompt.as_ref()?).ok();
         let prompt = self.given_tokens(model)?.or_else(from_its_text);
         logprobs::check_outputs(&mut new_source()?, title, outputs, prompt.as_deref()).map(Some)
-    }
-
-    /// Only a base that the user named is copied there: it is several times the model's size.
-    fn run_on(
-        &self,
-        link: &Link<'_>,
-        machine: &Machine,
-        model: &Located,
-        base: Option<&Located>,
-        reference: &Path,
-    ) -> Result<Outcome> {
-        ensure!(
-            !reference.is_dir(),
-            "{}: --board takes a trace file, not a folder of .npy files",
-            reference.display()
-        );
-        let trace = Trace::open(reference)?;
-        let trace = self.other.precision.into_iter().fold(trace, Trace::with_precision);
-        let deliver =
-            |parcel: Parcel, title: &str| link.deliver(&parcel, title).map(|()| parcel.entry);
-        let deliver_model =
-            |located: &Located| deliver(Parcel::of_model(located)?, &located.title());
-        let source = if self.reference.is_some() { &trace.name } else { "PyTorch" };
-        let place =
-            format!("{}{}", machine.description, if machine.emulated { ", emulated" } else { "" });
-        let verification = Verification {
-            title: format!("{} against {source}, on {}", model.title(), console::printable(&place)),
-            precision: trace.precision()?.to_string(),
-            expected_tokens: self.expected_tokens(model, &trace)?,
-            model: deliver_model(model)?,
-            base: base.map(deliver_model).transpose()?,
-            reference: deliver(Parcel::of_trace(reference)?, "the reference")?,
-            threads: self.compute.threads,
-            kernels: self.compute.arithmetic.kernels.clone(),
-            exact: self.compute.arithmetic.exact,
-            kv_type: compute::kv_type(self.compute.kv_type, self.compute.arithmetic.exact)?,
-            pages: self.output.wants_pages(),
-        };
-        self.output.deliver_rendered(&link.ask(&verification)?)
-    }
-
-    fn request<'a>(&self, model: &'a Located, base: Option<&'a Located>) -> Result<Request<'a>> {
-        let config = model.model.config();
-        let chosen = self.tokenizer.tokenizer.as_deref();
-        let is_default = self.prompt.is_none() && self.tokens.is_empty();
-        let text = self.prompt.as_deref().unwrap_or(probes::TEXT);
-        let encoded = || anyhow::Ok(self.tokenizer.of(model)?.encode(text)?);
-        let fits =
-            |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < config.vocab_size);
-        let (tokens, is_text) = match (self.tokens.is_empty(), is_default && chosen.is_none()) {
-            (false, _) => (self.tokens.clone(), false),
-            (true, true) => encoded()
-                .ok()
-                .filter(fits)
-                .map_or_else(|| (probes::tokens(config), false), |tokens| (tokens, true)),
-            (true, false) => (encoded()?, true),
-        };
-        ensure!(!tokens.is_empty(), "the prompt has no tokens; give some text");
-        ensure!(
-            fits(&tokens),
-            "found a token outside this model's ids, 0 to {}",
-            config.vocab_size - 1
-        );
-        let len = tokens.len();
-        model.model.check_reach(len)?;
-        let tokens = if is_default { probes::past_window(config, tokens) } else { tokens };
-        let is_text = is_text && tokens.len() == len;
-        let last_positions =
-            if is_default { probes::far_positions(config, tokens.len()) } else { Vec::new() };
-
-        // The original tokenizer reads the text where there is one, so that a converted one is checked too.
-        let original =
-            base.unwrap_or(model).model.folder().map(|folder| folder.join("tokenizer.json"));
-        let tokenizer = chosen
-            .map(|name| models::HUB.tokenizer_file(name))
-            .transpose()?
-            .or(original)
-            .filter(|file| file.exists() && is_read_by_pytorch(file));
-        let input = match tokenizer.filter(|_| is_text) {
-            Some(file) => Input::Text(text.to_owned(), file),
-            None => Input::Tokens(tokens),
-        };
-        Ok(Request { model, base, input, last_positions })
     }
 
     /// By the tokenizer in the model's own file, since that is the one being checked.
@@ -323,26 +255,4 @@ impl Arguments {
         let from_its_text = || self.encode(model, trace.metadata().get("prompt")?).ok();
         Ok(self.given_tokens(model)?.or_else(from_its_text))
     }
-}
-
-/// Its side has only the tokenizers library. For the other forms it is given ids.
-fn is_read_by_pytorch(tokenizer: &Path) -> bool {
-    let is_older = VOCABULARIES[1..].iter().any(|name| tokenizer.ends_with(name));
-    !is_older && tokenizer.extension().is_none_or(|it| it != "gguf")
-}
-
-fn dump_command(model: &Located, base: Option<&Located>, trace: &Trace) -> String {
-    let word = |located: &Located| {
-        shell_word(&models::path_on_disk(located).unwrap_or_default().to_string_lossy())
-    };
-    let source = match base.filter(|_| model.model.folder().is_none()) {
-        Some(base) => format!("-m {} --weights {}", word(base), word(model)),
-        None if model.model.folder().is_none() => format!("-m {0} --weights {0}", word(model)),
-        None => format!("-m {}", word(model)),
-    };
-    let tokens: Vec<_> = trace.tokens().iter().map(u32::to_string).collect();
-    format!(
-        "python reference/dump.py {source} --tokens {} -o reference.safetensors",
-        tokens.join(",")
-    )
 }

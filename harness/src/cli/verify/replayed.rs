@@ -19,7 +19,12 @@ use crate::pytorch::{Checkpoint, PyTorch};
 use crate::verdict::with_flags;
 
 impl Arguments {
-    pub(super) fn by_replay(&self, model: &Checkpoint, api: Option<Api>) -> Result<Report> {
+    pub(super) fn by_replay(
+        &self,
+        model: &Checkpoint,
+        api: Option<Api>,
+        dump: Option<&Dump>,
+    ) -> Result<Report> {
         let name = &model.name();
         let engine = &self.compute;
         ensure!(
@@ -42,22 +47,21 @@ impl Arguments {
             };
             return self.server.check(api, expected, self.prompt.as_deref(), self.other.precision);
         }
-        let Some(path) = &self.reference else {
+        let Some(dump) = dump else {
             bail!(
                 "--pytorch and --trust-remote-code judge another engine; give its dump with --reference, or its server with --url"
             );
         };
 
-        let dump = Dump::open(path)?;
         let given = match &self.prompt {
             Some(text) => Some(tokenizer()?.encode(text).context("-p")?),
             None => Some(self.tokens.clone()).filter(|tokens| !tokens.is_empty()),
         };
-        let inputs = matching::sequence_of(&dump, || Ok(given.clone()))?;
+        let with_inputs = dump.with_inputs_of(&self.other.map()?);
+        let inputs = matching::sequence_of(&with_inputs, || Ok(given.clone()))?;
         let mut pytorch = start(&inputs.sequence)?;
-        let precision = self.other.precision;
         if let Some(outputs) =
-            logprobs::outputs_in(path, pytorch.vocab_size(), precision, || Ok(given.clone()))?
+            logprobs::outputs_in(dump, pytorch.vocab_size(), &self.other, || Ok(given.clone()))?
         {
             return logprobs::check_outputs(&mut pytorch, name, outputs, given.as_deref());
         }
@@ -69,15 +73,18 @@ impl Arguments {
         let known =
             || Ok(Known { hooks: hooks.clone(), tokens: given.clone(), ..Known::default() });
         let against = Against { reference: &mut pytorch, known: &known, has_our_hooks: false };
-        let report = self.other.judge(&dump, against, |pytorch, trace| {
-            let continued = given.as_deref().filter(|prompt| logprobs::continues(trace, prompt));
-            let expected = given.as_deref().filter(|_| continued.is_none());
-            let mut report = verify_by_replay(pytorch, trace, expected)?;
-            if let Some(prompt) = continued {
-                logprobs::check_continuation(pytorch, trace, prompt, &mut report)?;
-            }
-            Ok(report.with_tokens(trace.tokens(), tokenizer().ok().as_ref()))
-        })?;
+        let outputs = self.other.outputs_beside_hooks(dump)?;
+        let (mut report, sequence) =
+            self.other.judge(&outputs.hooks(), against, |pytorch, trace| {
+                let continued = given.as_deref().filter(|prompt| trace.sequence.continues(prompt));
+                let expected = given.as_deref().filter(|_| continued.is_none());
+                let mut report = verify_by_replay(pytorch, trace, expected)?;
+                if let Some(prompt) = continued {
+                    logprobs::check_continuation(pytorch, trace, prompt, &mut report)?;
+                }
+                Ok(report.with_tokens(trace.tokens(), tokenizer().ok().as_ref()))
+            })?;
+        outputs.judge(&mut pytorch, &sequence, &mut report)?;
         Ok(with_flags(report).with_title(&format!("{} against {name} in PyTorch", dump.name)))
     }
 }

@@ -20,7 +20,7 @@ use crate::verdict::with_flags;
 pub struct ServerChoice {
     /// Judge this OpenAI-compatible server by its tokens and log-probabilities. Its key, if any, is
     /// read from TOKSCOPE_API_KEY
-    #[arg(long, value_name = "BASE_URL", conflicts_with_all = ["reference", "names", "base", "tokens", "board"])]
+    #[arg(long, value_name = "BASE_URL", conflicts_with_all = ["reference", "names", "save_names", "ignore", "base", "tokens", "board"])]
     url: Option<String>,
     /// What the server calls the model [default: as -m does, or else its first]
     #[arg(long, value_name = "NAME", requires = "url")]

@@ -46,8 +46,10 @@ pub fn diff(reference: &Trace, candidate: &Trace, limit: Option<f64>) -> Result<
     report.view.is_diff = true;
 
     let logits_at = |token| {
-        let row =
-            |trace: &Trace| Some(Values { ids: None, values: trace.row_named("logits", token)? });
+        let row = |trace: &Trace| {
+            trace.table("logits").filter(|it| token >= it.first_recorded)?;
+            Some(Values { ids: None, values: trace.row_named("logits", token)? })
+        };
         Some([row(reference)?, row(candidate)?])
     };
     let sequences = [&reference.sequence, &candidate.sequence];
@@ -89,7 +91,7 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
     let mut compared = ours.len();
     report.leave_unchecked(coverage::blank_tensors(&pairs));
     coverage::add_to(report, [reference, candidate], &pairs, limit);
-    for Pair { name: hook, expected, found, is_blank, .. } in &pairs {
+    for Pair { name: hook, expected, found, first, is_blank, .. } in &pairs {
         if let Some(token) =
             first_near_tie(hook, [reference, candidate], compared).filter(|_| report.passed())
         {
@@ -99,6 +101,9 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
             compared = token;
         }
         let row = |token| {
+            if token < *first {
+                return RowScore { error: 0.0, limit };
+            }
             let error = Gap::between(&expected.row(token), &found.row(token)).error();
             // A near-tie excuses any finite value.
             RowScore {
@@ -107,7 +112,7 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
             }
         };
         let score = Score((0..ours.len()).into_par_iter().map(row).collect());
-        let status = match (score.fails(), compared == 0 || *is_blank) {
+        let status = match (score.fails(), compared <= *first || *is_blank) {
             (true, _) => Status::Fail,
             (false, true) => Status::Unjudged,
             (false, false) => Status::Pass,
@@ -115,7 +120,7 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
         if let Some(mut failure) = score.failure(hook) {
             if report.passed() {
                 let mut map = ErrorMap::new(ours.len(), expected.width, None);
-                (0..ours.len()).for_each(|token| {
+                (*first..ours.len()).for_each(|token| {
                     map.add(token, &expected.row(token), &found.row(token), limit)
                 });
                 failure.map = Some(map);
@@ -135,6 +140,12 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
         report.notes.extend(doubt_about_order(report, &pairs));
     }
     report.name_tensors(candidate);
+    report.notes.extend(
+        pairs
+            .iter()
+            .find(|it| it.first > it.found.first_recorded)
+            .map(|it| format!("the reference has {} only from token {} on", it.name, it.first)),
+    );
     report.notes.extend(innocent_reasons(report, [reference, candidate]));
     Ok(())
 }
@@ -167,6 +178,8 @@ struct Pair<'a> {
     place: Place,
     expected: &'a Table,
     found: &'a Table,
+    /// The first token that both have a row for.
+    first: usize,
     /// Whether most rows hold no information on either side.
     is_blank: bool,
 }
@@ -174,19 +187,23 @@ struct Pair<'a> {
 impl<'a> Pair<'a> {
     fn new(name: String, place: Place, [expected, found]: [&'a Table; 2], ids: &[u32]) -> Self {
         let tokens = ids.len();
+        let first = expected.first_recorded.max(found.first_recorded).min(tokens);
         let is_flat = |row: Vec<f32>| row.iter().all(|value| *value == row[0]);
         let blank_rows =
-            (0..tokens).filter(|&it| is_flat(expected.row(it)) && is_flat(found.row(it)));
+            (first..tokens).filter(|&it| is_flat(expected.row(it)) && is_flat(found.row(it)));
         // A choice of experts, or their equal shares, can be rightly flat.
         let is_routing = name
             .parse::<Hook>()
             .is_ok_and(|hook| matches!(hook.point(), Point::Experts | Point::ExpertWeights));
         // As when a dump copies the first token's row for every token.
-        let repeats = |table: &Table| (1..tokens).all(|it| table.row(it) == table.row(0));
-        let is_stuck = ids.iter().any(|id| *id != ids[0]) && repeats(expected) && repeats(found);
-        let is_blank =
-            !is_routing && expected.width > 1 && (is_stuck || 2 * blank_rows.count() >= tokens);
-        Self { name, place, expected, found, is_blank }
+        let repeats =
+            |table: &Table| (first + 1..tokens).all(|it| table.row(it) == table.row(first));
+        let is_stuck =
+            ids[first..].iter().any(|id| *id != ids[first]) && repeats(expected) && repeats(found);
+        let is_blank = !is_routing
+            && expected.width > 1
+            && (is_stuck || 2 * blank_rows.count() >= (tokens - first).max(1));
+        Self { name, place, expected, found, first, is_blank }
     }
 }
 
@@ -276,6 +293,6 @@ fn whole_run_limit(name: &str, precision: Precision, storage: Precision) -> Resu
 }
 
 /// The same limit for log-probabilities. A trained model's logits spread by about 2.5 around their mean.
-fn limit_in_nats(relative: f64) -> f64 {
+pub(crate) fn limit_in_nats(relative: f64) -> f64 {
     (2.5 * relative).max(2e-3)
 }

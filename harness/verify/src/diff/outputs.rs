@@ -4,15 +4,12 @@ use anyhow::{Result, ensure};
 
 use super::parting::{Parting, differing};
 use super::{limit_in_nats, whole_run_limit};
-use crate::logprobs::{Outputs, Scale, Values, log_sum_exp};
+use crate::logprobs::{Outputs, Scale, Values, WIDEST_LIMIT, hook_result, log_sum_exp};
 use crate::verdict::coverage::uniform_tokens;
 use crate::verdict::score::{NOT_FINITE, RowScore, Score};
 use crate::verdict::text::counted;
-use crate::verdict::{Failure, HookResult, Report, Status};
+use crate::verdict::{Failure, Report};
 use crate::wording::VERIFIER;
-
-/// A probability that is off by a tenth should not pass unremarked.
-const WIDEST_LIMIT: f64 = 0.1;
 
 /// Compares the rows and the ids that both have. Errors, and `limit`, are in nats.
 pub fn diff_outputs(mut sides: [Outputs; 2], limit: Option<f64>) -> Result<Report> {
@@ -63,14 +60,7 @@ pub fn diff_outputs(mut sides: [Outputs; 2], limit: Option<f64>) -> Result<Repor
         let detail = format!("{wrong} of the {} are over their limit", counted(compared, "row"));
         report.blame(Failure { tensor: Some(candidate.tensor.clone()), detail, ..failure });
     }
-    report.hooks.push(HookResult {
-        hook: "logits".into(),
-        status: if score.fails() { Status::Fail } else { Status::Pass },
-        reference: Some(score),
-        kernel: None,
-        exact_drift: None,
-        fast_drift: None,
-    });
+    report.hooks.push(hook_result("logits", score));
     report.notes.push("errors and limits are in nats".into());
     let poorer = sides.iter().min_by_key(|side| (side.width().is_some(), side.rows.len()));
     report.leave_unchecked(poorer.into_iter().flat_map(Outputs::omissions));

@@ -22,8 +22,7 @@ pub fn judge_outputs(
     outputs.fit_to(source.vocab_size())?;
     let (sequence, precision) = (outputs.sequence.clone(), outputs.precision);
     let mut report = Report::new(outputs.name.clone(), precision, sequence.len());
-    let continued =
-        prompt.filter(|it| it.len() < sequence.len() && sequence.tokens.starts_with(it));
+    let continued = prompt.filter(|it| sequence.continues(it));
     if let Some(failure) = prompt.and_then(|it| compare_tokens(it, &sequence.tokens))
         && continued.is_none()
     {

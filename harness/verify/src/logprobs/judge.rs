@@ -23,7 +23,7 @@ const MORE_RUNS: usize = 8;
 /// choice of experts, whose effect is far from normal.
 const BEYOND_THE_WORST: f64 = 2.0;
 /// A probability that is off by a tenth should not pass unremarked.
-const WIDEST_LIMIT: f64 = 0.1;
+pub const WIDEST_LIMIT: f64 = 0.1;
 
 /// One row in one test.
 #[derive(Clone, Copy, Debug)]

@@ -1,9 +1,10 @@
 //! A dump's outputs: logits or log-probabilities, whole or as top-k lists.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use tokscope_trace::{Precision, Sequence};
 
 use super::observed::{Scale, Values, is_normalised, log_sum_exp};
+use crate::reference::check_ids;
 
 const MOST_PADDING: usize = 1024;
 
@@ -39,13 +40,7 @@ impl Outputs {
     /// Cuts padding from whole rows, and checks that ids are a model's of that size.
     pub(crate) fn fit_to(&mut self, vocab_size: usize) -> Result<()> {
         let listed = self.rows.iter().filter_map(|(_, row)| row.ids.as_ref()).flatten();
-        let mut ids = self.sequence.tokens.iter().chain(listed);
-        if let Some(id) = ids.find(|&&id| id as usize >= vocab_size) {
-            bail!(
-                "{}: found token {id}, expected ids below {vocab_size}; use a dump of this model",
-                self.name
-            );
-        }
+        check_ids(&self.name, self.sequence.tokens.iter().chain(listed), vocab_size)?;
         let Some(width) = self.width().filter(|width| *width != vocab_size) else { return Ok(()) };
         let is_flat = |(_, row): &(usize, Values)| {
             row.values[vocab_size..].iter().all(|value| *value == row.values[vocab_size])

@@ -16,7 +16,6 @@ const VALUES: [(&str, Scale, bool); 5] = [
     ("top_logprobs", Scale::Logprobs, true),
     ("top_logits", Scale::Logits, true),
 ];
-const TOKENS: [&str; 3] = ["tokens", "input_ids", "token_ids"];
 const TOP_IDS: [&str; 3] = ["top_ids", "top_indices", "top_tokens"];
 const ROWS: [&str; 4] = ["rows", "logit_rows", "logit_indices", "logit_positions"];
 /// The values are held in memory twice, as f32.
@@ -34,7 +33,7 @@ impl Outputs {
         let Some(reader) = Reader::of(dump).filter(Reader::has_only_outputs) else {
             return Ok(None);
         };
-        let tokens = if reader.first_of(&TOKENS).is_some() { None } else { tokens()? };
+        let tokens = if dump.tokens_name().is_some() { None } else { tokens()? };
         if reader.is_trace(Some(vocab_size), tokens.as_ref().map(Vec::len)) {
             return Ok(None);
         }
@@ -67,26 +66,45 @@ impl Outputs {
     }
 }
 
-struct Reader<'a> {
+pub(super) struct Reader<'a> {
     dump: &'a Dump,
     /// The array of values.
-    tensor: &'static str,
+    pub tensor: &'static str,
     scale: Scale,
     is_list: bool,
 }
 
 impl<'a> Reader<'a> {
-    fn of(dump: &'a Dump) -> Option<Self> {
-        let has = |name: &str| dump.names().any(|found| found == name);
-        let &(tensor, scale, is_list) = VALUES.iter().find(|(name, ..)| has(name))?;
-        Some(Self { dump, tensor, scale, is_list })
+    pub fn of(dump: &'a Dump) -> Option<Self> {
+        Self::all(dump).next()
+    }
+
+    /// One for each of the dump's arrays of values.
+    pub fn all(dump: &'a Dump) -> impl Iterator<Item = Self> {
+        let found = VALUES.into_iter().filter(|(name, ..)| dump.names().any(|it| it == *name));
+        found.map(move |(tensor, scale, is_list)| Self { dump, tensor, scale, is_list })
+    }
+
+    /// The arrays that it reads, but for the inputs.
+    pub fn arrays(&self) -> impl Iterator<Item = &'static str> {
+        let ids = self.first_of(&TOP_IDS).filter(|_| self.is_list);
+        [self.tensor].into_iter().chain(ids).chain(self.first_of(&ROWS))
+    }
+
+    /// Whether it is raw `logits` that no array of rows goes with, which a trace can hold.
+    pub fn can_be_a_hook(&self) -> bool {
+        let Ok([count, width]) = self.size() else { return self.tensor == "logits" };
+        let rows = self.first_of(&ROWS).and_then(|name| self.integers(name).ok());
+        self.tensor == "logits"
+            && rows.is_none_or(|rows| rows.len() != count)
+            && !self.starts_normalised(width)
     }
 
     fn has_only_outputs(&self) -> bool {
         let is_output = |name: &str| VALUES.iter().any(|(known, ..)| *known == name);
         let is_activation = |name: &str| {
             !is_output(name)
-                && ![&TOKENS[..], &TOP_IDS, &ROWS, &["attention_mask"]].concat().contains(&name)
+                && ![&["tokens"][..], &TOP_IDS, &ROWS, &["attention_mask"]].concat().contains(&name)
                 && self.dump.precision(name).is_some()
         };
         !self.dump.names().any(is_activation)
@@ -95,7 +113,7 @@ impl<'a> Reader<'a> {
     /// Whether it has raw `logits` for each of its tokens, and of this width if one is known.
     fn is_trace(&self, width: Option<usize>, given_tokens: Option<usize>) -> bool {
         let Ok(size) = self.size() else { return self.tensor == "logits" };
-        let tokens = self.first_of(&TOKENS).and_then(|name| self.dump.shape(name));
+        let tokens = self.dump.tokens_name().and_then(|name| self.dump.shape(name));
         self.tensor == "logits"
             && tokens
                 .and_then(|it| it.last().copied())
@@ -107,11 +125,15 @@ impl<'a> Reader<'a> {
             && !self.starts_normalised(size[1])
     }
 
-    fn outputs(&self, precision: Option<Precision>, tokens: Option<Vec<u32>>) -> Result<Outputs> {
+    pub fn outputs(
+        &self,
+        precision: Option<Precision>,
+        tokens: Option<Vec<u32>>,
+    ) -> Result<Outputs> {
         let Self { dump, tensor, scale, is_list } = *self;
         let read = || {
             let size @ [count, _] = self.size()?;
-            let tokens = self.ids_in(&TOKENS)?.or(tokens).context(
+            let tokens = self.ids_in(dump.tokens_name())?.or(tokens).context(
                 "found no token ids; save them as `tokens`, or give them to verify with --tokens",
             )?;
             let (sequence, indices) = self.sequence_and_rows(tokens, count)?;
@@ -186,9 +208,9 @@ impl<'a> Reader<'a> {
         self.integers(name)?.into_iter().map(narrow).collect()
     }
 
-    /// The first of some arrays that have one id for each token.
-    fn ids_in(&self, names: &[&'static str]) -> Result<Option<Vec<u32>>> {
-        let Some(name) = self.first_of(names) else { return Ok(None) };
+    /// An array that has one id for each token.
+    fn ids_in(&self, name: Option<&str>) -> Result<Option<Vec<u32>>> {
+        let Some(name) = name else { return Ok(None) };
         let shape = self.shape(name)?;
         ensure!(matches!(shape, [_] | [1, _]), "`{name}` has shape {shape:?}, expected [T]");
         self.ids(name).map(Some)
@@ -207,9 +229,11 @@ impl<'a> Reader<'a> {
             "`{tensor}` has {count} rows for {len} tokens; save the generated tokens in `tokens` too"
         );
         let mut sequence = Sequence::new(tokens);
-        match self.ids_in(&["positions"])? {
+        match self.ids_in(self.dump.positions_name())? {
             Some(positions) if positions.len() == len => sequence.positions = positions,
-            Some(positions) if positions.len() == count => index = index.or(Some("positions")),
+            Some(positions) if positions.len() == count => {
+                index = index.or(self.dump.positions_name())
+            }
             Some(other) => bail!("found {} positions, expected {len}: one a token", other.len()),
             None => {}
         }

@@ -8,23 +8,16 @@ use tokscope_trace::names::Rule;
 use tokscope_trace::needs::Setting;
 use tokscope_trace::{Precision, Sequence, Trace};
 
-const TOKENS: [&str; 5] = ["tokens", "input_ids", "inp_tokens", "token_ids", "ids"];
-const POSITIONS: [&str; 3] = ["positions", "position_ids", "inp_pos"];
 /// Values of each array that show whether it was rounded.
 const SAMPLE: usize = 256;
+/// Masks, zeros and NaN have fewer different values than this, and fit any type.
+const TELLING: usize = 8;
 
 /// An empty trace with the dump's tokens and positions. `given` is for a dump that has no ids.
 pub fn sequence_of(dump: &Dump, given: impl FnOnce() -> Result<Option<Vec<u32>>>) -> Result<Trace> {
     let name = &dump.name;
-    let named = |names: &[&str]| -> Result<Option<Vec<u32>>> {
-        let Some(found) = names.iter().find(|it| dump.names().contains(*it)) else {
-            return Ok(None);
-        };
-        let array =
-            dump.array(found).ok_or_else(|| anyhow!("{}", dump.problem(found).unwrap_or("")))?;
-        array.integers().map(Some).map_err(|problem| anyhow!("{name}: {problem}"))
-    };
-    let tokens = match named(&TOKENS)? {
+    let named = |found: Option<&str>| found.map(|it| dump.ids(it)).transpose();
+    let tokens = match named(dump.tokens_name())? {
         Some(tokens) => Some(tokens),
         None => given()?.or_else(|| only_ids(dump).map(|(_, ids)| ids)),
     };
@@ -32,7 +25,7 @@ pub fn sequence_of(dump: &Dump, given: impl FnOnce() -> Result<Option<Vec<u32>>>
         Setting::Tokens
             .needed(format!("{name}: found no token ids; save them as `tokens`, or give them"))
     })?);
-    if let Some(positions) = named(&POSITIONS)? {
+    if let Some(positions) = named(dump.positions_name())? {
         sequence.set_positions(&positions).map_err(|problem| anyhow!("{name}: {problem}"))?;
     }
     Ok(Trace::new(name, sequence, [], dump.metadata().clone()))
@@ -49,10 +42,8 @@ fn only_ids(dump: &Dump) -> Option<(&str, Vec<u32>)> {
 
 /// For a name map, if the dump has its ids or positions under other names than ours.
 pub fn rules(dump: &Dump) -> impl Iterator<Item = Rule> {
-    let first_of =
-        |names: &[&'static str]| names.iter().copied().find(|it| dump.names().contains(it));
-    let tokens = first_of(&TOKENS).or_else(|| Some(only_ids(dump)?.0));
-    let found = [(tokens, TOKENS[0]), (first_of(&POSITIONS), POSITIONS[0])].into_iter();
+    let tokens = dump.tokens_name().or_else(|| Some(only_ids(dump)?.0));
+    let found = [(tokens, "tokens"), (dump.positions_name(), "positions")].into_iter();
     found.filter_map(|(theirs, ours)| {
         let theirs = theirs.filter(|it| *it != ours)?.into();
         Some(Rule { theirs, ours: ours.into(), view: Default::default() })
@@ -86,7 +77,9 @@ pub fn precision_of(
         let spread = (0..count).step_by(count.div_ceil(SAMPLE).max(1));
         Some(spread.map(|index| array.at(index)).filter(|it| it.is_finite()).collect_vec())
     });
-    let samples = samples.collect_vec();
+    let is_telling =
+        |values: &Vec<f32>| values.iter().unique_by(|it| it.to_bits()).count() >= TELLING;
+    let samples = samples.filter(is_telling).collect_vec();
     // Norms and logits are often kept in f32, and an embedding is as coarse as its weights.
     let mostly_fit = |round: fn(f32) -> f32| {
         let fitting = samples.iter().filter(|values| values.iter().all(|&it| round(it) == it));

@@ -1,0 +1,86 @@
+//! What PyTorch is asked for when `verify` has no reference.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use tokscope_hub::internal::VOCABULARIES;
+use tokscope_trace::Trace;
+use tokscope_verify::probes;
+
+use super::Arguments;
+use crate::console::shell_word;
+use crate::models::{self, Located};
+use crate::reference::{Input, Request};
+
+impl Arguments {
+    pub(super) fn request<'a>(
+        &self,
+        model: &'a Located,
+        base: Option<&'a Located>,
+    ) -> Result<Request<'a>> {
+        let config = model.model.config();
+        let chosen = self.tokenizer.tokenizer.as_deref();
+        let is_default = self.prompt.is_none() && self.tokens.is_empty();
+        let text = self.prompt.as_deref().unwrap_or(probes::TEXT);
+        let encoded = || anyhow::Ok(self.tokenizer.of(model)?.encode(text)?);
+        let fits =
+            |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < config.vocab_size);
+        let (tokens, is_text) = match (self.tokens.is_empty(), is_default && chosen.is_none()) {
+            (false, _) => (self.tokens.clone(), false),
+            (true, true) => encoded()
+                .ok()
+                .filter(fits)
+                .map_or_else(|| (probes::tokens(config), false), |tokens| (tokens, true)),
+            (true, false) => (encoded()?, true),
+        };
+        ensure!(!tokens.is_empty(), "the prompt has no tokens; give some text");
+        ensure!(
+            fits(&tokens),
+            "found a token outside this model's ids, 0 to {}",
+            config.vocab_size - 1
+        );
+        let len = tokens.len();
+        model.model.check_reach(len)?;
+        let tokens = if is_default { probes::past_window(config, tokens) } else { tokens };
+        let is_text = is_text && tokens.len() == len;
+        let last_positions =
+            if is_default { probes::far_positions(config, tokens.len()) } else { Vec::new() };
+
+        // The original tokenizer reads the text where there is one, so that a converted one is checked too.
+        let original =
+            base.unwrap_or(model).model.folder().map(|folder| folder.join("tokenizer.json"));
+        let tokenizer = chosen
+            .map(|name| models::HUB.tokenizer_file(name))
+            .transpose()?
+            .or(original)
+            .filter(|file| file.exists() && is_read_by_pytorch(file));
+        let input = match tokenizer.filter(|_| is_text) {
+            Some(file) => Input::Text(text.to_owned(), file),
+            None => Input::Tokens(tokens),
+        };
+        Ok(Request { model, base, input, last_positions })
+    }
+}
+
+/// Its side has only the tokenizers library. For the other forms it is given ids.
+fn is_read_by_pytorch(tokenizer: &Path) -> bool {
+    let is_older = VOCABULARIES[1..].iter().any(|name| tokenizer.ends_with(name));
+    !is_older && tokenizer.extension().is_none_or(|it| it != "gguf")
+}
+
+/// How a user asks for it by hand.
+pub fn dump_command(model: &Located, base: Option<&Located>, trace: &Trace) -> String {
+    let word = |located: &Located| {
+        shell_word(&models::path_on_disk(located).unwrap_or_default().to_string_lossy())
+    };
+    let source = match base.filter(|_| model.model.folder().is_none()) {
+        Some(base) => format!("-m {} --weights {}", word(base), word(model)),
+        None if model.model.folder().is_none() => format!("-m {0} --weights {0}", word(model)),
+        None => format!("-m {}", word(model)),
+    };
+    let tokens: Vec<_> = trace.tokens().iter().map(u32::to_string).collect();
+    format!(
+        "python reference/dump.py {source} --tokens {} -o reference.safetensors",
+        tokens.join(",")
+    )
+}
