@@ -38,6 +38,14 @@ impl Checkpoint {
         Ok(folder.map(|folder| Self { folder, spec: spec.clone(), trusts_code }))
     }
 
+    /// As `config.json` says. The engine does not look that far in a family that it lacks.
+    pub fn is_quantized(&self) -> bool {
+        let text = std::fs::read(self.folder.join("config.json")).unwrap_or_default();
+        let config: Value = serde_json::from_slice(&text).unwrap_or_default();
+        let has = |key| config[key].as_object().is_some_and(|settings| !settings.is_empty());
+        ["quantization", "quantization_config", "compression_config"].into_iter().any(has)
+    }
+
     pub fn name(&self) -> String {
         self.spec.name()
     }

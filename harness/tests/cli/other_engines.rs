@@ -249,4 +249,7 @@ fn an_adapter_or_a_quantized_checkpoint_is_not_handed_to_pytorch() {
     config["quantization_config"] = json!({"quant_method": "awq"});
     sandbox.write("m/config.json", config.to_string());
     sandbox.run(&verify).refused_for("quantized checkpoint");
+    config["model_type"] = json!("novel");
+    sandbox.write("m/config.json", config.to_string());
+    sandbox.run(&verify).refused_for("`model_type` is");
 }

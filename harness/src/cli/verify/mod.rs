@@ -166,7 +166,10 @@ impl Arguments {
             Err(refusal) if is_for_pytorch(&refusal) => refusal,
             Err(damage) => return Err(damage),
         };
-        match (checkpoint()?, has_server || self.reference.is_some()) {
+        match (
+            checkpoint()?.filter(|it| !it.is_quantized()),
+            has_server || self.reference.is_some(),
+        ) {
             (Some(checkpoint), true) => Ok(Runner::PyTorch(checkpoint)),
             (Some(_), false) => Err(anyhow!(
                 "{refusal:#}; to check another engine's port of it, give its dump with --reference"
