@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from listener import is_in_place
+from listener import is_in_place, tensors_in
 from problems import InputError
 from steps import MATMULS
 
@@ -75,8 +75,11 @@ class Arithmetic:
         try:
             for parameter, data in saved:
                 parameter.data = data.to(self.dtype) if data.is_floating_point() else data
+            # A mask is made in the default type, and filled with the least value of the model's.
+            torch.set_default_dtype(torch.promote_types(self.dtype, torch.float32))
             yield
         finally:
+            torch.set_default_dtype(torch.float32)
             for parameter, data in saved:
                 parameter.data = data
 
@@ -89,6 +92,10 @@ class Arithmetic:
             return result if kept else widened(result)
         if op in MATMULS and (self.before_weights or self.in_attention):
             arguments = self.rounded_operands(arguments)
+        types = {it.dtype for it in tensors_in((arguments, keywords))}
+        if (op in MATMULS or op == "layer_norm") and len(types) > 1:
+            # A model that was never run in 16 bits may leave a buffer in f32.
+            arguments = [it.to(self.dtype) if isinstance(it, Tensor) else it for it in arguments]
         return function(*arguments, **keywords)
 
     def rounded_operands(self, arguments: Any) -> list[Any]:

@@ -86,7 +86,8 @@ class Survey(Listener):
         sources = self.sources([it for it in inputs if id(it) not in self.stored])
         weights = [tuple(it.shape) for it in inputs if id(it) in self.stored]
         shape = tuple(tensor.shape)
-        value = Value(site, shape, tensor.is_floating_point(), sources, weights, call.module)
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        value = Value(site, shape, is_float, sources, weights, call.module)
         value.reads_ids = tensor is self.ids or any(it.reads_ids for it in sources)
         value.follows_choice = any(it.follows_choice for it in sources) or (
             value.reads_ids and value.site.op in CHOICES and any(it.is_float for it in sources)
@@ -97,6 +98,7 @@ class Survey(Listener):
         is_whole = is_view and len(sources) == 1 and tensor.numel() >= inputs[0].numel()
         if is_whole and sources[0].is_float == value.is_float:
             value.origin = sources[0].origin
+        value.is_replaceable = not tensor.is_complex()
         self.values.append(value)
         self.latest[id(tensor)] = (tensor, value)
         base = tensor._base if is_in_place(site.op) else None

@@ -63,7 +63,9 @@ class Server:
 
         def inputs_of(step: Any) -> list[int]:
             """Past the steps that this run does not have."""
-            found = ([places[it.name]] if it.name in places else inputs_of(it) for it in step.inputs)
+            found = (
+                [places[it.name]] if it.name in places else inputs_of(it) for it in step.inputs
+            )
             return [place for some in found for place in some]
 
         steps = [

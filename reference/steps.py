@@ -39,7 +39,7 @@ class Step:
     holds: set[str] = field(default_factory=set)
     # The longest sum that it may hold.
     terms: int = 1
-    # The scores among which it chooses experts: their site, their token axis, and how many it takes.
+    # The scores among which it chooses experts: their site and token axis, and how many it takes.
     choices: list[tuple[Site, int, int]] = field(default_factory=list)
 
 
@@ -140,7 +140,7 @@ def find_steps(model: Any) -> list[Step]:
     steps: dict[Value, Step] = {}
     for value in values:
         origin, is_square = value.origin, roles.get(value.origin) == "weights"
-        has_rows = len(value.token_axes) == (2 if is_square else 1)
+        has_rows = len(value.token_axes) == (2 if is_square else 1) and 0 not in value.shape
         if origin in chosen and origin not in steps and has_rows and not value.follows_choice:
             step = Step(value.site, value.token_axes[0], is_square)
             step.head_size = next(filter(None, map(head_size, views[origin])), None)

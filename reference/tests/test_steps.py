@@ -1,4 +1,4 @@
-"""The steps that are found for models without code of ours, against plain hooks on their modules."""
+"""The steps found for models without code of ours, against plain hooks on their modules."""
 
 import sys
 
@@ -26,7 +26,9 @@ KINDS = {
 def tiny(kind):
     torch.manual_seed(0)
     ids = dict(pad_token_id=0, bos_token_id=0, eos_token_id=0)
-    config = transformers.AutoConfig.for_model(kind, num_attention_heads=4, **SHAPE, **ids, **KINDS[kind])
+    config = transformers.AutoConfig.for_model(
+        kind, num_attention_heads=4, **SHAPE, **ids, **KINDS[kind]
+    )
     options = dict(attn_implementation="eager", experts_implementation="eager")
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
 
@@ -68,7 +70,9 @@ def test_rotated_queries_and_keys_are_recorded_with_the_tokens_first(monkeypatch
     with torch.no_grad():
         model(torch.tensor([TOKENS]))
     for name, heads in zip(["queries", "keys"], rotated[1], strict=True):
-        assert torch.equal(recorded[f"model.layers.1.self_attn.{name}"], heads[0].transpose(0, 1).flatten(1))
+        assert torch.equal(
+            recorded[f"model.layers.1.self_attn.{name}"], heads[0].transpose(0, 1).flatten(1)
+        )
 
 
 def test_a_value_put_in_place_reaches_later_steps_and_leaves_the_model_as_it_was():
@@ -77,4 +81,6 @@ def test_a_value_put_in_place_reaches_later_steps_and_leaves_the_model_as_it_was
     healthy = Replay(model, steps, "f32").record(TOKENS, None)
     replayed = Replay(model, steps, "bf16", {name: healthy[name] * 0}).record(TOKENS, None)
     assert replayed[name].any() and not replayed["model.layers.0.mlp.activation_fn"].any()
-    assert torch.equal(Replay(model, steps, "f32").record(TOKENS, None)["logits"], healthy["logits"])
+    assert torch.equal(
+        Replay(model, steps, "f32").record(TOKENS, None)["logits"], healthy["logits"]
+    )

@@ -35,6 +35,9 @@ def tiny(kind: str) -> Any:
     default = transformers.AutoConfig.for_model(kind)
     known = {*default.to_dict(), *default.attribute_map}
     sizes = {name: size for size, names in SIZES.items() for name in names.split() if name in known}
+    # Latent attention derives its head size.
+    if "qk_rope_head_dim" in sizes:
+        sizes.pop("head_dim", None)
     config = transformers.AutoConfig.for_model(kind, **sizes | {"is_decoder": True})
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with torch.device("meta"):
@@ -94,7 +97,8 @@ def main() -> None:
             passed.append(kind)
     text = (
         "# Architectures that are recorded and replayed\n\n"
-        f"`python -m scripts.checks.check_any_model`, with transformers {transformers.__version__}. "
+        "`python -m scripts.checks.check_any_model`, with transformers "
+        f"{transformers.__version__}. "
         "Each model has two layers and random weights. It passes if the recorded logits are those "
         "of a plain run, if every step comes out the same when replayed in f64, and if the replay "
         "runs in bf16.\n\n"

@@ -19,6 +19,13 @@ A fault is located when `tokscope verify --names auto` blames the first dumped t
 between the healthy and the faulty f32 run. Its size is the relative error of that tensor's worst
 row; bf16 rounds a value by up to 0.004. A false alarm is any answer to a healthy run but a pass.
 A cause is right when it matches a pattern that was written with the fault.
+
+tokscope was then mended where it missed these cases, so the table flatters it. On the first try,
+at commit 8943bc5, it located 74 of the 84 faults in f32 and 67 in bf16, with 1 false alarm in 100.
+It located all 53 in Llama, with 44 right causes and 1 that the pattern did not match. A second
+model, working from the docs alone, then wrote 20 faults in five architectures, among them latent
+attention and Mamba-2. 17 were located on the first try, with no false alarm in 8 healthy runs.
+Those cases are not in the repository.
 """
 
 

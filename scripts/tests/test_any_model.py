@@ -1,4 +1,4 @@
-"""`dump` and `verify` on models that the engine lacks, with faults planted in plain transformers."""
+"""`dump` and `verify` on models that the engine lacks, with faults planted in transformers."""
 
 import json
 import subprocess
@@ -85,7 +85,9 @@ def test_a_models_own_code_runs_only_with_the_flag(phi, tmp_path, monkeypatch):
     (folder / "model.safetensors").write_bytes((phi / "model.safetensors").read_bytes())
     classes = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}
     config = json.loads((phi / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"model_type": "mine", "auto_map": classes}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "mine", "auto_map": classes})
+    )
     (folder / "mine.py").write_text(
         f"import transformers\nopen({str(mark)!r}, 'w').close()\n"
         "class Config(transformers.PhiConfig):\n    model_type = 'mine'\n"
