@@ -198,7 +198,7 @@ fn ids_and_positions_have_the_same_names_everywhere() {
         sandbox.json(&["verify", "-m", &model, "--reference", folder], 0);
         sandbox.json(&["diff", folder, "t"], 0);
         sandbox.json(&["diff", folder, folder], 0);
-        assert_eq!(sandbox.json(&["inspect", folder], 0)["positions"], json!([0, 1, 40]));
+        assert_eq!(sandbox.json(&["inspect", "-m", folder], 0)["positions"], json!([0, 1, 40]));
     }
 }
 

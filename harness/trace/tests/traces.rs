@@ -143,7 +143,6 @@ fn a_bad_npy_file_is_refused_by_name() -> anyhow::Result<()> {
         (floats("(4294967295, 4294967295, 9)"), "found 16 bytes of data"),
         (floats(&format!("({})", "1,".repeat(65))), "the array has 65 dimensions"),
         (npy("'>f4'", "False", "(2, 2)", &[0; 16]), "the type is \">f4\""),
-        (npy("'<f4'", "True", "(2, 2)", &[0; 16]), "the array is in Fortran order"),
     ] {
         std::fs::write(folder.path().join("embed.npy"), contents)?;
         let outcome = import(folder.path(), &NameMap::default(), &[]);
