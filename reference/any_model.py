@@ -58,7 +58,8 @@ class AnyModel:
         """The model in f32, with its attention and experts spelt out in plain operations."""
         self.check_kind()
         with reading(self.files.location, "the model"):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loader: Any = transformers.AutoModelForCausalLM
+            model, report = loader.from_pretrained(
                 self.files.location,
                 dtype=torch.float32,
                 attn_implementation="eager",

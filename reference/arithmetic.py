@@ -33,7 +33,7 @@ def to_int8(rows: Tensor) -> Tensor:
     block = next((it for it in (256, 32) if rows.shape[-1] % it == 0), rows.shape[-1])
     blocks = rows.unflatten(-1, (-1, block))
     step = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((blocks / step).round() * step).flatten(-2)
+    return torch.flatten((blocks / step).round() * step, -2)
 
 
 # The type of the values; the rounding of what meets a weight matrix, and of attention's operands.

@@ -26,7 +26,8 @@ class Site(NamedTuple):
     op: str
     # The instruction in each frame, from the module's `forward` down.
     code: tuple[int, ...]
-    index: int
+    # Which of several results, inputs or outputs.
+    slot: int
     # How often the same code has run before, in this call of the module.
     repeat: int
 

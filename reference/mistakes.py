@@ -10,10 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steps import ACTIVATIONS, is_activation
-
 Mistake = Callable[[Any, ExitStack], None]
-# Bound now, since a mistake replaces the names in torch.nn.functional.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "SiLU": F.silu,
     "GELU in its tanh form": partial(F.gelu, approximate="tanh"),
@@ -31,16 +28,6 @@ def scale_biases(factor: float, model: Any, stack: ExitStack) -> None:
         if isinstance(bias := getattr(module, "bias", None), torch.nn.Parameter):
             stack.callback(setattr, bias, "data", bias.data)
             bias.data = bias.data * factor
-
-
-def replace_activations(function: Callable[..., Tensor], model: Any, stack: ExitStack) -> None:
-    def activate(values: Tensor, *_: Any, **__: Any) -> Tensor:
-        return function(values)
-
-    for module in filter(is_activation, model.modules()):
-        stack.enter_context(patch.object(module, "forward", activate))
-    for name in ACTIVATIONS:
-        stack.enter_context(patch.object(F, name, activate))
 
 
 def norms_of(model: Any) -> list[Any]:
@@ -67,10 +54,6 @@ MISTAKES: dict[str, dict[str, Mistake]] = {
         "the bias is dropped": partial(scale_biases, 0.0),
         "the bias is added twice": partial(scale_biases, 2.0),
     },
-    "activation": {
-        f"the activation is {name}": partial(replace_activations, function)
-        for name, function in FUNCTIONS.items()
-    },
     "norm": {
         "the norm's epsilon is 1e-5": partial(set_epsilon, 1e-5),
         "the norm's epsilon is 1e-6": partial(set_epsilon, 1e-6),
@@ -83,6 +66,15 @@ MISTAKES: dict[str, dict[str, Mistake]] = {
         ),
     },
 }
+
+
+# A replay puts one of these in the place of the model's own.
+OTHER_ACTIVATIONS = {f"the activation is {name}": it for name, it in FUNCTIONS.items()}
+
+
+def mistakes_for(holds: set[str]) -> list[str]:
+    texts = [text for kind in sorted(holds) for text in MISTAKES.get(kind, {})]
+    return texts + list(OTHER_ACTIVATIONS) if "activation" in holds else texts
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Server:
     def answer(self, request: dict[str, Any]) -> Any:
         from safetensors.torch import load_file, save_file
 
-        from mistakes import mistaken
+        from mistakes import OTHER_ACTIVATIONS, mistaken
         from replaying import Replay, near_ties
         from trace_file import check_tokens
 
@@ -42,6 +42,7 @@ class Server:
         ties, first = [], None
         for run in request["runs"]:
             replay = Replay(self.model, self.steps, run["precision"], values, run["seed"])
+            replay.activation = OTHER_ACTIVATIONS.get(run["mistake"])
             with mistaken(self.model, run["mistake"]):
                 outputs = replay.record(tokens, positions)
             kept = outputs if request["keep"] is None else request["keep"]
@@ -52,7 +53,7 @@ class Server:
         return ties
 
     def describe(self, outputs: dict[str, Any]) -> Any:
-        from mistakes import MISTAKES
+        from mistakes import mistakes_for
 
         by_name = {step.name: step for step in self.steps}
         places = {name: place for place, name in enumerate(outputs)}
@@ -84,7 +85,7 @@ class Server:
                 "has_matrix": "matmul" in step.holds,
                 "terms": step.terms,
                 "window": window if step.operand else None,
-                "mistakes": [text for it in sorted(step.holds) for text in MISTAKES.get(it, {})],
+                "mistakes": mistakes_for(step.holds),
             }
             for step in map(by_name.__getitem__, outputs)
         ]

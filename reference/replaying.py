@@ -9,7 +9,7 @@ from torch import Tensor
 from arithmetic import Arithmetic
 from listener import Listener, Site
 from problems import InputError
-from steps import Step
+from steps import ACTIVATIONS, Step, is_activation
 
 # Attention's weights grow with the square of the tokens.
 LONGEST_WITH_WEIGHTS = 256
@@ -39,6 +39,7 @@ class Replay(Listener):
         self.arithmetic = Arithmetic(precision)
         self.values = values or {}
         self.random = None if seed is None else torch.Generator().manual_seed(seed)
+        self.activation: Callable[[Tensor], Tensor] | None = None
         self.length = 0
         self.outputs: dict[str, Tensor] = {}
         # For each choice of experts: its step, how many are taken, and each token's scores.
@@ -58,12 +59,17 @@ class Replay(Listener):
         return self.outputs
 
     def compute(self, op: str, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        if self.activation and op in ACTIVATIONS:
+            return self.activation(arguments[0])
         return self.arithmetic.compute(op, function, arguments, keywords)
 
     def has_rows(self, tensor: Tensor, axis: int) -> bool:
         return axis < tensor.ndim and tensor.shape[axis] == self.length
 
     def hear(self, site: Site, tensor: Tensor, inputs: list[Tensor]) -> Tensor:
+        call = self.calls[-1]
+        if self.activation and site.op == "output" and is_activation(call.module):
+            tensor = self.activation(call.inputs[0])
         step = self.steps.get(site)
         is_too_large = step and step.is_square and self.length > LONGEST_WITH_WEIGHTS
         if step and self.has_rows(tensor, step.token_axis) and not is_too_large:

@@ -115,7 +115,7 @@ def module_names(views: list[Value]) -> Iterator[str]:
         for site in boundaries:
             if site.op == side and site.module and sides[site.module, site.call] == 1:
                 call = f".call{site.call + 1}" if site.call else ""
-                place = f".{side}{site.index + 1}" if site.index else f".{side}"
+                place = f".{side}{site.slot + 1}" if site.slot else f".{side}"
                 yield f"{site.module}{call}{place}".removesuffix(".output")
 
 
@@ -141,6 +141,8 @@ def find_steps(model: Any) -> list[Step]:
     for value in values:
         origin, is_square = value.origin, roles.get(value.origin) == "weights"
         has_rows = len(value.token_axes) == (2 if is_square else 1) and 0 not in value.shape
+        # An activation is heard as it ends, so that a replay can put another in its place.
+        has_rows &= not (value.is_inside_leaf and is_activation(value.module))
         if origin in chosen and origin not in steps and has_rows and not value.follows_choice:
             step = Step(value.site, value.token_axes[0], is_square)
             step.head_size = next(filter(None, map(head_size, views[origin])), None)
@@ -174,7 +176,8 @@ def describe_computation(step: Step, end: Value, earlier: dict[Value, Step]) -> 
             continue
         op, module = value.site.op, value.module
         step.function = step.function or (None if op in VIEWS else op.strip("_"))
-        step.is_table &= not (value.reads_ids or (value.weights and list(module.parameters(False))))
+        has_parameters = next(module.parameters(False), None) is not None
+        step.is_table &= not (value.reads_ids or (value.weights and has_parameters))
         if value.weights and getattr(module, "bias", None) is not None:
             step.holds.add("bias")
         if op in ACTIVATIONS or (value.is_inside_leaf and is_activation(module)):

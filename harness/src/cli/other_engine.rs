@@ -142,6 +142,7 @@ impl OtherEngine {
             let inputs = matching::sequence_of(dump, || Ok((against.known)()?.tokens))?;
             let of_preset = self.names.as_deref().filter(|it| *it == "llama.cpp");
             let precision = self.precision.or(of_preset.map(|_| Precision::LlamaCpp));
+            console::note(format_args!("matching the arrays of {} by their values", dump.name));
             matched = Some(matching::match_names(dump, &inputs, precision, against.reference)?);
         }
         // Unasked, matching gives way to the names that a dump does have, unless it finds more.

@@ -93,7 +93,8 @@ fn every_layout_is_recognised_and_the_saved_map_reads_the_dump_alike() {
 
 #[test]
 fn a_fault_in_every_layer_is_placed_by_its_effect_though_names_tell_nothing() {
-    let faults: [(&str, fn(&mut [f32], usize)); 4] = [
+    type Fault = fn(&mut [f32], usize);
+    let faults: [(&str, Fault); 4] = [
         (".attn", |rows, _| rows.reverse()),
         (".v", |rows, width| rows.rotate_left(width / 2 + 1)),
         (".ffn_norm", |rows, _| rows.iter_mut().for_each(|it| *it *= 1.001)),

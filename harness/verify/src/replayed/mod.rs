@@ -68,10 +68,11 @@ pub fn verify_by_replay(
     let (mut scores, mut failing) = (BTreeMap::new(), Vec::new());
     for (index, found) in span::recorded(steps, trace) {
         let span = Span::ending_at(index, steps, trace);
-        let score = limits.score(&span, steps, found).filter(|score| {
-            span.sources.is_disjoint(&broken)
-                && !(score.fails() && !span.hidden.is_disjoint(&tainted))
-        });
+        let is_excused = |score: &Score| {
+            !span.sources.is_disjoint(&broken)
+                || (score.fails() && !span.hidden.is_disjoint(&tainted))
+        };
+        let score = limits.score(&span, steps, found).filter(|score| !is_excused(score));
         let status = match &score {
             Some(score) if score.fails() => Status::Fail,
             Some(score) if score.smallest_limit() < 1.0 => Status::Pass,
