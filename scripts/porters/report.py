@@ -76,26 +76,53 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return markdown_table(header, [[plain(cell) for cell in row] for row in rows])
 
 
-def summary(results: list[Result]) -> str:
-    rows = []
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    hits: int
+    cases: int
+    # The range in which the share must lie.
+    least: float
+    most: float
 
-    def count(title: str, group: list[Result], test: Callable[[Result], bool]) -> None:
+    @property
+    def met(self) -> bool:
+        return self.least <= self.hits / self.cases <= self.most
+
+
+def measures(results: list[Result]) -> list[Measure]:
+    found = []
+
+    def count(
+        title: str,
+        group: list[Result],
+        test: Callable[[Result], bool],
+        least: float = 0,
+        most: float = 1,
+    ) -> None:
         if group:
-            hits = sum(map(test, group))
-            rows.append([title, f"{hits} of {len(group)}", f"{hits / len(group):.0%}"])
+            found.append(Measure(title, sum(map(test, group)), len(group), least, most))
 
     for part, title in [("families", "Other architectures"), ("llama", "Llama")]:
         faulty = [r for r in results if r.case["part"] == part and not r.healthy]
         healthy = [r for r in results if r.case["part"] == part and r.healthy]
-        for precision in ["f32", "bf16"]:
+        for precision, share in [("f32", 0.95), ("bf16", 0.85)]:
             group = [r for r in faulty if r.case["precision"] == precision]
-            count(f"{title}: faults located in {precision}", group, lambda r: r.located)
+            least = 1 if part == "llama" else share
+            count(f"{title}: faults located in {precision}", group, lambda r: r.located, least)
         judged = [r for r in faulty if r.explanation]
-        count(f"{title}: right cause", judged, lambda r: r.explanation == "right")
+        count(f"{title}: right cause", judged, lambda r: r.explanation == "right", least=0.8)
         count(f"{title}: no cause", judged, lambda r: r.explanation == "absent")
-        count(f"{title}: wrong cause", judged, lambda r: r.explanation == "wrong")
-        count(f"{title}: false alarms", healthy, lambda r: r.verdict != "pass")
+        count(f"{title}: wrong cause", judged, lambda r: r.explanation == "wrong", most=0)
+        count(f"{title}: false alarms", healthy, lambda r: r.verdict != "pass", most=0)
         count(f"{title}: partial passes", healthy, lambda r: r.verdict == "pass" and r.partial)
+    return found
+
+
+def summary(results: list[Result]) -> str:
+    rows = [
+        [m.title, f"{m.hits} of {m.cases}", f"{m.hits / m.cases:.0%}"] for m in measures(results)
+    ]
     return table(["Measure", "Cases", "Share"], rows) if rows else ""
 
 

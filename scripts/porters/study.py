@@ -1,6 +1,8 @@
 """Runs `tokscope verify --names auto` on NumPy ports with planted faults, and scores it.
 
 python -m scripts.porters.study -o reports/porters.md
+
+The exit status is 1 if a share of the cases run misses its target in report.py.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from typing import Any
 
 from scripts.common import build, machine, publish
 from scripts.porters.cases import recipes
-from scripts.porters.report import Result, report
+from scripts.porters.report import Result, measures, report
 
 TIME_LIMIT = 600
 
@@ -93,6 +95,13 @@ def main() -> None:
         # Timed cases have the machine to themselves.
         timed = [run(case) for case in cases if case["part"] == "timed"]
     publish(args.o, report(results + timed, machine(tokscope) if timed else None))
+    missed = [
+        f"{m.title}: {m.hits} of {m.cases}, outside {m.least:.0%} to {m.most:.0%}"
+        for m in measures(results)
+        if not m.met
+    ]
+    if missed:
+        raise SystemExit("\n".join(missed))
 
 
 if __name__ == "__main__":
