@@ -105,9 +105,9 @@ fn hook_json(result: &HookResult) -> Value {
 }
 
 fn failure_json(failure: &Failure) -> Value {
-    let Failure { hook, token, error, limit, cause, check, detail, .. } = failure;
-    json!({"hook": hook, "token": token, "error": error, "limit": limit, "cause": cause,
-        "check": check, "detail": detail})
+    let Failure { hook, tensor, token, error, limit, cause, check, detail, .. } = failure;
+    json!({"hook": hook, "tensor": tensor, "token": token, "error": error, "limit": limit,
+        "cause": cause, "check": check, "detail": detail})
 }
 
 /// The report's JSON, rebuilt from its public methods and fields alone.
