@@ -9,7 +9,8 @@ use crate::verdict::with_flags;
 use tokscope_trace::Trace;
 use tokscope_trace::dump::Dump;
 use tokscope_trace::foreign::Known;
-use tokscope_verify::logprobs::{BesideHooks, Outputs};
+use tokscope_verify::BesideHooks;
+use tokscope_verify::logprobs::Outputs;
 use tokscope_verify::reference::Recording;
 use tokscope_verify::{Report, diff_outputs, known_of_trace};
 

@@ -9,8 +9,8 @@ use tokscope_trace::dump::Dump;
 use tokscope_trace::foreign::Known;
 use tokscope_trace::names::NameMap;
 use tokscope_trace::{Precision, Sequence, Trace};
+use tokscope_verify::BesideHooks;
 use tokscope_verify::Report;
-use tokscope_verify::logprobs::BesideHooks;
 use tokscope_verify::matching::{self, Matched};
 use tokscope_verify::reference::{Reference, fill_tails};
 

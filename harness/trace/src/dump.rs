@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
 use tokscope_base::bytes::Bytes;
 
-use crate::format::{FORMAT, recorded_order};
-use crate::reader::{Metadata, read_safetensors};
+use crate::format::{FORMAT, Metadata, recorded_order};
+use crate::safetensors_file::read_safetensors;
 use crate::table::RawTensor;
 use crate::{Precision, npy, npz};
 

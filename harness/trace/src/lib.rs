@@ -22,6 +22,7 @@ mod npz;
 pub mod order;
 mod precision;
 mod reader;
+mod safetensors_file;
 mod sequence;
 #[doc(hidden)]
 pub mod table;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use safetensors::Dtype;
 use tokscope_base::bytes::Bytes;
 
-use crate::reader::check_rank;
+use crate::format::check_rank;
 use crate::table::RawTensor;
 use crate::view::{Change, View};
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use crate::reader::check_rank;
+use crate::format::check_rank;
 
 const MOST_CHANGES: usize = 16;
 const EXPECTED: &str = "expected a chain of [a:b, :, i], .reshape(…), .transpose(…), .T, .deinterleave(head size, channels), .interleave(…) and / factor";

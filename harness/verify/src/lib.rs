@@ -3,6 +3,7 @@
 //!
 //! The hidden items serve the `tokscope` command, and may change in any version.
 
+mod beside_hooks;
 mod diff;
 mod known;
 #[doc(hidden)]
@@ -25,6 +26,8 @@ pub mod weights_id;
 #[doc(hidden)]
 pub mod wording;
 
+#[doc(hidden)]
+pub use beside_hooks::BesideHooks;
 pub use diff::diff;
 #[doc(hidden)]
 pub use diff::diff_outputs;

@@ -3,7 +3,6 @@
 //! The engine's own tokens are replayed through a [`LogitSource`], once exactly and a few times
 //! with the rounding of the declared precision. `docs/servers.md` derives the limits.
 
-mod beside_hooks;
 mod causes;
 mod dump;
 mod engine;
@@ -16,11 +15,11 @@ mod replay;
 pub mod server;
 mod source;
 
-pub use beside_hooks::BesideHooks;
 pub use dump::{judge_continuation, judge_outputs};
 pub use engine::EngineSource;
 pub(crate) use judge::{WIDEST_LIMIT, hook_result};
 pub use limits::FALSE_ALARM_RATE;
 pub(crate) use observed::{Scale, Values, log_sum_exp};
 pub use outputs::Outputs;
+pub(crate) use reader::Reader;
 pub use source::{LogitSource, Query, Visit};

@@ -66,7 +66,7 @@ impl Outputs {
     }
 }
 
-pub(super) struct Reader<'a> {
+pub(crate) struct Reader<'a> {
     dump: &'a Dump,
     /// The array of values.
     pub tensor: &'static str,

@@ -4,9 +4,8 @@ use anyhow::{Result, ensure};
 use tokscope_trace::dump::Dump;
 use tokscope_trace::{Precision, Sequence};
 
-use super::reader::Reader;
-use super::{LogitSource, Outputs, judge_outputs};
 use crate::diff::{diff_outputs, limit_in_nats};
+use crate::logprobs::{LogitSource, Outputs, Reader, judge_outputs};
 use crate::verdict::Report;
 
 /// They are judged only once the hooks have passed, since they inherit any fault.
@@ -22,6 +21,7 @@ impl<'a> BesideHooks<'a> {
         Self { dump, readers: readers.collect() }
     }
 
+    /// Whether the dump has only hooks.
     pub fn is_empty(&self) -> bool {
         self.readers.is_empty()
     }
