@@ -5,10 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
-
-onnx = pytest.importorskip("onnx")
-pytest.importorskip("onnxruntime")
+import onnx
 
 SCRIPT = Path(__file__).resolve().parents[1] / "onnx_dump.py"
 TABLE, PLACES, MATRIX = np.random.default_rng(0).normal(size=(3, 8, 8)).astype(np.float32)
