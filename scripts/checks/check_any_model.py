@@ -47,6 +47,10 @@ def tiny(kind: str) -> Any:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, **options).float().eval()
     with torch.no_grad():
+        # A matrix that starts at zero hides its input, and in a router makes every choice a tie.
+        for weight in model.parameters():
+            if weight.ndim > 1 and not weight.any():
+                weight.normal_(std=0.02)
         model(torch.tensor([TOKENS]), use_cache=False)
     return model
 
