@@ -72,6 +72,24 @@ fn masks_that_go_wrong_with_chunks_are_named_with_the_chunks() {
 }
 
 #[test]
+fn two_faults_that_give_the_same_values_are_both_named() {
+    let words = ["dropped live tokens, 0 to 15", "or when only the last block"];
+    masked(&words, |it| if it < 16 { 0..=it } else { 16..=it });
+    masked(&words, |it| if it < 18 { 0..=it } else { 16..=it });
+    masked(&["last block or page of 8", "or when each chunk sees only its own"], |it| {
+        it / 8 * 8..=it
+    });
+}
+
+#[test]
+fn a_rule_that_needs_overlapping_chunks_gives_way() {
+    masked(&["the causal mask is off by +1"], |token| 0..chunk_of(token).end.min(token + 2));
+    // A block that is longer than every chunk does give the same values.
+    let words = ["no causal mask within a chunk", "or when the causal mask works in whole blocks"];
+    masked(&words, |token| 0..chunk_of(token).end);
+}
+
+#[test]
 fn a_mask_of_no_known_form_is_solved_for() {
     let words = ["mask", "token 3 misses the keys of tokens 2"];
     masked(&words, |token| (0..=token).filter(move |&at| at == token || at % 3 != 2));

@@ -25,6 +25,14 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
                 .seeing(move |step| (0..end.min(step.token)).chain([step.token])),
         ]);
     }
+    let firsts = [edge].into_iter().chain(BLOCKS.map(|block| edge / block * block));
+    for first in firsts.filter(|&first| first > 0).unique() {
+        let text = format!(
+            "the cache has dropped live tokens, 0 to {}: the earlier chunk or page is lost, or hidden by the mask",
+            first - 1
+        );
+        all.push(Rule::new(text).seeing(move |step| first..=step.token));
+    }
     for block in BLOCKS {
         let text =
             format!("the tail of the keys, after the last whole block of {block}, is dropped");
@@ -38,12 +46,6 @@ pub(super) fn rules<'a>(replay: &'a Replay<'a>) -> Vec<Rule<'a>> {
             Rule::new(format!("only the last block or page of {block} keys counts, as when each block overwrites the accumulator"))
                 .seeing(move |step| whole(step.token)..=step.token),
         ]);
-    }
-    if let Some(last) = edge.checked_sub(1) {
-        let text = format!(
-            "the cache has dropped live tokens, 0 to {last}: the earlier chunk or page is lost, or hidden by the mask"
-        );
-        all.push(Rule::new(text).seeing(move |step| edge..=step.token));
     }
     all.extend(of_chunks(replay));
     all.extend(BLOCKS.map(|block| {

@@ -3,6 +3,7 @@
 //! A trace does not say how its tokens were chunked. So a rule may ask where the query's chunk
 //! starts or ends, and the search then finds, token by token, the chunks with which the rule holds.
 
+mod choice;
 mod layouts;
 mod masks;
 mod rule;
@@ -18,10 +19,11 @@ use itertools::{Either, Itertools, chain};
 use ndarray::s;
 
 use super::case::{Case, Sample};
-use super::hypothesis::{Fit, Freedom, HEALTHY_LOAD};
+use super::hypothesis::{Fit, Freedom};
 use super::location::runs;
 use crate::verifier::oracle::attention::Attention;
 use crate::verifier::oracle::{Rows, Site};
+use choice::Holding;
 use rule::{Half, Request, Rule, Step};
 
 /// Values of keys that one search may read. It keeps long traces quick, and the result repeatable.
@@ -80,18 +82,8 @@ pub(super) fn infer<'a>(
         layouts::rules(&replay),
         slots::pages(&replay),
     );
-    let mut best: Option<Fit> = None;
-    for rule in rules {
-        // In a coarse precision a near miss fits too, so only a close fit ends the search.
-        if replay.spent.get() > BUDGET || best.as_ref().is_some_and(|it| it.load <= HEALTHY_LOAD) {
-            break;
-        }
-        if let Some(fit) = replay.fit(&rule)
-            && best.as_ref().is_none_or(|best| 1.25 * fit.load < best.load)
-        {
-            best = Some(fit);
-        }
-    }
+    let rules = rules.take_while(|_| replay.spent.get() <= BUDGET);
+    let best = choice::closest(case, rules.filter_map(|rule| replay.fit(&rule)));
     best.or_else(otherwise).or_else(|| solve::infer(&replay))
 }
 
@@ -175,10 +167,11 @@ impl Replay<'_> {
         Some(output)
     }
 
-    fn fit(&self, rule: &Rule<'_>) -> Option<Fit> {
+    fn fit(&self, rule: &Rule<'_>) -> Option<Holding> {
         let tokens = &self.case.failing.tokens;
         let (mut starts, mut end, mut outputs) = (vec![0], 0, Vec::new());
         let (mut found_starts, mut found_ends) = (Vec::new(), Vec::new());
+        let mut is_strained = false;
         for (row, &token) in tokens.iter().enumerate() {
             // A chunk's first token or two may come out right.
             let earliest = if row == 0 { 1 } else { tokens[row - 1] + 1 };
@@ -204,12 +197,17 @@ impl Replay<'_> {
                 }
                 if found.is_some() && needs_start {
                     found_starts.extend(start);
+                    let first = starts[starts.len() - 1];
+                    is_strained |= row == 0 && first + 2 < token;
+                    let is_inside = |&end: &usize| first < end && (end <= token || start.is_some());
+                    is_strained |= found_ends.last().is_some_and(is_inside);
                 }
                 if found.is_some() || !needs_start {
                     break;
                 }
             }
             let (output, its_end, tells_end) = found?;
+            is_strained |= found_ends.last().is_some_and(|&it| token < it && it != its_end);
             end = its_end;
             found_ends.extend((tells_end && end < self.case.len()).then_some(end));
             outputs.extend(output);
@@ -221,10 +219,11 @@ impl Replay<'_> {
             _ => format!("{} (chunks or decode steps start at tokens {})", rule.text, runs(&edges)),
         };
         let predicted = Rows::from_shape_vec(self.case.failing.healthy.dim(), outputs).ok()?;
-        match rule.softmax.is_narrow() {
+        let Fit { load, .. } = match rule.softmax.is_narrow() {
             true => self.case.confirm_rounding(&text, &predicted),
             false => self.case.confirm(&text, Freedom::Pattern, predicted),
-        }
+        }?;
+        Some(Holding { kind: rule.text.replace(char::is_numeric, ""), text, load, is_strained })
     }
 }
 
