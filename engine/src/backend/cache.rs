@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use crate::graph::{Graph, State};
-use crate::kernels::kv::{KvShape, KvType, Layout, PAGE_TOKENS, Pages};
+use crate::kernels::kv::{KvShape, KvType, Layout, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
 use crate::kernels::recurrence::States;
 
 /// The keys and values of the tokens fed so far, and the state of any state-space layers. Get one
 /// from [`Engine::new_cache`](crate::Engine::new_cache).
 ///
-/// Memory grows with use. A clone shares memory with its original until they diverge, so forking
-/// a sequence is cheap.
+/// Memory grows with use, and in a layer with a sliding window only until that is full. A clone
+/// shares memory with its original until they diverge, so forking a sequence is cheap.
 #[derive(Clone)]
 pub struct KvCache {
     pub(crate) pages: Pages,
@@ -36,16 +36,17 @@ impl KvCache {
         page_counter: &PageCounter,
     ) -> Self {
         let states = graph.nodes().iter().filter_map(|node| node.state);
-        let shapes = states.clone().filter_map(|state| match state {
-            State::Kv { heads, key_dim, value_dim, .. } => {
-                Some(KvShape { heads, key_dim, value_dim })
+        let layers = states.clone().filter_map(|state| match state {
+            State::Kv { heads, key_dim, value_dim, window } => {
+                Some((KvShape { heads, key_dim, value_dim }, window))
             }
             State::Conv { .. } | State::Recurrent { .. } => None,
         });
+        let (shapes, windows): (Vec<_>, Vec<_>) = layers.unzip();
         let layout = Layout::new(shapes, kv_type);
         Self {
             states: States::new(states, layout.page_bytes(), page_counter),
-            pages: Pages::new(layout, page_counter),
+            pages: Pages::with_windows(layout, &windows, page_counter),
             tokens: Vec::new(),
             positions: Vec::new(),
             limit,
@@ -91,26 +92,40 @@ impl KvCache {
 
     /// Forgets all but the first `len` tokens.
     ///
-    /// A state-space layer cannot go back, so with such a model the next step computes those tokens
+    /// A state-space layer cannot go back, and a layer with a sliding window only to 64 tokens
+    /// before the start of its furthest step. Beyond that, the next step computes the kept tokens
     /// again, and loses what a hook replaced in them unless that step replaces it too. A clone from
     /// that length avoids both.
     pub fn truncate(&mut self, len: usize) {
-        if len < self.len() && !self.can_go_back() {
+        if !self.can_go_back_to(len) {
             self.states.clear();
             self.is_stale = len > 0;
         }
         self.tokens.truncate(len);
         self.positions.truncate(len);
-        self.pages.fit(self.tokens.len());
+        self.pages.fit(if self.is_stale { 0 } else { self.len() });
     }
 
-    /// Whether truncating costs nothing.
+    /// Whether truncating undoes a step at no cost.
     pub(crate) fn can_go_back(&self) -> bool {
-        self.states.places.is_empty()
+        self.states.places.is_empty() && !self.is_stale
+    }
+
+    /// Whether truncating to `len` costs nothing.
+    pub(crate) fn can_go_back_to(&self, len: usize) -> bool {
+        len >= self.len() || self.can_go_back() && self.pages.serves(len)
+    }
+
+    /// Whether the next step frees what it takes to go back to `len` and a little further.
+    pub(crate) fn is_about_to_lose(&self, len: usize) -> bool {
+        let slot = len.saturating_sub(REWIND_TOKENS);
+        self.can_go_back_to(slot) && !self.pages.serves_after_slide(slot, self.len())
     }
 
     /// Makes room for tokens, whose keys and values are still to be stored.
     pub(crate) fn append(&mut self, tokens: &[u32], positions: Option<&[u32]>) {
+        // Freeing before a step, not after it, lets a step of any length be undone.
+        self.pages.slide(self.len());
         match positions {
             Some(given) => self.positions.extend(given),
             None => self.positions.extend((self.tokens.len() as u32..).take(tokens.len())),
@@ -119,7 +134,7 @@ impl KvCache {
         self.pages.fit(self.tokens.len());
     }
 
-    /// Without attention, a sequence's state is its one page.
+    /// A page of all layers. Without attention, a sequence's state is its one page.
     pub(crate) fn page_bytes(&self) -> usize {
         match self.pages.layout.page_bytes() {
             0 => self.states.bytes(),
@@ -127,28 +142,29 @@ impl KvCache {
         }
     }
 
-    /// The longest sequence that so many pages hold.
-    pub(crate) fn capacity(&self, pages: usize) -> usize {
-        match pages.checked_sub(self.states.pages) {
-            None => 0,
-            Some(_) if self.pages.needed_for(1) == 0 => usize::MAX,
-            Some(pages) => pages.saturating_mul(PAGE_TOKENS),
-        }
+    /// The most that a sequence holds on the way to `len` tokens, in steps of up to `step`.
+    pub(crate) fn peak_bytes(&self, len: usize, step: usize) -> usize {
+        self.pages.peak_bytes(len, step).saturating_add(self.states.counted_bytes)
     }
 
-    pub(crate) fn page_addresses(&self) -> impl Iterator<Item = usize> {
-        self.pages.addresses().chain(self.states.addresses())
+    /// The address and the bytes of each page, and of the state.
+    pub(crate) fn allocations(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.pages.allocations().chain(self.states.allocation())
     }
 
-    /// The pages that at least one more token, and up to `len` in all, would add or copy.
-    pub(crate) fn pages_to_reach(&self, len: usize) -> usize {
-        self.pages.cost(self.len()..len) + self.states.cost()
+    /// The most bytes that at least one more token, and up to `len` in all, would add or copy, in
+    /// steps of up to `step`.
+    pub(crate) fn growth(&self, len: usize, step: usize) -> usize {
+        self.pages.growth(self.len()..len, step) + self.states.growth()
     }
 
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.pages.layout, &other.pages.layout);
-        let is_same_layout = || ours.kv_type == theirs.kv_type && ours.shapes().eq(theirs.shapes());
-        Arc::ptr_eq(ours, theirs) || is_same_layout() && self.states.places == other.states.places
+        Arc::ptr_eq(ours, theirs)
+            || ours.kv_type == theirs.kv_type
+                && ours.shapes().eq(theirs.shapes())
+                && self.pages.windows().eq(other.pages.windows())
+                && self.states.places == other.states.places
     }
 }
 

@@ -115,8 +115,7 @@ impl Engine {
     /// Tokens in one step of [`forward`](Self::forward): enough to reuse each weight, few enough to
     /// stay in cache. An expert sees only some of them, so a model with experts gets more.
     pub fn prefill_chunk(&self) -> usize {
-        let experts = self.model.config().experts.as_ref();
-        experts.map_or(0, |experts| 64 * experts.count / experts.used).clamp(128, 512)
+        self.model.config().prefill_chunk()
     }
 
     /// What the operation that produces `hook` rounds in this engine.

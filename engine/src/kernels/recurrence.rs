@@ -26,8 +26,8 @@ pub(crate) fn state_len(state: State) -> Option<usize> {
 pub(crate) struct States {
     /// Where each operation's values lie.
     pub places: Arc<[Range<usize>]>,
-    /// How many pages of a cache it counts for.
-    pub pages: usize,
+    /// What it counts for in a cache.
+    pub counted_bytes: usize,
     page_counter: PageCounter,
     /// `None` before the first token.
     held: Option<Arc<Counted<f32>>>,
@@ -41,7 +41,7 @@ pub(crate) struct Memory<'a> {
 }
 
 impl States {
-    /// It counts for as many pages of `page_bytes` as it would fill, or for one if that is 0.
+    /// It counts for as many pages of `page_bytes` as it would fill, or for its size if that is 0.
     pub fn new(
         states: impl IntoIterator<Item = State>,
         page_bytes: usize,
@@ -53,8 +53,8 @@ impl States {
             end - len..end
         };
         let places = states.into_iter().filter_map(state_len).map(place).collect();
-        let pages = if page_bytes == 0 { 1 } else { (end * size_of::<f32>()).div_ceil(page_bytes) };
-        Self { places, pages, page_counter: page_counter.clone(), held: None }
+        let counted_bytes = (end * size_of::<f32>()).next_multiple_of(page_bytes.max(1));
+        Self { places, counted_bytes, page_counter: page_counter.clone(), held: None }
     }
 
     pub fn bytes(&self) -> usize {
@@ -65,21 +65,21 @@ impl States {
         self.held = None;
     }
 
-    /// An address for each page that it counts for; equal where it is shared.
-    pub fn addresses(&self) -> impl Iterator<Item = usize> {
-        self.held.iter().flat_map(|held| (held.values.as_ptr().addr()..).take(self.pages))
+    /// Its address and bytes, once it has a token.
+    pub fn allocation(&self) -> Option<(usize, usize)> {
+        self.held.as_ref().map(|held| held.allocation())
     }
 
-    /// The pages that another token would add.
-    pub fn cost(&self) -> usize {
+    /// The bytes that another token would add.
+    pub fn growth(&self) -> usize {
         let is_own = self.held.as_ref().is_some_and(|held| Arc::strong_count(held) == 1);
-        if is_own { 0 } else { self.pages }
+        if is_own { 0 } else { self.counted_bytes }
     }
 
     /// The memory of one operation, by its index in `places`.
     pub fn memory(&mut self, index: usize, tokens: usize) -> Memory<'_> {
         let len = self.bytes() / size_of::<f32>();
-        let blank = || self.page_counter.count(vec![0.0; len], self.pages).into();
+        let blank = || self.page_counter.count(vec![0.0; len], self.counted_bytes).into();
         let all = &mut Arc::make_mut(self.held.get_or_insert_with(blank)).values;
         Memory { tokens, values: &mut all[self.places[index].clone()] }
     }

@@ -148,11 +148,11 @@ mod tests {
         let mut cache = engine.new_cache();
         engine.forward(&mut cache, &[5, 6, 7]).unwrap();
         let counter = engine.page_counter.clone();
-        let before = counter.pages();
+        let before = counter.bytes();
         let requests = [(RequestId(0), Some(Taps::matching(model.graph(), &["logits"]).unwrap()))];
         let mut during = 0;
         step_with_taps(&mut engine, &mut [Feed::new(&mut cache, &[8])], &requests, &mut |_, _| {
-            during = counter.pages();
+            during = counter.bytes();
             Ok(())
         });
         assert!(before > 0);

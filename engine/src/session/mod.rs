@@ -1,6 +1,8 @@
 //! Text or messages in, streamed text out, for one request or many at once.
 
+mod budget;
 mod hooks;
+mod prefix_cache;
 mod request;
 mod scheduler;
 mod sequence;
@@ -17,6 +19,7 @@ use crate::backend::taps::Taps;
 use crate::engine::Engine;
 use crate::text::chat::ChatTemplate;
 use crate::text::tokenizer::Tokenizer;
+use budget::Budget;
 use hooks::{Dispatch, OwnedHooks};
 pub use request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Token,
@@ -32,8 +35,9 @@ use speculation::Speculator;
 pub struct SessionOptions {
     /// The most tokens in one sequence. The default is the model's context length.
     pub context: Option<usize>,
-    /// The most memory for keys and values. The default is what one full context takes, and less
-    /// than that shortens the context.
+    /// The most memory for keys and values. The default is what one full context would take without
+    /// sliding windows. Less than [`Config::cache_bytes`](crate::Config::cache_bytes) shortens the
+    /// context.
     pub cache_bytes: Option<usize>,
     /// The most requests in one step; the rest wait. The default is 16.
     pub max_batch: usize,
@@ -62,8 +66,10 @@ impl Default for SessionOptions {
     }
 }
 
-/// What a [`Session`] holds. A page has the keys and values of 64 tokens. A sequence's state
-/// in state-space layers counts for as many pages as it would fill, or without attention for one.
+/// What a [`Session`] holds. A page has the keys and values of 64 tokens in all layers. Once
+/// sliding windows have freed their part of it, the rest counts as a fraction, and sums are
+/// rounded up. A sequence's state in state-space layers counts for as many pages as it would fill,
+/// or without attention for one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
@@ -92,6 +98,8 @@ pub struct Session {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     context: usize,
+    /// The most tokens that the memory lets a sequence feed at once.
+    longest_step: usize,
     scheduler: Scheduler,
     speculator: Option<Speculator>,
     hooks: OwnedHooks,
@@ -101,7 +109,7 @@ pub struct Session {
 impl Session {
     /// Checks the options. Memory is taken as requests need it.
     pub fn new(engine: Engine, tokenizer: Tokenizer, options: &SessionOptions) -> Result<Self> {
-        let SessionOptions { max_batch, cache_bytes, draft_tokens, .. } = *options;
+        let SessionOptions { max_batch, draft_tokens, .. } = *options;
         let step_tokens = options.step_tokens.unwrap_or(engine.prefill_chunk());
         let context = options.context.unwrap_or(engine.model().config().context_length);
         if [context, max_batch, step_tokens].contains(&0) {
@@ -109,24 +117,15 @@ impl Session {
             return Err(Error::Argument(problem.into()));
         }
         engine.model().check_reach(context)?;
-        let cache = engine.new_cache();
-        let page_bytes = cache.page_bytes();
-        let states = cache.states.pages;
-        let usual =
-            cache.pages.needed_for(context).saturating_add(states.saturating_mul(max_batch));
-        let page_limit = cache_bytes.map_or(usual, |bytes| bytes / page_bytes);
-        if cache.capacity(page_limit) == 0 {
-            let least = cache.pages_to_reach(1) * page_bytes;
-            return Err(Error::Argument(format!(
-                "the KV cache needs at least {least} bytes; give it more memory"
-            )));
-        }
+        let Budget { bytes, context, longest_step } =
+            Budget::new(&engine, options, context, step_tokens)?;
         let speculator = |draft| Speculator::new(draft, draft_tokens, &engine, &tokenizer);
         Ok(Self {
-            context: context.min(cache.capacity(page_limit)),
+            context,
+            longest_step,
             speculator: options.draft.as_ref().map(speculator).transpose()?,
             template: options.template.clone(),
-            scheduler: Scheduler::new(max_batch, step_tokens, page_limit),
+            scheduler: Scheduler::new(max_batch, step_tokens.min(longest_step), bytes),
             hooks: OwnedHooks::new(),
             submitted: 0,
             engine,
@@ -340,7 +339,8 @@ impl Session {
 
     /// [`advance`](Self::advance) for a sequence that runs alone, with draft tokens after its own.
     fn advance_with_draft(&mut self, speculator: &mut Speculator, count: usize) {
-        let draft = speculator.propose(&self.scheduler.running[0], count, &self.engine);
+        let mut draft = speculator.propose(&self.scheduler.running[0], count, &self.engine);
+        draft.truncate(self.longest_step.saturating_sub(count));
         let before = self.scheduler.running[0].generated();
         if draft.is_empty() {
             self.advance(&[count], &mut |_, _| Ok(()));
@@ -365,15 +365,17 @@ impl Session {
 
     /// Requests and memory, as they are now.
     pub fn usage(&self) -> Usage {
-        let Scheduler { running, waiting, page_limit, preemptions, .. } = &self.scheduler;
-        let cached_pages = self.scheduler.prefix_cache_pages();
+        let Scheduler { running, waiting, byte_limit, preemptions, .. } = &self.scheduler;
+        let page_bytes = self.engine.new_cache().page_bytes();
+        let held = self.engine.page_counter.bytes();
+        let used_pages = (held - self.scheduler.prefix_cache_bytes()).div_ceil(page_bytes);
         Usage {
             running: running.len(),
             waiting: waiting.len(),
-            used_pages: self.engine.page_counter.pages() - cached_pages,
-            cached_pages,
-            page_limit: *page_limit,
-            page_bytes: self.engine.new_cache().page_bytes(),
+            used_pages,
+            cached_pages: held.div_ceil(page_bytes) - used_pages,
+            page_limit: byte_limit / page_bytes,
+            page_bytes,
             preemptions: *preemptions,
         }
     }

@@ -6,32 +6,32 @@
 use std::collections::VecDeque;
 
 use super::common_prefix_len;
+use super::prefix_cache::PrefixCache;
 use super::request::RequestId;
 use super::sequence::Sequence;
 use crate::backend::cache::KvCache;
 use crate::engine::Engine;
 
-const PREFIX_CACHE_ENTRIES: usize = 32;
 /// A step's wait for another sequence is worth it for this many tokens.
 const WORTH_WAITING: usize = 16;
 
 pub(super) struct Scheduler {
     pub max_batch: usize,
     step_tokens: usize,
-    pub page_limit: usize,
+    pub byte_limit: usize,
     /// `running` and `waiting` are both in the order of submission.
     pub running: Vec<Sequence>,
     pub waiting: VecDeque<Sequence>,
-    /// The caches of finished requests, the oldest first.
-    prefix_cache: VecDeque<KvCache>,
+    prefix_cache: PrefixCache,
     pub preemptions: u64,
 }
 
-fn distinct_pages<'a>(caches: impl Iterator<Item = &'a KvCache>) -> usize {
-    let mut addresses: Vec<_> = caches.flat_map(KvCache::page_addresses).collect();
-    addresses.sort_unstable();
-    addresses.dedup();
-    addresses.len()
+/// A shared page counts once.
+fn bytes_of<'a>(caches: impl Iterator<Item = &'a KvCache>) -> usize {
+    let mut allocations: Vec<_> = caches.flat_map(KvCache::allocations).collect();
+    allocations.sort_unstable();
+    allocations.dedup();
+    allocations.iter().map(|(_, bytes)| bytes).sum()
 }
 
 /// Empties a cache that LongRoPE has made stale, so that it is computed again a chunk at a time.
@@ -45,14 +45,14 @@ fn choose_rotation(sequence: &mut Sequence, engine: &Engine) {
 }
 
 impl Scheduler {
-    pub fn new(max_batch: usize, step_tokens: usize, page_limit: usize) -> Self {
+    pub fn new(max_batch: usize, step_tokens: usize, byte_limit: usize) -> Self {
         Self {
             max_batch,
             step_tokens,
-            page_limit,
+            byte_limit,
             running: Vec::new(),
             waiting: VecDeque::new(),
-            prefix_cache: VecDeque::new(),
+            prefix_cache: PrefixCache::default(),
             preemptions: 0,
         }
     }
@@ -60,7 +60,7 @@ impl Scheduler {
     /// The tokens that each running sequence feeds in the next step.
     pub fn plan(&mut self, engine: &Engine) -> Vec<usize> {
         self.running.iter_mut().for_each(|sequence| choose_rotation(sequence, engine));
-        while self.exceeds_page_limit() {
+        while self.exceeds_limit() {
             let youngest = self.running.pop().expect("several are running");
             self.requeue(youngest);
             self.preemptions += 1;
@@ -73,20 +73,21 @@ impl Scheduler {
     pub fn make_room(&mut self, engine: &Engine, counts: &[usize]) {
         let growth = |running: &[Sequence]| -> usize {
             let fed = running.iter().zip(counts).filter(|(_, count)| **count > 0);
-            fed.map(|(it, count)| it.cache.pages_to_reach(it.cache.len() + count)).sum()
+            fed.map(|(it, count)| it.cache.growth(it.cache.len() + count, *count)).sum()
         };
-        while engine.page_counter.pages() + growth(&self.running) > self.page_limit
-            && self.prefix_cache.pop_front().is_some()
+        while engine.page_counter.bytes() + growth(&self.running) > self.byte_limit
+            && self.prefix_cache.evict()
         {}
     }
 
     /// A lone sequence always fits, since the context is no longer than the budget.
-    fn exceeds_page_limit(&self) -> bool {
+    fn exceeds_limit(&self) -> bool {
         let booked = || {
-            let growth = self.running.iter().map(|it| it.cache.pages_to_reach(it.tokens.len()));
-            distinct_pages(self.running.iter().map(|it| &it.cache)) + growth.sum::<usize>()
+            let growth = |it: &Sequence| it.cache.growth(it.tokens.len(), self.step_tokens);
+            bytes_of(self.running.iter().map(|it| &it.cache))
+                + self.running.iter().map(growth).sum::<usize>()
         };
-        self.running.len() > 1 && booked() > self.page_limit
+        self.running.len() > 1 && booked() > self.byte_limit
     }
 
     fn requeue(&mut self, mut sequence: Sequence) {
@@ -98,14 +99,15 @@ impl Scheduler {
         let mut next = 0;
         while next < self.waiting.len() && self.running.len() < self.max_batch {
             choose_rotation(&mut self.waiting[next], engine);
-            let Some(cache) = self.cached_prefix(&self.waiting[next]) else {
+            let Some((cache, fork)) = self.cached_prefix(&self.waiting[next]) else {
                 next += 1;
                 continue;
             };
-            let sequence = self.waiting.remove(next).expect("it is in range");
+            let mut sequence = self.waiting.remove(next).expect("it is in range");
+            sequence.fork = fork;
             let place = self.running.partition_point(|it| it.id < sequence.id);
             self.running.insert(place, sequence.with_cache(cache));
-            if self.exceeds_page_limit() {
+            if self.exceeds_limit() {
                 // Those behind it wait too, or small requests could keep a large one out for good.
                 let sequence = self.running.remove(place);
                 return self.requeue(sequence);
@@ -114,36 +116,41 @@ impl Scheduler {
         }
     }
 
-    /// The longest start of a sequence that any cache holds. `None` if a longer one is on its way.
-    fn cached_prefix(&self, Sequence { tokens, cache, taps, .. }: &Sequence) -> Option<KvCache> {
+    /// The longest start of a sequence that any cache holds, and its [fork](Sequence::fork). `None`
+    /// if a longer start is on its way.
+    fn cached_prefix(&self, sequence: &Sequence) -> Option<(KvCache, usize)> {
+        let Sequence { tokens, cache, taps, .. } = sequence;
         if taps.is_some() {
-            return Some(cache.clone());
+            return Some((cache.clone(), 0));
         }
         // The last token runs in any case, for its logits.
         let wanted = &tokens[..tokens.len() - 1];
         let prefixes = self
             .prefix_cache
-            .iter()
+            .caches()
             .chain(self.running.iter().filter(|it| it.taps.is_none()).map(|it| &it.cache));
         let prefixes = prefixes.filter(|prefix| prefix.is_long == cache.is_long);
         let prefixes = prefixes.map(|prefix| (common_prefix_len(prefix.tokens(), wanted), prefix));
-        // A state is of use only to a sequence that has all the tokens behind it.
-        let prefixes =
-            prefixes.filter(|(held, prefix)| prefix.can_go_back() || *held == prefix.len());
-        let best = prefixes.max_by_key(|(held, _)| *held);
+        let (usable, out_of_reach): (Vec<_>, Vec<_>) =
+            prefixes.partition(|(held, prefix)| prefix.can_go_back_to(*held));
+        let best = usable.into_iter().max_by_key(|(held, _)| *held);
         let (held, prefix) = best.unwrap_or((0, cache));
+        let is_worthwhile = |common: &usize| *common >= held + WORTH_WAITING;
+        let fork = out_of_reach.iter().map(|(common, _)| *common).filter(is_worthwhile).max();
         let is_coming = self.running.iter().zip(self.share_step()).any(|(other, count)| {
+            let common = common_prefix_len(&other.tokens, wanted);
             // A short prompt does not wait for one that is itself held up.
             cache.can_go_back()
                 && other.taps.is_none()
                 && (count > 0 || other.pending() <= tokens.len() - held)
                 && other.cache.is_long == cache.is_long
-                && common_prefix_len(&other.tokens, wanted) >= held + WORTH_WAITING
+                && is_worthwhile(&common)
+                && other.cache.can_go_back_to(common)
         });
         (!is_coming).then(|| {
             let mut start = prefix.clone().reaching(cache.reach);
             start.truncate(held);
-            start
+            (start, fork.unwrap_or(0))
         })
     }
 
@@ -170,11 +177,9 @@ impl Scheduler {
     /// Takes out the sequences that are over, and keeps their caches.
     pub fn retire(&mut self) -> Vec<Sequence> {
         let over: Vec<_> = self.running.extract_if(.., |sequence| sequence.is_finished()).collect();
-        for Sequence { cache, .. } in over.iter().filter(|it| it.taps.is_none()) {
-            self.prefix_cache.retain(|old| !cache.tokens().starts_with(old.tokens()));
-            self.prefix_cache.push_back(cache.clone());
-        }
-        self.prefix_cache.drain(..self.prefix_cache.len().saturating_sub(PREFIX_CACHE_ENTRIES));
+        let is_plain = |sequence: &&Sequence| sequence.taps.is_none();
+        over.iter().filter(is_plain).for_each(|it| self.prefix_cache.finish(it));
+        self.running.iter().filter(is_plain).for_each(|it| self.prefix_cache.checkpoint(it));
         over
     }
 
@@ -183,9 +188,9 @@ impl Scheduler {
         running.or_else(|| self.waiting.remove(self.waiting.iter().position(|it| it.id == id)?))
     }
 
-    /// The pages of the prefix cache that no running sequence uses.
-    pub fn prefix_cache_pages(&self) -> usize {
+    /// The bytes of the prefix cache that no running sequence uses.
+    pub fn prefix_cache_bytes(&self) -> usize {
         let running = || self.running.iter().map(|it| &it.cache);
-        distinct_pages(running().chain(&self.prefix_cache)) - distinct_pages(running())
+        bytes_of(running().chain(self.prefix_cache.caches())) - bytes_of(running())
     }
 }

@@ -25,7 +25,9 @@ pub(super) struct Sequence {
     /// The hooks that the request listens to. Its cache may hold replaced values, so it is not
     /// shared.
     pub taps: Option<Taps>,
-    prompt_len: usize,
+    pub prompt_len: usize,
+    /// Where it parts from a cached sequence that could not go back so far; or 0.
+    pub fork: usize,
     options: GenerateOptions,
     pub sampler: Sampler,
     tokenizer: Tokenizer,
@@ -58,6 +60,7 @@ impl Sequence {
             stream: TextStream::new(tokenizer, &tokens)?,
             stops: StopStrings::new(&options.stop),
             prompt_len: tokens.len(),
+            fork: 0,
             events: Vec::new(),
             taps: None,
             text: String::new(),

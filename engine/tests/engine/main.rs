@@ -18,6 +18,7 @@ mod taps;
 mod template_limits;
 mod text;
 mod tokenizers;
+mod windows;
 
 use std::path::{Path, PathBuf};
 

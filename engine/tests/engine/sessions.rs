@@ -35,7 +35,9 @@ fn requests_get_their_own_tokens_through_sharing_preemption_and_cancelling() {
     for (name, longest, pages) in [
         ("builtin/model.gguf", 150, 6),
         ("gemma2", 150, 5),
-        ("phi3", 540, 14),
+        ("gemma3", 540, 12),
+        ("mistral", 540, 9),
+        ("phi3", 540, 9),
         ("mamba", 150, 3),
         ("jamba", 150, 12),
     ] {

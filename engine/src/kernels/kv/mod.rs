@@ -3,73 +3,142 @@
 mod codec;
 mod kv_type;
 mod layout;
+mod page_table;
 mod rotation;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::page_counter::{Counted, PageCounter};
+use super::page_counter::PageCounter;
 pub use kv_type::KvType;
 pub(crate) use layout::{KvShape, Layout};
+use page_table::PageTable;
 
 /// Tokens in a page.
 pub(crate) const PAGE_TOKENS: usize = 64;
+/// A layer with a window keeps what it takes to go back this far before the start of a step.
+pub(crate) const REWIND_TOKENS: usize = 64;
 
 /// One sequence's pages. Clones share a page until one of them writes to it.
+///
+/// [`Layout`] describes a page of all layers. That is stored in one piece for each size of window,
+/// so that the pieces can be freed apart.
 #[derive(Clone)]
 pub(crate) struct Pages {
     pub layout: Arc<Layout>,
-    pages: Vec<Arc<Counted<u32>>>,
+    homes: Arc<[Home]>,
+    tables: Vec<PageTable>,
     page_counter: PageCounter,
 }
 
+/// Where a layer is stored.
+#[derive(Clone, Copy)]
+struct Home {
+    table: usize,
+    /// The words that earlier layers have in other tables.
+    words_elsewhere: usize,
+}
+
+impl Home {
+    fn places(self, layout: &Layout, layer: usize, head: usize) -> [Range<usize>; 2] {
+        let shift = self.words_elsewhere;
+        layout.places(layer, head).map(|place| place.start - shift..place.end - shift)
+    }
+}
+
 impl Pages {
+    /// Every layer keeps every token.
     pub fn new(layout: Layout, page_counter: &PageCounter) -> Self {
-        Self { layout: layout.into(), pages: Vec::new(), page_counter: page_counter.clone() }
+        let windows = vec![None; layout.shapes().count()];
+        Self::with_windows(layout, &windows, page_counter)
     }
 
-    /// Each page's address, which is equal where sequences share it.
-    pub fn addresses(&self) -> impl Iterator<Item = usize> {
-        self.pages.iter().map(|page| Arc::as_ptr(page).addr())
+    /// `windows` has an entry for each layer.
+    pub fn with_windows(
+        layout: Layout,
+        windows: &[Option<usize>],
+        page_counter: &PageCounter,
+    ) -> Self {
+        let mut tables: Vec<PageTable> = Vec::new();
+        let mut homes = Vec::new();
+        let mut start = 0;
+        for (layer, window) in windows.iter().enumerate() {
+            let window = window.unwrap_or(usize::MAX);
+            let table = tables.iter().position(|it| it.window == window).unwrap_or_else(|| {
+                tables.push(PageTable::new(window));
+                tables.len() - 1
+            });
+            let [_, last] = layout.places(layer, layout.shape(layer).heads - 1);
+            homes.push(Home { table, words_elsewhere: start - tables[table].page_words });
+            tables[table].page_words += last.end - start;
+            start = last.end;
+        }
+        let page_counter = page_counter.clone();
+        Self { layout: layout.into(), homes: homes.into(), tables, page_counter }
     }
 
-    /// The pages that hold so many tokens. A model without attention needs none.
-    pub fn needed_for(&self, tokens: usize) -> usize {
-        if self.layout.page_bytes() == 0 { 0 } else { tokens.div_ceil(PAGE_TOKENS) }
+    /// Each layer's window.
+    pub fn windows(&self) -> impl Iterator<Item = usize> {
+        self.homes.iter().map(|home| self.tables[home.table].window)
     }
 
-    /// The pages that storing these slots would add or copy.
-    pub fn cost(&self, slots: Range<usize>) -> usize {
-        let first = slots.start / PAGE_TOKENS;
-        let is_own = self.pages.get(first).is_some_and(|page| Arc::strong_count(page) == 1);
-        self.needed_for(slots.end).saturating_sub(first + usize::from(is_own))
+    /// Each page's address and bytes.
+    pub fn allocations(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.tables.iter().flat_map(PageTable::allocations)
     }
 
-    /// Adds or drops pages until there are just enough for `tokens`.
+    /// The most that a sequence holds on the way to `tokens`, in steps of up to `step` tokens.
+    pub fn peak_bytes(&self, tokens: usize, step: usize) -> usize {
+        self.tables.iter().map(|it| it.peak_bytes(tokens, step)).fold(0, usize::saturating_add)
+    }
+
+    /// The most bytes that storing these slots would add or copy, in such steps.
+    pub fn growth(&self, slots: Range<usize>, step: usize) -> usize {
+        self.tables.iter().map(|table| table.growth(slots.clone(), step)).sum()
+    }
+
+    /// Whether every layer still holds all that a token in `slot` sees.
+    pub fn serves(&self, slot: usize) -> bool {
+        self.tables.iter().all(|table| table.serves(slot))
+    }
+
+    /// Whether they would, after sliding to `start`.
+    pub fn serves_after_slide(&self, slot: usize, start: usize) -> bool {
+        self.tables.iter().all(|table| table.serves_after_slide(slot, start))
+    }
+
+    /// Frees the pages that have left their window by slot `start`, but for [`REWIND_TOKENS`].
+    pub fn slide(&mut self, start: usize) {
+        self.tables.iter_mut().for_each(|table| table.slide(start));
+    }
+
+    /// Adds or drops pages at the end until there are just enough for `tokens`.
     pub fn fit(&mut self, tokens: usize) {
-        let count = self.needed_for(tokens);
-        let len = self.layout.page_bytes() / size_of::<u32>();
-        self.pages.resize_with(count, || self.page_counter.count(vec![0; len], 1).into());
+        self.tables.iter_mut().for_each(|table| table.fit(tokens, &self.page_counter));
     }
 
     /// Stores whole rows of keys and values from slot `first` on.
     pub fn store(&mut self, layer: usize, first: usize, keys: &[f32], values: &[f32]) {
         let KvShape { heads, key_dim, value_dim } = self.layout.shape(layer);
+        let home = self.homes[layer];
         let [mut key_writer, mut value_writer] = self.layout.writers(layer);
         let rows = keys.chunks(heads * key_dim).zip(values.chunks(heads * value_dim));
         for (slot, (key, value)) in (first..).zip(rows) {
-            let page = &mut Arc::make_mut(&mut self.pages[slot / PAGE_TOKENS]).values;
+            let page = self.tables[home.table].page_mut(slot / PAGE_TOKENS);
             for (head, (key, value)) in key.chunks(key_dim).zip(value.chunks(value_dim)).enumerate()
             {
-                let [keys, values] = self.layout.places(layer, head);
+                let [keys, values] = home.places(&self.layout, layer, head);
                 key_writer.store_key(key, slot % PAGE_TOKENS, &mut page[keys]);
                 value_writer.store_value(value, slot % PAGE_TOKENS, &mut page[values]);
             }
         }
     }
 
-    /// The keys and the values of one head in one page, as [`Layout`] reads them.
+    /// The keys and the values of one head in one page, as [`Layout`] reads them. A page that has
+    /// left the layer's window holds those of other tokens.
     pub fn head(&self, page: usize, layer: usize, head: usize) -> [&[u32]; 2] {
-        self.layout.places(layer, head).map(|place| &self.pages[page].values[place])
+        let home = self.homes[layer];
+        let page = self.tables[home.table].page(page);
+        home.places(&self.layout, layer, head).map(|place| &page[place])
     }
 }

@@ -4,6 +4,7 @@ use tokscope_base::{Error, Result};
 
 use crate::backend::cache::KvCache;
 use crate::engine::Engine;
+use crate::kernels::kv::REWIND_TOKENS;
 use crate::model::Model;
 use crate::sampler::{Sampler, ranking};
 use crate::session::common_prefix_len;
@@ -132,7 +133,8 @@ impl DraftModel {
         self.read(tokens, if adapts { LONGEST_BACKLOG } else { usize::MAX });
         let mut sampler = sampler.clone();
         let mut draft = Vec::new();
-        let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
+        let can_rewind = self.cache.can_go_back() && length <= REWIND_TOKENS;
+        let before = (!can_rewind).then(|| self.cache.clone());
         loop {
             let logits = &self.engine.logits()[..self.vocab_size];
             let Ok(token) = sampler.sample(logits) else { break };

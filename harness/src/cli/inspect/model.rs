@@ -41,8 +41,9 @@ pub fn show(arguments: &Arguments) -> Result<()> {
     let types: BTreeMap<_, _> = model.tensors().map(Tensor::dtype).unique().map(of_type).collect();
     let per_token = config.kv_bytes_per_token(KvType::default());
     let state = config.state_bytes();
-    let full =
-        (total.bytes + state).saturating_add(per_token.saturating_mul(config.context_length));
+    let every_token = per_token.saturating_mul(config.context_length).saturating_add(state);
+    let within_windows = config.cache_bytes(KvType::default(), config.context_length);
+    let full = total.bytes.saturating_add(every_token.min(within_windows));
     if arguments.json {
         let describe = |tensor: &Tensor| json!({"name": tensor.name(), "type": tensor.dtype().to_string(), "shape": shape(tensor), "bytes": tensor.size_bytes()});
         return console::print_json(&json!({
@@ -91,12 +92,13 @@ pub fn show(arguments: &Arguments) -> Result<()> {
     }
     let tables = [by_setting, by_type, by_tensor].map(|table| table.to_terminal()).join("\n\n");
     console::print_line(format_args!(
-        "{}: {} parameters\n\n{tables}\n\nMemory needed: {} of weights{} and {} for each token of context; {} at all {} tokens.",
+        "{}: {} parameters\n\n{tables}\n\nMemory needed: {} of weights{} and {} for each token of context{}; {} at all {} tokens.",
         located.title(),
         indicatif::HumanCount(total.parameters as u64),
         size(total.bytes),
         if state > 0 { format!(", {} of state", size(state)) } else { String::new() },
         size(per_token),
+        if within_windows < every_token { ", less beyond the sliding window" } else { "" },
         size(full),
         config.context_length
     ))

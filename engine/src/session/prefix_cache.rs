@@ -1,0 +1,70 @@
+//! Caches that are kept for later prompts that start alike.
+
+use std::collections::VecDeque;
+
+use super::sequence::Sequence;
+use crate::backend::cache::KvCache;
+
+const MOST_ENTRIES: usize = 32;
+
+/// The oldest first.
+#[derive(Default)]
+pub(super) struct PrefixCache(VecDeque<Entry>);
+
+struct Entry {
+    cache: KvCache,
+    end: End,
+}
+
+/// Where an entry ends.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    /// Where prompts are known to part ways, as after a system prompt.
+    Fork,
+    Prompt,
+    Answer,
+}
+
+impl PrefixCache {
+    pub fn caches(&self) -> impl Iterator<Item = &KvCache> {
+        self.0.iter().map(|entry| &entry.cache)
+    }
+
+    /// Drops the oldest entry. False if there is none.
+    pub fn evict(&mut self) -> bool {
+        self.0.pop_front().is_some()
+    }
+
+    /// Keeps a running sequence's fork and the end of its prompt, if its next step would slide a
+    /// window too far to go back to them.
+    pub fn checkpoint(&mut self, sequence: &Sequence) {
+        for (len, end) in [(sequence.fork, End::Fork), (sequence.prompt_len, End::Prompt)] {
+            if len > 0 && sequence.cache.is_about_to_lose(len) {
+                let mut cache = sequence.cache.clone();
+                cache.truncate(len);
+                // A sequence that sits a step out comes here again.
+                self.0.retain(|old| old.end != end || old.cache.tokens() != cache.tokens());
+                self.push(Entry { cache, end });
+            }
+        }
+    }
+
+    /// Keeps a finished sequence in place of the entries that it continues. Its own checkpoint and
+    /// its forks stay, and count as new.
+    pub fn finish(&mut self, Sequence { cache, prompt_len, .. }: &Sequence) {
+        let is_start = |old: &Entry| cache.tokens().starts_with(old.cache.tokens());
+        let starts: VecDeque<_>;
+        (starts, self.0) = self.0.drain(..).partition(is_start);
+        self.0.extend(starts.into_iter().filter(|old| match old.end {
+            End::Fork => true,
+            End::Prompt => old.cache.len() == *prompt_len,
+            End::Answer => false,
+        }));
+        self.push(Entry { cache: cache.clone(), end: End::Answer });
+    }
+
+    fn push(&mut self, entry: Entry) {
+        self.0.push_back(entry);
+        self.0.drain(..self.0.len().saturating_sub(MOST_ENTRIES));
+    }
+}

@@ -1,0 +1,193 @@
+//! Layers with a sliding window free the pages that have left it.
+
+use std::ops::ControlFlow::Continue;
+
+use tokscope_engine::{
+    Draft, Engine, Event, Feed, GenerateOptions, Generation, Kernels, KvCache, KvType, Model,
+    Sampling, Session, Tap,
+};
+
+use crate::{all_logits, edit_json, engine, open, scratch_copy, session};
+
+fn tokens(len: usize, seed: u32) -> Vec<u32> {
+    (0..len as u32).map(|i| (i * i + seed * (i + 1)) % 101).collect()
+}
+
+fn with_window(name: &str, window: usize) -> Model {
+    let folder = scratch_copy(name);
+    edit_json(&folder.path().join("config.json"), |it| it["sliding_window"] = window.into());
+    Model::open(folder.path()).unwrap()
+}
+
+/// From one step, in which nothing is freed.
+fn last_logits(engine: &mut Engine, tokens: &[u32]) -> Vec<f32> {
+    engine.step(&mut [Feed::new(&mut engine.new_cache(), tokens)]).unwrap().to_vec()
+}
+
+/// The logits after `token`, and how many tokens were computed for them.
+fn continued(engine: &mut Engine, cache: &mut KvCache, token: u32) -> (Vec<f32>, usize) {
+    let mut computed = 0;
+    let count = |tap: Tap<'_>| {
+        computed += tap.rows().len();
+        Ok(())
+    };
+    let logits = engine.step_with_taps(&mut [Feed::new(cache, &[token])], &["embed"], count);
+    (logits.unwrap().to_vec(), computed)
+}
+
+fn greedy(max_tokens: usize) -> GenerateOptions {
+    let mut options = GenerateOptions::default();
+    (options.max_tokens, options.ignore_eos) = (max_tokens, true);
+    options.sampling = Sampling::greedy();
+    options
+}
+
+fn generate(session: &mut Session, prompt: &[u32], max_tokens: usize) -> Generation {
+    session.generate(prompt, &greedy(max_tokens), |_| Continue(())).unwrap()
+}
+
+#[test]
+fn freeing_changes_no_logit_wherever_the_window_starts_in_a_page() {
+    let tokens = tokens(450, 3);
+    for window in [1, 64, 65, 130] {
+        let mut engine = engine(&with_window("gemma2", window), Kernels::default(), 2, false);
+        let whole = all_logits(&mut engine, &tokens, usize::MAX);
+        for chunk in [1, 50, 129] {
+            assert!(whole == all_logits(&mut engine, &tokens, chunk), "{window} {chunk}");
+        }
+    }
+}
+
+#[test]
+fn a_short_rewind_computes_nothing_again_and_a_long_one_gives_the_same_logits() {
+    let tokens = tokens(501, 3);
+    for model in [open("mistral"), open("gemma3"), with_window("gemma2", 100)] {
+        let mut engine = engine(&model, Kernels::default(), 1, false);
+        let mut cache = engine.new_cache();
+        engine.forward(&mut cache, &tokens[..400]).unwrap();
+        engine.forward(&mut cache, &tokens[400..500]).unwrap();
+        // The original comes last, to show that its clones left it alone.
+        for (len, computed) in [(499, 1), (336, 1), (200, 201), (1, 2), (0, 1), (500, 1)] {
+            let mut fork = cache.clone();
+            fork.truncate(len);
+            let expected = last_logits(&mut engine, &tokens[..=len]);
+            assert!(continued(&mut engine, &mut fork, tokens[len]) == (expected, computed), "{len}");
+        }
+    }
+}
+
+#[test]
+fn a_failed_step_of_any_length_leaves_replaced_values_in_place() {
+    let mut engine = engine(&open("gemma3"), Kernels::default(), 1, false);
+    let tokens = tokens(700, 3);
+    let mut cache = engine.new_cache();
+    for chunk in tokens[..300].chunks(100) {
+        let double = |mut tap: Tap<'_>| {
+            tap.values_mut().iter_mut().for_each(|value| *value *= 2.0);
+            Ok(())
+        };
+        engine.step_with_taps(&mut [Feed::new(&mut cache, chunk)], &["layers.*.v"], double).unwrap();
+    }
+    // At 100 tokens, the failing step is also the one that computes the cache again.
+    for (len, is_replaced) in [(300, true), (100, false)] {
+        cache.truncate(len);
+        let expected = continued(&mut engine, &mut cache.clone(), tokens[len]);
+        assert_eq!(expected.0 != last_logits(&mut engine, &tokens[..=len]), is_replaced);
+        let feeds = &mut [Feed::new(&mut cache, &tokens[len..])];
+        assert!(engine.step_with_taps(feeds, &["layers.1.k"], |_| Err("no".into())).is_err());
+        assert!(continued(&mut engine, &mut cache.clone(), tokens[len]) == expected, "{len}");
+    }
+}
+
+#[test]
+fn a_cache_is_refused_by_a_model_with_another_window() {
+    let [narrow, mut wide] =
+        [8, 300].map(|it| engine(&with_window("mistral", it), Kernels::default(), 1, false));
+    assert!(wide.forward(&mut narrow.new_cache(), &[1]).is_err());
+}
+
+#[test]
+fn a_full_context_runs_in_the_memory_that_cache_bytes_gives() {
+    for (name, pages) in [("mistral", 5), ("gemma2", 11), ("phi3", 5)] {
+        let model = open(name);
+        let bytes = model.config().cache_bytes(KvType::F16, 1024);
+        assert_eq!(bytes, pages * 64 * model.config().kv_bytes_per_token(KvType::F16), "{name}");
+        let prompt = tokens(500, 3);
+        let expected = generate(&mut session(&model, false, |_| {}), &prompt, 525).tokens;
+        for (step_tokens, draft_tokens) in [(None, None), (Some(999), Some(999))] {
+            let mut session = session(&model, false, |it| {
+                (it.cache_bytes, it.context) = (Some(bytes), Some(1024));
+                (it.step_tokens, it.draft_tokens) = (step_tokens, draft_tokens);
+                it.draft = draft_tokens.map(|_| Draft::Lookup);
+            });
+            session.submit(&prompt[..], &greedy(525)).unwrap();
+            let mut found = Vec::new();
+            while !session.is_idle() {
+                for (_, event) in session.step() {
+                    if let Event::Token(token) = event {
+                        found.push(token.id);
+                    }
+                }
+                let usage = session.usage();
+                assert!(usage.used_pages + usage.cached_pages <= pages, "{name} {usage:?}");
+            }
+            assert_eq!(found, expected, "{name}");
+        }
+    }
+}
+
+#[test]
+fn long_requests_run_together_in_less_than_one_would_take_without_its_window() {
+    let model = open("mistral");
+    let bytes = 3 * model.config().cache_bytes(KvType::F16, 1100);
+    assert!(bytes < 1000 * model.config().kv_bytes_per_token(KvType::F16));
+    let mut session = session(&model, false, |it| it.cache_bytes = Some(bytes));
+    for seed in 1..=4 {
+        session.submit(&tokens(1000, seed)[..], &greedy(100)).unwrap();
+    }
+    session.step();
+    assert_eq!((session.usage().running, session.usage().waiting), (3, 1));
+    while !session.is_idle() {
+        session.step();
+        let usage = session.usage();
+        assert!(usage.used_pages + usage.cached_pages <= usage.page_limit, "{usage:?}");
+    }
+    assert_eq!(session.usage().preemptions, 0);
+}
+
+#[test]
+fn a_prompt_and_a_shared_start_are_reused_after_the_window_has_passed_them() {
+    let model = open("gemma3");
+    let mut shared = session(&model, false, |_| {});
+    let system = tokens(300, 3);
+    let ask = |first: u32| [&system[..], &[first], &tokens(299, 5)].concat();
+    let mut check = |prompt: &[u32], cached: usize| {
+        let found = generate(&mut shared, prompt, 250);
+        let alone = generate(&mut session(&model, false, |_| {}), prompt, 250);
+        assert_eq!((&found.tokens, found.cached_tokens), (&alone.tokens, cached));
+        found.tokens
+    };
+    let answer = check(&ask(1), 0);
+    // The next turn; then the same, with the end of its prompt written differently.
+    let turn = [ask(1), answer, tokens(20, 7)].concat();
+    check(&turn, 849);
+    check(&[&turn[..860], &[(turn[860] + 1) % 101; 20]].concat(), 860);
+    // The second question shows where prompts part ways, and the third starts from there.
+    check(&ask(2), 0);
+    check(&ask(3), 300);
+}
+
+#[test]
+fn rejected_drafts_are_undone_across_pages() {
+    let model = open("gemma3");
+    let prompt = tokens(200, 3);
+    let expected = generate(&mut session(&model, false, |_| {}), &prompt, 70).tokens;
+    for draft_tokens in [5, 69] {
+        let mut session = session(&model, false, |it| {
+            (it.draft, it.draft_tokens) = (Some(Draft::Model(open("gemma2"))), Some(draft_tokens));
+        });
+        let found = generate(&mut session, &prompt, 70);
+        assert!(found.accepted_tokens < found.drafted_tokens);
+        assert_eq!(found.tokens, expected);
+    }
+}
