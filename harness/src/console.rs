@@ -81,7 +81,7 @@ pub fn step_progress(label: &str, steps: usize) -> ProgressBar {
     bar
 }
 
-fn progress(label: &str, template: &str) -> ProgressBar {
+pub fn progress(label: &str, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are fixed");
     let bar = ProgressBar::new(0).with_style(style).with_message(label.to_owned());
     bar.with_finish(indicatif::ProgressFinish::AndClear)

@@ -10,7 +10,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use same_file::is_same_file;
-use tokscope_engine::internal::{AtomicFile, Bytes};
+use tokscope_engine::internal::{AtomicFile, Bytes, is_packed};
 use tokscope_hub::internal::{ADAPTER_CONFIG, SETTINGS, children, settings_in};
 
 /// A file that appears under one of these names changes which weights a folder stands for.
@@ -76,7 +76,8 @@ pub fn contains(path: &Path) -> bool {
     path.canonicalize().is_ok_and(|path| inputs.contains(&path))
 }
 
-/// All that a model's folder holds is an input, read or not, but for GGUF files and traces.
+/// All that a model's folder holds is an input, read or not, but for GGUF files, packed or not, and
+/// traces.
 pub fn note_model_folder(folder: &Path) -> Result<()> {
     let Some(output) = OUTPUT.get() else { return Ok(()) };
     let is_inside = output.target.starts_with(AtomicFile::target(folder)?)
@@ -105,5 +106,6 @@ fn is_gguf_or_trace(path: &Path) -> bool {
         .and_then(|(len, rest)| rest.get(..u64::from_le_bytes(*len).min(LONGEST_HEADER) as usize));
     bytes.is_empty()
         || bytes.starts_with(b"GGUF")
+        || is_packed(&bytes)
         || header.is_some_and(|header| header.windows(MARK.len()).any(|text| text == MARK))
 }

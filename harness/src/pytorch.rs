@@ -32,6 +32,7 @@ impl Checkpoint {
         let folder = path.and_then(|path| match path.extension() {
             _ if path.is_dir() => Some(path),
             Some(ending) if ending == "gguf" => None,
+            _ if models::is_packed(&path) => None,
             _ => Some(tokscope_hub::internal::folder_of(&path).to_owned()),
         });
         let folder = folder.filter(|it| it.join("config.json").exists());

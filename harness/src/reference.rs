@@ -35,11 +35,12 @@ impl Request<'_> {
         let kept = storage::cached_file(&format!("references/{}.safetensors", self.key()?))?;
         let path = kept.path();
         if kept.verified().is_none() || Trace::open(path).is_err() {
-            console::note(format_args!("running {} in PyTorch", self.model.title()));
             // A folder of its own takes the script's partial files with it.
             let partial = Partial::folder_in(folder_of(path))?;
             let dumped = partial.path().join("trace.safetensors");
-            python::run_script("dump.py", self.arguments(&dumped)?)?;
+            let arguments = self.arguments(&dumped)?;
+            console::note(format_args!("running {} in PyTorch", self.model.title()));
+            python::run_script("dump.py", arguments)?;
             std::fs::rename(&dumped, path).context("PyTorch's dump.py wrote no trace")?;
             kept.record()?;
         }
@@ -58,9 +59,9 @@ impl Request<'_> {
         let mut arguments = vec!["-o".into(), output.into(), "-m".into()];
         // Only GGUF weights can be put into another model's configuration.
         if let Some(base) = self.base.filter(|_| self.model.model.folder().is_none()) {
-            arguments.extend([models::path_on_disk(base)?.into(), "--weights".into()]);
+            arguments.extend([models::path_for_pytorch(base)?.into(), "--weights".into()]);
         }
-        arguments.push(models::path_on_disk(self.model)?.into());
+        arguments.push(models::path_for_pytorch(self.model)?.into());
         match &self.input {
             Input::Text(text, tokenizer) => {
                 arguments.extend([

@@ -32,7 +32,8 @@ pub struct EngineOptions {
     pub kv_type: KvType,
     /// Where quantized weights are kept in the kernels' layout, in a file about the size of the
     /// model. With `None`, nothing is written and each use lays them out again, which gives the
-    /// same results several times more slowly. The default is [`default_cache_dir`].
+    /// same results several times more slowly. A [packed](Model::pack) model needs no such file.
+    /// The default is [`default_cache_dir`].
     pub cache_dir: Option<PathBuf>,
 }
 

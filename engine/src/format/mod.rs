@@ -1,9 +1,10 @@
-//! File formats: GGUF, safetensors and JSON, and the blocks that weights are quantized in.
-//! Nothing here knows a model family.
+//! File formats: GGUF, packed models, safetensors and JSON, and the blocks that weights are
+//! quantized in. Nothing here knows a model family.
 
 pub(crate) mod blocks;
 pub(crate) mod gguf;
 pub(crate) mod json;
+pub(crate) mod packed;
 pub(crate) mod safetensors;
 pub(crate) mod sniff;
 pub(crate) mod source_file;

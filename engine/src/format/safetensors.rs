@@ -67,6 +67,7 @@ fn read_file(
             dtype,
             shape: info.shape.clone(),
             data,
+            packed: Vec::new(),
         })?;
     }
     Ok(())

@@ -7,6 +7,7 @@ use tokscope_base::bytes::Bytes;
 use tokscope_base::{Error, Result};
 
 use super::blocks::DType;
+use super::packed::Piece;
 use super::tensor::Tensor;
 
 pub(crate) struct StoredTensor {
@@ -15,7 +16,10 @@ pub(crate) struct StoredTensor {
     /// The type's name if we cannot read it.
     pub dtype: std::result::Result<DType, String>,
     pub shape: Vec<usize>,
+    /// Empty if it is packed.
     pub data: Bytes,
+    /// In a packed model, the matrices that it consists of, if they are stored as panels.
+    pub packed: Vec<Piece>,
 }
 
 pub(crate) struct StoredTensors {

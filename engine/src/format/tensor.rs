@@ -95,6 +95,9 @@ pub struct Tensor {
     data: Bytes,
     /// The rows once more in the kernels' layout, when that has been made.
     pub(crate) panels: Arc<OnceLock<Bytes>>,
+    /// Only in a matrix that is stored as panels, and has no `data`: the rows, once
+    /// [`row`](Self::row) has had to lend one.
+    unpacked: Option<Arc<OnceLock<Vec<u8>>>>,
 }
 
 impl Tensor {
@@ -102,7 +105,13 @@ impl Tensor {
         let row_bytes = dtype.bytes_for(columns);
         assert!(columns.is_multiple_of(dtype.block_len()) && data.len() == rows * row_bytes);
         let (name, order, panels) = (name.into(), RowOrder::Natural, Arc::default());
-        Self { name, dtype, rows, columns, row_bytes, order, data, panels }
+        Self { name, dtype, rows, columns, row_bytes, order, data, panels, unpacked: None }
+    }
+
+    /// A packed matrix, whose panels are still to be attached.
+    pub(crate) fn without_rows(name: &str, dtype: DType, rows: usize, columns: usize) -> Self {
+        let empty = Self::new(name, dtype, 0, columns, Vec::new().into());
+        Self { rows, unpacked: Some(Arc::default()), ..empty }
     }
 
     pub(crate) fn vector(name: &str, values: impl Iterator<Item = f32>) -> Self {
@@ -147,7 +156,11 @@ impl Tensor {
     /// # Panics
     /// If `row` is out of range or `values` is not [`columns`](Self::columns) long.
     pub fn read_row(&self, row: usize, values: &mut [f32]) {
-        self.dtype.decode(self.row(row), values);
+        if self.unpacked.is_none() {
+            return self.dtype.decode(self.row(row), values);
+        }
+        assert!(row < self.rows && values.len() == self.columns);
+        self.read_resident_row(row, values);
     }
 
     /// Dequantizes the whole tensor, row after row.
@@ -159,13 +172,39 @@ impl Tensor {
         values
     }
 
-    /// One row as the file stores it.
+    /// One row as the file stores it. In a [packed](crate::Model::pack) model it is the row of the
+    /// GGUF file, and the first call copies the whole matrix; [`read_row`](Self::read_row) does not.
     ///
     /// # Panics
     /// If `row` is out of range.
     #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
-        &self.data[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
+        let rows: &[u8] = match &self.unpacked {
+            None => &self.data,
+            Some(rows) => {
+                rows.get_or_init(|| (0..self.rows).flat_map(|it| self.copy_row(it)).collect())
+            }
+        };
+        &rows[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
+    }
+
+    /// [`row`](Self::row), without a copy of the rest.
+    pub(crate) fn copy_row(&self, row: usize) -> Vec<u8> {
+        if self.unpacked.is_none() {
+            return self.row(row).to_vec();
+        }
+        let mut bytes = vec![0; self.row_bytes];
+        self.unpack_row(row, &mut bytes);
+        bytes
+    }
+
+    pub(crate) fn order(&self) -> RowOrder {
+        self.order
+    }
+
+    /// Where its rows start in the file that it was read from in place.
+    pub(crate) fn offset_in(&self, file: &[u8]) -> usize {
+        self.data.as_ptr().addr() - file.as_ptr().addr()
     }
 
     /// The rows from `first` to the end, or to where another matrix's rows lie between them.
@@ -234,6 +273,14 @@ impl Tensor {
         };
         let data = self.data.slice(first * self.row_bytes, spanned * self.row_bytes);
         let data = data.expect("the part lies in the whole");
-        Self { name: name.into(), rows: count, order, data, panels: Arc::default(), ..*self }
+        Self {
+            name: name.into(),
+            rows: count,
+            order,
+            data,
+            panels: Arc::default(),
+            unpacked: None,
+            ..*self
+        }
     }
 }

@@ -26,6 +26,7 @@ mod scalar;
 mod tests;
 pub(crate) mod thread_pool;
 pub(crate) mod tile;
+mod unpack;
 
 use tokscope_base::Error;
 

@@ -16,7 +16,8 @@ use tokscope_base::bytes::Bytes;
 use crate::format::blocks::{Block, GROUP, Scales, Scheme, Unpacked, with_block};
 use crate::format::tensor::Tensor;
 
-/// Part of the name of cached panel files. Change it with the layout.
+/// Part of the name of cached panel files. Change it with the layout. Packed models store the
+/// quantized panels of version 1, and must stay readable.
 pub(crate) const LAYOUT_VERSION: u32 = 1;
 
 pub(crate) const PANEL_ROWS: usize = 16;

@@ -155,7 +155,7 @@ impl Model {
 }
 
 /// The indices `0..len`, in the order that a file stores them.
-fn in_stored_order(len: usize, order: RowOrder) -> Vec<usize> {
+pub(super) fn in_stored_order(len: usize, order: RowOrder) -> Vec<usize> {
     let mut indices: Vec<_> = (0..len).collect();
     indices.sort_by_key(|&index| order.stored(index));
     indices
@@ -179,7 +179,7 @@ fn encode_row(
         ));
     }
     if tensor.dtype() == dtype && !is_vector {
-        return Ok(tensor.row(row).to_vec());
+        return Ok(tensor.copy_row(row));
     }
     if is_vector {
         values = in_stored_order(values.len(), order).into_iter().map(|i| values[i]).collect();

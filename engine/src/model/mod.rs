@@ -3,6 +3,7 @@
 
 mod convert;
 pub(crate) mod header;
+mod pack;
 pub(crate) mod recipe;
 mod stable_hash;
 mod weights;
@@ -23,6 +24,7 @@ use crate::arch::hf::HfConfig;
 use crate::format::gguf::reader::{self, Gguf};
 use crate::format::gguf::value::Metadata;
 use crate::format::json::Fields;
+use crate::format::packed::is_packed;
 use crate::format::sniff::describe;
 use crate::format::source_file::SourceFile;
 use crate::format::tensor::Tensor;
@@ -50,8 +52,8 @@ enum Origin {
 }
 
 impl Model {
-    /// Opens a `.gguf` file (the first part of a split one), a `.safetensors` file with
-    /// `config.json` beside it, or a folder that holds those two.
+    /// Opens a `.gguf` file (the first part of a split one), a [packed](Self::pack) one, a
+    /// `.safetensors` file with `config.json` beside it, or a folder that holds those two.
     ///
     /// This checks every tensor's shape and type, but reads no matrix, unless it is of F64 and
     /// has to be narrowed, or is stored transposed, as in GPT-2's checkpoints. A folder with a LoRA adapter, or a quantized checkpoint, is an error.
@@ -71,11 +73,13 @@ impl Model {
         let file = SourceFile::open(path)?;
         let has_extension =
             |wanted| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted));
-        if file.bytes.starts_with(b"GGUF") || has_extension("gguf") {
+        if file.bytes.starts_with(b"GGUF") || is_packed(&file.bytes) || has_extension("gguf") {
             Self::from_gguf(reader::read(file)?)
         } else if has_extension("safetensors") {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
             Self::from_folder(folder.unwrap_or(".".as_ref()), Some(path))
+        } else if has_extension("tokscope") {
+            Err(Error::file(path, describe(&file.bytes, "a packed model")))
         } else {
             Err(Error::file(path, describe(&file.bytes, "a .gguf or .safetensors file")))
         }

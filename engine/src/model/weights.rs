@@ -2,11 +2,14 @@
 
 use std::collections::HashSet;
 
+use tokscope_base::error::InFile;
 use tokscope_base::{Error, Result};
 
 use crate::arch::config::Config;
 use crate::arch::hf::HfConfig;
 use crate::arch::tensors::{Bias, Format, HfForm, Place, Slot, Tensors, dims_of};
+use crate::format::blocks::DType;
+use crate::format::packed::{Matrix, damaged};
 use crate::format::stored::{StoredTensor, StoredTensors};
 use crate::format::tensor::Tensor;
 use crate::format::unsupported;
@@ -105,23 +108,36 @@ impl Loader<'_> {
             _ => HfForm::Plain,
         };
         let is_output = node.id == graph.logits().id;
-        let whole = match form {
-            HfForm::Transposed => self.read_transposed(&place)?,
-            _ => self.read(&place.name, &place.shape, is_output)?,
+        let (stored, dtype) = match form {
+            HfForm::Transposed => self.find(&place.name, &reversed(&place.shape), false)?,
+            _ => self.find(&place.name, &place.shape, is_output)?,
         };
         let dims = dims_of(node, slot);
         let Place { first, order, .. } = place;
         let count = dims[0];
-        let name = match dims.iter().product::<usize>() < whole.rows() * whole.columns() {
+        let name = match dims.iter().product::<usize>() < place.shape.iter().product() {
             true if place.row.hf_form == HfForm::HeadByHead && self.hf.is_some() => {
-                format!("{}[{}]", whole.name(), node.role())
+                format!("{}[{}]", stored.name, node.role())
             }
-            true => format!("{}[{first}:{}]", whole.name(), first + count),
-            false => whole.name().into(),
+            true => format!("{}[{first}:{}]", stored.name, first + count),
+            false => stored.name.clone(),
         };
-        let part = match dims[..] {
-            [_] => whole.elements(&name, first, count, order),
-            _ => whole.part(&name, first, count, order),
+        let part = if stored.packed.is_empty() {
+            let whole = match form {
+                HfForm::Transposed => {
+                    let stored = whole(stored, dtype, &reversed(&place.shape));
+                    self.transposed.take_if(|last| last.name() != stored.name());
+                    self.transposed.get_or_insert_with(|| stored.transposed()).clone()
+                }
+                _ => whole(stored, dtype, &place.shape),
+            };
+            match dims[..] {
+                [_] => whole.elements(&name, first, count, order),
+                _ => whole.part(&name, first, count, order),
+            }
+        } else {
+            let matrix = Matrix { dtype, rows: count, columns: dims[dims.len() - 1], order };
+            packed_part(stored, &name, first, matrix).in_file(&stored.file)?
         };
         self.claimed.insert(place.name);
         Ok(match form {
@@ -131,16 +147,15 @@ impl Loader<'_> {
         })
     }
 
-    fn read_transposed(&mut self, place: &Place) -> Result<Tensor> {
-        let shape: Vec<_> = place.shape.iter().rev().copied().collect();
-        let stored = self.read(&place.name, &shape, false)?;
-        self.transposed.take_if(|last| last.name() != stored.name());
-        Ok(self.transposed.get_or_insert_with(|| stored.transposed()).clone())
-    }
-
-    /// A whole tensor as rows of its last dimension, once its shape is known to be right.
-    fn read(&self, key: &str, expected: &[usize], is_output: bool) -> Result<Tensor> {
-        let Some(StoredTensor { name, file, dtype, shape, data }) = self.stored.get(key) else {
+    /// A tensor, once its type and shape are known to be right.
+    fn find(
+        &self,
+        key: &str,
+        expected: &[usize],
+        is_output: bool,
+    ) -> Result<(&StoredTensor, DType)> {
+        let Some(stored @ StoredTensor { name, file, dtype, shape, .. }) = self.stored.get(key)
+        else {
             return Err(self.missing(key, is_output));
         };
         let dtype = dtype.clone().map_err(|found| {
@@ -150,7 +165,7 @@ impl Loader<'_> {
         })?;
         let significant =
             |shape: &[usize]| shape.iter().copied().filter(|&n| n != 1).collect::<Vec<_>>();
-        let (&columns, rows) = expected.split_last().expect("shapes are not empty");
+        let columns = expected.last().expect("shapes are not empty");
         if significant(shape) != significant(expected) || !columns.is_multiple_of(dtype.block_len())
         {
             let problem = format!(
@@ -159,7 +174,7 @@ impl Loader<'_> {
             );
             return Err(Error::file(file, problem));
         }
-        Ok(Tensor::new(name, dtype, rows.iter().product(), columns, data.clone()))
+        Ok((stored, dtype))
     }
 
     fn missing(&self, name: &str, is_output: bool) -> Error {
@@ -176,5 +191,29 @@ impl Loader<'_> {
         let problem =
             format!("tensor {name:?} is missing, though the configuration calls for it; {fix}");
         Error::file(&self.stored.origin, problem)
+    }
+}
+
+fn reversed(shape: &[usize]) -> Vec<usize> {
+    shape.iter().rev().copied().collect()
+}
+
+/// As rows of its last dimension.
+fn whole(stored: &StoredTensor, dtype: DType, shape: &[usize]) -> Tensor {
+    let (&columns, rows) = shape.split_last().expect("shapes are not empty");
+    Tensor::new(&stored.name, dtype, rows.iter().product(), columns, stored.data.clone())
+}
+
+/// The panels of `matrix`, which starts at row `first` of a packed tensor.
+fn packed_part(
+    stored: &StoredTensor,
+    name: &str,
+    first: usize,
+    matrix: Matrix,
+) -> std::result::Result<Tensor, String> {
+    let start = first * matrix.dtype.bytes_for(matrix.columns);
+    match stored.packed.iter().find(|piece| piece.start == start && piece.matrix == Some(matrix)) {
+        Some(piece) => Tensor::from_panels(name, matrix, &piece.bytes),
+        None => Err(damaged(format_args!("tensor {name:?} is packed in another shape"))),
     }
 }

@@ -9,6 +9,7 @@ mod gguf_forms;
 mod hooks;
 mod kv_types;
 mod long_texts;
+mod packed;
 mod panicking_hooks;
 mod published_tokenizers;
 mod saved_forms;

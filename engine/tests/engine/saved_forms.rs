@@ -25,7 +25,7 @@ fn with_settings(name: &str, settings: Value) -> TempDir {
     folder
 }
 
-fn with_tensors(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
+pub fn with_tensors(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
     let folder = scratch_copy(name);
     let path = folder.path().join("model.safetensors");
     let bytes = fs::read(&path).unwrap();

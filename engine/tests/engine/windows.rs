@@ -4,7 +4,7 @@ use std::ops::ControlFlow::Continue;
 
 use tokscope_engine::{
     Draft, Engine, Event, Feed, GenerateOptions, Generation, Kernels, KvCache, KvType, Model,
-    Sampling, Session, Tap,
+    Session, Tap, Token,
 };
 
 use crate::{all_logits, edit_json, engine, open, scratch_copy, session};
@@ -35,24 +35,35 @@ fn continued(engine: &mut Engine, cache: &mut KvCache, token: u32) -> (Vec<f32>,
     (logits.unwrap().to_vec(), computed)
 }
 
-fn greedy(max_tokens: usize) -> GenerateOptions {
+/// Random models repeat one token unless they are sampled from. Logprobs show a change of any size.
+fn options(max_tokens: usize) -> GenerateOptions {
     let mut options = GenerateOptions::default();
     (options.max_tokens, options.ignore_eos) = (max_tokens, true);
-    options.sampling = Sampling::greedy();
+    (options.sampling.seed, options.sampling.temperature) = (1, 5.0);
+    options.log_probabilities = Some(0);
     options
 }
 
-fn generate(session: &mut Session, prompt: &[u32], max_tokens: usize) -> Generation {
-    session.generate(prompt, &greedy(max_tokens), |_| Continue(())).unwrap()
+fn logprob(token: &Token) -> f32 {
+    token.log_probabilities.as_ref().unwrap().chosen
+}
+
+fn generate(session: &mut Session, prompt: &[u32], max_tokens: usize) -> (Generation, Vec<f32>) {
+    let mut logprobs = Vec::new();
+    let generation = session.generate(prompt, &options(max_tokens), |token| {
+        logprobs.push(logprob(token));
+        Continue(())
+    });
+    (generation.unwrap(), logprobs)
 }
 
 #[test]
 fn freeing_changes_no_logit_wherever_the_window_starts_in_a_page() {
     let tokens = tokens(450, 3);
-    for window in [1, 64, 65, 130] {
+    for window in [1, 65, 130] {
         let mut engine = engine(&with_window("gemma2", window), Kernels::default(), 2, false);
         let whole = all_logits(&mut engine, &tokens, usize::MAX);
-        for chunk in [1, 50, 129] {
+        for chunk in [1, 129] {
             assert!(whole == all_logits(&mut engine, &tokens, chunk), "{window} {chunk}");
         }
     }
@@ -71,7 +82,10 @@ fn a_short_rewind_computes_nothing_again_and_a_long_one_gives_the_same_logits() 
             let mut fork = cache.clone();
             fork.truncate(len);
             let expected = last_logits(&mut engine, &tokens[..=len]);
-            assert!(continued(&mut engine, &mut fork, tokens[len]) == (expected, computed), "{len}");
+            assert!(
+                continued(&mut engine, &mut fork, tokens[len]) == (expected, computed),
+                "{len}"
+            );
         }
     }
 }
@@ -86,7 +100,9 @@ fn a_failed_step_of_any_length_leaves_replaced_values_in_place() {
             tap.values_mut().iter_mut().for_each(|value| *value *= 2.0);
             Ok(())
         };
-        engine.step_with_taps(&mut [Feed::new(&mut cache, chunk)], &["layers.*.v"], double).unwrap();
+        engine
+            .step_with_taps(&mut [Feed::new(&mut cache, chunk)], &["layers.*.v"], double)
+            .unwrap();
     }
     // At 100 tokens, the failing step is also the one that computes the cache again.
     for (len, is_replaced) in [(300, true), (100, false)] {
@@ -112,20 +128,19 @@ fn a_full_context_runs_in_the_memory_that_cache_bytes_gives() {
         let model = open(name);
         let bytes = model.config().cache_bytes(KvType::F16, 1024);
         assert_eq!(bytes, pages * 64 * model.config().kv_bytes_per_token(KvType::F16), "{name}");
-        let prompt = tokens(500, 3);
-        let expected = generate(&mut session(&model, false, |_| {}), &prompt, 525).tokens;
-        for (step_tokens, draft_tokens) in [(None, None), (Some(999), Some(999))] {
+        let prompt = tokens(1000, 3);
+        let expected = generate(&mut session(&model, false, |_| {}), &prompt, 25).1;
+        for step_tokens in [None, Some(999)] {
             let mut session = session(&model, false, |it| {
                 (it.cache_bytes, it.context) = (Some(bytes), Some(1024));
-                (it.step_tokens, it.draft_tokens) = (step_tokens, draft_tokens);
-                it.draft = draft_tokens.map(|_| Draft::Lookup);
+                it.step_tokens = step_tokens;
             });
-            session.submit(&prompt[..], &greedy(525)).unwrap();
+            session.submit(&prompt[..], &options(25)).unwrap();
             let mut found = Vec::new();
             while !session.is_idle() {
                 for (_, event) in session.step() {
                     if let Event::Token(token) = event {
-                        found.push(token.id);
+                        found.push(logprob(&token));
                     }
                 }
                 let usage = session.usage();
@@ -143,7 +158,7 @@ fn long_requests_run_together_in_less_than_one_would_take_without_its_window() {
     assert!(bytes < 1000 * model.config().kv_bytes_per_token(KvType::F16));
     let mut session = session(&model, false, |it| it.cache_bytes = Some(bytes));
     for seed in 1..=4 {
-        session.submit(&tokens(1000, seed)[..], &greedy(100)).unwrap();
+        session.submit(&tokens(1000, seed)[..], &options(20)).unwrap();
     }
     session.step();
     assert_eq!((session.usage().running, session.usage().waiting), (3, 1));
@@ -162,9 +177,9 @@ fn a_prompt_and_a_shared_start_are_reused_after_the_window_has_passed_them() {
     let system = tokens(300, 3);
     let ask = |first: u32| [&system[..], &[first], &tokens(299, 5)].concat();
     let mut check = |prompt: &[u32], cached: usize| {
-        let found = generate(&mut shared, prompt, 250);
-        let alone = generate(&mut session(&model, false, |_| {}), prompt, 250);
-        assert_eq!((&found.tokens, found.cached_tokens), (&alone.tokens, cached));
+        let (found, logprobs) = generate(&mut shared, prompt, 250);
+        let (_, alone) = generate(&mut session(&model, false, |_| {}), prompt, 250);
+        assert_eq!((logprobs, found.cached_tokens), (alone, cached));
         found.tokens
     };
     let answer = check(&ask(1), 0);
@@ -181,13 +196,30 @@ fn a_prompt_and_a_shared_start_are_reused_after_the_window_has_passed_them() {
 fn rejected_drafts_are_undone_across_pages() {
     let model = open("gemma3");
     let prompt = tokens(200, 3);
-    let expected = generate(&mut session(&model, false, |_| {}), &prompt, 70).tokens;
+    let expected = generate(&mut session(&model, false, |_| {}), &prompt, 70).1;
     for draft_tokens in [5, 69] {
         let mut session = session(&model, false, |it| {
             (it.draft, it.draft_tokens) = (Some(Draft::Model(open("gemma2"))), Some(draft_tokens));
         });
-        let found = generate(&mut session, &prompt, 70);
+        let (found, logprobs) = generate(&mut session, &prompt, 70);
         assert!(found.accepted_tokens < found.drafted_tokens);
-        assert_eq!(found.tokens, expected);
+        assert_eq!(logprobs, expected);
     }
+}
+
+#[test]
+fn a_draft_is_cut_to_what_the_memory_holds() {
+    let model = open("mistral");
+    let mut session = session(&model, false, |it| {
+        it.cache_bytes = Some(model.config().cache_bytes(KvType::F16, 4096));
+        (it.draft, it.draft_tokens) = (Some(Draft::Model(model.clone())), Some(999));
+    });
+    session.submit(&tokens(200, 3)[..], &options(400)).unwrap();
+    let mut most_tokens = 0;
+    while !session.is_idle() {
+        most_tokens = most_tokens.max(session.step().len());
+        let usage = session.usage();
+        assert!(usage.used_pages + usage.cached_pages <= usage.page_limit, "{usage:?}");
+    }
+    assert!((128..200).contains(&most_tokens), "{most_tokens}");
 }

@@ -191,6 +191,9 @@ impl Runner<'_> {
         let peer = task.target.peer.as_ref().filter(|_| row.is_plain());
         let peer_lacks = match cell.variant.peer_flags(row.exact) {
             Err(lack) => Some(lack.to_string()),
+            Ok(_) if located.model.is_packed() => {
+                Some("the peer reads only GGUF; `tokscope unpack` the model to compare".into())
+            }
             Ok(_) => located
                 .model
                 .folder()

@@ -58,7 +58,7 @@ impl Parcel {
         }
         if sources.len() == 1 {
             // By one name, whatever it is called here, so that it is copied once.
-            let entry = there.join("model.gguf");
+            let entry = there.join(if model.is_packed() { "model.tokscope" } else { "model.gguf" });
             return Ok(Self {
                 items: vec![item(&main, entry.clone())?],
                 entry,
@@ -87,8 +87,11 @@ fn small_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(names.iter().map(|name| folder.join(name)).filter(|path| path.exists()).collect())
 }
 
-/// The engine keeps quantized weights a second time, in its kernels' layout.
+/// The engine keeps quantized weights a second time, in its kernels' layout, unless they are packed.
 fn panel_bytes(located: &Located) -> u64 {
+    if located.model.is_packed() {
+        return 0;
+    }
     let quantized = located.model.tensors().filter(|tensor| tensor.dtype().block_len() > 1);
     quantized.map(|tensor| tensor.size_bytes() as u64).sum()
 }

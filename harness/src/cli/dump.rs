@@ -40,7 +40,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
                 "{}: --modules and --trust-remote-code need a Hugging Face folder or hub id, without :QUANT",
                 spec.name()
             );
-            vec!["-m".into(), models::path_on_disk(&models::locate(&spec)?)?.into()]
+            vec!["-m".into(), models::path_for_pytorch(&models::locate(&spec)?)?.into()]
         }
     };
     let list = |numbers: &[u32]| numbers.iter().join(",");

@@ -10,6 +10,7 @@ mod inspect;
 mod models;
 mod options;
 mod other_engine;
+mod pack;
 mod prompt;
 mod pull;
 mod quantize;
@@ -61,6 +62,10 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Convert a model to GGUF, quantizing it
     Quantize(quantize::Arguments),
+    /// Write a quantized model in the kernels' layout, so that it takes disk space only once
+    Pack(pack::PackArguments),
+    /// Turn a packed model back into its GGUF file
+    Unpack(pack::UnpackArguments),
     /// Record the engine's activations
     Trace(trace::Arguments),
     /// Record the activations of any causal language model in PyTorch
@@ -155,6 +160,8 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Tokenize(arguments) => tokenize::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Quantize(arguments) => quantize::run(&arguments),
+        Command::Pack(arguments) => pack::pack(&arguments),
+        Command::Unpack(arguments) => pack::unpack(&arguments),
         Command::Trace(arguments) => trace::run(&arguments),
         Command::Dump(arguments) => dump::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),

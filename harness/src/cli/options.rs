@@ -21,7 +21,7 @@ pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usiz
 
 #[derive(Args)]
 pub struct ModelChoice {
-    /// A .gguf or .safetensors file, a Hugging Face folder, or a hub id (owner/name); append
+    /// A .gguf, .safetensors or packed file, a Hugging Face folder, or a hub id (owner/name); append
     /// :QUANT to quantize it [default: the built-in model]
     #[arg(short, long)]
     model: Option<String>,

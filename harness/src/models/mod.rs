@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokscope_engine::Model;
+use tokscope_engine::internal::{self, Bytes};
 pub use tokscope_hub::internal::BUILTIN_NAME;
 use tokscope_hub::internal::folder_of;
 use tokscope_hub::{Hub, HubOptions};
@@ -85,6 +86,22 @@ pub fn path_on_disk(located: &Located) -> Result<PathBuf> {
         Some(path) => Ok(std::path::absolute(path)?),
         None => builtin::model_on_disk(),
     }
+}
+
+/// [`path_on_disk`], for a model that PyTorch's side can read.
+pub fn path_for_pytorch(located: &Located) -> Result<PathBuf> {
+    let name = argument(located).to_string_lossy();
+    ensure!(
+        !located.model.is_packed(),
+        "{name}: found a packed model, but PyTorch's side reads only GGUF; run `tokscope unpack -m \
+         {} -o model.gguf`, and name that file",
+        console::shell_word(&name)
+    );
+    path_on_disk(located)
+}
+
+pub fn is_packed(path: &Path) -> bool {
+    Bytes::map(path).is_ok_and(|bytes| internal::is_packed(&bytes))
 }
 
 /// A hash of all that a file made from `model` depends on: its weights, settings and tokenizer.

@@ -35,6 +35,7 @@ mod only_outputs;
 mod other_engines;
 #[cfg(unix)]
 mod outputs;
+mod pack;
 mod pages;
 mod plans;
 mod reports;

@@ -10,6 +10,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use tokscope_engine::internal::{Bytes, is_packed};
 
 use crate::events::Events;
 use crate::files::folder_of;
@@ -104,9 +105,8 @@ pub fn pickles(path: &Path) -> Result<Vec<PathBuf>> {
     let is_named = path.is_file() && path.extension().is_some_and(|it| it == "bin");
     let folder = if is_named { folder_of(path) } else { path };
     // Some GGUF files are called .bin.
-    if !folder.is_dir()
-        || (is_named && tokscope_engine::internal::Bytes::map(path)?.starts_with(b"GGUF"))
-    {
+    let is_gguf = |bytes: Bytes| bytes.starts_with(b"GGUF") || is_packed(&bytes);
+    if !folder.is_dir() || (is_named && is_gguf(Bytes::map(path)?)) {
         return Ok(Vec::new());
     }
     let names = file_names(folder)?;

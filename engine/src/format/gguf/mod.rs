@@ -50,6 +50,6 @@ pub(crate) fn dtype_from_id(id: u32) -> Result<DType, String> {
     ))
 }
 
-fn id_of(dtype: DType) -> u32 {
+pub(crate) fn id_of(dtype: DType) -> u32 {
     TYPE_IDS.iter().find(|(_, known)| *known == dtype).expect("every type has an id").0
 }

@@ -7,6 +7,7 @@ use tokscope_base::error::{Error, InFile, Result};
 
 use super::value::{ARRAY, Metadata, STRING, Value, scalar_size};
 use super::{DEFAULT_ALIGNMENT, MAGIC, dtype_from_id};
+use crate::format::packed::{Packed, damaged, is_packed};
 use crate::format::sniff::describe;
 use crate::format::source_file::SourceFile;
 use crate::format::stored::{StoredTensor, StoredTensors};
@@ -24,7 +25,7 @@ pub(crate) struct Gguf {
     pub files: Vec<SourceFile>,
 }
 
-/// Reads a file and, if it is the first part of a split model, the other parts beside it.
+/// Reads a file, packed or not, and, if it is the first part of a split model, the other parts beside it.
 pub(crate) fn read(first: SourceFile) -> Result<Gguf> {
     let mut tensors = StoredTensors::new(&first.path);
     let metadata = read_part(&first, &mut tensors)?;
@@ -46,7 +47,10 @@ pub(crate) fn read(first: SourceFile) -> Result<Gguf> {
 
 /// `None` for another kind of file. The tensors may be of any type, or absent.
 pub(crate) fn metadata_of(path: &Path) -> Result<Option<Metadata>> {
-    let bytes = Bytes::map(path)?;
+    let mut bytes = Bytes::map(path)?;
+    if is_packed(&bytes) {
+        bytes = Packed::parse(&bytes).in_file(path)?.gguf_header().clone();
+    }
     let read = || Ok::<_, String>(Cursor { bytes: &bytes, at: 0 }.start()?.0);
     bytes.starts_with(MAGIC).then(|| read().in_file(path)).transpose()
 }
@@ -73,8 +77,11 @@ fn part_path(first: &Path, part: usize, parts: usize) -> Result<PathBuf> {
 }
 
 fn read_part(file: &SourceFile, tensors: &mut StoredTensors) -> Result<Metadata> {
-    let mut cursor = Cursor { bytes: &file.bytes, at: 0 };
-    let (metadata, found) = cursor.file(&file.path).in_file(&file.path)?;
+    let packed = is_packed(&file.bytes).then(|| Packed::parse(&file.bytes).in_file(&file.path));
+    let packed = packed.transpose()?;
+    let mut cursor =
+        Cursor { bytes: packed.as_ref().map_or(&file.bytes, Packed::gguf_header), at: 0 };
+    let (metadata, found) = cursor.file(&file.path, packed.as_ref()).in_file(&file.path)?;
     found.into_iter().try_for_each(|tensor| tensors.insert(tensor))?;
     Ok(metadata)
 }
@@ -101,7 +108,11 @@ impl<'a> Cursor<'a> {
         Ok((metadata, tensor_count))
     }
 
-    fn file(&mut self, path: &Path) -> Parsed<(Metadata, Vec<StoredTensor>)> {
+    fn file(
+        &mut self,
+        path: &Path,
+        packed: Option<&Packed>,
+    ) -> Parsed<(Metadata, Vec<StoredTensor>)> {
         let (metadata, tensor_count) = self.start()?;
         let alignment = metadata.count("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() || alignment > 1 << 30 {
@@ -113,7 +124,7 @@ impl<'a> Cursor<'a> {
         }
         let data_start = self.at.next_multiple_of(alignment);
         entries.retain(|entry| !is_encoder_tensor(entry.name));
-        let tensors = entries.into_iter().map(|entry| self.locate(entry, data_start, path));
+        let tensors = entries.into_iter().map(|entry| self.locate(entry, data_start, path, packed));
         Ok((metadata, tensors.collect::<Parsed<_>>()?))
     }
 
@@ -177,7 +188,13 @@ impl<'a> Cursor<'a> {
         Ok(Entry { name, shape, type_id: self.u32()?, offset: self.u64()? })
     }
 
-    fn locate(&self, entry: Entry<'_>, data_start: usize, path: &Path) -> Parsed<StoredTensor> {
+    fn locate(
+        &self,
+        entry: Entry<'_>,
+        data_start: usize,
+        path: &Path,
+        packed: Option<&Packed>,
+    ) -> Parsed<StoredTensor> {
         let Entry { name, shape, type_id, offset } = entry;
         let dtype =
             dtype_from_id(type_id).map_err(|problem| format!("tensor {name:?} {problem}"))?;
@@ -191,15 +208,26 @@ impl<'a> Cursor<'a> {
         let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         let len = (count / block).saturating_mul(dtype.block_bytes());
         let start = data_start.saturating_add(usize::try_from(offset).unwrap_or(usize::MAX));
-        let data = self.bytes.slice(start, len).ok_or_else(|| {
-            self.cut_short(&format!("tensor {name:?}"), start.saturating_add(len) as u64)
-        })?;
+        let plain = packed.map_or_else(|| self.bytes.slice(start, len), |it| it.plain(start, len));
+        let (data, packed) = match (plain, packed) {
+            (Some(data), _) => (data, Vec::new()),
+            (None, Some(packed)) => {
+                let matrices = packed.matrices(start, len).filter(|_| shape.len() > 1);
+                let lost = || damaged(format_args!("tensor {name:?} is not among the pieces"));
+                (Vec::new().into(), matrices.ok_or_else(lost)?)
+            }
+            (None, None) => {
+                let end = start.saturating_add(len) as u64;
+                return Err(self.cut_short(&format!("tensor {name:?}"), end));
+            }
+        };
         Ok(StoredTensor {
             name: name.to_owned(),
             file: path.to_owned(),
             dtype: Ok(dtype),
             shape,
             data,
+            packed,
         })
     }
 

@@ -65,7 +65,9 @@ impl Arguments {
 /// Its side has only the tokenizers library. For the other forms it is given ids.
 fn is_read_by_pytorch(tokenizer: &Path) -> bool {
     let is_older = VOCABULARIES[1..].iter().any(|name| tokenizer.ends_with(name));
-    !is_older && tokenizer.extension().is_none_or(|it| it != "gguf")
+    !is_older
+        && tokenizer.extension().is_none_or(|it| it != "gguf")
+        && !models::is_packed(tokenizer)
 }
 
 /// How a user asks for it by hand.
