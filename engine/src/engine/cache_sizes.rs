@@ -56,7 +56,7 @@ mod tests {
         let config = model.config();
         let windowed = config.window.as_ref().unwrap().layers.len();
         let layer_page = PAGE_TOKENS * config.kv_bytes_per_token(KvType::F16) / config.layers;
-        let held = |pages: usize| (pages * (config.layers - windowed) + 3 * windowed) * layer_page;
+        let held = |pages: usize| (pages * (config.layers - windowed) + 2 * windowed) * layer_page;
         let mut engine = Engine::new(&model, &EngineOptions::default()).unwrap();
         let mut cache = engine.new_cache();
         for pages in [10, 20] {
