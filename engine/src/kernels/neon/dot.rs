@@ -1,4 +1,4 @@
-//! Three ways to multiply int8 values. Each type proves that the CPU has its instruction.
+//! The ways to multiply int8 values. Each type proves that the CPU has its instruction.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -6,97 +6,69 @@ use std::hint::black_box;
 
 use bytemuck::{Zeroable, cast};
 
-use super::weights::{Weights, correction};
-use crate::format::blocks::Block;
+use super::order::pin;
+use super::weights::{Levels, ROWS, excess, unpack};
+use crate::format::blocks::{Block, Scales};
 use crate::kernels::isa::Int8Group;
 use crate::kernels::lanes::unrolled;
-use crate::kernels::panel::STEPS;
 
-/// The integer dot products of eight rows with one token, over one sub-block of a group.
+/// Sixteen rows' dot products with one token, or eight rows' with one token and then with another.
+/// They are exact. Four independent vectors keep an in-order core busy.
+pub type Dots = [float32x4_t; 4];
+
+/// 1.5 × 2²³. Adding an integer within ±2²² to its bits adds as much to its value, so sums that
+/// start from it become floats by a subtraction. The big cores can convert on only one pipe.
+const BIAS: f32 = 12_582_912.0;
+
+/// Integer dot products over one sub-block of a group.
 pub trait DotProduct: Copy {
-    fn dot<B: Block>(
+    /// Fewer tokens than this do not repay arranging the weights.
+    const FEWEST_PAIRED: usize = 2;
+
+    /// For a whole panel. Each code is unpacked just before its only use.
+    fn one_token<B: Block>(self, codes: &[u8], token: &Int8Group, sub_block: usize) -> Dots;
+
+    /// Puts four steps of four rows in the order that `two_tokens` takes.
+    fn arrange(steps: [int8x16_t; 4]) -> [int8x16_t; 4];
+
+    /// For half a panel.
+    fn two_tokens<B: Block>(
         self,
-        rows: &[Weights; 2],
-        input: &Int8Group,
+        rows: &[Levels; 2],
+        tokens: &[Int8Group; 2],
         sub_block: usize,
-    ) -> [int32x4_t; 2];
+    ) -> Dots;
 }
 
 #[inline(always)]
-fn in_sub_block<B: Block>(step: usize, sub_block: usize) -> bool {
-    4 * step / B::SCHEME.sub_block_len() == sub_block
+pub fn in_sub_block<B: Block>(column: usize, sub_block: usize) -> bool {
+    column / B::SCHEME.sub_block_len() == sub_block
 }
 
-/// Widening multiplies into 16-bit lanes, for Cortex-A53 and A72.
-///
-/// A lane holds its share of a whole sub-block of short codes, and for most formats so do two lanes
-/// added. It holds only two products of 8-bit levels.
-#[derive(Clone, Copy)]
-pub struct Plain;
-
-impl DotProduct for Plain {
-    #[inline(always)]
-    fn dot<B: Block>(
-        self,
-        rows: &[Weights; 2],
-        input: &Int8Group,
-        sub_block: usize,
-    ) -> [int32x4_t; 2] {
-        let (mut narrow, mut wide) = ([[int16x8_t::zeroed(); 2]; 2], [[int32x4_t::zeroed(); 2]; 2]);
-        let narrow_steps = if B::SCHEME.fills_a_byte() { 2 } else { B::SCHEME.sub_block_len() / 4 };
-        // SAFETY: every 64-bit ARM CPU has NEON.
-        unsafe {
-            unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
-                if in_sub_block::<B>(step, sub_block) {
-                    let four: int8x16_t = cast([input.codes.as_chunks::<4>().0[step]; 4]);
-                    unrolled!(vector in [0, 1] {
-                        let is_first = step.is_multiple_of(narrow_steps);
-                        let so_far = (!is_first).then_some(narrow[vector]);
-                        narrow[vector] = widening_mul_add(so_far, rows[vector].steps[step], four);
-                        if B::SCHEME.fills_a_byte() && !is_first {
-                            let ([low, high], [wide_low, wide_high]) = (narrow[vector], wide[vector]);
-                            wide[vector] = [vpadalq_s16(wide_low, low), vpadalq_s16(wide_high, high)];
-                        }
-                    });
-                }
-            });
-            let mut dots = [correction::<B>(input, sub_block); 2];
-            unrolled!(vector in [0, 1] {
-                let [low, high] = narrow[vector];
-                dots[vector] = if B::SCHEME.fills_a_byte() {
-                    vpaddq_s32(wide[vector][0], wide[vector][1])
-                } else if B::SCHEME.has_short_sums() {
-                    vpadalq_s16(dots[vector], vpaddq_s16(low, high))
-                } else {
-                    vaddq_s32(dots[vector], vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high)))
-                };
-            });
-            dots
-        }
-    }
-}
-
-/// Adds the products of both halves to the sums so far. Given the intrinsics, the compiler moves
-/// each upper half into a register of its own, and runs out of them.
+/// What dot products with unpacked bytes start from, to take their excess off.
 #[inline(always)]
-fn widening_mul_add(so_far: Option<[int16x8_t; 2]>, a: int8x16_t, b: int8x16_t) -> [int16x8_t; 2] {
-    let (low, high);
-    // SAFETY: the instructions touch only these registers.
-    unsafe {
-        match so_far {
-            None => asm!(
-                "smull {0:v}.8h, {2:v}.8b, {3:v}.8b", "smull2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
-                out(vreg) low, lateout(vreg) high, in(vreg) a, in(vreg) b,
-                options(pure, nomem, nostack, preserves_flags),
-            ),
-            Some([first, last]) => asm!(
-                "smlal {0:v}.8h, {2:v}.8b, {3:v}.8b", "smlal2 {1:v}.8h, {2:v}.16b, {3:v}.16b",
-                inout(vreg) first => low, inout(vreg) last => high, in(vreg) a, in(vreg) b,
-                options(pure, nomem, nostack, preserves_flags),
-            ),
-        }
+pub fn correction<B: Block>(token: &Int8Group, sub_block: usize) -> i32 {
+    code_sum::<B>(token, sub_block).wrapping_mul(-i32::from(excess::<B>()))
+}
+
+#[inline(always)]
+pub fn code_sum<B: Block>(token: &Int8Group, sub_block: usize) -> i32 {
+    match (B::SCHEME.scales, sub_block) {
+        (Scales::Per16, 0) => token.first_correction,
+        (Scales::Per16, _) => token.correction.wrapping_sub(token.first_correction),
+        _ => token.correction,
     }
-    [low, high]
+}
+
+#[inline(always)]
+fn biased(start: i32) -> [int32x4_t; 4] {
+    [cast([BIAS.to_bits().wrapping_add_signed(start); ROWS]); 4]
+}
+
+#[inline(always)]
+fn unbiased(sums: [int32x4_t; 4]) -> Dots {
+    // SAFETY: every 64-bit ARM CPU has NEON.
+    sums.map(|sum| unsafe { vsubq_f32(cast(sum), vdupq_n_f32(BIAS)) })
 }
 
 /// The four-way dot product, for Cortex-A55, A76 and later.
@@ -109,44 +81,73 @@ impl Dotprod {
     pub fn new() -> Self {
         Self(())
     }
+
+    #[inline(always)]
+    fn add_step(
+        self,
+        sum: int32x4_t,
+        rows: int8x16_t,
+        token: &Int8Group,
+        step: usize,
+    ) -> int32x4_t {
+        let fours = cast::<_, [int8x16_t; 2]>(token.codes)[step / 4];
+        // SAFETY: `self` proves the feature.
+        unsafe {
+            match step % 4 {
+                0 => sdot::<0>(sum, rows, fours),
+                1 => sdot::<1>(sum, rows, fours),
+                2 => sdot::<2>(sum, rows, fours),
+                _ => sdot::<3>(sum, rows, fours),
+            }
+        }
+    }
 }
 
 impl DotProduct for Dotprod {
     #[inline(always)]
-    fn dot<B: Block>(
-        self,
-        rows: &[Weights; 2],
-        input: &Int8Group,
-        sub_block: usize,
-    ) -> [int32x4_t; 2] {
-        let codes: [int8x16_t; 2] = cast(input.codes);
-        let mut dots = [correction::<B>(input, sub_block); 2];
-        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if in_sub_block::<B>(step, sub_block) {
-                unrolled!(vector in [0, 1] {
-                    let (sum, weights) = (dots[vector], rows[vector].steps[step]);
-                    // SAFETY: `self` proves the feature.
-                    dots[vector] = unsafe {
-                        match step % 4 {
-                            0 => sdot::<0>(sum, weights, codes[step / 4]),
-                            1 => sdot::<1>(sum, weights, codes[step / 4]),
-                            2 => sdot::<2>(sum, weights, codes[step / 4]),
-                            _ => sdot::<3>(sum, weights, codes[step / 4]),
-                        }
-                    };
+    fn one_token<B: Block>(self, codes: &[u8], token: &Int8Group, sub_block: usize) -> Dots {
+        let mut dots = biased(correction::<B>(token, sub_block));
+        unrolled!(pair in [0, 1, 2, 3] {
+            if in_sub_block::<B>(8 * pair, sub_block) {
+                let steps = unpack::<B, 4>(codes, pair);
+                unrolled!(odd in [1, 0] {
+                    for (sum, rows) in dots.iter_mut().zip(steps[odd]) {
+                        *sum = self.add_step(*sum, rows, token, 2 * pair + odd);
+                    }
                 });
             }
         });
-        dots
+        unbiased(dots)
+    }
+
+    #[inline(always)]
+    fn arrange(steps: [int8x16_t; 4]) -> [int8x16_t; 4] {
+        steps
+    }
+
+    #[inline(always)]
+    fn two_tokens<B: Block>(
+        self,
+        rows: &[Levels; 2],
+        tokens: &[Int8Group; 2],
+        sub_block: usize,
+    ) -> Dots {
+        let mut dots = biased(0);
+        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if in_sub_block::<B>(4 * step, sub_block) {
+                for (at, sum) in dots.iter_mut().enumerate() {
+                    let weights = rows[step / 4][at % 2][step % 4];
+                    *sum = self.add_step(*sum, weights, &tokens[at / 2], step);
+                }
+            }
+        });
+        unbiased(dots)
     }
 }
 
 /// The product of two 2 × 8 matrices, for Cortex-A710, Apple M2 and later.
 #[derive(Clone, Copy)]
-pub struct I8mm(pub Dotprod);
-
-/// For each eight columns, the first two rows and the last two.
-pub type PairedRows = [[int8x16_t; 2]; STEPS / 2];
+pub struct I8mm(Dotprod);
 
 impl I8mm {
     #[inline]
@@ -154,45 +155,54 @@ impl I8mm {
     pub fn new() -> Self {
         Self(Dotprod::new())
     }
+}
 
+impl DotProduct for I8mm {
+    /// The matrix instruction takes two tokens, so one is left to the dot product.
     #[inline(always)]
-    pub fn pair_rows(rows: &Weights) -> PairedRows {
-        let mut paired = PairedRows::zeroed();
-        unrolled!(eight in [0, 1, 2, 3] {
-            let (first, last) = (cast(rows.steps[2 * eight]), cast(rows.steps[2 * eight + 1]));
-            // SAFETY: every 64-bit ARM CPU has NEON.
-            paired[eight] = unsafe { cast([vzip1q_s32(first, last), vzip2q_s32(first, last)]) };
-        });
-        paired
+    fn one_token<B: Block>(self, codes: &[u8], token: &Int8Group, sub_block: usize) -> Dots {
+        self.0.one_token::<B>(codes, token, sub_block)
     }
 
-    /// Each token's dot products with four rows over one sub-block, added to its start.
+    /// For each eight columns, the first two rows and the last two.
     #[inline(always)]
-    pub fn dot_pair<B: Block>(
+    fn arrange(steps: [int8x16_t; 4]) -> [int8x16_t; 4] {
+        let [a, b, c, d]: [int32x4_t; 4] = cast(steps);
+        // SAFETY: every 64-bit ARM CPU has NEON.
+        unsafe { cast([vzip1q_s32(a, b), vzip2q_s32(a, b), vzip1q_s32(c, d), vzip2q_s32(c, d)]) }
+    }
+
+    #[inline(always)]
+    fn two_tokens<B: Block>(
         self,
-        rows: &PairedRows,
-        tokens: [&Int8Group; 2],
+        rows: &[Levels; 2],
+        tokens: &[Int8Group; 2],
         sub_block: usize,
-        starts: [int32x4_t; 2],
-    ) -> [int32x4_t; 2] {
+    ) -> Dots {
         let codes: [[[i8; 8]; 4]; 2] = [cast(tokens[0].codes), cast(tokens[1].codes)];
+        // Each has both tokens' dot products with two rows.
+        let mut squares = biased(0);
         // SAFETY: `self` proves the feature.
         unsafe {
-            let mut squares = [cast(vzip1q_s64(cast(starts[0]), cast(starts[1]))); 2];
             unrolled!(eight in [0, 1, 2, 3] {
-                if in_sub_block::<B>(2 * eight, sub_block) {
+                if in_sub_block::<B>(8 * eight, sub_block) {
                     let both = cast([codes[0][eight], codes[1][eight]]);
-                    squares[0] = smmla(squares[0], both, rows[eight][0]);
-                    squares[1] = smmla(squares[1], both, rows[eight][1]);
+                    for (at, square) in squares.iter_mut().enumerate() {
+                        let weights = rows[eight / 2][at / 2][eight % 2 * 2 + at % 2];
+                        *square = smmla(*square, both, weights);
+                    }
                 }
             });
-            let (first, last) = (cast(squares[0]), cast(squares[1]));
-            cast([vzip1q_s64(first, last), vzip2q_s64(first, last)])
+            let [a, b, c, d]: [int64x2_t; 4] = cast(squares);
+            // Taken first, so that the first token's halves can overwrite the squares.
+            let [last_low, last_high] = [pin(vzip2q_s64(a, b)), pin(vzip2q_s64(c, d))];
+            unbiased(cast([vzip1q_s64(a, b), vzip1q_s64(c, d), last_low, last_high]))
         }
     }
 }
 
-// The intrinsics for these two instructions are not stable.
+// The intrinsics for these two instructions are not stable. `sdot` is not `pure`, so that it stays
+// between the steps of unpacking.
 
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
@@ -202,7 +212,7 @@ fn sdot<const LANE: u8>(mut sum: int32x4_t, rows: int8x16_t, fours: int8x16_t) -
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
             inout(vreg) sum, in(vreg) rows, in(vreg) fours, const LANE,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sum

@@ -4,9 +4,13 @@
 //! They are tested under emulation. No physical board has run them.
 #![allow(unsafe_code)]
 
+mod decode;
 mod dot;
+mod order;
 mod panels;
+mod plain;
 mod quantize;
+mod scales;
 mod vector;
 mod weights;
 
@@ -18,7 +22,9 @@ use super::lanes::rows::rowwise_kernels;
 use super::lanes::vector_kernels;
 use super::tile::Tile;
 use crate::format::blocks::{Block, DType, with_block};
-use dot::{Dotprod, I8mm, Plain};
+use dot::{DotProduct, Dotprod, I8mm};
+use panels::Prefill;
+use plain::Plain;
 use vector::Quad;
 
 /// The second field's instructions were detected.
@@ -87,21 +93,32 @@ impl Isa for Neon {
     }
 }
 
-// scripts/measure/model_cycles.py finds these three by name.
-
 #[inline(never)]
 fn matmul_plain<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-    matmul::<_, B, 1>(Plain, panels, input, out);
+    matmul_with::<B>(Plain, panels, input, out);
 }
 
 #[inline(never)]
 #[target_feature(enable = "neon,dotprod")]
 fn matmul_dotprod<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-    matmul::<_, B, 1>(Dotprod::new(), panels, input, out);
+    matmul_with::<B>(Dotprod::new(), panels, input, out);
 }
 
 #[inline(never)]
 #[target_feature(enable = "neon,dotprod,i8mm")]
 fn matmul_i8mm<B: Block>(panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-    matmul::<_, B, 1>(I8mm::new(), panels, input, out);
+    matmul_with::<B>(I8mm::new(), panels, input, out);
+}
+
+#[inline(always)]
+fn matmul_with<B: Block>(
+    isa: impl DotProduct,
+    panels: &[u8],
+    input: &[Int8Group],
+    mut out: Tile<'_>,
+) {
+    match out.rows() {
+        1 => decode::matvec::<B>(isa, panels, input, out.row(0)),
+        _ => matmul::<_, B, 1>(Prefill(isa), panels, input, out),
+    }
 }

@@ -1,137 +1,110 @@
-//! Four rows of a panel's group, unpacked into registers.
+//! Unpacks a group's codes into bytes. A vector holds one step of four rows.
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 
 use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
-use super::vector::widen_halves;
-use crate::format::blocks::{Block, CODEBOOK, Scales};
-use crate::kernels::isa::Int8Group;
-use crate::kernels::lanes::panels::Group;
+use super::order::in_order;
+use crate::format::blocks::{Block, CODEBOOK};
 use crate::kernels::lanes::unrolled;
-use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
+use crate::kernels::panel::Plane;
 
+/// In one vector.
 pub const ROWS: usize = 4;
 
-/// Fields that a format lacks are never computed.
-#[derive(Clone, Copy, Zeroable)]
-pub struct Weights {
-    /// Codes of two planes have lost their zero point; the others still have it.
-    pub steps: [int8x16_t; STEPS],
-    /// For each sub-block.
-    scales: [float32x4_t; 2],
-    mins: [float32x4_t; 2],
-}
+/// Sixteen columns of eight rows: four steps for each of two vectors.
+pub type Levels = [[int8x16_t; 4]; 2];
 
-impl Weights {
-    #[inline(always)]
-    pub fn load<B: Block>(
-        Group { header, sub_scales, codes }: Group<'_>,
-        first_row: usize,
-    ) -> Self {
-        let mut weights = Self::zeroed();
-        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
-            weights.steps[step] = unpack_step::<B>(&codes[4 * first_row..], step);
-        });
-        let scale = halves(&header[2 * first_row..]);
-        let min =
-            if B::SCHEME.has_min { halves(&header[SCALES_BYTES + 2 * first_row..]) } else { scale };
-        match B::SCHEME.scales {
-            Scales::Flat => (weights.scales[0], weights.mins[0]) = (scale, min),
-            Scales::Per32 => {
-                weights.scales[0] = times_bytes(scale, four_bytes(sub_scales, first_row));
-                if B::SCHEME.has_min {
-                    weights.mins[0] =
-                        times_bytes(min, four_bytes(sub_scales, PANEL_ROWS + first_row));
-                }
-            }
-            Scales::Per16 => {
-                unrolled!(sub_block in [0, 1] {
-                    let mut bytes = four_bytes(sub_scales, sub_block * PANEL_ROWS + first_row);
-                    if B::SCHEME.has_min {
-                        weights.mins[sub_block] = times_bytes(min, bytes >> 4 & 0x0f0f_0f0f);
-                        bytes &= 0x0f0f_0f0f;
-                    }
-                    weights.scales[sub_block] = times_bytes(scale, bytes);
-                });
-            }
-        }
-        weights
-    }
-
-    /// Adds one sub-block's integer dot products to `sum`.
-    #[inline(always)]
-    pub fn add_sub_block<B: Block>(
-        &self,
-        sum: &mut float32x4_t,
-        sub_block: usize,
-        dots: int32x4_t,
-        input: &Int8Group,
-    ) {
-        // SAFETY: every 64-bit ARM CPU has NEON.
-        unsafe {
-            let scale = vmulq_n_f32(self.scales[sub_block], input.scale);
-            *sum = vfmaq_f32(*sum, vcvtq_f32_s32(dots), scale);
-            if B::SCHEME.has_min {
-                let input_sum = match B::SCHEME.scales {
-                    Scales::Per16 => code_sum::<B>(input, sub_block) as f32 * input.scale,
-                    _ => input.sum,
-                };
-                *sum = vfmsq_n_f32(*sum, self.mins[sub_block], input_sum);
-            }
-        }
+/// How far a byte from [`unpack`] is above the weight's level. A single high bit is unpacked as a
+/// sign, which takes half of the codes' range off.
+pub const fn excess<B: Block>() -> i8 {
+    match B::SCHEME.planes().1 {
+        Some(Plane { width: 1, low_bit }) => B::SCHEME.zero - (1 << low_bit),
+        _ => B::SCHEME.zero,
     }
 }
 
-/// What a sub-block's dot products start from, to take off a zero point that the codes still have.
+/// Steps `2 * pair` and `2 * pair + 1`, for the rows at which `codes` starts. The odd step is ready
+/// first, so that the even one can overwrite the bytes that they share.
 #[inline(always)]
-pub fn correction<B: Block>(input: &Int8Group, sub_block: usize) -> int32x4_t {
-    let codes =
-        if const { B::SCHEME.planes().1.is_some() } { 0 } else { code_sum::<B>(input, sub_block) };
-    cast([codes.wrapping_mul(-i32::from(B::SCHEME.zero)); ROWS])
-}
-
-#[inline(always)]
-fn code_sum<B: Block>(input: &Int8Group, sub_block: usize) -> i32 {
-    match (B::SCHEME.scales, sub_block) {
-        (Scales::Per16, 0) => input.first_correction,
-        (Scales::Per16, _) => input.correction.wrapping_sub(input.first_correction),
-        _ => input.correction,
-    }
-}
-
-#[inline(always)]
-fn unpack_step<B: Block>(codes: &[u8], step: usize) -> int8x16_t {
+pub fn unpack<B: Block, const VECTORS: usize>(
+    codes: &[u8],
+    pair: usize,
+) -> [[int8x16_t; VECTORS]; 2] {
     let (low, high) = const { B::SCHEME.planes() };
-    let (packed, shift) = plane_bytes(codes, low, step);
+    let mut steps = [[uint8x16_t::zeroed(); VECTORS]; 2];
+    let mut tops = steps;
+    unrolled!(odd in [1, 0] {
+        steps[odd] = plane_bytes(codes, low, 2 * pair + odd);
+    });
     // SAFETY: every 64-bit ARM CPU has NEON.
     unsafe {
-        let Some(high) = high else {
-            let code = vandq_u8(vshlq_u8(packed, vdupq_n_s8(-shift)), vdupq_n_u8(low.mask()));
-            return if B::SCHEME.has_codebook {
-                vqtbl1q_s8(cast(CODEBOOK), code)
-            } else {
-                cast(code)
-            };
-        };
-        // With its top bit flipped and sign-extended, a code has lost its zero point.
-        let (high_bytes, high_shift) = plane_bytes(codes, high, step);
-        let top = if B::SCHEME.has_min {
-            vandq_u8(vshlq_u8(high_bytes, vdupq_n_s8(4 - high_shift)), vdupq_n_u8(0x10))
-        } else if high.width == 1 {
-            spread_bit(vmvnq_u8(high_bytes), vdupq_n_u8(1 << high_shift))
-        } else {
-            let flipped = cast(veorq_u8(high_bytes, vdupq_n_u8(0b1010_1010)));
-            cast(vshrq_n_s8::<2>(vshlq_s8(flipped, vdupq_n_s8(6 - high_shift))))
-        };
-        cast(match shift {
-            _ if low.width == 2 => {
-                vbslq_u8(vdupq_n_u8(3), vshlq_u8(packed, vdupq_n_s8(-shift)), top)
+        unrolled!(odd in [1, 0] {
+            if let Some(high) = high {
+                tops[odd] = top_bits(codes, high, 2 * pair + odd);
             }
-            0 if high.width == 1 && !B::SCHEME.has_min => vsliq_n_u8::<4>(packed, top),
-            0 => vbslq_u8(vdupq_n_u8(0x0f), packed, top),
-            _ => vsriq_n_u8::<4>(top, packed),
-        })
+            // Bits in the middle of a byte go to its bottom.
+            let shift = low.place(2 * pair + odd).1;
+            if shift > 0 && shift + low.width < 8 {
+                steps[odd] = in_order(|at| vshlq_u8(steps[odd][at], vdupq_n_s8(-(shift as i8))));
+            }
+        });
+        unrolled!(odd in [1, 0] {
+            let (packed, tops, mask) = (steps[odd], tops[odd], vdupq_n_u8(low.mask()));
+            steps[odd] = match (high, low.width, low.place(2 * pair + odd).1) {
+                (None, 8, _) => packed,
+                (None, 4, 4) => in_order(|at| vshrq_n_u8::<4>(packed[at])),
+                (None, 2, 6) => in_order(|at| vshrq_n_u8::<6>(packed[at])),
+                (None, ..) => in_order(|at| vandq_u8(packed[at], mask)),
+                (_, 4, 4) => in_order(|at| vsriq_n_u8::<4>(tops[at], packed[at])),
+                (_, 4, _) => in_order(|at| vsliq_n_u8::<4>(packed[at], tops[at])),
+                (_, _, 6) => in_order(|at| vsriq_n_u8::<6>(tops[at], packed[at])),
+                // The next pair needs these bytes too.
+                (_, _, 0) => in_order(|at| vbslq_u8(mask, packed[at], tops[at])),
+                _ => in_order(|at| vsliq_n_u8::<2>(packed[at], tops[at])),
+            };
+        });
+        if B::SCHEME.has_codebook {
+            unrolled!(odd in [1, 0] {
+                steps[odd] = in_order(|at| vqtbl1q_u8(cast(CODEBOOK), steps[odd][at]));
+            });
+        }
+    }
+    cast(steps)
+}
+
+/// The first or the last sixteen columns. Taking the excess off here, once, saves correcting every
+/// token's dot products.
+#[inline(always)]
+pub fn levels<B: Block>(codes: &[u8], sixteen: usize) -> Levels {
+    let mut levels = Levels::zeroed();
+    unrolled!(pair in [0, 1] {
+        let steps = unpack::<B, 2>(codes, 2 * sixteen + pair);
+        for (odd, step) in steps.iter().enumerate() {
+            for (levels, bytes) in levels.iter_mut().zip(step) {
+                // SAFETY: every 64-bit ARM CPU has NEON.
+                levels[2 * pair + odd] = unsafe { vsubq_s8(*bytes, vdupq_n_s8(excess::<B>())) };
+            }
+        }
+    });
+    levels
+}
+
+/// A step's bits of the high plane, where the instruction that joins them to the low bits takes
+/// them from.
+#[inline(always)]
+fn top_bits<const VECTORS: usize>(codes: &[u8], high: Plane, step: usize) -> [uint8x16_t; VECTORS] {
+    let bytes = plane_bytes::<VECTORS>(codes, high, step);
+    let shift = high.place(step).1 as i8;
+    // SAFETY: every 64-bit ARM CPU has NEON.
+    unsafe {
+        if high.width == 1 {
+            return in_order(|at| spread_bit(vmvnq_u8(bytes[at]), vdupq_n_u8(1 << shift)));
+        }
+        let every_other = vdupq_n_u8(0b0011_0011 << (shift & 2));
+        let up = vdupq_n_s8(if step.is_multiple_of(2) { 0 } else { 4 } - shift);
+        in_order(|at| vshlq_u8(shared_and(bytes[at], every_other), up))
     }
 }
 
@@ -141,7 +114,7 @@ fn spread_bit(bytes: uint8x16_t, bit: uint8x16_t) -> uint8x16_t {
     let spread;
     // SAFETY: the instruction touches only these registers.
     unsafe {
-        std::arch::asm!(
+        asm!(
             "cmtst {:v}.16b, {:v}.16b, {:v}.16b", lateout(vreg) spread, in(vreg) bytes, in(vreg) bit,
             options(pure, nomem, nostack, preserves_flags),
         );
@@ -149,25 +122,25 @@ fn spread_bit(bytes: uint8x16_t, bit: uint8x16_t) -> uint8x16_t {
     spread
 }
 
+/// One `and` for two steps. Given the intrinsic, the compiler masks each after its own shift.
 #[inline(always)]
-fn plane_bytes(codes: &[u8], plane: Plane, step: usize) -> (uint8x16_t, i8) {
-    let (offset, shift) = plane.place(step);
-    (pod_read_unaligned(&codes[offset..][..4 * ROWS]), shift as i8)
+fn shared_and(bytes: uint8x16_t, mask: uint8x16_t) -> uint8x16_t {
+    let masked;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!(
+            "and {:v}.16b, {:v}.16b, {:v}.16b", lateout(vreg) masked, in(vreg) bytes, in(vreg) mask,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    masked
 }
 
 #[inline(always)]
-fn halves(bytes: &[u8]) -> float32x4_t {
-    widen_halves(pod_read_unaligned(&bytes[..2 * ROWS]))
-}
-
-#[inline(always)]
-fn four_bytes(bytes: &[u8], at: usize) -> u32 {
-    pod_read_unaligned(&bytes[at..][..ROWS])
-}
-
-#[inline(always)]
-fn times_bytes(scales: float32x4_t, bytes: u32) -> float32x4_t {
-    let four = cast([bytes; 2]);
-    // SAFETY: every 64-bit ARM CPU has NEON.
-    unsafe { vmulq_f32(scales, vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(four))))) }
+fn plane_bytes<const VECTORS: usize>(
+    codes: &[u8],
+    plane: Plane,
+    step: usize,
+) -> [uint8x16_t; VECTORS] {
+    pod_read_unaligned(&codes[plane.place(step).0..][..4 * ROWS * VECTORS])
 }
