@@ -36,6 +36,13 @@ def to_int8(rows: Tensor) -> Tensor:
     return torch.flatten((blocks / step).round() * step, -2)
 
 
+def to_int16(rows: Tensor) -> Tensor:
+    """In steps twice as long as tokscope's, which stand in for its rounding of the weights too."""
+    blocks = rows.unflatten(-1, (-1, 64 if rows.shape[-1] % 64 == 0 else rows.shape[-1]))
+    step = blocks.norm(dim=-1, keepdim=True).clamp_min(1e-30) / 16383
+    return torch.flatten((blocks / step).round() * step, -2)
+
+
 # The type of the values; the rounding of what meets a weight matrix, and of attention's operands.
 PRECISIONS: dict[str, tuple[torch.dtype, Rounding | None, Rounding | None]] = {
     "f64": (torch.float64, None, None),
@@ -44,6 +51,7 @@ PRECISIONS: dict[str, tuple[torch.dtype, Rounding | None, Rounding | None]] = {
     "bf16": (torch.bfloat16, None, None),
     "f16-accumulate": (torch.float16, None, None),
     "f16-cache": (torch.float32, None, to_f16),
+    "int16": (torch.float32, to_int16, to_f16),
     "int8": (torch.float32, to_int8, to_f16),
     "llama.cpp": (torch.float32, to_int8, to_f16),
     "tf32": (torch.float32, to_tf32, to_tf32),

@@ -112,6 +112,7 @@ pub mod internal {
     pub use crate::graph::{
         Attention, Builder, Function, Op, Operand, State, head_size, operand_of,
     };
+    pub use crate::kernels::kv::coded_space::CodedSpace;
     pub use crate::model::header::check_gguf_header;
     pub use crate::text::tokenizer::{Encoder, TokenizerSupport, vocabulary_difference};
 }

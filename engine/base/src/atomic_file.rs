@@ -78,7 +78,23 @@ pub fn write_buffered(
     file: &File,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut out = BufWriter::with_capacity(1 << 20, file);
+    let mut out = WholeBuffers(BufWriter::with_capacity(HUGE_PAGE_BYTES, file));
     write(&mut out)?;
     out.flush()
+}
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Writes only full buffers until the end, so that Linux can cache the file in huge pages.
+struct WholeBuffers<'a>(BufWriter<&'a File>);
+
+impl Write for WholeBuffers<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let room = HUGE_PAGE_BYTES - self.0.buffer().len() % HUGE_PAGE_BYTES;
+        self.0.write(&bytes[..bytes.len().min(room)])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }

@@ -93,6 +93,16 @@ impl Bytes {
         Some(Self { owner: Arc::clone(&self.owner), range })
     }
 
+    /// Asks for huge pages where the file system can give them. They spare the reader of all the
+    /// bytes most address translations, but make any reader fetch 2 MiB at a time.
+    pub fn prefer_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Owner::Mapped(mapping) = &*self.owner {
+            // A refusal only costs speed.
+            let _ = mapping.advise_range(memmap2::Advice::HugePage, self.range.start, self.len());
+        }
+    }
+
     /// Takes mapped pages out of this process's resident set. They come back when read again.
     pub fn release(&self) {
         #[cfg(unix)]

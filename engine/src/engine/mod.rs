@@ -12,10 +12,10 @@ use crate::backend::cpu::Cpu;
 use crate::backend::feed::{Feed, Logits};
 use crate::backend::taps::Taps;
 use crate::graph::{Node, Op, RopeScaling};
-use crate::kernels::Kernels;
-use crate::kernels::kv::KvType;
+use crate::kernels::kv::{KvShape, KvType, integers};
 use crate::kernels::matmul::quantizes_input;
 use crate::kernels::page_counter::PageCounter;
+use crate::kernels::{Kernels, int16};
 use crate::model::Model;
 
 /// How an [`Engine`] computes. Start from the default and set fields.
@@ -60,6 +60,14 @@ pub enum Rounding {
     Int8Input,
     /// Keys and values become what [`KvType::round`] makes of them.
     Cache(KvType),
+    /// Each 64 input values `x` with Euclidean length `n` become
+    /// `round(x × (32767 / n)) × (n / 32767)`. Each 64 weights are rounded to multiples of the
+    /// smallest power of two that leaves none above 32767 of them, and their length at most 65000.
+    Int16,
+    /// The cache's rounding, with a codebook rounded to 127ths of its largest level. Each query is
+    /// rounded to 32767ths of its largest magnitude. So are its weights for each 64 tokens, once
+    /// they are multiplied by the values' scales.
+    Int16Cache(KvType),
 }
 
 /// A model with the threads and buffers to run it.
@@ -127,11 +135,21 @@ impl Engine {
 
     /// The same for any node of the model's graph.
     pub fn rounding_at(&self, node: &Node) -> Rounding {
-        let EngineOptions { exact, kv_type, .. } = self.options;
-        if matches!(node.op, Op::Attention(_)) && kv_type != KvType::F32 {
-            Rounding::Cache(kv_type)
-        } else if node.op.is_matmul() && quantizes_input(&node.weights[0], exact) {
+        let EngineOptions { exact, kv_type, kernels: Kernels(isa), .. } = self.options;
+        if let Op::Attention(it) = node.op {
+            let shape =
+                KvShape { heads: it.kv_heads, key_dim: it.key_dim, value_dim: it.value_dim };
+            match integers::kernels_for(isa, kv_type, shape) {
+                Some(_) => Rounding::Int16Cache(kv_type),
+                None if kv_type == KvType::F32 => Rounding::None,
+                None => Rounding::Cache(kv_type),
+            }
+        } else if !node.op.is_matmul() {
+            Rounding::None
+        } else if quantizes_input(&node.weights[0], exact) {
             Rounding::Int8Input
+        } else if int16::for_weights(isa, &node.weights[0], exact).is_some() {
+            Rounding::Int16
         } else {
             Rounding::None
         }

@@ -95,6 +95,8 @@ pub struct Tensor {
     data: Bytes,
     /// The rows once more in the kernels' layout, when that has been made.
     pub(crate) panels: Arc<OnceLock<Bytes>>,
+    /// What the int16 kernels round each block of float weights to, once they have been used.
+    pub(crate) int16_exponents: Arc<OnceLock<Vec<u8>>>,
     /// Only in a matrix that is stored as panels, and has no `data`: the rows, once
     /// [`row`](Self::row) has had to lend one.
     unpacked: Option<Arc<OnceLock<Vec<u8>>>>,
@@ -105,7 +107,18 @@ impl Tensor {
         let row_bytes = dtype.bytes_for(columns);
         assert!(columns.is_multiple_of(dtype.block_len()) && data.len() == rows * row_bytes);
         let (name, order, panels) = (name.into(), RowOrder::Natural, Arc::default());
-        Self { name, dtype, rows, columns, row_bytes, order, data, panels, unpacked: None }
+        Self {
+            name,
+            dtype,
+            rows,
+            columns,
+            row_bytes,
+            order,
+            data,
+            panels,
+            int16_exponents: Arc::default(),
+            unpacked: None,
+        }
     }
 
     /// A packed matrix, whose panels are still to be attached.
@@ -279,6 +292,7 @@ impl Tensor {
             order,
             data,
             panels: Arc::default(),
+            int16_exponents: Arc::default(),
             unpacked: None,
             ..*self
         }

@@ -10,7 +10,9 @@ use std::ops::Range;
 use super::Compute;
 use super::buffer::Buffer;
 use super::isa::{Isa, Strided};
+use super::kv::integers::IntegerGemms;
 use super::kv::{PAGE_TOKENS, Pages};
+use super::prefetch::prefetch_all;
 use super::tile::Tile;
 
 const SEGMENT: usize = 2 * PAGE_TOKENS;
@@ -42,8 +44,16 @@ struct Queries<'a> {
     head: usize,
     heads: Heads,
     slots: Range<usize>,
+    integers: Option<IntegerGemms<'a>>,
     /// The tokens' whole rows.
     rows: &'a [f32],
+}
+
+/// [`Queries`] as the kernels take them: scaled, and quantized if they meet integers.
+#[derive(Clone, Copy)]
+struct Operand<'a> {
+    isa: &'a dyn Isa,
+    values: &'a [f32],
 }
 
 /// All sequences' pages are of one type.
@@ -88,6 +98,7 @@ fn attend_as_stored(
     let mut out = Tile::new(out, out_width);
     let mut tasks = Vec::new();
     for Sequence { pages, slots } in sequences {
+        let integers = pages.layout.integer_gemms(isa, layer).filter(|_| !compute.exact);
         for first in slots.clone().step_by(tile_tokens) {
             let slots = first..slots.end.min(first + tile_tokens);
             let tile_rows =
@@ -95,7 +106,8 @@ fn attend_as_stored(
             let mut band = out.take_rows(slots.len());
             for head in 0..heads.key_value {
                 let slots = slots.clone();
-                let queries = Queries { pages, layer, head, heads, slots, rows: tile_rows };
+                let queries =
+                    Queries { pages, layer, head, heads, slots, integers, rows: tile_rows };
                 tasks.push((queries, band.take_columns(out_width / heads.key_value)));
             }
         }
@@ -108,11 +120,13 @@ fn attend_as_stored(
     compute.workers.for_each(tasks.into_iter().rev(), |(queries, out)| {
         PARTIALS.with_borrow_mut(|(merged, partial)| {
             let merged = merged.sized(queries.partial_len());
-            queries.attend_segment(isa, queries.segments().start, merged);
-            for segment in queries.segments().skip(1) {
-                queries.attend_segment(isa, segment, partial.sized(merged.len()));
-                queries.merge(segment, merged, partial);
-            }
+            queries.with_operand(isa, |operand| {
+                queries.attend_segment(operand, queries.segments().start, merged);
+                for segment in queries.segments().skip(1) {
+                    queries.attend_segment(operand, segment, partial.sized(merged.len()));
+                    queries.merge(segment, merged, partial);
+                }
+            });
             queries.finish(merged, out);
         });
     });
@@ -143,9 +157,11 @@ fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>)
         }
     }
     compute.workers.for_each(chunks.into_iter(), |(queries, first, chunk)| {
-        for (segment, partial) in (first..).zip(chunk.chunks_exact_mut(queries.partial_len())) {
-            queries.attend_segment(isa, segment, partial);
-        }
+        queries.with_operand(isa, |operand| {
+            for (segment, partial) in (first..).zip(chunk.chunks_exact_mut(queries.partial_len())) {
+                queries.attend_segment(operand, segment, partial);
+            }
+        });
     });
     for ((queries, out), partials) in tasks.into_iter().zip(&mut partials) {
         let (merged, rest) = partials.split_at_mut(queries.partial_len());
@@ -159,7 +175,8 @@ fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>)
 thread_local! {
     static CODED: RefCell<(Buffer, Buffer)> = RefCell::default();
     static PARTIALS: RefCell<(Buffer, Buffer)> = RefCell::default();
-    static SCALED_AND_SCORES: RefCell<(Buffer, Buffer)> = RefCell::default();
+    static SCALED_AND_QUANTIZED: RefCell<(Buffer, Buffer)> = RefCell::default();
+    static SCORES: RefCell<Buffer> = RefCell::default();
 }
 
 /// A *partial* result is every query's weighted sum of values, then every query's largest score
@@ -188,8 +205,8 @@ impl Queries<'_> {
         end.saturating_sub(self.heads.window).min(SEGMENT)..end.min(SEGMENT)
     }
 
-    fn attend_segment(&self, isa: &dyn Isa, segment: usize, partial: &mut [f32]) {
-        SCALED_AND_SCORES.with_borrow_mut(|(scaled, scores)| {
+    fn with_operand(&self, isa: &dyn Isa, run: impl FnOnce(Operand<'_>)) {
+        SCALED_AND_QUANTIZED.with_borrow_mut(|(scaled, quantized)| {
             let dim = self.heads.key_dim;
             let group = self.per_token() * dim;
             let scaled = scaled.sized(self.count() * dim);
@@ -199,8 +216,16 @@ impl Queries<'_> {
                     *scaled = value * self.heads.scale;
                 }
             }
+            self.integers.inspect(|it| it.quantize_queries(scaled, quantized));
+            run(Operand { isa, values: if self.integers.is_some() { quantized } else { scaled } });
+        });
+    }
+
+    fn attend_segment(&self, operand: Operand<'_>, segment: usize, partial: &mut [f32]) {
+        let isa = operand.isa;
+        SCORES.with_borrow_mut(|scores| {
             let scores = scores.zeroed(self.count() * SEGMENT);
-            self.score(isa, segment, scaled, scores);
+            self.score(operand, segment, scores);
 
             let (sums, statistics) = partial.split_at_mut(self.count() * self.heads.value_dim);
             for (query, scores) in scores.chunks_exact_mut(SEGMENT).enumerate() {
@@ -212,25 +237,59 @@ impl Queries<'_> {
                 statistics[2 * query..][..2].copy_from_slice(&[max, total]);
             }
             sums.fill(0.0);
-            self.sum_values(isa, segment, scores, sums);
+            match self.integers {
+                Some(integers) => self.sum_codes(integers, segment, scores, sums),
+                None => self.sum_values(isa, segment, scores, sums),
+            }
         });
     }
 
     /// Scores every query against the segment; those for slots that it cannot see go unread.
-    fn score(&self, isa: &dyn Isa, segment: usize, scaled: &[f32], scores: &mut [f32]) {
+    fn score(&self, operand: Operand<'_>, segment: usize, scores: &mut [f32]) {
         let visible = self.visible(self.slots.len() - 1, segment).end;
         let mut scores = Tile::new(scores, SEGMENT).take_columns(visible.next_multiple_of(32));
         for page in (segment * SEGMENT / PAGE_TOKENS..).take(visible.div_ceil(PAGE_TOKENS)) {
             let [keys, upcoming] = self.pages.head(page, self.layer, self.head);
-            let left = Strided { values: scaled, stride: self.heads.key_dim };
-            self.pages.layout.gemm_keys(
-                isa,
-                self.layer,
-                left,
-                keys,
-                upcoming,
-                scores.take_columns(PAGE_TOKENS),
-            );
+            let out = scores.take_columns(PAGE_TOKENS);
+            if let Some(integers) = self.integers {
+                prefetch_all(upcoming);
+                integers.add_scores(operand.values, keys, out);
+            } else {
+                let left = Strided { values: operand.values, stride: self.heads.key_dim };
+                self.pages.layout.gemm_keys(operand.isa, self.layer, left, keys, upcoming, out);
+            }
+        }
+    }
+
+    /// The keys that the next segment has in the place of this slot's.
+    fn upcoming_keys(&self, slot: usize) -> &[u32] {
+        let page = (slot + SEGMENT).min(self.slots.end - 1) / PAGE_TOKENS;
+        self.pages.head(page, self.layer, self.head)[0]
+    }
+
+    /// Sums whole pages for all queries, with the slots that each cannot see marked as hidden.
+    fn sum_codes(
+        &self,
+        integers: IntegerGemms<'_>,
+        segment: usize,
+        weights: &mut [f32],
+        sums: &mut [f32],
+    ) {
+        for (token, weights) in weights.chunks_exact_mut(self.per_token() * SEGMENT).enumerate() {
+            let visible = self.visible(token, segment);
+            for weights in weights.chunks_exact_mut(SEGMENT) {
+                weights[..visible.start].fill(-1.0);
+                weights[visible.end..].fill(-1.0);
+            }
+        }
+        let end = self.visible(self.slots.len() - 1, segment).end;
+        for first in (0..end).step_by(PAGE_TOKENS) {
+            let slot = segment * SEGMENT + first;
+            let [_, values] = self.pages.head(slot / PAGE_TOKENS, self.layer, self.head);
+            prefetch_all(self.upcoming_keys(slot));
+            let weights = Strided { values: &weights[first..], stride: SEGMENT };
+            let out = Tile::new(sums, self.heads.value_dim);
+            integers.add_values(weights, (end - first).min(PAGE_TOKENS), values, out);
         }
     }
 
@@ -245,8 +304,7 @@ impl Queries<'_> {
                 let in_page = slots.start % PAGE_TOKENS;
                 let depth = slots.len().min(PAGE_TOKENS - in_page);
                 let [_, values] = self.pages.head(slot / PAGE_TOKENS, self.layer, self.head);
-                let later_page = (slot + SEGMENT).min(self.slots.end - 1) / PAGE_TOKENS;
-                let [upcoming, _] = self.pages.head(later_page, self.layer, self.head);
+                let upcoming = self.upcoming_keys(slot);
                 let weights = &weights[queries.start * SEGMENT + slots.start..];
                 let left = Strided { values: weights, stride: SEGMENT };
                 let out = Tile::new(&mut sums[queries.start * dim..queries.end * dim], dim);

@@ -10,6 +10,11 @@ const LINE: usize = 16;
 #[repr(C, align(64))]
 struct CacheLine([f32; LINE]);
 
+/// The same for an array on the stack.
+#[cfg(target_arch = "x86_64")]
+#[repr(C, align(64))]
+pub(crate) struct Aligned<T>(pub T);
+
 #[derive(Default)]
 pub(crate) struct Buffer {
     lines: Vec<CacheLine>,

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
+use super::int16::Int16Kernels;
 use super::kv::PAGE_TOKENS;
 use super::rowwise::Rowwise;
 use super::tile::Tile;
@@ -29,6 +30,10 @@ pub(crate) struct Int8Group {
     pub correction: i32,
     /// The same over the first sixteen codes.
     pub first_correction: i32,
+    /// This and the next save AVX2 an operation for each eight rows. Other sets leave them zero.
+    pub last_correction: i32,
+    /// Of the first sixteen codes, and of the last.
+    pub sub_block_sums: [i16; 2],
 }
 
 impl Int8Group {
@@ -134,6 +139,11 @@ pub(crate) trait Isa: Send + Sync {
     fn exponentiate(&self, scores: &mut [f32]) -> (f32, f32);
 
     fn rowwise(&self) -> &dyn Rowwise;
+
+    /// `None` where int16 dot products would be no faster than f32.
+    fn int16(&self) -> Option<&dyn Int16Kernels> {
+        None
+    }
 
     /// Brings all of `bytes` from memory, and returns a number that depends on them.
     fn read_through(&self, bytes: &[u8]) -> f32;

@@ -6,6 +6,7 @@ use bytemuck::Zeroable;
 
 use super::Compute;
 use super::buffer::Buffer;
+use super::int16::{self, BLOCK, Int16Kernels};
 use super::isa::{FLOAT_ROWS, Int8Group, Isa, TILE_TOKENS};
 use super::panel::PANEL_ROWS;
 use super::tile::Tile;
@@ -19,15 +20,23 @@ const SMALLEST_TASK: usize = 16 * 1024;
 #[derive(Default)]
 pub(crate) struct QuantizedInput {
     groups: Vec<Int8Group>,
+    /// Each tile's int16 codes and scales.
+    words: Buffer,
 }
 
 struct Task<'a> {
     weights: &'a Tensor,
     first_row: usize,
-    input: &'a [f32],
-    /// Empty unless the integer kernels apply.
-    quantized: &'a [Int8Group],
+    input: Input<'a>,
     out: Tile<'a>,
+}
+
+/// A tile of tokens, in the form that a matrix's kernel takes.
+#[derive(Clone, Copy)]
+enum Input<'a> {
+    Floats(&'a [f32]),
+    Int8(&'a [Int8Group]),
+    Int16 { kernels: &'a dyn Int16Kernels, words: &'a [f32], exponents: &'a [u8] },
 }
 
 /// Whether matmuls with `weights` quantize their input to int8.
@@ -47,11 +56,14 @@ pub(crate) fn matmul<const N: usize>(
     quantized: &mut QuantizedInput,
     batches: &mut [Batch<'_, N>],
 ) {
-    let mut matrices = batches.iter().flat_map(|batch| &batch.matmuls);
-    if let Some((weights, _)) =
-        matrices.find(|(weights, _)| quantizes_input(weights, compute.exact))
-    {
-        quantized.fill(compute, batches.iter().map(|batch| batch.input), weights.columns());
+    let matrices = || batches.iter().flat_map(|batch| &batch.matmuls).map(|(weights, _)| *weights);
+    let inputs = batches.iter().map(|batch| batch.input);
+    if let Some(weights) = matrices().find(|weights| quantizes_input(weights, compute.exact)) {
+        quantized.fill(compute, inputs.clone(), weights.columns());
+    }
+    let with_int16 = |it| Some((it, int16::for_weights(compute.isa, it, compute.exact)?));
+    if let Some((weights, kernels)) = matrices().find_map(with_int16) {
+        quantized.fill_int16(compute, kernels, inputs, weights.columns());
     }
     matmul_quantized(compute, quantized, batches);
 }
@@ -67,6 +79,7 @@ pub(crate) fn matmul_quantized<const N: usize>(
     };
     let mut work_left = batches.iter().map(work).sum::<usize>();
     let mut groups_before = 0;
+    let mut words_before = 0;
     let mut tasks = Vec::with_capacity(32);
     for Batch { input, matmuls } in batches {
         let (first_weights, _) = matmuls[0];
@@ -75,9 +88,16 @@ pub(crate) fn matmul_quantized<const N: usize>(
             matmuls.each_mut().map(|(weights, out)| (*weights, Tile::new(out, weights.rows())));
         for input in input.chunks(TILE_TOKENS * columns) {
             for (weights, out) in &mut outputs {
-                let quantized = match quantizes_input(weights, compute.exact) {
-                    true => &quantized.groups[groups_before..][..input.len() / GROUP],
-                    false => &[],
+                let form = match int16::for_weights(compute.isa, weights, compute.exact) {
+                    Some(kernels) => Input::Int16 {
+                        kernels,
+                        words: &quantized.words[words_before..],
+                        exponents: weight_exponents(compute, kernels, weights),
+                    },
+                    None if quantizes_input(weights, compute.exact) => {
+                        Input::Int8(&quantized.groups[groups_before..][..input.len() / GROUP])
+                    }
+                    None => Input::Floats(input),
                 };
                 let mut band = out.take_rows(TILE_TOKENS);
                 while band.columns() > 0 {
@@ -85,19 +105,55 @@ pub(crate) fn matmul_quantized<const N: usize>(
                     let share = work_left / compute.workers.threads();
                     let rows = share.max(SMALLEST_TASK).div_ceil(input.len());
                     let first_row = weights.rows() - band.columns();
-                    let out = band.take_columns(rows.next_multiple_of(PANEL_ROWS));
+                    let out = band.take_columns(rows.next_multiple_of(2 * PANEL_ROWS));
                     work_left -= out.columns() * input.len();
-                    tasks.push(Task { weights, first_row, input, quantized, out });
+                    tasks.push(Task { weights, first_row, input: form, out });
                 }
             }
             groups_before += input.len() / GROUP;
+            words_before += int16::input_words(input.len() / columns, columns);
         }
     }
     let isa = compute.isa;
     compute.workers.for_each(tasks.into_iter(), |task| task.run(isa));
 }
 
+/// Found on a matrix's first use.
+fn weight_exponents<'a>(
+    compute: Compute<'_>,
+    kernels: &dyn Int16Kernels,
+    weights: &'a Tensor,
+) -> &'a [u8] {
+    const TASK_ROWS: usize = 64;
+    weights.int16_exponents.get_or_init(|| {
+        let blocks = weights.columns() / BLOCK;
+        let mut exponents = vec![0; weights.rows() * blocks];
+        let tasks = exponents.chunks_mut(TASK_ROWS * blocks).enumerate();
+        compute.workers.for_each(tasks, |(task, out)| {
+            for (row, out) in (task * TASK_ROWS..).zip(out.chunks_exact_mut(blocks)) {
+                kernels.weight_exponents(weights.dtype(), weights.row(row), out);
+            }
+        });
+        exponents
+    })
+}
+
 impl QuantizedInput {
+    pub fn fill_int16<'a>(
+        &mut self,
+        compute: Compute<'_>,
+        kernels: &dyn Int16Kernels,
+        inputs: impl Iterator<Item = &'a [f32]> + Clone,
+        columns: usize,
+    ) {
+        let tiles = inputs.flat_map(|input| input.chunks(TILE_TOKENS * columns));
+        let words = |tile: &[f32]| int16::input_words(tile.len() / columns, columns);
+        let mut free = self.words.sized(tiles.clone().map(words).sum());
+        let tasks =
+            tiles.map(|tile| (tile, free.split_off_mut(..words(tile)).expect("it was sized")));
+        compute.workers.for_each(tasks, |(tile, out)| kernels.quantize_input(tile, columns, out));
+    }
+
     pub fn fill<'a>(
         &mut self,
         compute: Compute<'_>,
@@ -127,11 +183,27 @@ thread_local! {
 
 impl Task<'_> {
     fn run(self, isa: &dyn Isa) {
-        if self.quantized.is_empty() { self.run_floats(isa) } else { self.run_integers(isa) }
+        match self.input {
+            Input::Int8(groups) => self.run_panels(isa, groups),
+            Input::Int16 { kernels, words, exponents } => {
+                let (dtype, blocks) = (self.weights.dtype(), self.weights.columns() / BLOCK);
+                self.for_stored_rows(|first, rows, out| {
+                    kernels.matmul(dtype, rows, &exponents[first * blocks..], words, out);
+                });
+            }
+            Input::Floats(input) => match self.weights.dtype() {
+                DType::F32 => self.for_stored_rows(|_, rows, out| isa.matmul_f32(rows, input, out)),
+                DType::F16 => self.for_stored_rows(|_, rows, out| isa.matmul_f16(rows, input, out)),
+                DType::BF16 => {
+                    self.for_stored_rows(|_, rows, out| isa.matmul_bf16(rows, input, out))
+                }
+                _ => self.run_dequantizing(isa, input),
+            },
+        }
     }
 
-    fn run_integers(self, isa: &dyn Isa) {
-        let Self { weights, first_row, quantized, mut out, .. } = self;
+    fn run_panels(self, isa: &dyn Isa, quantized: &[Int8Group]) {
+        let Self { weights, first_row, mut out, .. } = self;
         let first = first_row / PANEL_ROWS;
         let panel_bytes = weights.panel_bytes();
         if let Some(panels) = weights.panels() {
@@ -150,21 +222,18 @@ impl Task<'_> {
         }
     }
 
-    fn run_floats(self, isa: &dyn Isa) {
-        let Self { weights, mut first_row, input, mut out, .. } = self;
-        if weights.dtype().is_float() {
-            while out.columns() > 0 {
-                let rows = weights.rows_from(first_row);
-                let out = out.take_columns(rows.count());
-                first_row += out.columns();
-                match weights.dtype() {
-                    DType::F16 => isa.matmul_f16(rows, input, out),
-                    DType::BF16 => isa.matmul_bf16(rows, input, out),
-                    _ => isa.matmul_f32(rows, input, out),
-                }
-            }
-            return;
+    /// Calls `run` with each stretch of rows that lies together, and the number of its first.
+    fn for_stored_rows(self, run: impl Fn(usize, Rows<'_>, Tile<'_>)) {
+        let Self { weights, mut first_row, mut out, .. } = self;
+        while out.columns() > 0 {
+            let rows = weights.rows_from(first_row);
+            run(first_row, rows, out.take_columns(rows.count()));
+            first_row += rows.count();
         }
+    }
+
+    fn run_dequantizing(self, isa: &dyn Isa, input: &[f32]) {
+        let Self { weights, first_row, mut out, .. } = self;
         DECODED_ROWS.with_borrow_mut(|decoded| {
             for first in (first_row..first_row + out.columns()).step_by(FLOAT_ROWS) {
                 let out = out.take_columns(FLOAT_ROWS);

@@ -6,6 +6,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod buffer;
+pub(crate) mod int16;
 pub(crate) mod isa;
 mod job_queue;
 pub(crate) mod kv;
@@ -110,7 +111,7 @@ impl std::fmt::Debug for Kernels {
 pub(crate) struct Compute<'a> {
     pub isa: &'static dyn Isa,
     pub workers: &'a Workers<'a>,
-    /// Keep activations in f32 for quantized weights too.
+    /// Multiply in f32, whatever the weights and the cache hold.
     pub exact: bool,
 }
 

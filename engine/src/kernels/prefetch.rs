@@ -4,6 +4,12 @@
 pub(crate) const LINE_BYTES: usize = 64;
 /// How far decoding prefetches ahead: about what memory delivers while one request is under way.
 pub(crate) const AHEAD_BYTES: usize = 4096;
+/// Some CPUs get more from memory if a thread reads from so many places in turn, each prefetched
+/// only this far ahead.
+#[cfg(target_arch = "x86_64")]
+pub(crate) const STREAMS: usize = 4;
+#[cfg(target_arch = "x86_64")]
+pub(crate) const STREAM_AHEAD_BYTES: usize = 768;
 
 /// Asks for the cache line at `address`, which need not exist.
 #[inline(always)]
@@ -21,4 +27,11 @@ pub(crate) fn prefetch(address: *const u8) {
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+#[inline(always)]
+pub(crate) fn prefetch_all<T>(values: &[T]) {
+    for value in values.iter().step_by(LINE_BYTES / size_of::<T>()) {
+        prefetch(std::ptr::from_ref(value).cast());
+    }
 }

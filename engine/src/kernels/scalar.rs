@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 
+use bytemuck::Zeroable;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -29,7 +30,7 @@ impl Isa for Scalar {
             let (scale, inverse) = Int8Group::scale_and_inverse(f32::from_bits(amax));
             let codes = values.map(|value| nearest(value * inverse, -127.0, 127.0) as i8);
             let sum = scale * f32::from(codes.into_iter().map(i16::from).sum::<i16>());
-            *out = Int8Group { codes, scale, sum, correction: 0, first_correction: 0 };
+            *out = Int8Group { codes, scale, sum, ..Int8Group::zeroed() };
         }
     }
 

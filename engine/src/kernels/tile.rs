@@ -29,6 +29,11 @@ impl<'a> Tile<'a> {
         self.columns
     }
 
+    /// The same cells, for a while.
+    pub fn borrowed(&mut self) -> Tile<'_> {
+        Tile { buffer: PhantomData, ..*self }
+    }
+
     /// Splits off up to `count` rows from the top.
     pub fn take_rows(&mut self, count: usize) -> Tile<'a> {
         let taken = Tile { rows: count.min(self.rows), ..*self };

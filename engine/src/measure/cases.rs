@@ -4,7 +4,8 @@ use tokscope_base::Result;
 
 use super::cold::ColdPool;
 use super::operations::{
-    Operation, attention, experts, matmul, quantize_activations, recurrence, rows, short_jobs,
+    Operation, attention, experts, in_f32, matmul, quantize_activations, recurrence, rows,
+    short_jobs,
 };
 use super::prepared::PreparedCase;
 use super::whole_model;
@@ -53,9 +54,26 @@ impl KernelCase {
                 for (weights, pool) in [("hot", None), ("cold", Some(pool.clone()))] {
                     let name = format!("{dtype}/{phase}/{weights}");
                     cases.push(Self::single_threaded(name, move |divisor| {
-                        matmul(dtype, pool.as_ref(), tokens.div_ceil(divisor))
+                        let matmul = matmul(dtype, pool.as_ref(), tokens.div_ceil(divisor));
+                        if dtype.is_float() { in_f32(matmul) } else { matmul }
                     }));
                 }
+            }
+            for dtype in [DType::F16, DType::BF16] {
+                let name = format!("{dtype}-int16/{phase}/hot");
+                let case = Self::single_threaded(name, move |divisor| {
+                    matmul(dtype, None, tokens.div_ceil(divisor))
+                });
+                // Some sets round to int16, and some do not.
+                cases.push(Self { tolerance: 1e-3, ..case });
+            }
+            // Those that do also round tq4's codebook.
+            for (cache, tolerance) in [(KvType::Q8_0, 1e-3), (KvType::Tq4, 3e-2)] {
+                let name = format!("attention/{phase}/{cache}-int16");
+                let case = Self::single_threaded(name, move |divisor| {
+                    attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
+                });
+                cases.push(Self { tolerance, ..case });
             }
             cases.push(Self::single_threaded(format!("experts/{phase}"), move |divisor| {
                 experts(tokens.div_ceil(divisor))
@@ -69,7 +87,7 @@ impl KernelCase {
             for cache in KvType::all().filter(|cache| !cache.to_string().ends_with("-ip")) {
                 let name = format!("attention/{phase}/{cache}");
                 cases.push(Self::single_threaded(name, move |divisor| {
-                    attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
+                    in_f32(attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor)))
                 }));
             }
         }

@@ -9,6 +9,7 @@ use crate::graph::State;
 use crate::kernels::Compute;
 use crate::kernels::attention::{Heads, Sequence, attend};
 use crate::kernels::buffer::Buffer;
+use crate::kernels::int16;
 use crate::kernels::isa::{Int8Group, Isa};
 use crate::kernels::kv::{KvShape, KvType, Layout, Pages};
 use crate::kernels::matmul::{Batch, QuantizedInput, matmul_quantized};
@@ -44,6 +45,9 @@ pub(super) fn matmul(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Op
     Box::new(move |compute, out| {
         let matrix = if std::mem::take(&mut is_first) {
             quantized.fill(compute, [&input[..]].into_iter(), COLUMNS);
+            if let Some(kernels) = int16::for_weights(compute.isa, &hot, compute.exact) {
+                quantized.fill_int16(compute, kernels, [&input[..]].into_iter(), COLUMNS);
+            }
             &hot
         } else {
             cold.as_ref().and_then(|cold| cold.next()).unwrap_or(&hot)
@@ -51,6 +55,11 @@ pub(super) fn matmul(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Op
         let matmuls = [(matrix, out.sized(tokens * ROWS))];
         matmul_quantized(compute, &quantized, &mut [Batch { input: &input, matmuls }]);
     })
+}
+
+/// The same work without the int16 kernels.
+pub(super) fn in_f32(mut operation: Operation) -> Operation {
+    Box::new(move |compute, out| operation(Compute { exact: true, ..compute }, out))
 }
 
 /// Each token goes through two of eight.

@@ -30,8 +30,8 @@ pub struct OtherEngine {
     /// Do not judge the hooks or tensors that match, such as '*.ffn_act'; may be repeated
     #[arg(long, value_name = "GLOB")]
     ignore: Vec<Glob>,
-    /// How that engine rounds: f64, f32, tf32, f16, f16-accumulate, bf16, fp8, int8, f16-cache or
-    /// llama.cpp [default: as its trace's metadata or its tensors' type says]
+    /// How that engine rounds: f64, f32, tf32, f16, f16-accumulate, bf16, fp8, int8, int16,
+    /// f16-cache or llama.cpp [default: as its trace's metadata or its tensors' type says]
     #[arg(long)]
     pub precision: Option<Precision>,
 }

@@ -14,7 +14,7 @@ pub enum Precision {
     BF16,
     /// f32, but the inputs of matmuls are rounded to int8, and attention to f16.
     Int8,
-    /// f32, but keys and values are rounded to f16: tokscope's fast path on float weights.
+    /// f32, but keys and values are rounded to f16: tokscope's fast path on F32 weights.
     F16Cache,
     /// llama.cpp's CPU back end: input rounding by weight type, and attention summed in f16.
     LlamaCpp,
@@ -24,9 +24,11 @@ pub enum Precision {
     F16Accumulate,
     /// Values in bf16 or finer, but the inputs of matmuls are scaled and rounded to FP8 (e4m3).
     Fp8,
+    /// f32, but both operands of a matmul may be rounded to int16, and attention to f16.
+    Int16,
 }
 
-const NAMES: [(Precision, &str); 10] = [
+const NAMES: [(Precision, &str); 11] = [
     (Precision::F64, "f64"),
     (Precision::F32, "f32"),
     (Precision::F16, "f16"),
@@ -37,6 +39,7 @@ const NAMES: [(Precision, &str); 10] = [
     (Precision::Tf32, "tf32"),
     (Precision::F16Accumulate, "f16-accumulate"),
     (Precision::Fp8, "fp8"),
+    (Precision::Int16, "int16"),
 ];
 
 impl Precision {

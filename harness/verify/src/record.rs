@@ -52,6 +52,8 @@ pub fn precision_of(engine: &Engine) -> Precision {
     let uses = |rounding| nodes.iter().any(|node| engine.rounding_at(node) == rounding);
     if uses(Rounding::Int8Input) {
         Precision::Int8
+    } else if uses(Rounding::Int16) || uses(Rounding::Int16Cache(engine.options().kv_type)) {
+        Precision::Int16
     } else if uses(Rounding::Cache(KvType::F16)) {
         Precision::F16Cache
     } else {

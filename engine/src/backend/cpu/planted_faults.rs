@@ -15,6 +15,7 @@ use crate::format::blocks::{DType, GROUP};
 use crate::format::tensor::{RowOrder, Rows};
 use crate::graph::{Attention, Node, Op, RopeScaling};
 use crate::kernels::Kernels;
+use crate::kernels::int16::Int16Kernels;
 use crate::kernels::isa::{Gemm, Int8Group, Isa, KvDequantization, Scan, Strided};
 use crate::kernels::kv::PAGE_TOKENS;
 use crate::kernels::panel::PANEL_ROWS;
@@ -229,6 +230,10 @@ impl Isa for Faulty {
 
     fn rowwise(&self) -> &dyn Rowwise {
         self.0.rowwise()
+    }
+
+    fn int16(&self) -> Option<&dyn Int16Kernels> {
+        self.0.int16()
     }
 
     fn read_through(&self, bytes: &[u8]) -> f32 {

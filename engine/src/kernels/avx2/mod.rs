@@ -1,14 +1,17 @@
 //! Kernels for x86-64 CPUs with AVX2, FMA and F16C.
 #![allow(unsafe_code)]
 
+mod int16;
 mod panels;
 mod quantize;
 mod vector;
+mod weights;
 
 use std::sync::LazyLock;
 
+use super::int16::Int16Kernels;
 use super::isa::{Int8Group, Isa};
-use super::lanes::panels::matmul;
+use super::lanes::int16::int16_kernels;
 use super::lanes::rows::rowwise_kernels;
 use super::lanes::{vector_kernels, with_features};
 use super::tile::Tile;
@@ -25,10 +28,15 @@ impl Avx2 {
 }
 
 rowwise_kernels!(Avx2, "avx2,fma,f16c", Ymm);
+int16_kernels!(Avx2, "avx2,fma,f16c", Ymm);
 
 impl Isa for Avx2 {
     fn name(&self) -> &'static str {
         "avx2"
+    }
+
+    fn int16(&self) -> Option<&dyn Int16Kernels> {
+        Some(self)
     }
 
     vector_kernels!("avx2,fma,f16c", Ymm);
@@ -39,7 +47,7 @@ impl Isa for Avx2 {
         }
 
         fn matmul_panels(dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-            with_block!(dtype, B => matmul::<_, B, 1>(lanes, panels, input, out), _ => unreachable!());
+            with_block!(dtype, B => panels::matmul::<B>(lanes, panels, input, out), _ => unreachable!());
         }
 
         fn spin_int8(rounds: usize) -> usize {

@@ -2,27 +2,50 @@
 //!
 //! A group's codes are unpacked into eight registers once and used for every token of the tile.
 //! Short codes sum their products in 16-bit lanes: the sums may wrap on the way, but once the zero
-//! point is taken off, the true total of a sub-block fits, or else that of half a group.
+//! point is taken off, the true total of a group fits, or else that of half a group.
+//!
+//! A batch advances four sums in turn. One after another, they fill the CPU's scheduler with
+//! additions that wait for each other, and take a fifth longer.
 
 use std::arch::x86_64::*;
-use std::array::from_fn;
 use std::hint::black_box;
 
-use bytemuck::{cast, cast_mut, pod_read_unaligned};
+use bytemuck::{cast, cast_mut};
 
 use super::Ymm;
-use crate::format::blocks::{Block, CODEBOOK, Scales};
+use super::int16::add_products;
+use super::quantize::{GROUP_ZERO, SUB_BLOCK_ZERO};
+use super::weights::{LANES, Weights};
+use crate::format::blocks::{Block, Scales, Scheme};
 use crate::kernels::isa::Int8Group;
-use crate::kernels::lanes::panels::{Group, Microkernel, Sums};
-use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEPS};
+use crate::kernels::lanes::panels::{self, Group, Microkernel, Sums};
+use crate::kernels::lanes::unrolled;
+use crate::kernels::panel::STEPS;
+use crate::kernels::tile::Tile;
 
-const LANES: usize = 8;
+/// Panels that share each read of the activations from the level-2 cache.
+const PANELS: usize = 2;
 /// From this many tokens on, [`Flipped`] repays its making.
-const MANY_TOKENS: usize = 24;
+const MANY_TOKENS: usize = 12;
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(super) fn matmul<B: Block>(lanes: Ymm, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    match out.rows() {
+        1 => panels::matvec_in_streams::<_, B>(LoneToken(lanes), panels, input, out),
+        _ => panels::matmul_batch::<_, B, PANELS>(Batch(lanes), panels, input, out),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct LoneToken(Ymm);
+
+#[derive(Clone, Copy)]
+struct Batch(Ymm);
 
 // All of this must be inlined, so that a lone token's sums stay in registers, and a function
 // cannot both insist on that and enable CPU features. Hence the `unsafe` here and below.
-impl Microkernel for Ymm {
+impl Microkernel for LoneToken {
     #[inline(always)]
     fn add_dots<B: Block, const PANELS: usize>(
         self,
@@ -30,25 +53,46 @@ impl Microkernel for Ymm {
         input: &[Int8Group],
         sums: &mut [[Sums; PANELS]],
     ) {
-        for (panel, group) in groups.into_iter().enumerate() {
-            for half in 0..PANEL_ROWS / LANES {
+        unrolled!(vector in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if vector < 2 * PANELS {
                 // SAFETY: `self` proves the features.
                 unsafe {
-                    let weights = Weights::load::<B>(group, half * LANES);
-                    let is_batch = input.len() >= MANY_TOKENS;
-                    let pairs = sums.iter_mut().zip(input);
-                    let pairs = pairs.map(|(sums, input)| {
-                        (&mut cast_mut::<_, [__m256; 2]>(&mut sums[panel])[half], input)
-                    });
-                    if B::SCHEME.fills_a_byte() && is_batch {
-                        let flipped = Flipped::of(&weights.steps);
-                        for (sum, input) in pairs {
-                            *sum = weights.add_scaled::<B>(flipped.dot(input), input, *sum);
-                        }
-                    } else {
-                        for (sum, input) in pairs {
-                            *sum = weights.add_scaled::<B>(weights.dot::<B>(input), input, *sum);
-                        }
+                    let weights = Weights::load::<B>(groups[vector / 2], vector % 2 * LANES);
+                    let dot = lone_dot::<B>(&weights, &input[0]);
+                    weights.add_scaled::<B>(dot, &input[0], vector_of(&mut sums[0], vector));
+                }
+            }
+        });
+    }
+}
+
+impl Microkernel for Batch {
+    #[inline(always)]
+    fn add_dots<B: Block, const PANELS: usize>(
+        self,
+        groups: [Group<'_>; PANELS],
+        input: &[Int8Group],
+        sums: &mut [[Sums; PANELS]],
+    ) {
+        for vector in 0..2 * PANELS {
+            // SAFETY: `self` proves the features.
+            unsafe {
+                let weights = Weights::load::<B>(groups[vector / 2], vector % 2 * LANES);
+                let done = match B::SCHEME.fills_a_byte() {
+                    true if input.len() < MANY_TOKENS => 0,
+                    true => add_tiles::<B, PANELS, 4>(&weights, input, sums, vector),
+                    false if is_halved(B::SCHEME) => {
+                        add_tiles::<B, PANELS, 2>(&weights, input, sums, vector)
+                    }
+                    false => add_tiles::<B, PANELS, 4>(&weights, input, sums, vector),
+                };
+                if done < input.len() {
+                    // Unpacking again leaves the tiles all the registers.
+                    let weights =
+                        Weights::load::<B>(black_box(groups[vector / 2]), vector % 2 * LANES);
+                    for (input, sums) in input.iter().zip(&mut *sums).skip(done) {
+                        let dot = lone_dot::<B>(&weights, input);
+                        weights.add_scaled::<B>(dot, input, vector_of(sums, vector));
                     }
                 }
             }
@@ -56,117 +100,168 @@ impl Microkernel for Ymm {
     }
 }
 
-/// Eight rows of one group, in registers. Fields that a format lacks are never computed.
-struct Weights {
-    steps: [__m256i; STEPS],
-    scale: __m256,
-    min: __m256,
-    /// For sub-blocks of 16: each sub-block's scale in both 16-bit halves of a lane.
-    sub_scales: [__m256i; 2],
-    sub_mins: [__m256i; 2],
+#[inline(always)]
+fn vector_of<const PANELS: usize>(sums: &mut [Sums; PANELS], vector: usize) -> &mut __m256 {
+    &mut cast_mut::<_, [__m256; 2]>(&mut sums[vector / 2])[vector % 2]
 }
 
-impl Weights {
-    /// # Safety
-    /// The CPU has AVX2 and F16C.
-    #[inline(always)]
-    unsafe fn load<B: Block>(group: Group<'_>, first_row: usize) -> Self {
-        let (header, sub_scales) =
-            (&group.header[2 * first_row..], group.sub_scales.get(first_row..).unwrap_or_default());
-        let codes = &group.codes[4 * first_row..];
-        // SAFETY: the caller's contract.
-        unsafe {
-            let mut steps = [_mm256_setzero_si256(); STEPS];
-            for (index, step) in steps.iter_mut().enumerate() {
-                *step = unpack_step::<B>(codes, index);
-            }
-            let mut weights = Self {
-                steps,
-                scale: halves(header),
-                min: _mm256_setzero_ps(),
-                sub_scales: [_mm256_set1_epi16(1); 2],
-                sub_mins: [_mm256_setzero_si256(); 2],
-            };
-            if B::SCHEME.has_min {
-                weights.min = halves(&header[SCALES_BYTES..]);
-            }
-            match B::SCHEME.scales {
-                Scales::Flat => {}
-                Scales::Per32 => {
-                    weights.scale = times_bytes(weights.scale, sub_scales);
-                    if B::SCHEME.has_min {
-                        weights.min = times_bytes(weights.min, &sub_scales[PANEL_ROWS..]);
-                    }
-                }
-                Scales::Per16 => {
-                    weights.sub_scales =
-                        [doubled_bytes(sub_scales), doubled_bytes(&sub_scales[PANEL_ROWS..])];
-                    if B::SCHEME.has_min {
-                        let nibble = _mm256_set1_epi16(15);
-                        for (scale, min) in weights.sub_scales.iter_mut().zip(&mut weights.sub_mins)
-                        {
-                            *min = _mm256_and_si256(_mm256_srli_epi16::<4>(*scale), nibble);
-                            *scale = _mm256_and_si256(*scale, nibble);
-                        }
-                    }
-                }
-            }
-            weights
+/// Whether each half of a group has a 16-bit sum of its own.
+const fn is_halved(scheme: Scheme) -> bool {
+    matches!(scheme.scales, Scales::Per16) || !scheme.has_short_sums()
+}
+
+/// The zero point that the activations' corrections are for.
+const fn corrected_zero(scheme: Scheme) -> i8 {
+    if is_halved(scheme) { SUB_BLOCK_ZERO } else { GROUP_ZERO }
+}
+
+/// What the 16-bit sums of a group's halves start from. Only a halved group has a second.
+///
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn corrections<B: Block>(input: &Int8Group) -> [__m256i; 2] {
+    let [first, last] = match is_halved(B::SCHEME) {
+        _ if B::SCHEME.has_min => [0, 0],
+        true => [input.first_correction, input.last_correction],
+        false => [input.correction, 0],
+    };
+    // SAFETY: the caller's contract.
+    unsafe { [_mm256_set1_epi32(first), _mm256_set1_epi32(last)] }
+}
+
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn widened<B: Block>(weights: &Weights, [first, last]: [__m256i; 2]) -> __m256i {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let first = _mm256_madd_epi16(first, weights.sub_scales[0]);
+        match is_halved(B::SCHEME) {
+            true => _mm256_add_epi32(first, _mm256_madd_epi16(last, weights.sub_scales[1])),
+            false => first,
         }
     }
+}
 
-    /// # Safety
-    /// The CPU has AVX2.
-    #[inline(always)]
-    unsafe fn dot<B: Block>(&self, input: &Int8Group) -> __m256i {
-        let fours: &[[i8; 4]; STEPS] = bytemuck::cast_ref(&input.codes);
-        // SAFETY: the caller's contract.
-        unsafe {
-            let ones = _mm256_set1_epi16(1);
-            let [first_sums, last_sums] = sub_block_sums(input);
-            if B::SCHEME.fills_a_byte() {
+/// Four activations in every lane.
+///
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn four(input: &Int8Group, step: usize) -> __m256i {
+    // SAFETY: the caller's contract.
+    unsafe { _mm256_set1_epi32(cast(input.codes.as_chunks::<4>().0[step])) }
+}
+
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn lone_dot<B: Block>(weights: &Weights, input: &Int8Group) -> __m256i {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if B::SCHEME.fills_a_byte() {
+            let mut total = _mm256_setzero_si256();
+            unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
                 // The instruction wants one side unsigned, so the weights' signs change sides.
-                let mut total = _mm256_setzero_si256();
-                for (&step, &four) in self.steps.iter().zip(fours) {
-                    let signed = _mm256_sign_epi8(_mm256_set1_epi32(cast(four)), step);
-                    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(step), signed);
-                    total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, ones));
-                }
-                total
-            } else if B::SCHEME.scales == Scales::Per16 || !B::SCHEME.has_short_sums() {
-                let first = pair_dots::<B>(&self.steps[..4], &fours[..4], first_sums);
-                let last = pair_dots::<B>(&self.steps[4..], &fours[4..], last_sums);
-                weighted([first, last], self.sub_scales)
-            } else {
-                let pair_sums = _mm256_set1_epi32(input.correction);
-                _mm256_madd_epi16(pair_dots::<B>(&self.steps, fours, pair_sums), ones)
+                let signed = _mm256_sign_epi8(four(input, step), weights.steps[step]);
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights.steps[step]), signed);
+                total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+            });
+            return total;
+        }
+        let ratio = corrected_zero(B::SCHEME) / B::SCHEME.zero.max(1);
+        let shift = _mm_cvtsi32_si128(ratio.ilog2() as i32);
+        let [first, last] = corrections::<B>(input);
+        let mut totals = [_mm256_sra_epi16(first, shift), _mm256_sra_epi16(last, shift)];
+        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let total = &mut totals[usize::from(is_halved(B::SCHEME) && step >= STEPS / 2)];
+            add_pairs(total, weights.steps[step], four(input, step));
+        });
+        widened::<B>(weights, totals)
+    }
+}
+
+/// Returns the number of tokens done.
+///
+/// # Safety
+/// The CPU has AVX2 and FMA.
+#[inline(always)]
+unsafe fn add_tiles<B: Block, const PANELS: usize, const TOKENS: usize>(
+    weights: &Weights,
+    input: &[Int8Group],
+    sums: &mut [[Sums; PANELS]],
+    vector: usize,
+) -> usize {
+    let tiles = input.as_chunks::<TOKENS>().0;
+    // SAFETY: the caller's contract.
+    unsafe {
+        let flipped = Flipped::of(&weights.steps);
+        let mut steps = weights.steps;
+        if !B::SCHEME.has_min {
+            let offset = _mm256_set1_epi8(corrected_zero(B::SCHEME) - B::SCHEME.zero);
+            for step in &mut steps {
+                *step = _mm256_add_epi8(*step, offset);
+            }
+        }
+        for (input, sums) in tiles.iter().zip(sums.as_chunks_mut::<TOKENS>().0) {
+            let dots = match B::SCHEME.fills_a_byte() {
+                true => flipped.dots(input),
+                false => short_dots::<B, TOKENS>(weights, &steps, input),
+            };
+            for token in 0..TOKENS {
+                let sum = vector_of(&mut sums[token], vector);
+                weights.add_scaled::<B>(dots[token], &input[token], sum);
             }
         }
     }
+    tiles.len() * TOKENS
+}
 
-    /// # Safety
-    /// The CPU has AVX2 and FMA.
-    #[inline(always)]
-    unsafe fn add_scaled<B: Block>(&self, dot: __m256i, input: &Int8Group, sum: __m256) -> __m256 {
-        // SAFETY: the caller's contract.
-        unsafe {
-            let scale = _mm256_mul_ps(self.scale, _mm256_set1_ps(input.scale));
-            let sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dot), scale, sum);
-            match B::SCHEME.scales {
-                _ if !B::SCHEME.has_min => sum,
-                Scales::Flat | Scales::Per32 => {
-                    _mm256_fnmadd_ps(self.min, _mm256_set1_ps(input.sum), sum)
-                }
-                Scales::Per16 => {
-                    let mins = _mm256_cvtepi32_ps(weighted(sub_block_sums(input), self.sub_mins));
-                    _mm256_fnmadd_ps(
-                        _mm256_mul_ps(self.min, _mm256_broadcast_ss(&input.scale)),
-                        mins,
-                        sum,
-                    )
+/// `steps` have the zero point that the corrections are for.
+///
+/// # Safety
+/// The CPU has AVX2.
+#[inline(always)]
+unsafe fn short_dots<B: Block, const TOKENS: usize>(
+    weights: &Weights,
+    steps: &[__m256i; STEPS],
+    input: &[Int8Group; TOKENS],
+) -> [__m256i; TOKENS] {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let mut totals = [[_mm256_setzero_si256(); 2]; TOKENS];
+        unrolled!(step in [0, 4, 1, 5, 2, 6, 3, 7] {
+            let half = usize::from(is_halved(B::SCHEME) && step >= STEPS / 2);
+            for token in 0..TOKENS {
+                let (total, four) = (&mut totals[token][half], four(&input[token], step));
+                if step != half * STEPS / 2 {
+                    add_pairs(total, steps[step], four);
+                } else {
+                    let pairs = _mm256_maddubs_epi16(steps[step], four);
+                    *total = _mm256_add_epi16(pairs, corrections::<B>(&input[token])[half]);
                 }
             }
+        });
+        let mut dots = [_mm256_setzero_si256(); TOKENS];
+        for token in 0..TOKENS {
+            dots[token] = widened::<B>(weights, totals[token]);
         }
+        dots
+    }
+}
+
+/// Given the intrinsics, the compiler puts each sum's additions together again.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn add_pairs(total: &mut __m256i, unsigned: __m256i, signed: __m256i) {
+    // SAFETY: the function has the feature, and the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpaddw {0}, {0}, {1}",
+            inout(ymm_reg) *total, in(ymm_reg) _mm256_maddubs_epi16(unsigned, signed),
+            options(nomem, nostack, preserves_flags),
+        );
     }
 }
 
@@ -199,108 +294,20 @@ impl Flipped {
     /// # Safety
     /// The CPU has AVX2.
     #[inline(always)]
-    unsafe fn dot(&self, input: &Int8Group) -> __m256i {
-        let (fours, mut total): (&[i32; STEPS], _) =
-            (bytemuck::cast_ref(&input.codes), self.shortfall);
-        for ((&magnitude, &mask), &four) in self.magnitudes.iter().zip(&self.masks).zip(fours) {
-            // SAFETY: the caller's contract.
-            unsafe {
-                let pairs = _mm256_maddubs_epi16(
-                    magnitude,
-                    _mm256_xor_si256(_mm256_set1_epi32(four), mask),
-                );
-                total = _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    unsafe fn dots<const TOKENS: usize>(&self, input: &[Int8Group; TOKENS]) -> [__m256i; TOKENS] {
+        let mut totals = [self.shortfall; TOKENS];
+        unrolled!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+            for token in 0..TOKENS {
+                // SAFETY: the caller's contract.
+                unsafe {
+                    let signed = _mm256_xor_si256(four(&input[token], step), self.masks[step]);
+                    let pairs = _mm256_maddubs_epi16(self.magnitudes[step], signed);
+                    totals[token] = add_products(totals[token], pairs, _mm256_set1_epi16(1));
+                }
             }
-        }
-        total
+        });
+        totals
     }
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn sub_block_sums(input: &Int8Group) -> [__m256i; 2] {
-    let first = _mm256_set1_epi32(input.first_correction);
-    [first, _mm256_sub_epi16(_mm256_set1_epi32(input.correction), first)]
-}
-
-/// Two 16-bit sums of `(code − zero) × activation` for each row.
-///
-/// # Safety
-/// The CPU has AVX2.
-#[inline(always)]
-unsafe fn pair_dots<B: Block>(steps: &[__m256i], fours: &[[i8; 4]], sums: __m256i) -> __m256i {
-    // SAFETY: the caller's contract.
-    unsafe {
-        let mut total = _mm256_mullo_epi16(sums, _mm256_set1_epi16(-i16::from(B::SCHEME.zero)));
-        for (&step, &four) in steps.iter().zip(fours) {
-            let pairs = _mm256_maddubs_epi16(step, _mm256_set1_epi32(cast(four)));
-            total = _mm256_add_epi16(total, pairs);
-        }
-        total
-    }
-}
-
-/// # Safety
-/// The CPU has AVX2.
-#[inline(always)]
-unsafe fn unpack_step<B: Block>(codes: &[u8], step: usize) -> __m256i {
-    // SAFETY: the caller's contract.
-    unsafe {
-        match const { B::SCHEME.planes() } {
-            (only, None) if B::SCHEME.has_codebook => {
-                _mm256_shuffle_epi8(cast([CODEBOOK; 2]), plane_bits(codes, only, step))
-            }
-            (only, None) => plane_bits(codes, only, step),
-            (low, Some(high)) => {
-                _mm256_or_si256(plane_bits(codes, low, step), plane_bits(codes, high, step))
-            }
-        }
-    }
-}
-
-/// # Safety
-/// The CPU has AVX2.
-#[inline(always)]
-unsafe fn plane_bits(codes: &[u8], plane: Plane, step: usize) -> __m256i {
-    let (offset, shift) = plane.place(step);
-    let packed: __m256i = pod_read_unaligned(&codes[offset..][..4 * LANES]);
-    // SAFETY: the caller's contract.
-    unsafe {
-        let distance = _mm_cvtsi32_si128(shift.abs_diff(plane.low_bit) as i32);
-        let moved = if shift > plane.low_bit {
-            _mm256_srl_epi16(packed, distance)
-        } else {
-            _mm256_sll_epi16(packed, distance)
-        };
-        _mm256_and_si256(moved, _mm256_set1_epi8((plane.mask() << plane.low_bit) as i8))
-    }
-}
-
-#[inline]
-#[target_feature(enable = "avx2,f16c")]
-fn halves(bytes: &[u8]) -> __m256 {
-    _mm256_cvtph_ps(pod_read_unaligned(&bytes[..2 * LANES]))
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn times_bytes(scales: __m256, bytes: &[u8]) -> __m256 {
-    let eight = _mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i])));
-    _mm256_mul_ps(scales, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight)))
-}
-
-/// Two sub-blocks' 16-bit sums, each times its factor.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn weighted(sums: [__m256i; 2], factors: [__m256i; 2]) -> __m256i {
-    _mm256_add_epi32(_mm256_madd_epi16(sums[0], factors[0]), _mm256_madd_epi16(sums[1], factors[1]))
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn doubled_bytes(bytes: &[u8]) -> __m256i {
-    let eight = _mm_cvtsi64_si128(i64::from_le_bytes(from_fn(|i| bytes[i])));
-    _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(eight, eight))
 }
 
 /// Nothing but the multiplication and the 16-bit sum. Returns the number of multiply-adds done.

@@ -1,5 +1,5 @@
 //! Quantizes activations to int8. A correction is two 16-bit sums: of the first two codes of every
-//! four, and of the last two.
+//! four, and of the last two. They are multiplied by minus a zero point.
 
 use std::arch::x86_64::*;
 
@@ -7,6 +7,10 @@ use bytemuck::cast;
 
 use crate::format::blocks::GROUP;
 use crate::kernels::isa::Int8Group;
+
+/// The zero point that a whole group's correction takes off, and that of half a group's.
+pub(super) const GROUP_ZERO: i8 = 16;
+pub(super) const SUB_BLOCK_ZERO: i8 = 32;
 
 #[target_feature(enable = "avx2,fma")]
 pub(super) fn quantize_activations(values: &[f32], out: &mut [Int8Group], stride: usize) {
@@ -31,9 +35,16 @@ pub(super) fn quantize_activations(values: &[f32], out: &mut [Int8Group], stride
         sums = _mm256_add_epi16(sums, _mm256_bsrli_epi128::<8>(sums));
         sums = _mm256_add_epi16(sums, _mm256_bsrli_epi128::<4>(sums));
         let [first, _, _, _, last, ..]: [[i16; 2]; 8] = cast(sums);
-        let pair_sums = [first[0] + last[0], first[1] + last[1]];
-        let sum = scale * f32::from(pair_sums[0] + pair_sums[1]);
-        let (correction, first_correction) = (cast(pair_sums), cast(first));
-        *out = Int8Group { codes: cast(codes), scale, sum, correction, first_correction };
+        let all = [first[0] + last[0], first[1] + last[1]];
+        let correction = |sums: [i16; 2], zero: i8| cast(sums.map(|sum| -i16::from(zero) * sum));
+        *out = Int8Group {
+            codes: cast(codes),
+            scale,
+            sum: scale * f32::from(all[0] + all[1]),
+            correction: correction(all, GROUP_ZERO),
+            first_correction: correction(first, SUB_BLOCK_ZERO),
+            last_correction: correction(last, SUB_BLOCK_ZERO),
+            sub_block_sums: [first[0] + first[1], last[0] + last[1]],
+        };
     }
 }

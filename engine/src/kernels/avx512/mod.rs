@@ -1,13 +1,16 @@
 //! Kernels for x86-64 CPUs with AVX-512 and its VNNI dot product.
 #![allow(unsafe_code)]
 
+mod int16;
 mod panels;
 mod quantize;
 mod vector;
 
 use std::sync::LazyLock;
 
+use super::int16::Int16Kernels;
 use super::isa::{Int8Group, Isa};
+use super::lanes::int16::int16_kernels;
 use super::lanes::panels::matmul;
 use super::lanes::rows::rowwise_kernels;
 use super::lanes::{vector_kernels, with_features};
@@ -25,10 +28,15 @@ impl Avx512 {
 }
 
 rowwise_kernels!(Avx512, "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni", Zmm);
+int16_kernels!(Avx512, "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni", Zmm);
 
 impl Isa for Avx512 {
     fn name(&self) -> &'static str {
         "avx512"
+    }
+
+    fn int16(&self) -> Option<&dyn Int16Kernels> {
+        Some(self)
     }
 
     vector_kernels!("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni", Zmm);

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::cast;
+use bytemuck::{Zeroable, cast};
 
 use crate::format::blocks::GROUP;
 use crate::kernels::isa::Int8Group;
@@ -29,6 +29,7 @@ pub(super) fn quantize_activations(values: &[f32], out: &mut [Int8Group], stride
             sum: scale * all as f32,
             correction: -128 * all,
             first_correction: -128 * first,
+            ..Int8Group::zeroed()
         };
     }
 }

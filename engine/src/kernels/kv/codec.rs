@@ -33,6 +33,8 @@ pub(super) struct Part {
     pub bits: usize,
     /// In rising order, repeated. Bytes have none.
     pub levels: [f32; 16],
+    /// Those in 127ths of the largest.
+    pub byte_levels: [i8; 16],
 }
 
 pub(crate) struct Codec {
@@ -51,8 +53,12 @@ pub(super) struct Coded {
 
 impl Codec {
     pub(super) fn bytes(dim: usize) -> Self {
-        let block =
-            |start| Part { channels: start..dim.min(start + GROUP), bits: 8, levels: [0.0; 16] };
+        let block = |start| Part {
+            channels: start..dim.min(start + GROUP),
+            bits: 8,
+            levels: [0.0; 16],
+            byte_levels: [0; 16],
+        };
         Self { parts: (0..dim).step_by(GROUP).map(block).collect(), rotations: Vec::new() }
     }
 
@@ -63,11 +69,12 @@ impl Codec {
         let part = |(index, positive): (usize, &[f32])| {
             let all: Vec<f32> =
                 positive.iter().rev().map(|level| -level).chain(positive.iter().copied()).collect();
-            let levels = std::array::from_fn(|code| all[code % all.len()]);
+            let levels: [f32; 16] = std::array::from_fn(|code| all[code % all.len()]);
             Part {
                 channels: index * dim..(index + 1) * dim,
                 bits: all.len().ilog2() as usize,
                 levels,
+                byte_levels: levels.map(|level| (level / levels[15] * 127.0).round() as i8),
             }
         };
         let parts: Vec<_> =
@@ -147,7 +154,7 @@ impl Codec {
 }
 
 impl Part {
-    fn level(&self, code: u8) -> f32 {
+    pub fn level(&self, code: u8) -> f32 {
         if self.bits == 8 { f32::from(code as i8) } else { self.levels[usize::from(code & 15)] }
     }
 

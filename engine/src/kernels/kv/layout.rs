@@ -14,13 +14,14 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::codec::{Codec, Coded, Part};
+use super::integers::{IntegerGemms, kernels_for};
 use super::{KvType, PAGE_TOKENS};
 use crate::kernels::buffer::Buffer;
 use crate::kernels::isa::{Gemm, Isa, KvDequantization, Strided};
-use crate::kernels::prefetch::{LINE_BYTES, prefetch};
+use crate::kernels::prefetch::prefetch_all;
 use crate::kernels::tile::Tile;
 
-const SCALE_WORDS: usize = PAGE_TOKENS / 2;
+pub(super) const SCALE_WORDS: usize = PAGE_TOKENS / 2;
 
 /// The keys and values of one token in one layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +32,7 @@ pub(crate) struct KvShape {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Side {
+pub(super) enum Side {
     Keys,
     Values,
 }
@@ -59,7 +60,7 @@ impl Part {
         if side == Side::Keys { [len, PAGE_TOKENS] } else { [PAGE_TOKENS, len] }
     }
 
-    fn words(&self, side: Side) -> usize {
+    pub(super) fn words(&self, side: Side) -> usize {
         let [rows, columns] = self.grid(side);
         SCALE_WORDS + (rows * self.bits).div_ceil(32) * columns
     }
@@ -114,6 +115,13 @@ impl Layout {
     pub fn rotating_codecs(&self, layer: usize) -> Option<[&Codec; 2]> {
         let [keys, values] = &self.layers[layer].codecs;
         Some([keys.as_deref().filter(|codec| codec.rotates())?, values.as_deref()?])
+    }
+
+    /// `None` if attention multiplies this layer's keys and values in f32.
+    pub fn integer_gemms<'a>(&'a self, isa: &'a dyn Isa, layer: usize) -> Option<IntegerGemms<'a>> {
+        let Layer { shape, codecs: [keys, values], .. } = &self.layers[layer];
+        let kernels = kernels_for(isa, self.kv_type, *shape)?;
+        Some(IntegerGemms { kernels, keys: keys.as_deref()?, values: values.as_deref()? })
     }
 
     pub(super) fn shape(&self, layer: usize) -> KvShape {
@@ -186,10 +194,7 @@ impl Layout {
         };
         let Gemm { left, right: Strided { values: mut words, stride }, depth, upcoming, out } =
             gemm;
-        upcoming
-            .iter()
-            .step_by(LINE_BYTES / size_of::<u32>())
-            .for_each(|word| prefetch(std::ptr::from_ref(word).cast()));
+        prefetch_all(upcoming);
         DEQUANTIZED.with_borrow_mut(|dequantized| {
             let mut free = Tile::new(dequantized.sized(depth * stride), stride);
             for part in &codec.parts {

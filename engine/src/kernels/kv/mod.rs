@@ -1,6 +1,8 @@
 //! Pages of keys and values, in the layout that attention reads.
 
 mod codec;
+pub(crate) mod coded_space;
+pub(crate) mod integers;
 mod kv_type;
 mod layout;
 mod page_table;

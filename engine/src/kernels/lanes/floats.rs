@@ -24,7 +24,9 @@ type Sums<L, const TOKENS: usize> = [[<L as Lanes>::Vector; ROWS]; TOKENS];
 #[inline(always)]
 pub fn matmul<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
     assert_eq!(rows.get(0).len() * out.rows(), input.len() * size_of::<W>());
-    if out.rows() == 1 {
+    if out.rows() == 1 && L::COUNT < 16 {
+        return matvec::<L, W>(lanes, rows, input, out);
+    } else if out.rows() == 1 {
         return stream::<L, W>(lanes, rows, input, out);
     }
     for first in (0..out.columns()).step_by(FLOAT_ROWS) {
@@ -75,7 +77,28 @@ impl Prefetcher<'_> {
     }
 }
 
-/// One token, which waits only for memory. That is fastest when read in order and without a pause,
+/// One token. With short vectors, one row's chain of additions would be slower than memory.
+#[inline(always)]
+fn matvec<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {
+    let (steps, line_steps) = (input.len() / L::COUNT, LINE_BYTES / size_of::<W>() / L::COUNT);
+    for first in (0..out.columns()).step_by(ROWS) {
+        let tile: [_; ROWS] = from_fn(|row| rows.get(first + row));
+        let later: [_; ROWS] = from_fn(|row| rows.get(first + ROWS + row).as_ptr());
+        let mut sums = [[lanes.zero(); ROWS]];
+        for line in 0..steps / line_steps {
+            later.iter().for_each(|row| prefetch(row.wrapping_add(line * LINE_BYTES)));
+            let steps = line * line_steps..(line + 1) * line_steps;
+            // SAFETY: `matmul` checked the rows' length, and the steps lie within the input.
+            sums = unsafe { accumulate::<L, W, ROWS, 1>(lanes, tile, input, steps, sums) };
+        }
+        let rest = steps - steps % line_steps..steps;
+        // SAFETY: as above.
+        sums = unsafe { accumulate::<L, W, ROWS, 1>(lanes, tile, input, rest, sums) };
+        finish::<L, W, 1>(lanes, tile, input, sums, out.take_columns(ROWS));
+    }
+}
+
+/// With long vectors it waits only for memory. That is fastest when read in order and without a pause,
 /// so the rows are taken one at a time.
 #[inline(always)]
 fn stream<L: Lanes, W: Widen>(lanes: L, rows: Rows<'_>, input: &[f32], mut out: Tile<'_>) {

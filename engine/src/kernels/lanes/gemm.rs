@@ -83,14 +83,31 @@ fn gemm_tile<L: Lanes, T: Widen, const ROWS: usize, const VECTORS: usize>(
             let upcoming = band.upcoming.as_ptr().wrapping_add(at).cast::<u8>();
             prefetch(upcoming.wrapping_add(line * LINE_BYTES));
         }
+        // SAFETY: `left` was checked to hold `ROWS` rows of `depth` columns.
+        let factor = |row: usize| unsafe { *left.values.get_unchecked(row * left.stride + k) };
+        let right = right.values.as_ptr().wrapping_add(at);
+        // Only the shorter side of the tile has room in the registers.
+        if ROWS < VECTORS {
+            let mut factors = [lanes.zero(); ROWS];
+            for (row, splat) in factors.iter_mut().enumerate() {
+                *splat = lanes.splat(factor(row));
+            }
+            for vector in 0..VECTORS {
+                // SAFETY: `right` was checked to hold these columns of `depth` rows.
+                let value = unsafe { T::load(lanes, right.add(vector * L::COUNT)) };
+                for (sums, factor) in sums.iter_mut().zip(factors) {
+                    sums[vector] = lanes.mul_add_in_place(sums[vector], factor, value);
+                }
+            }
+            continue;
+        }
         let mut values = [lanes.zero(); VECTORS];
         for (vector, value) in values.iter_mut().enumerate() {
-            // SAFETY: `right` was checked to hold these columns of `depth` rows.
-            *value = unsafe { T::load(lanes, right.values.as_ptr().add(at + vector * L::COUNT)) };
+            // SAFETY: as above.
+            *value = unsafe { T::load(lanes, right.add(vector * L::COUNT)) };
         }
         for (row, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: `left` was checked to hold `ROWS` rows of `depth` columns.
-            let factor = lanes.splat(unsafe { *left.values.get_unchecked(row * left.stride + k) });
+            let factor = lanes.splat(factor(row));
             for (sum, value) in sums.iter_mut().zip(values) {
                 *sum = lanes.mul_add(factor, value, *sum);
             }

@@ -8,6 +8,8 @@ pub(super) mod ceilings;
 pub(super) mod dequantize;
 pub(super) mod floats;
 pub(super) mod gemm;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod int16;
 pub(super) mod panels;
 pub(super) mod rows;
 pub(super) mod scan;

@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use bytemuck::cast;
+use bytemuck::{Zeroable, cast};
 
 use crate::format::blocks::GROUP;
 use crate::kernels::isa::Int8Group;
@@ -21,7 +21,13 @@ pub(super) fn quantize_activations(values: &[f32], out: &mut [Int8Group], stride
         let first = i32::from(vaddlvq_s8(codes[0]));
         let all = first + i32::from(vaddlvq_s8(codes[1]));
         let sum = scale * all as f32;
-        *out =
-            Int8Group { codes: cast(codes), scale, sum, correction: all, first_correction: first };
+        *out = Int8Group {
+            codes: cast(codes),
+            scale,
+            sum,
+            correction: all,
+            first_correction: first,
+            ..Int8Group::zeroed()
+        };
     }
 }

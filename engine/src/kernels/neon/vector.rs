@@ -42,6 +42,19 @@ impl Lanes for Quad {
         }
     }
 
+    /// Given the intrinsic, the compiler reorders a tile's sums until they spill.
+    #[inline(always)]
+    fn mul_add_in_place(self, mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        // SAFETY: the instruction touches only these registers.
+        unsafe {
+            std::arch::asm!(
+                "fmla {:v}.4s, {:v}.4s, {:v}.4s", inout(vreg) sum, in(vreg) a, in(vreg) b,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }
+
     intrinsics! {
         fn splat(value: f32) -> float32x4_t { vdupq_n_f32(value) }
         fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }

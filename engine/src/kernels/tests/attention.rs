@@ -3,6 +3,7 @@ use half::f16;
 
 use super::random_values;
 use crate::kernels::attention::{Heads, Sequence, attend};
+use crate::kernels::kv::coded_space::CodedSpace;
 use crate::kernels::kv::{KvShape, KvType, Layout, Pages};
 use crate::kernels::page_counter::PageCounter;
 use crate::kernels::thread_pool::ThreadPool;
@@ -12,6 +13,8 @@ use crate::kernels::{Compute, Kernels};
 struct AttentionCase {
     heads: Heads,
     tokens: usize,
+    /// Whether the int16 kernels are left out.
+    exact: bool,
     queries: Vec<f32>,
     keys: Vec<f32>,
     values: Vec<f32>,
@@ -36,6 +39,7 @@ impl AttentionCase {
         Self {
             heads,
             tokens,
+            exact: false,
             queries: random_values(tokens * query * dim, 8),
             keys: halves(9),
             values: halves(10),
@@ -64,7 +68,7 @@ impl AttentionCase {
                     slots: step * chunk..step * chunk + out.len() / width,
                 };
                 attend(
-                    Compute { isa: kernels.0, workers, exact: false },
+                    Compute { isa: kernels.0, workers, exact: self.exact },
                     self.heads,
                     1,
                     &[sequence],
@@ -76,12 +80,12 @@ impl AttentionCase {
         out
     }
 
-    fn assert_right(&self, all: &[f32]) {
+    fn assert_right(&self, all: &[f32], epsilon: f64) {
         let Heads { query, value_dim: dim, .. } = self.heads;
         for (index, found) in all.chunks(dim).enumerate() {
             for (&found, expected) in found.iter().zip(self.expected(index / query, index % query))
             {
-                assert_relative_eq!(f64::from(found), expected, epsilon = 2e-5);
+                assert_relative_eq!(f64::from(found), expected, epsilon = epsilon);
             }
         }
     }
@@ -123,7 +127,7 @@ fn attention_matches_its_formula_however_it_is_divided() {
         (case.heads.window, case.heads.score_cap) = (window, score_cap);
         for kernels in Kernels::available() {
             let whole = case.run(kernels, 1, tokens, KvType::F16);
-            case.assert_right(&whole);
+            case.assert_right(&whole, 2e-5);
             for (threads, chunk, kv_type) in [
                 (1, 1, KvType::F16),
                 (3, 1, KvType::F32),
@@ -158,14 +162,48 @@ fn compressed_pages_give_exact_attention_on_what_they_decode_to() {
     {
         let mut case = AttentionCase::new(2, 1, dim, tokens);
         case.heads.window = window;
+        case.exact = true;
         for kv_type in KvType::all().filter(|it| it.is_compressed()) {
             let mut decoded = case.clone();
             kv_type.round(&mut decoded.keys, dim);
             kv_type.round(&mut decoded.values, dim);
             for kernels in Kernels::available() {
                 let whole = case.run(kernels, 1, tokens, kv_type);
-                decoded.assert_right(&whole);
+                decoded.assert_right(&whole, 2e-5);
                 assert!(whole == case.run(kernels, 2, 1, kv_type), "{kernels:?} {kv_type}");
+            }
+        }
+    }
+}
+
+/// The verifier emulates the rounding of queries and weights too, and so judges more closely.
+#[test]
+fn int16_attention_is_near_that_on_its_codes_however_it_is_divided() {
+    for (query, dim, tokens, window, score_cap) in [
+        (6, 64, 200, usize::MAX, None),
+        (2, 80, 140, 70, Some(2.0)),
+        (4, 16, 150, 3, None),
+        (2, 256, 66, usize::MAX, None),
+    ] {
+        let mut case = AttentionCase::new(query, 2, dim, tokens);
+        (case.heads.window, case.heads.score_cap) = (window, score_cap);
+        for kv_type in [KvType::Q8_0, KvType::Tq4] {
+            let space = CodedSpace::new(kv_type, dim).unwrap();
+            let unit = space.largest_level() / 127.0;
+            let mut decoded = case.clone();
+            for head in decoded.keys.chunks_mut(dim).chain(decoded.values.chunks_mut(dim)) {
+                let coded = space.encode(head).into_iter().flat_map(|(scale, levels)| {
+                    levels.into_iter().map(move |level| (level / unit).round() * unit * scale)
+                });
+                space.unrotate(&coded.collect::<Vec<_>>(), head);
+            }
+            for kernels in Kernels::available().into_iter().filter(|it| it.0.int16().is_some()) {
+                let whole = case.run(kernels, 1, tokens, kv_type);
+                decoded.assert_right(&whole, 2e-3);
+                for (threads, chunk) in [(1, 1), (3, 1), (2, 7)] {
+                    let apart = case.run(kernels, threads, chunk, kv_type);
+                    assert!(whole == apart, "{kernels:?} {kv_type}, chunks of {chunk}");
+                }
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Every kernel set that this CPU can run, against plain f64 arithmetic.
 
 mod attention;
+mod int16;
 mod recurrence;
 
 use approx::assert_relative_eq;
@@ -130,12 +131,11 @@ fn the_largest_codes_do_not_overflow_narrow_sums() {
             let mut bytes = block.into_iter().cycle();
             let matrix = matrix_of(dtype, 3, 256, || bytes.next().unwrap());
             for kernels in Kernels::available() {
-                assert_matmul(
-                    kernels,
-                    false,
-                    &matrix,
-                    &[[1.0; 256], [-1.0; 256], [0.0; 256]].concat(),
-                );
+                // One token, a few and many each have a kernel of their own.
+                let input = [[1.0; 256], [-1.0; 256], [0.0; 256]].concat().repeat(5);
+                for tokens in [1, 3, 5, 15] {
+                    assert_matmul(kernels, false, &matrix, &input[..tokens * 256]);
+                }
             }
         }
     }

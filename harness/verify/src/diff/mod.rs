@@ -284,7 +284,7 @@ fn shared_tables<'a>(reference: &'a Trace, candidate: &'a Trace) -> Result<Vec<P
 fn whole_run_limit(name: &str, precision: Precision, storage: Precision) -> Result<f64> {
     let computed = match precision {
         Precision::F64 | Precision::F32 => 1e-4,
-        Precision::F16 | Precision::F16Cache | Precision::Tf32 => 0.1,
+        Precision::F16 | Precision::F16Cache | Precision::Int16 | Precision::Tf32 => 0.1,
         Precision::BF16 | Precision::Int8 | Precision::LlamaCpp => 0.6,
         Precision::F16Accumulate | Precision::Fp8 => 0.6,
         other => bail!("{name}: no limit is known for the precision {other}"),

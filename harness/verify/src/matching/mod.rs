@@ -61,7 +61,9 @@ pub fn match_names(
     let rounding = match precision.unit().max(storage.unit()) {
         // Rounded inputs of matmuls move their outputs by about a hundredth.
         _ if precision.rounds_to_int8() => 0.01,
-        unit if precision == Precision::F16Cache => (3.0 * unit).max(1e-3),
+        unit if matches!(precision, Precision::F16Cache | Precision::Int16) => {
+            (3.0 * unit).max(1e-3)
+        }
         unit => (3.0 * unit).max(5e-5),
     };
     let readings = Readings::new(dump, names, reference.steps(), sequence.len());

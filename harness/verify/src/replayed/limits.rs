@@ -36,7 +36,9 @@ impl Limits {
         let (declared, stored) = (trace.precision()?, trace.storage());
         let precision = match declared {
             // The inputs of each step are only known as well as they are stored.
-            Precision::F64 | Precision::F32 | Precision::F16Cache if stored.unit() > F32_UNIT => {
+            Precision::F64 | Precision::F32 | Precision::F16Cache | Precision::Int16
+                if stored.unit() > F32_UNIT =>
+            {
                 stored
             }
             Precision::F64 => Precision::F32,

@@ -114,11 +114,13 @@ fn judge_run(
 
 /// The operation, rounding just what the engine says that it rounds.
 fn declared_site<'a>(engine: &'a Engine, node: &'a Node, run: &'a Trace) -> Site<'a> {
-    use tokscope_engine::Rounding::{Cache, Int8Input};
+    use tokscope_engine::Rounding::{Cache, Int8Input, Int16, Int16Cache};
     let site = Site::new(engine.model(), node, Values { trace: run, fallback: run }.into());
     match engine.rounding_at(node) {
         Int8Input => site.with_matmuls(|it| it.rounding = Rounding::GROUPS_OF_32),
+        Int16 => site.with_matmuls(|it| it.rounding = Rounding::Int16),
         Cache(kv_type) => site.with_cache(kv_type),
+        Int16Cache(kv_type) => site.with_int16_cache(kv_type),
         _ => site,
     }
 }

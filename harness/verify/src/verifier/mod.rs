@@ -21,7 +21,7 @@ pub(crate) mod span_noise;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use tokscope_engine::{Engine, EngineOptions, Graph, Model, Node, NodeId};
+use tokscope_engine::{Engine, EngineOptions, Graph, KvType, Model, Node, NodeId};
 use tokscope_trace::{Precision, Trace, TraceWriter};
 
 use crate::record::{DEFAULT_CHUNK, precision_of, replay, steps};
@@ -195,7 +195,8 @@ impl<'a> Verifier<'a> {
             drift::of_run(graph, &prefill, trace, expected)
         };
 
-        if precision_of(&fast) == Precision::F16Cache {
+        let has_half_cache = fast.options().kv_type == KvType::F16;
+        if has_half_cache && matches!(precision_of(&fast), Precision::F16Cache | Precision::Int16) {
             report.view.fast_path_note = drift::of_half_cache(graph, &exact_drift, &fast_drift);
             report.notes.extend(report.view.fast_path_note.clone());
         }

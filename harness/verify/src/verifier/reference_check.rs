@@ -12,7 +12,7 @@ use super::finding::{Findings, Side, non_finite_hooks};
 use super::oracle::experts::Choice;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::{Tolerance, lengths};
-use super::oracle::{Site, Values, row_scores, rows_of};
+use super::oracle::{Operation, Site, Values, row_scores, rows_of};
 use super::span::{Span, recorded};
 use super::span_noise::SpanNoise;
 use super::{gpu_rounding, non_finite};
@@ -181,6 +181,11 @@ impl<'a> ReferenceCheck<'a> {
     /// The operation once for each way in which the producer may have rounded its input.
     fn sites<'s>(&'s self, node: &'s Node, inputs_are_recorded: bool) -> Vec<Site<'s>> {
         let site = self.plain_site(node);
+        let may_be_int16 = matches!(self.precision, Precision::Int8 | Precision::Int16)
+            && matches!(self.cache, KvType::Q8_0 | KvType::Tq4);
+        if may_be_int16 && matches!(site.operation, Operation::Attend(_)) {
+            return vec![site.with_cache(self.cache), site.with_int16_cache(self.cache)];
+        }
         if !(node.op.is_matmul() && inputs_are_recorded) {
             return vec![site.with_cache(self.cache)];
         }

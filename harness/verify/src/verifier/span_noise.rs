@@ -204,6 +204,10 @@ impl Noise {
                 Precision::Tf32 if node.op.is_matmul() => {
                     narrowed.insert(node.inputs[0], 2f64.powi(-10))
                 }
+                // Of the weights too, in steps that a block's largest values set.
+                Precision::Int16 if node.op.is_matmul() => {
+                    narrowed.insert(node.inputs[0], 2f64.powi(-12))
+                }
                 Precision::Fp8 if node.op.is_matmul() => {
                     narrowed.insert(node.inputs[0], 0.42 * 2f64.powi(-4))
                 }

@@ -4,6 +4,7 @@ use ndarray::{Array1, ArrayView1, ArrayView2, Axis, Slice};
 use rayon::prelude::*;
 use tokscope_engine::{KvType, internal};
 
+use super::int16_attention::{self, CodedValues};
 use super::rounding::Rounding;
 use super::tolerance::{Tolerance, lengths, summation};
 use super::{Rows, Site};
@@ -26,6 +27,8 @@ pub struct Attention {
     /// One of the engine's types, and after it a rounding that only hypotheses have.
     pub cache: KvType,
     pub cache_rounding: Rounding,
+    /// Whether a compressed cache's codes meet int16 queries and weights.
+    pub is_int16: bool,
     /// Applied to `q · k` before scaling.
     pub score_rounding: Rounding,
 }
@@ -35,6 +38,7 @@ struct Head<'a> {
     queries: ArrayView2<'a, f64>,
     keys: ArrayView2<'a, f64>,
     values: ArrayView2<'a, f64>,
+    coded: Option<CodedValues<'a>>,
     /// Minus infinity where the mask hides the slot.
     scores: Rows,
     weights: Rows,
@@ -55,6 +59,7 @@ impl Attention {
             score_cap: settings.score_cap.map(f64::from),
             cache: KvType::F32,
             cache_rounding: Rounding::None,
+            is_int16: false,
             score_rounding: Rounding::None,
         }
     }
@@ -90,11 +95,13 @@ impl Attention {
                 let (mut from_scores, mut from_values, result) = (0.0, 0.0, results[row]);
                 let (scores, weights) = (head.scores.row(row), head.weights.row(row));
                 let log_sum = largest(scores) - largest(weights).ln();
+                let mut doubts = vec![0.0; scores.len()];
                 for slot in (0..scores.len()).filter(|&slot| scores[slot] > f64::NEG_INFINITY) {
                     let (terms, score) =
                         (terms[(row, slot)].sqrt() * self.scale, scores[slot].abs());
                     let score_error =
                         unit * (2.5 * terms + 2.0 * score + 1.0) + dot_unit * (terms + score);
+                    doubts[slot] = score_error;
                     // The gain is linear only in a small error. A large one can give all the
                     // weight to a slot that had almost none.
                     let (weight, raised) =
@@ -109,6 +116,7 @@ impl Attention {
                 let (terms, sum_unit) =
                     (from_values.sqrt(), summation(token + 1, tolerance.attention_sum_unit));
                 from_scores.sqrt()
+                    + head.coded.map_or(0.0, |coded| coded.tipping(weights, &doubts))
                     + unit * (2.5 * terms + 1.25 * result)
                     + sum_unit * (terms + result)
             });
@@ -121,7 +129,9 @@ impl Attention {
     pub fn cached(&self, site: &Site<'_>, tokens: &[usize]) -> [Rows; 2] {
         [(1, self.dim), (2, self.value_dim)].map(|(index, dim)| {
             let mut rows = site.input(index, tokens);
-            if self.cache != KvType::F32 {
+            if self.is_int16 {
+                (rows, _) = int16_attention::cached(&rows, self.cache, dim);
+            } else if self.cache != KvType::F32 {
                 let mut stored = rows.mapv(|value| value as f32);
                 self.cache.round(stored.as_slice_mut().expect("rows are contiguous"), dim);
                 rows = stored.mapv(f64::from);
@@ -147,7 +157,15 @@ impl Attention {
         let last =
             tokens.iter().max().map_or(0, |last| last.saturating_add_signed(self.lookahead.max(0)));
         let slots: Vec<usize> = (0..site.values.sequence().len()).take(last + 1).collect();
-        let queries = site.input(0, tokens);
+        let mut queries = site.input(0, tokens);
+        let mut value_scales = None;
+        if self.is_int16 {
+            queries =
+                int16_attention::rounded_queries(&queries, self.cache, self.dim, self.scale as f32);
+            let (_, scales) =
+                int16_attention::cached(&site.input(2, &slots), self.cache, self.value_dim);
+            value_scales = Some(scales);
+        }
         let [keys, values] = self.cached(site, &slots);
         let run = |head: usize| {
             let source =
@@ -164,7 +182,12 @@ impl Attention {
             });
             self.mask(&mut scores, tokens);
             let weights = softmax(scores.clone());
-            finish(Head { output: weights.dot(&values), queries, keys, values, scores, weights })
+            let coded = value_scales.as_ref().map(|all| {
+                let own = columns(source, all.ncols() / self.kv_heads);
+                CodedValues { values, scales: all.slice_axis(Axis(1), own) }
+            });
+            let output = coded.map_or_else(|| weights.dot(&values), |it| it.weighted(&weights));
+            finish(Head { output, queries, keys, values, coded, scores, weights })
         };
         (0..self.heads).into_par_iter().map(run).collect()
     }

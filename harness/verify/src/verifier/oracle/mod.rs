@@ -6,6 +6,7 @@
 pub mod attention;
 pub mod experts;
 pub mod fp8;
+mod int16_attention;
 pub mod pointwise;
 pub mod projection;
 pub mod recurrence;
@@ -222,9 +223,18 @@ impl<'a> Site<'a> {
 
     /// With keys and values stored as this type, if the operation is attention.
     pub fn with_cache(&self, cache: KvType) -> Self {
+        self.with_attention(cache, false)
+    }
+
+    /// The same for a compressed type whose codes meet int16 queries and weights.
+    pub fn with_int16_cache(&self, cache: KvType) -> Self {
+        self.with_attention(cache, true)
+    }
+
+    fn with_attention(&self, cache: KvType, is_int16: bool) -> Self {
         match &self.operation {
             Operation::Attend(attention) => {
-                self.with(Operation::Attend(Attention { cache, ..attention.clone() }))
+                self.with(Operation::Attend(Attention { cache, is_int16, ..attention.clone() }))
             }
             _ => self.clone(),
         }

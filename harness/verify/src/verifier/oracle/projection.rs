@@ -93,13 +93,12 @@ impl<'a> Projection<'a> {
 
     /// What rounding the input adds to the exact product.
     pub fn effect_of_rounding(&self, input: &Rows) -> Rows {
-        match self.cap.is_some() || self.is_tf32() {
+        match self.cap.is_some() || self.rounding.rounds_weights() {
             true => self.apply(input) - self.but(|it| it.rounding = Rounding::None).apply(input),
             false => self.with_rounded_sums(self.multiply(&(self.rounded(input) - input)), input),
         }
     }
 
-    /// TF32 rounds the weights too.
     fn is_tf32(&self) -> bool {
         matches!(self.rounding, Rounding::Tf32(_))
     }
@@ -138,8 +137,9 @@ impl<'a> Projection<'a> {
 
     fn band(&self, index: usize) -> Rows {
         let rows = index * BAND..self.weights.rows().min((index + 1) * BAND);
-        let band = matrix_rows(self.weights, rows, self.misreading);
-        if self.is_tf32() { band.mapv_into(|weight| self.rounding.value(weight)) } else { band }
+        let mut band = matrix_rows(self.weights, rows, self.misreading);
+        band.rows_mut().into_iter().for_each(|row| self.rounding.apply_to_weights(row));
+        band
     }
 
     fn multiply(&self, input: &Rows) -> Rows {

@@ -8,6 +8,8 @@ use tokscope_trace::Precision;
 use super::Site;
 use super::fp8::Fp8Scale;
 
+const INT16_BLOCK: usize = 64;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rounding {
     None,
@@ -20,6 +22,8 @@ pub enum Rounding {
         /// The block's sum, which meets the weights' offset, is kept in f16 too.
         half_sum: bool,
     },
+    /// Each 64 values get a Euclidean length of 32767, and the weights are rounded too.
+    Int16,
     /// f32 with 10 bits after the point.
     Tf32(LastBit),
     /// e4m3, after scaling.
@@ -67,8 +71,10 @@ impl Rounding {
             (Precision::LlamaCpp, DType::Q4_1 | DType::Q5_1) => vec![Self::Q8_1, Self::None],
             (Precision::LlamaCpp, _) if weights.block_len() == 256 => vec![Self::Q8_K, Self::None],
             (Precision::LlamaCpp, _) => vec![Self::Q8_0, Self::None],
+            (Precision::Int16, DType::F16 | DType::BF16) => vec![Self::Int16, Self::None],
             (Precision::Int8, _) => {
-                vec![Self::GROUPS_OF_32, Self::Q8_0, Self::Q8_K, Self::WHOLE_ROW, Self::None]
+                let int8 = [Self::GROUPS_OF_32, Self::Q8_0, Self::Q8_K, Self::WHOLE_ROW];
+                int8.into_iter().chain(Self::candidates(Precision::Int16, site)).collect()
             }
             _ => vec![Self::None],
         }
@@ -96,6 +102,14 @@ impl Rounding {
         if let Self::Fp8(scaling) = self {
             return scaling.round(row);
         }
+        if self == Self::Int16 {
+            for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(INT16_BLOCK) {
+                let length = (length(block) as f32).max(1e-30);
+                let (factor, scale) = (f64::from(32767.0 / length), f64::from(length / 32767.0));
+                block.iter_mut().for_each(|it| *it = (*it * factor).round_ties_even() * scale);
+            }
+            return;
+        }
         let Self::Int8 { block, half_scale, .. } = self else {
             return row.mapv_inplace(|value| self.value(value));
         };
@@ -109,6 +123,23 @@ impl Rounding {
             let inverse = if peak > 1e-36 { 127.0 / peak } else { 0.0 };
             for value in block {
                 *value = f64::from((*value as f32 * inverse).round_ties_even()) * scale;
+            }
+        }
+    }
+
+    /// Whether [`Self::apply_to_weights`] does anything.
+    pub fn rounds_weights(self) -> bool {
+        matches!(self, Self::Tf32(_) | Self::Int16)
+    }
+
+    pub fn apply_to_weights(self, mut row: ArrayViewMut1<f64>) {
+        if let Self::Tf32(_) = self {
+            self.apply(row);
+        } else if self == Self::Int16 {
+            for block in row.as_slice_mut().expect("rows are contiguous").chunks_mut(INT16_BLOCK) {
+                let least = (f64::from(peak(&*block)) / 32767.0).max(length(block) / 65000.0);
+                let step = least.log2().ceil().max(-60.0).exp2();
+                block.iter_mut().for_each(|it| *it = (*it / step).round_ties_even() * step);
             }
         }
     }
@@ -146,6 +177,10 @@ impl Rounding {
     }
 }
 
+fn length(block: &[f64]) -> f64 {
+    block.iter().map(|value| value * value).sum::<f64>().sqrt()
+}
+
 pub fn peak<'a>(block: impl IntoIterator<Item = &'a f64>) -> f32 {
     block.into_iter().fold(0.0, |peak: f64, value| peak.max(value.abs())) as f32
 }
@@ -156,6 +191,7 @@ impl std::fmt::Display for Rounding {
             Self::None => f.write_str("f32"),
             Self::F16 => f.write_str("f16"),
             Self::BF16 => f.write_str("bf16"),
+            Self::Int16 => f.write_str("int16 in blocks of 64"),
             Self::Tf32(LastBit::Truncated) => f.write_str("TF32, by truncation"),
             Self::Tf32(_) => f.write_str("TF32"),
             Self::FP8_UNSCALED => f.write_str("FP8 (e4m3)"),

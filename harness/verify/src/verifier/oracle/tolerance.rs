@@ -37,7 +37,7 @@ impl Tolerance {
         let in_attention = match computed {
             // Truncation errs by up to a whole step.
             Precision::Tf32 => 2.0 * half,
-            Precision::F16Cache | Precision::Int8 | Precision::LlamaCpp => half,
+            Precision::F16Cache | Precision::Int16 | Precision::Int8 | Precision::LlamaCpp => half,
             _ => 0.0,
         };
         // Tensor cores round an f16 sum once for 16 terms, and a partial sum is no larger than the

@@ -1,0 +1,88 @@
+//! What a kernel set provides if its int16 dot products outrun its f32 arithmetic.
+//!
+//! They serve F16 and BF16 weights, which are rounded as they are read, and attention on a q8_0 or
+//! tq4 cache. Integer sums are exact, so their order is free.
+
+use half::f16;
+
+use super::isa::{Isa, Strided};
+use super::kv::PAGE_TOKENS;
+use super::tile::Tile;
+use crate::format::blocks::DType;
+use crate::format::tensor::{Rows, Tensor};
+
+/// Columns that share a scale, in weights and in activations.
+pub(crate) const BLOCK: usize = 64;
+/// The Euclidean lengths of a block's codes. Their product bounds its sum, which so fits an `i32`.
+pub(crate) const INPUT_LENGTH: f32 = 32767.0;
+pub(crate) const WEIGHT_LENGTH: f64 = 65000.0;
+/// Values below this become zero, so that no scale is subnormal and no inverse overflows.
+pub(crate) const TINY: f32 = 1e-30;
+/// Models with rows no longer than this are fast as they are, and keep f32.
+const LONGEST_F32_ROW: usize = 512;
+
+/// The kernels, if matmuls with `weights` use them.
+pub(crate) fn for_weights<'a>(
+    isa: &'a dyn Isa,
+    weights: &Tensor,
+    exact: bool,
+) -> Option<&'a dyn Int16Kernels> {
+    let is_half = matches!(weights.dtype(), DType::F16 | DType::BF16);
+    let fits = weights.columns() > LONGEST_F32_ROW && weights.columns().is_multiple_of(BLOCK);
+    isa.int16().filter(|_| is_half && fits && !exact)
+}
+
+/// The 32-bit words that some tokens' quantized activations take, in any set's layout.
+pub(crate) fn input_words(tokens: usize, columns: usize) -> usize {
+    tokens.next_multiple_of(16) * (columns / 2 + columns / BLOCK)
+}
+
+/// Channels of one head in one page that share their scales.
+#[derive(Clone, Copy)]
+pub(crate) struct KvCodes<'a> {
+    /// As [`KvDequantization`](super::isa::KvDequantization) has them.
+    pub words: &'a [u32],
+    /// One for each token.
+    pub scales: &'a [f16; PAGE_TOKENS],
+    /// What nibbles stand for, in multiples of `unit`. Bytes have none, and a unit of 1.
+    pub levels: Option<[i8; 16]>,
+    pub unit: f32,
+}
+
+pub(crate) trait Int16Kernels: Sync {
+    /// For each block of a row, the exponent bits of the power of two that its codes are multiples of.
+    fn weight_exponents(&self, dtype: DType, row: &[u8], out: &mut [u8]);
+
+    /// Fills [`input_words`] words for [`Self::matmul`].
+    fn quantize_input(&self, input: &[f32], columns: usize, out: &mut [f32]);
+
+    /// `out[token][row] = weights[row] · input[token]`. `exponents` start at the first row.
+    fn matmul(&self, dtype: DType, rows: Rows<'_>, exponents: &[u8], input: &[f32], out: Tile<'_>);
+
+    /// Quantizes each query for [`Self::add_scores`], two codes to a word, with one scale.
+    fn quantize_queries(
+        &self,
+        queries: &[f32],
+        nibbles: bool,
+        pairs: &mut [f32],
+        scales: &mut [f32],
+    );
+
+    /// `out += queries × keys`, for the first tokens of a page.
+    fn add_scores(
+        &self,
+        queries: Strided<'_, f32>,
+        scales: &[f32],
+        keys: KvCodes<'_>,
+        out: Tile<'_>,
+    );
+
+    /// `out += weights × values`, for the first `tokens` of a page. A negative weight hides a token.
+    fn add_values(
+        &self,
+        weights: Strided<'_, f32>,
+        tokens: usize,
+        values: KvCodes<'_>,
+        out: Tile<'_>,
+    );
+}

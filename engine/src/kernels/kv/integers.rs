@@ -1,0 +1,88 @@
+//! Attention's matmuls straight on the codes of a q8_0 or tq4 page, with int16 dot products.
+
+use bytemuck::cast_slice;
+
+use super::KvType;
+use super::codec::{Codec, Part};
+use super::layout::{KvShape, SCALE_WORDS, Side};
+use crate::kernels::buffer::Buffer;
+use crate::kernels::int16::{Int16Kernels, KvCodes};
+use crate::kernels::isa::{Isa, Strided};
+use crate::kernels::tile::Tile;
+
+/// The longest head whose sums of products fit an `i32`.
+const LONGEST_HEAD: usize = 512;
+
+/// The kernels, if attention on such a cache uses them.
+pub(crate) fn kernels_for(
+    isa: &dyn Isa,
+    kv_type: KvType,
+    shape: KvShape,
+) -> Option<&dyn Int16Kernels> {
+    let fits = |dim: usize| dim.is_multiple_of(16) && dim <= LONGEST_HEAD;
+    let has_kernels = matches!(kv_type, KvType::Q8_0 | KvType::Tq4);
+    isa.int16().filter(|_| has_kernels && fits(shape.key_dim) && fits(shape.value_dim))
+}
+
+/// How to multiply by one layer's codes.
+#[derive(Clone, Copy)]
+pub(crate) struct IntegerGemms<'a> {
+    pub(super) kernels: &'a dyn Int16Kernels,
+    pub(super) keys: &'a Codec,
+    pub(super) values: &'a Codec,
+}
+
+impl IntegerGemms<'_> {
+    /// Fills `out` with all queries' codes, and then their scales.
+    pub fn quantize_queries(self, queries: &[f32], out: &mut Buffer) {
+        let count = queries.len() / self.keys.width();
+        let (pairs, scales) = out.sized(queries.len() / 2 + count).split_at_mut(queries.len() / 2);
+        self.kernels.quantize_queries(queries, self.keys.rotates(), pairs, scales);
+    }
+
+    /// `out += queries × keys`, for the first tokens of a page.
+    pub fn add_scores(self, quantized: &[f32], mut keys: &[u32], mut out: Tile<'_>) {
+        let stride = self.keys.width() / 2;
+        let (pairs, scales) = quantized.split_at(out.rows() * stride);
+        for part in &self.keys.parts {
+            let queries = Strided { values: &pairs[part.channels.start / 2..], stride };
+            self.kernels.add_scores(
+                queries,
+                scales,
+                part.take_codes(Side::Keys, &mut keys),
+                out.borrowed(),
+            );
+        }
+    }
+
+    /// `out += weights × values`, for the first `tokens` of a page. A negative weight hides a token.
+    pub fn add_values(
+        self,
+        weights: Strided<'_, f32>,
+        tokens: usize,
+        mut values: &[u32],
+        mut out: Tile<'_>,
+    ) {
+        for part in &self.values.parts {
+            let codes = part.take_codes(Side::Values, &mut values);
+            self.kernels.add_values(weights, tokens, codes, out.take_columns(part.channels.len()));
+        }
+    }
+}
+
+impl Part {
+    fn take_codes<'a>(&self, side: Side, head: &mut &'a [u32]) -> KvCodes<'a> {
+        let own = head.split_off(..self.words(side)).expect("it has every part");
+        let (scales, words) = own.split_at(SCALE_WORDS);
+        let scales = cast_slice(scales).try_into().expect("there is one for each token");
+        match self.bits {
+            8 => KvCodes { words, scales, levels: None, unit: 1.0 },
+            _ => KvCodes {
+                words,
+                scales,
+                levels: Some(self.byte_levels),
+                unit: self.levels[15] / 127.0,
+            },
+        }
+    }
+}
