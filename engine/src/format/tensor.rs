@@ -241,6 +241,11 @@ impl Tensor {
         }
     }
 
+    /// For its panels if it has them, and otherwise for its rows.
+    pub(crate) fn prefer_huge_pages(&self) {
+        self.panels.get().unwrap_or(&self.data).prefer_huge_pages();
+    }
+
     pub(crate) fn release(&self) {
         self.data.release();
     }

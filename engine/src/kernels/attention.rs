@@ -5,6 +5,7 @@
 //! walks all segments, as in prefill, or several share them, as in decode.
 
 use std::cell::RefCell;
+use std::iter::repeat_n;
 use std::ops::Range;
 
 use super::Compute;
@@ -12,7 +13,6 @@ use super::buffer::Buffer;
 use super::isa::{Isa, Strided};
 use super::kv::integers::IntegerGemms;
 use super::kv::{PAGE_TOKENS, Pages};
-use super::prefetch::prefetch_all;
 use super::tile::Tile;
 
 const SEGMENT: usize = 2 * PAGE_TOKENS;
@@ -205,6 +205,13 @@ impl Queries<'_> {
         end.saturating_sub(self.heads.window).min(SEGMENT)..end.min(SEGMENT)
     }
 
+    /// The same for each query.
+    fn each_visible(&self, segment: usize) -> impl Iterator<Item = Range<usize>> {
+        let per_token = self.per_token();
+        (0..self.slots.len())
+            .flat_map(move |token| repeat_n(self.visible(token, segment), per_token))
+    }
+
     fn with_operand(&self, isa: &dyn Isa, run: impl FnOnce(Operand<'_>)) {
         SCALED_AND_QUANTIZED.with_borrow_mut(|(scaled, quantized)| {
             let dim = self.heads.key_dim;
@@ -228,13 +235,13 @@ impl Queries<'_> {
             self.score(operand, segment, scores);
 
             let (sums, statistics) = partial.split_at_mut(self.count() * self.heads.value_dim);
-            for (query, scores) in scores.chunks_exact_mut(SEGMENT).enumerate() {
-                let scores = &mut scores[self.visible(query / self.per_token(), segment)];
+            let queries = scores.chunks_exact_mut(SEGMENT).zip(statistics.as_chunks_mut().0);
+            for ((scores, statistics), visible) in queries.zip(self.each_visible(segment)) {
+                let scores = &mut scores[visible];
                 if let Some(cap) = self.heads.score_cap {
                     isa.rowwise().soft_cap(scores, cap);
                 }
-                let (max, total) = isa.exponentiate(scores);
-                statistics[2 * query..][..2].copy_from_slice(&[max, total]);
+                *statistics = <[f32; 2]>::from(isa.exponentiate(scores));
             }
             sums.fill(0.0);
             match self.integers {
@@ -252,8 +259,8 @@ impl Queries<'_> {
             let [keys, upcoming] = self.pages.head(page, self.layer, self.head);
             let out = scores.take_columns(PAGE_TOKENS);
             if let Some(integers) = self.integers {
-                prefetch_all(upcoming);
-                integers.add_scores(operand.values, keys, out);
+                let [later, _] = self.upcoming(page * PAGE_TOKENS);
+                integers.add_scores(operand.values, [keys, later], out);
             } else {
                 let left = Strided { values: operand.values, stride: self.heads.key_dim };
                 self.pages.layout.gemm_keys(operand.isa, self.layer, left, keys, upcoming, out);
@@ -261,10 +268,10 @@ impl Queries<'_> {
         }
     }
 
-    /// The keys that the next segment has in the place of this slot's.
-    fn upcoming_keys(&self, slot: usize) -> &[u32] {
+    /// The keys and values that the next segment has in the place of this slot's.
+    fn upcoming(&self, slot: usize) -> [&[u32]; 2] {
         let page = (slot + SEGMENT).min(self.slots.end - 1) / PAGE_TOKENS;
-        self.pages.head(page, self.layer, self.head)[0]
+        self.pages.head(page, self.layer, self.head)
     }
 
     /// Sums whole pages for all queries, with the slots that each cannot see marked as hidden.
@@ -275,21 +282,19 @@ impl Queries<'_> {
         weights: &mut [f32],
         sums: &mut [f32],
     ) {
-        for (token, weights) in weights.chunks_exact_mut(self.per_token() * SEGMENT).enumerate() {
-            let visible = self.visible(token, segment);
-            for weights in weights.chunks_exact_mut(SEGMENT) {
-                weights[..visible.start].fill(-1.0);
-                weights[visible.end..].fill(-1.0);
-            }
+        for (weights, visible) in weights.chunks_exact_mut(SEGMENT).zip(self.each_visible(segment))
+        {
+            weights[..visible.start].fill(-1.0);
+            weights[visible.end..].fill(-1.0);
         }
         let end = self.visible(self.slots.len() - 1, segment).end;
         for first in (0..end).step_by(PAGE_TOKENS) {
             let slot = segment * SEGMENT + first;
             let [_, values] = self.pages.head(slot / PAGE_TOKENS, self.layer, self.head);
-            prefetch_all(self.upcoming_keys(slot));
+            let [_, later] = self.upcoming(slot);
             let weights = Strided { values: &weights[first..], stride: SEGMENT };
             let out = Tile::new(sums, self.heads.value_dim);
-            integers.add_values(weights, (end - first).min(PAGE_TOKENS), values, out);
+            integers.add_values(weights, (end - first).min(PAGE_TOKENS), [values, later], out);
         }
     }
 
@@ -304,7 +309,7 @@ impl Queries<'_> {
                 let in_page = slots.start % PAGE_TOKENS;
                 let depth = slots.len().min(PAGE_TOKENS - in_page);
                 let [_, values] = self.pages.head(slot / PAGE_TOKENS, self.layer, self.head);
-                let upcoming = self.upcoming_keys(slot);
+                let [upcoming, _] = self.upcoming(slot);
                 let weights = &weights[queries.start * SEGMENT + slots.start..];
                 let left = Strided { values: weights, stride: SEGMENT };
                 let out = Tile::new(&mut sums[queries.start * dim..queries.end * dim], dim);
@@ -339,10 +344,10 @@ impl Queries<'_> {
         let (new_sums, new_statistics) = partial.split_at(self.count() * dim);
         let old = sums.chunks_exact_mut(dim).zip(statistics.as_chunks_mut().0);
         let new = new_sums.chunks_exact(dim).zip(new_statistics.as_chunks().0);
-        for (query, ((sums, [max, total]), (new_sums, [new_max, new_total]))) in
-            old.zip(new).enumerate()
+        for (((sums, [max, total]), (new_sums, [new_max, new_total])), visible) in
+            old.zip(new).zip(self.each_visible(segment))
         {
-            if self.visible(query / self.per_token(), segment).is_empty() {
+            if visible.is_empty() {
                 continue;
             }
             let shrink = (-(*max - new_max).abs()).exp();

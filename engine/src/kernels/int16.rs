@@ -5,6 +5,7 @@
 
 use half::f16;
 
+use super::buffer::Buffer;
 use super::isa::{Isa, Strided};
 use super::kv::PAGE_TOKENS;
 use super::tile::Tile;
@@ -47,6 +48,8 @@ pub(crate) struct KvCodes<'a> {
     /// What nibbles stand for, in multiples of `unit`. Bytes have none, and a unit of 1.
     pub levels: Option<[i8; 16]>,
     pub unit: f32,
+    /// The scales and words that a later call will read, to be prefetched meanwhile.
+    pub upcoming: &'a [u32],
 }
 
 pub(crate) trait Int16Kernels: Sync {
@@ -74,6 +77,7 @@ pub(crate) trait Int16Kernels: Sync {
         queries: Strided<'_, f32>,
         scales: &[f32],
         keys: KvCodes<'_>,
+        scratch: &mut Buffer,
         out: Tile<'_>,
     );
 
@@ -83,6 +87,7 @@ pub(crate) trait Int16Kernels: Sync {
         weights: Strided<'_, f32>,
         tokens: usize,
         values: KvCodes<'_>,
+        scratch: &mut Buffer,
         out: Tile<'_>,
     );
 }

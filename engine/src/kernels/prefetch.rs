@@ -1,6 +1,8 @@
 //! Brings memory into the caches before it is needed.
 #![allow(unsafe_code)]
 
+use super::tile::Tile;
+
 pub(crate) const LINE_BYTES: usize = 64;
 /// How far decoding prefetches ahead: about what memory delivers while one request is under way.
 pub(crate) const AHEAD_BYTES: usize = 4096;
@@ -33,5 +35,16 @@ pub(crate) fn prefetch(address: *const u8) {
 pub(crate) fn prefetch_all<T>(values: &[T]) {
     for value in values.iter().step_by(LINE_BYTES / size_of::<T>()) {
         prefetch(std::ptr::from_ref(value).cast());
+    }
+}
+
+/// Stores that miss the level-1 cache wait in turn, whereas prefetches this many rows ahead overlap.
+pub(crate) const STORE_AHEAD_ROWS: usize = 4;
+
+/// The row need not exist.
+#[inline(always)]
+pub(crate) fn prefetch_row(tile: &mut Tile<'_>, row: usize) {
+    if row < tile.rows() {
+        prefetch_all(tile.row(row));
     }
 }

@@ -14,6 +14,7 @@ use tokscope_base::Result;
 
 use super::feed::Feed;
 use super::taps::Taps;
+use crate::format::tensor::Tensor;
 use crate::graph::Node;
 use crate::kernels::buffer::Buffer;
 use crate::kernels::thread_pool::ThreadPool;
@@ -61,10 +62,13 @@ impl Cpu {
 
     /// Lays the quantized matrices out for the kernels. Returns warnings where it cannot.
     pub fn prepare_weights(&self, cache_dir: Option<&Path>) -> Vec<String> {
-        match self.exact {
-            true => Vec::new(),
-            false => panel_store::prepare(&self.model, cache_dir, &self.thread_pool),
+        if self.exact {
+            return Vec::new();
         }
+        let warnings = panel_store::prepare(&self.model, cache_dir, &self.thread_pool);
+        let matmuls = self.model.graph().nodes().iter().filter(|node| node.op.is_matmul());
+        matmuls.flat_map(|node| &node.weights).for_each(Tensor::prefer_huge_pages);
+        warnings
     }
 
     /// The rows of logits that the last pass was asked for.

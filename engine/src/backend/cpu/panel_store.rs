@@ -136,7 +136,6 @@ impl Layout<'_> {
     }
 
     fn attach(&self, panels: &Bytes) {
-        panels.prefer_huge_pages();
         let mut start = 0;
         for matrix in &self.matrices {
             let len = size_of_panels(matrix);

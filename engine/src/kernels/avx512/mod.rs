@@ -11,7 +11,6 @@ use std::sync::LazyLock;
 use super::int16::Int16Kernels;
 use super::isa::{Int8Group, Isa};
 use super::lanes::int16::int16_kernels;
-use super::lanes::panels::matmul;
 use super::lanes::rows::rowwise_kernels;
 use super::lanes::{vector_kernels, with_features};
 use super::tile::Tile;
@@ -47,7 +46,7 @@ impl Isa for Avx512 {
         }
 
         fn matmul_panels(dtype: DType, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
-            with_block!(dtype, B => matmul::<_, B, { panels::PANELS }>(lanes, panels, input, out), _ => unreachable!());
+            with_block!(dtype, B => panels::matmul::<B>(lanes, panels, input, out), _ => unreachable!());
         }
 
         fn spin_int8(rounds: usize) -> usize {

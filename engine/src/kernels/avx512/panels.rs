@@ -6,19 +6,36 @@
 
 use std::arch::x86_64::*;
 use std::hint::black_box;
+use std::sync::LazyLock;
 
 use bytemuck::{Zeroable, cast, cast_mut, pod_read_unaligned};
 
 use super::Zmm;
 use crate::format::blocks::{Block, CODEBOOK, GROUP, Scales};
 use crate::kernels::isa::Int8Group;
-use crate::kernels::lanes::panels::{Group, Microkernel, Sums};
+use crate::kernels::lanes::panels::{self, Group, Microkernel, Sums};
 use crate::kernels::lanes::unrolled;
 use crate::kernels::panel::{PANEL_ROWS, Plane, SCALES_BYTES, STEP_BYTES, STEPS};
+use crate::kernels::tile::Tile;
 
 /// Eight independent sums: enough to hide the dot product's latency.
-pub(super) const PANELS: usize = 2;
+const PANELS: usize = 2;
 const TOKENS: usize = 4;
+
+/// AMD's family 26 reads one stream faster than several. No Intel CPU has that number.
+static IS_ZEN_5: LazyLock<bool> = LazyLock::new(|| {
+    let version = __cpuid(1).eax;
+    (version >> 8 & 0xf) + (version >> 20 & 0xff) == 26
+});
+
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")]
+pub(super) fn matmul<B: Block>(lanes: Zmm, panels: &[u8], input: &[Int8Group], out: Tile<'_>) {
+    match out.rows() {
+        1 if !*IS_ZEN_5 => panels::matvec_in_streams::<_, B>(lanes, panels, input, out),
+        _ => panels::matmul::<_, B, PANELS>(lanes, panels, input, out),
+    }
+}
 
 // All of this must be inlined, so that a lone token's sums stay in registers, and a function
 // cannot both insist on that and enable CPU features. Hence the `unsafe` here and below.

@@ -1,5 +1,7 @@
 //! Attention's matmuls straight on the codes of a q8_0 or tq4 page, with int16 dot products.
 
+use std::cell::RefCell;
+
 use bytemuck::cast_slice;
 
 use super::KvType;
@@ -12,6 +14,10 @@ use crate::kernels::tile::Tile;
 
 /// The longest head whose sums of products fit an `i32`.
 const LONGEST_HEAD: usize = 512;
+
+thread_local! {
+    static SCRATCH: RefCell<Buffer> = RefCell::default();
+}
 
 /// The kernels, if attention on such a cache uses them.
 pub(crate) fn kernels_for(
@@ -40,19 +46,17 @@ impl IntegerGemms<'_> {
         self.kernels.quantize_queries(queries, self.keys.rotates(), pairs, scales);
     }
 
-    /// `out += queries × keys`, for the first tokens of a page.
-    pub fn add_scores(self, quantized: &[f32], mut keys: &[u32], mut out: Tile<'_>) {
+    /// `out += queries × keys`, for the first tokens of a page. `keys` are its own and a later page's.
+    pub fn add_scores(self, quantized: &[f32], mut keys: [&[u32]; 2], mut out: Tile<'_>) {
         let stride = self.keys.width() / 2;
         let (pairs, scales) = quantized.split_at(out.rows() * stride);
-        for part in &self.keys.parts {
-            let queries = Strided { values: &pairs[part.channels.start / 2..], stride };
-            self.kernels.add_scores(
-                queries,
-                scales,
-                part.take_codes(Side::Keys, &mut keys),
-                out.borrowed(),
-            );
-        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            for part in &self.keys.parts {
+                let queries = Strided { values: &pairs[part.channels.start / 2..], stride };
+                let codes = part.take_codes(Side::Keys, &mut keys);
+                self.kernels.add_scores(queries, scales, codes, scratch, out.borrowed());
+            }
+        });
     }
 
     /// `out += weights × values`, for the first `tokens` of a page. A negative weight hides a token.
@@ -60,29 +64,28 @@ impl IntegerGemms<'_> {
         self,
         weights: Strided<'_, f32>,
         tokens: usize,
-        mut values: &[u32],
+        mut values: [&[u32]; 2],
         mut out: Tile<'_>,
     ) {
-        for part in &self.values.parts {
-            let codes = part.take_codes(Side::Values, &mut values);
-            self.kernels.add_values(weights, tokens, codes, out.take_columns(part.channels.len()));
-        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            for part in &self.values.parts {
+                let codes = part.take_codes(Side::Values, &mut values);
+                let out = out.take_columns(part.channels.len());
+                self.kernels.add_values(weights, tokens, codes, scratch, out);
+            }
+        });
     }
 }
 
 impl Part {
-    fn take_codes<'a>(&self, side: Side, head: &mut &'a [u32]) -> KvCodes<'a> {
-        let own = head.split_off(..self.words(side)).expect("it has every part");
+    fn take_codes<'a>(&self, side: Side, heads: &mut [&'a [u32]; 2]) -> KvCodes<'a> {
+        let len = self.words(side);
+        let [own, upcoming] =
+            heads.each_mut().map(|it| it.split_off(..len).expect("it has every part"));
         let (scales, words) = own.split_at(SCALE_WORDS);
         let scales = cast_slice(scales).try_into().expect("there is one for each token");
-        match self.bits {
-            8 => KvCodes { words, scales, levels: None, unit: 1.0 },
-            _ => KvCodes {
-                words,
-                scales,
-                levels: Some(self.byte_levels),
-                unit: self.levels[15] / 127.0,
-            },
-        }
+        let levels = (self.bits < 8).then_some(self.byte_levels);
+        let unit = if self.bits < 8 { self.levels[15] / 127.0 } else { 1.0 };
+        KvCodes { words, scales, levels, unit, upcoming }
     }
 }

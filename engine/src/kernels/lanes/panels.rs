@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::format::blocks::{Block, GROUP};
 use crate::kernels::isa::{Int8Group, TILE_TOKENS};
 use crate::kernels::panel::PANEL_ROWS;
-use crate::kernels::prefetch::{AHEAD_BYTES, LINE_BYTES, prefetch, prefetch_all};
+use crate::kernels::prefetch::{AHEAD_BYTES, LINE_BYTES, STORE_AHEAD_ROWS, prefetch, prefetch_row};
 use crate::kernels::tile::{Tile, store_first};
 
 /// One token's outputs for one panel.
@@ -122,11 +122,12 @@ pub fn matmul_batch<K: Microkernel, B: Block, const PANELS: usize>(
             }
             // The outputs lie too far apart for the CPU to foresee their stores.
             for token in (index * tokens_a_group..tokens).take(tokens_a_group) {
-                prefetch_all(out.row(token));
+                prefetch_row(&mut out, token);
             }
             kernel.add_dots::<B, PANELS>(groups, input, sums);
         }
         for (token, sums) in sums.iter_mut().enumerate() {
+            prefetch_row(&mut out, token + STORE_AHEAD_ROWS);
             for (sums, out) in sums.iter_mut().zip(out.row(token).chunks_mut(PANEL_ROWS)) {
                 store_first(std::mem::replace(sums, Sums::zeroed()).0, out);
             }

@@ -162,7 +162,7 @@ pub fn soft_cap<L: Lanes>(lanes: L, values: &mut [f32], cap: f32) {
 #[inline(always)]
 fn capped<L: Lanes>(lanes: L, x: L::Vector, cap: f32) -> L::Vector {
     let doubled = lanes.min(lanes.splat(40.0), lanes.mul(x, lanes.splat(2.0 / cap)));
-    let (power, rest, series) = exp_parts(lanes, doubled);
+    let ([power], [rest], [series]) = exp_parts(lanes, [doubled]);
     let m = lanes.mul_add(power, lanes.mul(series, rest), lanes.add(power, lanes.splat(-1.0)));
     lanes.mul(lanes.splat(cap), lanes.div(m, lanes.add(m, lanes.splat(2.0))))
 }
@@ -174,13 +174,31 @@ pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
         true => lanes.splat(f32::NEG_INFINITY),
         false => lanes.load_padded(rest, f32::NEG_INFINITY),
     };
-    let mut maxes = last;
-    for scores in whole.chunks_exact(L::COUNT) {
-        maxes = lanes.max(lanes.load(scores), maxes);
+    let mut maxes = [last; 4];
+    let mut fours = whole.chunks_exact(4 * L::COUNT);
+    for scores in &mut fours {
+        for (vector, max) in maxes.iter_mut().enumerate() {
+            *max = lanes.max(lanes.load(&scores[vector * L::COUNT..]), *max);
+        }
     }
-    let max = lanes.largest(maxes);
+    for scores in fours.remainder().chunks_exact(L::COUNT) {
+        maxes[0] = lanes.max(lanes.load(scores), maxes[0]);
+    }
+    let max =
+        lanes.largest(lanes.max(lanes.max(maxes[0], maxes[1]), lanes.max(maxes[2], maxes[3])));
     let (shift, mut sums) = (lanes.splat(-max), lanes.zero());
-    for scores in whole.chunks_exact_mut(L::COUNT) {
+    let mut fours = whole.chunks_exact_mut(4 * L::COUNT);
+    for scores in &mut fours {
+        let mut shifted = [shift; 4];
+        for (vector, shifted) in shifted.iter_mut().enumerate() {
+            *shifted = lanes.add(lanes.load(&scores[vector * L::COUNT..]), shift);
+        }
+        for (vector, weights) in exp_each(lanes, shifted).into_iter().enumerate() {
+            sums = lanes.add(sums, weights);
+            lanes.store(weights, &mut scores[vector * L::COUNT..]);
+        }
+    }
+    for scores in fours.into_remainder().chunks_exact_mut(L::COUNT) {
         let weights = exp(lanes, lanes.add(lanes.load(scores), shift));
         sums = lanes.add(sums, weights);
         lanes.store(weights, scores);
@@ -199,28 +217,49 @@ pub fn exponentiate<L: Lanes>(lanes: L, scores: &mut [f32]) -> (f32, f32) {
 /// subnormal, which some CPUs take a hundred times longer over.
 #[inline(always)]
 pub fn exp<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
-    let (power, rest, series) = exp_parts(lanes, x);
-    lanes.zero_below(lanes.mul(lanes.mul_add(series, rest, lanes.splat(1.0)), power), x, FLOOR)
+    exp_each(lanes, [x])[0]
 }
+
+/// Several at once, since each is one long chain of operations.
+#[inline(always)]
+fn exp_each<L: Lanes, const N: usize>(lanes: L, mut x: [L::Vector; N]) -> [L::Vector; N] {
+    let (power, rest, series) = exp_parts(lanes, x);
+    for (index, x) in x.iter_mut().enumerate() {
+        let fraction = lanes.mul_add(series[index], rest[index], lanes.splat(1.0));
+        *x = lanes.zero_below(lanes.mul(fraction, power[index]), *x, FLOOR);
+    }
+    x
+}
+
+type Vectors<L, const N: usize> = [<L as Lanes>::Vector; N];
 
 /// `(power, rest, series)` such that `e^x = power × (1 + rest × series)`.
 #[inline(always)]
-fn exp_parts<L: Lanes>(lanes: L, x: L::Vector) -> (L::Vector, L::Vector, L::Vector) {
+fn exp_parts<L: Lanes, const N: usize>(
+    lanes: L,
+    x: Vectors<L, N>,
+) -> (Vectors<L, N>, Vectors<L, N>, Vectors<L, N>) {
     // Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // ln 2 in two parts, so that `x − n ln 2` loses nothing.
     const LN_2_HIGH: f32 = std::f32::consts::LN_2;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     const TAYLOR: [f32; 6] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0];
-    let bounded = lanes.max(lanes.splat(FLOOR), x);
-    let biased =
-        lanes.mul_add(bounded, lanes.splat(std::f32::consts::LOG2_E), lanes.splat(ROUNDER));
-    let n = lanes.add(biased, lanes.splat(-ROUNDER));
-    let rest = lanes.mul_add(n, lanes.splat(-LN_2_HIGH), bounded);
-    let rest = lanes.mul_add(n, lanes.splat(-LN_2_LOW), rest);
-    let mut series = lanes.splat(1.0 / 5040.0);
-    for coefficient in TAYLOR {
-        series = lanes.mul_add(series, rest, lanes.splat(coefficient));
+    let (mut powers, mut rests) = (x, x);
+    for (power, rest) in powers.iter_mut().zip(&mut rests) {
+        let bounded = lanes.max(lanes.splat(FLOOR), *rest);
+        let biased =
+            lanes.mul_add(bounded, lanes.splat(std::f32::consts::LOG2_E), lanes.splat(ROUNDER));
+        let n = lanes.add(biased, lanes.splat(-ROUNDER));
+        *rest = lanes.mul_add(n, lanes.splat(-LN_2_HIGH), bounded);
+        *rest = lanes.mul_add(n, lanes.splat(-LN_2_LOW), *rest);
+        *power = lanes.low_bits_to_exponent(biased);
     }
-    (lanes.low_bits_to_exponent(biased), rest, series)
+    let mut series = [lanes.splat(1.0 / 5040.0); N];
+    for coefficient in TAYLOR {
+        for (series, rest) in series.iter_mut().zip(rests) {
+            *series = lanes.mul_add(*series, rest, lanes.splat(coefficient));
+        }
+    }
+    (powers, rests, series)
 }

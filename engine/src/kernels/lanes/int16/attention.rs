@@ -3,49 +3,45 @@
 //! A word of codes is widened into pairs in the order that takes the fewest operations, and the
 //! other side is quantized in the same order.
 
-use std::cell::RefCell;
-
 use super::Pairs;
 use super::gemm::Gemm;
 use crate::kernels::buffer::{Aligned, Buffer};
 use crate::kernels::int16::{KvCodes, TINY};
 use crate::kernels::isa::Strided;
 use crate::kernels::kv::PAGE_TOKENS;
+use crate::kernels::prefetch::prefetch_all;
 use crate::kernels::tile::Tile;
 
 /// For each byte of eight int16 codes, where it comes from.
 const BYTE_ORDER: [u8; 16] = [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15];
 const NIBBLE_ORDER: [u8; 16] = [0, 1, 8, 9, 4, 5, 12, 13, 2, 3, 10, 11, 6, 7, 14, 15];
 
-thread_local! {
-    static SCRATCH: RefCell<Buffer> = RefCell::default();
-}
-
-/// Returns the scale, which is not finite if any value is not.
+/// Quantizes each row with one scale, which is not finite if any of its values is not.
 #[inline(always)]
-fn quantize<L: Pairs>(lanes: L, values: &[f32], nibbles: bool, pairs: &mut [f32]) -> f32 {
-    // Compared as integers, NaN is the largest magnitude, so it is passed on.
-    let amax = f32::from_bits(values.iter().fold(0, |amax, value| value.abs().to_bits().max(amax)));
-    let factor = lanes.splat(if amax < TINY { 0.0 } else { f32::from(i16::MAX) / amax });
-    let order = if nibbles { NIBBLE_ORDER } else { BYTE_ORDER };
-    for (values, pairs) in values.chunks_exact(L::COUNT).zip(pairs.chunks_exact_mut(L::COUNT / 2)) {
-        lanes.store_rounded(lanes.mul(lanes.load(values), factor), order, pairs);
-    }
-    if amax < TINY { 0.0 } else { amax / f32::from(i16::MAX) }
-}
-
-#[inline(always)]
-pub fn quantize_queries<L: Pairs>(
+pub fn quantize_rows<L: Pairs>(
     lanes: L,
-    queries: &[f32],
+    rows: &[f32],
     nibbles: bool,
     pairs: &mut [f32],
     scales: &mut [f32],
 ) {
-    let dim = queries.len() / scales.len();
-    let outputs = pairs.chunks_exact_mut(dim / 2).zip(scales);
-    for (query, (pairs, scale)) in queries.chunks_exact(dim).zip(outputs) {
-        *scale = quantize(lanes, query, nibbles, pairs);
+    let len = rows.len() / scales.len();
+    // In loops of their own, the rows' reductions and divisions overlap.
+    for (row, amax) in rows.chunks_exact(len).zip(&mut *scales) {
+        // Compared as integers, NaN is the largest magnitude, so it is passed on.
+        *amax = f32::from_bits(row.iter().fold(0, |amax, value| value.abs().to_bits().max(amax)));
+    }
+    let order = if nibbles { NIBBLE_ORDER } else { BYTE_ORDER };
+    for ((row, pairs), scale) in
+        rows.chunks_exact(len).zip(pairs.chunks_exact_mut(len / 2)).zip(scales)
+    {
+        let amax = *scale;
+        let factor = lanes.splat(if amax < TINY { 0.0 } else { f32::from(i16::MAX) / amax });
+        *scale = if amax < TINY { 0.0 } else { amax / f32::from(i16::MAX) };
+        for (values, pairs) in row.chunks_exact(L::COUNT).zip(pairs.chunks_exact_mut(L::COUNT / 2))
+        {
+            lanes.store_rounded(lanes.mul(lanes.load(values), factor), order, pairs);
+        }
     }
 }
 
@@ -59,7 +55,12 @@ fn pairs_in_a_word(codes: KvCodes<'_>) -> usize {
 fn widen<L: Pairs>(lanes: L, codes: KvCodes<'_>, columns: usize, pairs: &mut [f32]) {
     let words: &[f32] = bytemuck::cast_slice(codes.words);
     let rows = pairs.chunks_exact_mut(pairs_in_a_word(codes) * columns);
-    for (words, pairs) in words.chunks_exact(columns).zip(rows) {
+    let (upcoming_scales, upcoming) = codes.upcoming.split_at(PAGE_TOKENS / 2);
+    prefetch_all(upcoming_scales);
+    for ((words, pairs), upcoming) in
+        words.chunks_exact(columns).zip(rows).zip(upcoming.chunks_exact(columns))
+    {
+        prefetch_all(upcoming);
         let (first, rest) = pairs.split_at_mut(columns);
         let (second, rest) = rest.split_at_mut(columns);
         let outputs = first.chunks_exact_mut(L::COUNT).zip(second.chunks_exact_mut(L::COUNT));
@@ -106,9 +107,9 @@ pub fn add_scores<L: Pairs>(
     queries: Strided<'_, f32>,
     scales: &[f32],
     keys: KvCodes<'_>,
+    scratch: &mut Buffer,
     mut out: Tile<'_>,
 ) {
-    let mut scratch = SCRATCH.take();
     let right = scratch.sized(keys.words.len() * pairs_in_a_word(keys));
     widen(lanes, keys, PAGE_TOKENS, right);
     let gemm = Gemm {
@@ -119,7 +120,6 @@ pub fn add_scores<L: Pairs>(
         column_scales: &token_scales(lanes, keys).0,
     };
     gemm.add_to(lanes, &mut out);
-    SCRATCH.set(scratch);
 }
 
 #[inline(always)]
@@ -128,28 +128,27 @@ pub fn add_values<L: Pairs>(
     weights: Strided<'_, f32>,
     tokens: usize,
     values: KvCodes<'_>,
+    scratch: &mut Buffer,
     mut out: Tile<'_>,
 ) {
     const PAIRS: usize = PAGE_TOKENS / 2;
     let (queries, channels, depth) = (out.rows(), out.columns(), tokens.next_multiple_of(8) / 2);
-    let mut scratch = SCRATCH.take();
-    let all = scratch.sized((depth + 1) * channels + queries * (PAIRS + 1));
+    let all = scratch.sized((depth + 1) * channels + queries * (PAGE_TOKENS + PAIRS + 1));
     let (right, rest) = all.split_at_mut(depth * channels);
     let (ones, rest) = rest.split_at_mut(channels);
+    let (scaled, rest) = rest.split_at_mut(queries * PAGE_TOKENS);
     let (left, row_scales) = rest.split_at_mut(queries * PAIRS);
     ones.fill(1.0);
     let scales = token_scales(lanes, values);
-    for (query, (left, row_scale)) in left.chunks_exact_mut(PAIRS).zip(&mut *row_scales).enumerate()
-    {
+    for (query, scaled) in scaled.chunks_exact_mut(PAGE_TOKENS).enumerate() {
         let weights = &weights.values[query * weights.stride..][..PAGE_TOKENS];
-        let mut scaled = Aligned([0.0; PAGE_TOKENS]);
         for token in (0..PAGE_TOKENS).step_by(L::COUNT) {
             let weights = lanes.load(&weights[token..]);
             let products = lanes.mul(weights, lanes.load(&scales.0[token..]));
-            lanes.store(lanes.zero_below(products, weights, 0.0), &mut scaled.0[token..]);
+            lanes.store(lanes.zero_below(products, weights, 0.0), &mut scaled[token..]);
         }
-        *row_scale = quantize(lanes, &scaled.0, values.levels.is_some(), left);
     }
+    quantize_rows(lanes, scaled, values.levels.is_some(), left, row_scales);
     widen(lanes, values, channels, right);
     let gemm = Gemm {
         left: Strided { values: left, stride: PAIRS },
@@ -159,5 +158,4 @@ pub fn add_values<L: Pairs>(
         column_scales: ones,
     };
     gemm.add_to(lanes, &mut out);
-    SCRATCH.set(scratch);
 }

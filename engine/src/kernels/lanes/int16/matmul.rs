@@ -11,8 +11,10 @@ use crate::format::tensor::Rows;
 use crate::kernels::buffer::Aligned;
 use crate::kernels::int16::{BLOCK, INPUT_LENGTH, TINY, WEIGHT_LENGTH};
 use crate::kernels::isa::{Strided, TILE_TOKENS};
-use crate::kernels::lanes::Widen;
-use crate::kernels::prefetch::{LINE_BYTES, STREAM_AHEAD_BYTES, STREAMS, prefetch, prefetch_all};
+use crate::kernels::lanes::{Widen, unrolled};
+use crate::kernels::prefetch::{
+    LINE_BYTES, STORE_AHEAD_ROWS, STREAM_AHEAD_BYTES, STREAMS, prefetch, prefetch_row,
+};
 use crate::kernels::tile::Tile;
 
 /// Adding this to a number below 2²² rounds it, and leaves it in the low bits.
@@ -62,13 +64,23 @@ pub fn weight_exponents<L: Pairs, W: Widen>(lanes: L, row: &[u8], out: &mut [u8]
 }
 
 #[inline(always)]
-fn step_of(exponent: u8) -> f32 {
-    f32::from_bits(u32::from(exponent) << 23)
+const fn step_of(exponent: u8) -> f32 {
+    f32::from_bits((exponent as u32) << 23)
 }
 
+/// From memory a value reaches all lanes without taking a vector unit.
 #[inline(always)]
 fn inverse_step_of(exponent: u8) -> f32 {
-    step_of(254u8.wrapping_sub(exponent))
+    static INVERSES: [f32; 256] = {
+        let mut inverses = [0.0; 256];
+        let mut exponent = 0;
+        while exponent < 254 {
+            inverses[exponent as usize] = step_of(254 - exponent);
+            exponent += 1;
+        }
+        inverses
+    };
+    INVERSES[usize::from(exponent)]
 }
 
 /// Vector `index` of a block's pairs, which join a column with the one a vector later.
@@ -180,22 +192,27 @@ impl<'a> Operands<'a> {
             let mut sums = [[0.0f32; STREAMS]; TOKENS];
             for block in 0..self.blocks {
                 let mut dots = [[lanes.zero(); STREAMS]; TOKENS];
-                let mut steps = [0.0; STREAMS];
-                for (stream, (weights, exponents)) in rows.iter().enumerate() {
-                    let weights = weights[block].as_ptr();
-                    prefetch(weights.wrapping_add(STREAM_AHEAD_BYTES));
-                    prefetch(weights.wrapping_add(STREAM_AHEAD_BYTES + LINE_BYTES));
+                let (mut steps, mut factors) = ([0.0; STREAMS], [0.0; STREAMS]);
+                let mut weights = [std::ptr::null(); STREAMS];
+                unrolled!(stream in [0, 1, 2, 3] {
+                    let (blocks, exponents) = rows[stream];
+                    weights[stream] = blocks[block].as_ptr();
+                    prefetch(weights[stream].wrapping_add(STREAM_AHEAD_BYTES));
+                    prefetch(weights[stream].wrapping_add(STREAM_AHEAD_BYTES + LINE_BYTES));
                     steps[stream] = step_of(exponents[block]);
-                    let factor = inverse_step_of(exponents[block]);
-                    for index in 0..PAIRS / L::COUNT {
+                    factors[stream] = inverse_step_of(exponents[block]);
+                });
+                for index in 0..PAIRS / L::COUNT {
+                    unrolled!(stream in [0, 1, 2, 3] {
                         // SAFETY: the weights are a block, and `index` counts its vectors of pairs.
-                        let weights =
-                            unsafe { rounded::<L, W>(lanes, weights.cast(), index, factor) };
+                        let weights = unsafe {
+                            rounded::<L, W>(lanes, weights[stream].cast(), index, factors[stream])
+                        };
                         for (dots, pairs) in dots.iter_mut().zip(&pairs[block]) {
                             let pairs = lanes.load(&pairs[index * L::COUNT..]);
                             dots[stream] = lanes.add_products(dots[stream], weights, pairs);
                         }
-                    }
+                    });
                 }
                 for token in 0..TOKENS {
                     let totals = lanes.total_each(dots[token]);
@@ -229,9 +246,11 @@ impl<'a> Operands<'a> {
                 let outputs = left.0.as_chunks_mut::<PAIRS>().0.iter_mut().zip(&mut steps);
                 for ((weights, exponents), (left, step)) in rows.iter().zip(outputs) {
                     let weights = weights[block].as_ptr();
-                    let later = weights.wrapping_add(BATCH_ROWS * self.blocks * BLOCK_BYTES);
-                    prefetch(later);
-                    prefetch(later.wrapping_add(LINE_BYTES));
+                    // The next rows come from memory, and the next block from the level-2 cache.
+                    for ahead in [BATCH_ROWS * self.blocks * BLOCK_BYTES, BLOCK_BYTES] {
+                        prefetch(weights.wrapping_add(ahead));
+                        prefetch(weights.wrapping_add(ahead + LINE_BYTES));
+                    }
                     *step = step_of(exponents[block]);
                     let factor = inverse_step_of(exponents[block]);
                     for (index, left) in left.chunks_exact_mut(L::COUNT).enumerate() {
@@ -250,11 +269,12 @@ impl<'a> Operands<'a> {
                     column_scales: &self.scales[block * width..],
                 };
                 for token in (block..out.rows()).step_by(self.blocks) {
-                    prefetch_all(out.row(token));
+                    prefetch_row(&mut out, token);
                 }
                 gemm.add_to(lanes, &mut Tile::new(sums, width));
             }
             for token in 0..out.rows() {
+                prefetch_row(&mut out, token + STORE_AHEAD_ROWS);
                 for (out, sums) in out.row(token).iter_mut().zip(sums.chunks_exact(width)) {
                     *out = sums[token];
                 }

@@ -37,6 +37,7 @@ macro_rules! int16_kernels {
             use half::{bf16, f16};
             use $crate::format::blocks::DType;
             use $crate::format::tensor::Rows;
+            use $crate::kernels::buffer::Buffer;
             use $crate::kernels::int16::{Int16Kernels, KvCodes};
             use $crate::kernels::isa::Strided;
             use $crate::kernels::lanes::int16::{attention, matmul};
@@ -63,15 +64,15 @@ macro_rules! int16_kernels {
                     }
 
                     fn quantize_queries(queries: &[f32], nibbles: bool, pairs: &mut [f32], scales: &mut [f32]) {
-                        attention::quantize_queries(lanes, queries, nibbles, pairs, scales);
+                        attention::quantize_rows(lanes, queries, nibbles, pairs, scales);
                     }
 
-                    fn add_scores(queries: Strided<'_, f32>, scales: &[f32], keys: KvCodes<'_>, out: Tile<'_>) {
-                        attention::add_scores(lanes, queries, scales, keys, out);
+                    fn add_scores(queries: Strided<'_, f32>, scales: &[f32], keys: KvCodes<'_>, scratch: &mut Buffer, out: Tile<'_>) {
+                        attention::add_scores(lanes, queries, scales, keys, scratch, out);
                     }
 
-                    fn add_values(weights: Strided<'_, f32>, tokens: usize, values: KvCodes<'_>, out: Tile<'_>) {
-                        attention::add_values(lanes, weights, tokens, values, out);
+                    fn add_values(weights: Strided<'_, f32>, tokens: usize, values: KvCodes<'_>, scratch: &mut Buffer, out: Tile<'_>) {
+                        attention::add_values(lanes, weights, tokens, values, scratch, out);
                     }
                 }
             }
