@@ -1,0 +1,109 @@
+"""Times mistral.rs on a GGUF file, taking llama-bench's flags and printing its JSON.
+
+It takes text and not tokens, and always samples. The times are those that it reports itself.
+"""
+
+import os
+import random
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from scripts.peers import adapter
+from scripts.peers.adapter import Test, fail, require
+
+# Prompts are drawn from those of these that are one token each.
+WORDS = "the of and to in is that for it as with on be at by this from or an are not but".split()  # noqa: SIM905
+# A chat is then only its text. Only chats give logprobs.
+PLAIN_TEMPLATE = Path(__file__).with_name("plain_text.jinja")
+
+
+class MistralRs(adapter.Engine):
+    def __init__(self, model: Path, threads: int) -> None:
+        os.environ.update(RAYON_NUM_THREADS=str(threads), CANDLE_NUM_THREADS=str(threads))
+        # It logs to standard output, where the JSON goes.
+        os.environ.update(RUST_LOG="off", HF_HUB_OFFLINE="1")
+        self.mistralrs = require("mistralrs")
+        which = self.mistralrs.Which.GGUF(str(model.absolute().parent), model.name)
+        try:
+            self.runner = self.mistralrs.Runner(
+                which, max_seqs=1, token_source="none", jinja_explicit=str(PLAIN_TEMPLATE)
+            )
+        except ValueError as cause:
+            fail(f"mistral.rs cannot load {model}: {' '.join(str(cause).split())}")
+        self.words = [f" {word}" for word in WORDS if len(self.tokenize(f" {word}")) == 1]
+        if not self.words:
+            fail("no common English word is one token of this model, so no prompt can be made")
+
+    def describe(self) -> dict[str, Any]:
+        return {"build_commit": version("mistralrs")}
+
+    def tokenize(self, text: str, adds_start: bool = False) -> list[int]:
+        return list(self.runner.tokenize_text(text, adds_start, None))
+
+    def random_text(self, count: int) -> str:
+        return "".join(random.choices(self.words, k=count))
+
+    def usage(self, prompt: str, length: int, cached: int, steps: int) -> Any:
+        """Its figures for a request, once they show that it did the work that was meant."""
+        request = self.mistralrs.CompletionRequest(
+            prompt, "default", max_tokens=steps, temperature=0, top_k=1, ignore_eos=True
+        )
+        usage = self.runner.send_completion_request(request).usage
+        reused = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+        found = (usage.prompt_tokens, reused, usage.completion_tokens)
+        if found != (length, cached, steps):
+            fail(f"it read, reused and generated {found} tokens, not {(length, cached, steps)}")
+        return usage
+
+    def speed(self, test: Test) -> float:
+        added = len(self.tokenize("", adds_start=True))
+        if test.generated:
+            length = max(test.depth, added + 1)
+            # The first token comes with the prompt.
+            usage = self.usage(self.random_text(length - added), length, 0, test.count + 1)
+            return test.count / float(usage.total_completion_time_sec)
+        length = test.depth + test.count
+        if test.depth:
+            past = self.random_text(test.depth - added)
+            self.usage(past, test.depth, 0, 1)
+            usage = self.usage(past + self.random_text(test.count), length, test.depth, 1)
+        else:
+            usage = self.usage(self.random_text(length - added), length, 0, 1)
+        return test.count / float(usage.total_prompt_time_sec)
+
+    def speeds(self, test: Test, repetitions: int) -> list[float]:
+        return [self.speed(each) for each in [test.warm_up(), *[test] * repetitions]][1:]
+
+    def logits(self, tokens: list[int], first: int, width: int) -> Any:
+        """Logprobs, from a request for each position. Its prefix cache holds the one before."""
+        numpy = require("numpy")
+        for length in range(first + 1, len(tokens) + 1):
+            text = self.runner.detokenize_text(tokens[:length], False)
+            request = self.mistralrs.ChatCompletionRequest(
+                text, "default", max_tokens=1, temperature=1, logprobs=True, top_logprobs=width
+            )
+            answer = self.runner.send_chat_completion_request(request)
+            if self.tokenize(text) != tokens[:length] or answer.usage.prompt_tokens != length:
+                fail("it takes only text, and the text of these tokens gives it other tokens")
+            row = numpy.full(width, -numpy.inf)
+            for choice in answer.choices[0].logprobs.content[0].top_logprobs:
+                row[choice.token] = choice.logprob
+            yield row
+
+
+def main() -> None:
+    parser = adapter.new_parser(__doc__)
+    parser.add_argument(
+        "--spin", type=int, help="how long its idle threads spin (CANDLE_BARRIER_POOL_SPIN_LIMIT)"
+    )
+    arguments = adapter.parse(parser)
+    if arguments.spin is not None:
+        os.environ["CANDLE_BARRIER_POOL_SPIN_LIMIT"] = str(arguments.spin)
+    if len(arguments.threads) > 1:
+        parser.error("mistral.rs sets its threads once in a process; give -t one number")
+    adapter.run(arguments, lambda threads: MistralRs(arguments.model, threads))
+
+
+if __name__ == "__main__":
+    main()
