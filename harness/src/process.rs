@@ -77,6 +77,11 @@ impl Finished {
         self.status.code().filter(|code| (129..192).contains(code)).map(|code| code - 128)
     }
 
+    /// All that it printed, for a program that reports on either stream.
+    pub fn log(&self) -> String {
+        format!("{}\n{}", self.output, self.errors)
+    }
+
     pub fn last_words(&self) -> &str {
         self.errors.trim().lines().last().unwrap_or_default().trim()
     }

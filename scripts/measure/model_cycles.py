@@ -48,7 +48,7 @@ def kernel_code(binary: Path, llvm: str) -> tuple[str, dict[int, str]]:
 def executed(binary: Path, ranges: str, kernels: str, case: str) -> tuple[int, list[int]]:
     """How many instructions a case takes, and the addresses of the first ones."""
     request = {"kernel": {"set": kernels, "case": case}}
-    order = json.dumps({"protocol": 4, "alone": False, "request": request})
+    order = json.dumps({"protocol": 5, "alone": False, "request": request})
     single = "-one-insn-per-tb" if "one-insn" in run("qemu-aarch64", "-h") else "-singlestep"
     command = ["qemu-aarch64", "-cpu", "max", single, "-d", "exec,nochain", "-dfilter", ranges]
     pipe = subprocess.PIPE

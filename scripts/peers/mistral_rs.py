@@ -94,12 +94,12 @@ class MistralRs(adapter.Engine):
 
 def main() -> None:
     parser = adapter.new_parser(__doc__)
+    # At its own default, one thread pool spins on the cores that its other one needs.
     parser.add_argument(
-        "--spin", type=int, help="how long its idle threads spin (CANDLE_BARRIER_POOL_SPIN_LIMIT)"
+        "--spin", type=int, default=1000, help="CANDLE_BARRIER_POOL_SPIN_LIMIT (default: 1000)"
     )
     arguments = adapter.parse(parser)
-    if arguments.spin is not None:
-        os.environ["CANDLE_BARRIER_POOL_SPIN_LIMIT"] = str(arguments.spin)
+    os.environ["CANDLE_BARRIER_POOL_SPIN_LIMIT"] = str(arguments.spin)
     if len(arguments.threads) > 1:
         parser.error("mistral.rs sets its threads once in a process; give -t one number")
     adapter.run(arguments, lambda threads: MistralRs(arguments.model, threads))

@@ -80,10 +80,8 @@ class OpenVino(adapter.Engine):
         return [microseconds / 1e6 for microseconds in times]
 
     def speeds(self, test: Test, repetitions: int) -> list[float]:
-        backend = {"paged": "PA", "sdpa": "SDPA"}[self.arguments.attention]
-        pipeline = self.genai.LLMPipeline(
-            self.folder, "CPU", ATTENTION_BACKEND=backend, **self.properties
-        )
+        # Its default backend. It caches prefixes, which is how a prompt follows a depth.
+        pipeline = self.genai.LLMPipeline(self.folder, "CPU", ATTENTION_BACKEND="PA", **self.properties)
         found = []
         for each in [test.warm_up(), *[test] * repetitions]:
             past = random_tokens(self.vocab_size, each.depth)
@@ -120,7 +118,6 @@ def main() -> None:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     parser = adapter.new_parser(__doc__)
     exports.add_flags(parser, list(BITS))
-    parser.add_argument("--attention", choices=["paged", "sdpa"], default="paged")
     parser.add_argument("--cache", choices=["u8", "f16"], default="u8", help="the KV cache's type")
     arguments = adapter.parse(parser)
     weights = exports.nearest_format(arguments, BITS)

@@ -38,7 +38,7 @@ pub struct Figures {
     /// What the machine's ceilings allow, and which of them sets it.
     pub limit_tok_s: Option<f64>,
     pub limited_by: Option<Resource>,
-    /// Our speed over the peer's, and its interval.
+    /// In our row: our speed over the first peer's, and its interval.
     pub ratio: Option<f64>,
     pub ratio_low: Option<f64>,
     pub ratio_high: Option<f64>,
@@ -54,6 +54,12 @@ pub struct Figures {
     pub build: Option<String>,
     pub conditions: Vec<Conditions>,
     pub profile: Vec<Operation>,
+    /// In a peer's row: our speed over its speed, the interval, and the turns in which neither
+    /// sample was doubtful.
+    pub peer_ratio: Option<f64>,
+    pub peer_ratio_low: Option<f64>,
+    pub peer_ratio_high: Option<f64>,
+    pub clean_turns: Option<usize>,
 }
 
 impl Figures {
@@ -84,7 +90,7 @@ impl Figures {
         Self {
             peak_rss_bytes: found.peak_rss_bytes,
             warnings: found.warnings.iter().cloned().chain(doubts).collect(),
-            doubtful: samples.iter().any(|sample| !sample.conditions.doubts.is_empty()),
+            doubtful: found.is_doubtful(),
             retried: found.retried,
             io_bound: found.io_bound,
             load_seconds: found.load_seconds,
@@ -126,11 +132,21 @@ impl Figures {
         }
     }
 
-    /// The two engines' samples were taken in pairs.
-    pub fn compare_with(&mut self, peer: &Self) {
-        let pairs = self.samples.iter().zip(&peer.samples);
+    /// For a peer's figures, whose samples were taken in pairs with ours.
+    pub fn compare_with(&mut self, ours: &Self) {
+        let pairs = ours.samples.iter().zip(&self.samples);
         let ratios: Vec<f64> = pairs.map(|(ours, theirs)| ours / theirs).collect();
-        self.ratio = median(&ratios);
-        (self.ratio_low, self.ratio_high) = median_interval(&ratios, CONFIDENCE).unzip();
+        self.peer_ratio = median(&ratios);
+        (self.peer_ratio_low, self.peer_ratio_high) = median_interval(&ratios, CONFIDENCE).unzip();
+        let turns = ours.conditions.iter().zip(&self.conditions);
+        let clean =
+            turns.filter(|(ours, theirs)| ours.doubts.is_empty() && theirs.doubts.is_empty());
+        self.clean_turns = self.peer_ratio.map(|_| clean.count());
+    }
+
+    pub fn take_ratio_of(&mut self, peer: &Self) {
+        self.ratio = peer.peer_ratio;
+        self.ratio_low = peer.peer_ratio_low;
+        self.ratio_high = peer.peer_ratio_high;
     }
 }

@@ -2,7 +2,6 @@
 //! hashed is spelled out here, and must stay as it is.
 
 use std::fmt::Display;
-use std::path::Path;
 
 use super::axes::KV_TYPE;
 use super::load::Load;
@@ -29,7 +28,8 @@ pub struct CellKey<'a> {
     pub draft_id: Option<&'a str>,
     pub text: Option<&'a Text>,
     pub kernels: Option<&'a str>,
-    pub peer: Option<&'a Path>,
+    /// The key of each peer.
+    pub peers: &'a [String],
     pub method: Method,
 }
 
@@ -56,7 +56,7 @@ impl CellKey<'_> {
             optional(self.draft_id.map(quoted)),
             optional(text),
             optional(self.kernels.map(quoted)),
-            optional(self.peer.map(|path| quoted(&path.to_string_lossy()))),
+            optional(self.peers.iter().map(|key| quoted(key)).reduce(|all, key| all + ", " + &key)),
         ];
         let [place, model, work] = [&place[..], &model, &work].map(|parts| parts.join(", "));
         let Method { exact, repetitions, profile, .. } = self.method;
@@ -148,7 +148,7 @@ mod tests {
             draft_id: None,
             text: None,
             kernels: None,
-            peer: None,
+            peers: &[],
             method: Method { repetitions: 1, ..Method::default() },
         };
         assert_eq!(local.id(), "76ecb1261b454d38");
@@ -165,7 +165,7 @@ mod tests {
             phase: Phase::Decode,
             tokens: 4,
             kernels: Some("neon"),
-            peer: Some("/opt/llama-bench".as_ref()),
+            peers: &["/opt/llama-bench".into()],
             method: Method { repetitions: 2, profile: true, ..Method::default() },
             ..local
         };

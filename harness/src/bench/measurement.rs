@@ -100,6 +100,14 @@ pub struct Measurement {
     pub build: Option<String>,
     /// The GPU that did some of the peer's work, or may have.
     pub gpu: Option<String>,
+    pub export: Option<Export>,
+}
+
+/// What a peer ran in place of our file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Export {
+    pub format: String,
+    pub bytes: Option<usize>,
 }
 
 impl Measurement {
@@ -118,6 +126,11 @@ impl Measurement {
         self.load_seconds = later.load_seconds;
         self.profile = later.profile;
         self.build = later.build;
+        self.export = later.export;
+    }
+
+    pub fn is_doubtful(&self) -> bool {
+        self.samples.iter().any(|sample| !sample.conditions.doubts.is_empty())
     }
 
     /// A slow board gives fewer samples rather than none, and keeps time for the check.

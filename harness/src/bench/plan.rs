@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use itertools::{Itertools, iproduct};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use tokscope_engine::Kernels;
 
 use super::axes::AXES;
 use super::load::Load;
 use super::measurement::Method;
-use super::peer;
+use super::peer::Peer;
 use super::results::Phase;
 use super::subject::Named;
 use super::sweep::{MOST_CELLS, Setup, Sweep, Target};
@@ -73,10 +73,24 @@ pub struct PlannedBoard {
     pub emulated: bool,
     pub memory_mib: Option<Within<1, { 1 << 30 }>>,
     pub kernels: Option<String>,
-    pub peer: Option<PathBuf>,
+    #[serde(deserialize_with = "one_or_more")]
+    pub peer: Vec<String>,
     pub models: Vec<String>,
     pub quants: Vec<String>,
     pub threads: Vec<Threads>,
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a text in quotes, or a list of them")]
+    enum Texts {
+        One(String),
+        More(Vec<String>),
+    }
+    Ok(match Texts::deserialize(from)? {
+        Texts::One(text) => vec![text],
+        Texts::More(texts) => texts,
+    })
 }
 
 impl Plan {
@@ -220,10 +234,7 @@ impl Plan {
         {
             name.parse::<Kernels>()?;
         }
-        let peer = match (&planned.peer, &ssh) {
-            (Some(program), None) => Some(peer::find(program)?),
-            (other, _) => other.clone(),
-        };
+        let peers = Peer::parse_all(&planned.peer, ssh.is_none())?;
         let usual = Board::RECONNECT_SECONDS.min(method.time_limit_seconds);
         let reconnect_timeout =
             Duration::from_secs(self.reconnect_seconds.map_or(usual, |n| n.0 as u64));
@@ -246,7 +257,7 @@ impl Plan {
                 .unique()
                 .collect_vec(),
             kernels: planned.kernels.clone(),
-            peer,
+            peers,
             emulated: planned.emulated,
             memory_bytes: planned.memory_mib.map(|mib| mib.0 << 20),
         })

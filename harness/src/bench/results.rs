@@ -6,8 +6,8 @@ use serde_json::value::RawValue;
 use tokscope_engine::measure::Ceilings;
 
 use super::figures::{CONFIDENCE, Figures};
-use super::measurement::Measurement;
 pub use super::measurement::Phase;
+use super::measurement::{Export, Measurement};
 use super::variant::Variant;
 use crate::board::{LOCAL, machine};
 use crate::statistics::median_interval;
@@ -121,15 +121,24 @@ pub struct Origin {
     pub kl_mean_error: Option<f64>,
     /// A hash of the board's name, the model's contents and every setting.
     pub cell_id: Option<String>,
-    /// The GPU that did some of llama.cpp's work, or may have.
+    /// The GPU that did some of a peer's work, or may have.
     pub gpu: Option<String>,
+    /// The format of a peer's own export, which it ran in place of the file that `quant` names.
+    pub export: Option<String>,
+    pub weight_bytes: Option<usize>,
+    /// From the peer's own logits. `kl_mean` is always from ours.
+    pub peer_kl_mean: Option<f64>,
+    pub peer_kl_mean_error: Option<f64>,
 }
 
 impl Row {
     pub fn with_outcome(self, outcome: anyhow::Result<Measurement>) -> Self {
         match outcome {
             Ok(found) => {
-                let origin = Origin { gpu: found.gpu.clone(), ..self.origin };
+                let mut origin = Origin { gpu: found.gpu.clone(), ..self.origin };
+                if let Some(Export { format, bytes }) = found.export.clone() {
+                    (origin.export, origin.weight_bytes) = (Some(format), bytes);
+                }
                 Self { status: OK.into(), figures: Figures::of(found, self.phase), origin, ..self }
             }
             Err(cause) => Self { status: format!("{cause:#}"), ..self },
@@ -161,6 +170,15 @@ impl Row {
     /// Neither a load on a server nor speculative decoding.
     pub fn is_plain(&self) -> bool {
         self.concurrency.is_none() && self.draft.is_none()
+    }
+
+    /// The KL divergence of this row's own engine, and its standard error.
+    pub fn divergence(&self) -> Option<(f64, f64)> {
+        let origin = &self.origin;
+        match self.engine == OURS {
+            true => Some((origin.kl_mean?, origin.kl_mean_error.unwrap_or(0.0))),
+            false => origin.peer_kl_mean.zip(origin.peer_kl_mean_error),
+        }
     }
 
     pub fn is_ok(&self) -> bool {

@@ -9,14 +9,14 @@ use tokscope_engine::measure::Ceilings;
 
 use super::cell::{Cell, Speculation};
 use super::figures::Figures;
+use super::limit;
 use super::limit::MeasureCeilings;
 use super::measurement::Method;
-use super::results::{OURS, Origin, PEER, Row};
+use super::results::{OURS, Origin, Row};
+use super::rivalry::Rivalry;
 use super::store::{Finished, Store};
 use super::subject::{Subject, Subjects};
 use super::sweep::{Setup, Sweep, Task, Work};
-use super::variant::Variant;
-use super::{contest, limit};
 use crate::board::Link;
 use crate::board::machine::Machine;
 use crate::models::draft::LOOKUP;
@@ -35,8 +35,13 @@ impl Sweep {
         }
         let ids = tasks.iter().map(|task| (task.id(&subjects, self.method), &task.target.board));
         store.resume(ids, fresh)?;
-        let runner =
-            Runner { store: &store, subjects: &subjects, method: self.method, total: tasks.len() };
+        let runner = Runner {
+            store: &store,
+            subjects: &subjects,
+            method: self.method,
+            divergence: self.divergence,
+            total: tasks.len(),
+        };
         std::thread::scope(|scope| {
             let boards = tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target));
             let jobs: Vec<_> =
@@ -53,7 +58,15 @@ struct Runner<'a> {
     store: &'a Store,
     subjects: &'a Subjects<'a>,
     method: Method,
+    divergence: bool,
     total: usize,
+}
+
+/// What one board's cells share.
+struct BoardState<'a> {
+    /// The thread counts at which its ceilings were asked for.
+    probed: HashSet<usize>,
+    rivalry: Rivalry<'a>,
 }
 
 impl Runner<'_> {
@@ -73,7 +86,8 @@ impl Runner<'_> {
                 ));
             }
         }
-        let mut probed = HashSet::new();
+        let mut state =
+            BoardState { probed: HashSet::new(), rivalry: Rivalry::new(target, self.divergence) };
         for tasks in tasks.chunk_by(|a, b| a.model == b.model) {
             let mut delivered = None;
             for task in tasks {
@@ -93,7 +107,7 @@ impl Runner<'_> {
                 let can_run = ready.is_ok();
                 let rows = ready
                     .and_then(|(link, subject, draft)| {
-                        self.measure(link, task, subject, draft, row.clone(), &mut probed)
+                        self.measure(link, task, subject, draft, row.clone(), &mut state)
                     })
                     .unwrap_or_else(|cause| vec![row.with_outcome(Err(cause))]);
                 let done = self.store.put(&id, &rows);
@@ -143,12 +157,13 @@ impl Runner<'_> {
                 kl_mean,
                 kl_mean_error,
                 cell_id: Some(id.into()),
-                gpu: None,
+                weight_bytes: model.map(models::weight_bytes),
+                ..Origin::default()
             },
         }
     }
 
-    /// Our row, and the peer's if there is one.
+    /// Our row, and then the peers'.
     fn measure(
         &self,
         link: &Link<'_>,
@@ -156,7 +171,7 @@ impl Runner<'_> {
         subject: &Subject,
         draft: Option<&Subject>,
         row: Row,
-        probed: &mut HashSet<usize>,
+        state: &mut BoardState<'_>,
     ) -> Result<Vec<Row>> {
         let located = &subject.located;
         let is_remote = task.target.board.ssh.is_some();
@@ -188,35 +203,15 @@ impl Runner<'_> {
             method: self.method,
             check: true,
         };
-        let peer = task.target.peer.as_ref().filter(|_| row.is_plain());
-        let peer_lacks = match cell.variant.peer_flags(row.exact) {
-            Err(lack) => Some(lack.to_string()),
-            Ok(_) => located
-                .model
-                .folder()
-                .map(|_| "the peer reads only GGUF; add -q F16 to compare".into()),
-        };
-        let ceilings = row.is_plain().then(|| self.ceilings(link, &row, probed)).flatten();
+        let ceilings =
+            row.is_plain().then(|| self.ceilings(link, &row, &mut state.probed)).flatten();
         let limit = ceilings
             .map(|ceilings| limit::of(&located.model, &cell, &task.setup.options, &ceilings));
         let drops = link.drops.get();
-        let mut rows = match peer.filter(|_| peer_lacks.is_none()) {
-            Some(peer) => {
-                let file =
-                    if is_remote { cell.model.clone() } else { models::path_on_disk(located)? };
-                let contest = contest::run(link, &cell, peer, &file);
-                let kernels = format!("-fa {}", u8::from(contest.flash_attention));
-                let variant = if row.exact { Variant::default() } else { row.variant.clone() };
-                let theirs =
-                    Row { engine: PEER.into(), kernels, exact: false, variant, ..row.clone() }
-                        .with_outcome(contest.theirs);
-                let mut ours = row.with_outcome(contest.ours);
-                ours.figures.compare_with(&theirs.figures);
-                vec![ours, theirs]
-            }
-            None => vec![row.with_outcome(link.ask(&cell))],
+        let mut rows = match row.is_plain() {
+            true => state.rivalry.measure(link, &cell, subject, row),
+            false => vec![row.with_outcome(link.ask(&cell))],
         };
-        rows[0].figures.warnings.extend(peer.and(peer_lacks));
         let remarks = [
             (
                 link.drops.get() > drops && rows[0].is_ok(),
@@ -228,7 +223,7 @@ impl Runner<'_> {
             .figures
             .warnings
             .extend(remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()));
-        for row in &mut rows {
+        for row in rows.iter_mut().filter(|row| row.origin.export.is_none()) {
             (row.figures.limit_tok_s, row.figures.limited_by) = limit.unzip();
         }
         Ok(rows)

@@ -19,6 +19,26 @@ use crate::{console, eval, storage};
 /// Tokens in a window of the sample text, as `eval` has by default.
 const KL_CONTEXT: usize = 512;
 
+/// What every engine's KL divergence is measured on.
+pub struct SampleText {
+    pub tokens: Vec<u32>,
+    /// What each window starts with.
+    pub first: Option<u32>,
+    pub context: usize,
+}
+
+impl SampleText {
+    /// `None` without a tokenizer.
+    pub fn of(base: &Located) -> Result<Option<Self>> {
+        let Ok(tokenizer) = base.tokenizer() else { return Ok(None) };
+        let tokens = eval::read_tokens(&tokenizer, eval::SAMPLE_TEXT.as_bytes(), usize::MAX)?;
+        let context = KL_CONTEXT
+            .min(tokens.len())
+            .min(base.model.config().context_length.max(eval::SHORTEST_CONTEXT));
+        Ok(Some(Self { tokens, first: tokenizer.first_token(), context }))
+    }
+}
+
 /// A model as the sweep names it. There may be no such model.
 #[derive(Clone)]
 pub struct Named {
@@ -130,10 +150,18 @@ impl Subject {
         parcel.as_ref().map_err(|cause| anyhow!("{cause:#}"))
     }
 
+    fn is_unquantized(&self) -> bool {
+        self.located.model.tensors().all(|tensor| tensor.dtype().block_len() == 1)
+    }
+
+    /// What it was quantized from, or itself if it is not quantized.
+    pub fn original(&self) -> Option<&Located> {
+        self.located.base.as_deref().or(self.is_unquantized().then_some(&self.located))
+    }
+
     /// Measures against the model that it was quantized from. It stays unknown without one, or without a tokenizer.
     fn measure_divergences<'v>(&mut self, variants: impl Iterator<Item = &'v Variant>) {
-        let is_unquantized =
-            self.located.model.tensors().all(|tensor| tensor.dtype().block_len() == 1);
+        let is_unquantized = self.is_unquantized();
         for variant in variants {
             let found = match &self.located.base {
                 Some(base) => self.divergence_from(base, variant),
@@ -163,21 +191,17 @@ impl Subject {
         if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             return Ok(Some(known));
         }
-        let Ok(tokenizer) = base.tokenizer() else { return Ok(None) };
+        let Some(text) = SampleText::of(base)? else { return Ok(None) };
         console::note(format_args!(
             "measuring the KL divergence of {}{}, once",
             self.located.title(),
             variant.label(false)
         ));
-        let tokens = eval::read_tokens(&tokenizer, eval::SAMPLE_TEXT.as_bytes(), usize::MAX)?;
-        let first = tokenizer.first_token();
-        let context = KL_CONTEXT
-            .min(tokens.len())
-            .min(base.model.config().context_length.max(eval::SHORTEST_CONTEXT));
         let options = EngineOptions::default();
         let mut ours = Engine::new(&self.located.model, &variant.applied_to(options.clone())?)?;
         let mut original = Engine::new(&base.model, &options)?;
-        let found = eval::evaluate([&mut ours, &mut original], &tokens, first, context)?;
+        let engines = [&mut ours, &mut original];
+        let found = eval::evaluate(engines, &text.tokens, text.first, text.context)?;
         let divergence = (found.kl_mean, found.kl_mean_error);
         memo.write(&serde_json::to_vec(&divergence)?)?;
         Ok(Some(divergence))

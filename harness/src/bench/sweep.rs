@@ -1,7 +1,5 @@
 //! A sweep, expanded into its cells.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, bail, ensure};
 use itertools::iproduct;
 use tokscope_engine::EngineOptions;
@@ -9,6 +7,7 @@ use tokscope_engine::EngineOptions;
 use super::ids::CellKey;
 use super::load::Load;
 use super::measurement::{Method, Phase};
+use super::peer::Peer;
 use super::subject::{Named, Subject, Subjects};
 use super::texts::Text;
 use super::variant::Variant;
@@ -49,7 +48,7 @@ pub struct Target {
     /// Empty for all its cores.
     pub threads: Vec<usize>,
     pub kernels: Option<String>,
-    pub peer: Option<PathBuf>,
+    pub peers: Vec<Peer>,
     pub emulated: bool,
     /// As the plan states it, for a dry run without the board.
     pub memory_bytes: Option<usize>,
@@ -135,7 +134,7 @@ impl<'a> Task<'a> {
             draft_id: self.draft_model().map(source).as_deref(),
             text: work.drafting.map(|drafting| drafting.text),
             kernels: target.kernels.as_deref(),
-            peer: target.peer.as_deref(),
+            peers: &Vec::from_iter(target.peers.iter().map(Peer::key)),
             method,
         }
         .id()

@@ -70,9 +70,10 @@ impl Variant {
     }
 
     /// llama-bench's flags for the same settings. Exact mode is compared with the peer's defaults.
-    pub fn peer_flags(&self, exact: bool) -> Result<Vec<&str>> {
+    pub fn peer_flags(&self, exact: bool, lacks: impl Fn(&str) -> bool) -> Result<Vec<&str>> {
         let flags = self.non_default(exact).map(|(axis, value)| {
-            (axis.peer_flags)(value).ok_or_else(|| anyhow!("the peer has no {value} {}", axis.noun))
+            let flags = (axis.peer_flags)(value).filter(|flags| !lacks(flags[0]));
+            flags.ok_or_else(|| anyhow!("has no {value} {}", axis.noun))
         });
         flags.flatten_ok().collect()
     }

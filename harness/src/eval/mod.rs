@@ -3,6 +3,7 @@
 //! The method is llama-perplexity's: the tokens are cut into windows of one context each, and
 //! only the second half of a window is scored, so that every prediction has some past.
 
+mod base_file;
 mod text;
 
 use anyhow::{Result, bail, ensure};
@@ -13,6 +14,7 @@ use tokscope_engine::{Engine, EngineOptions, Feed, KvType, Logits, Tokenizer};
 
 use crate::console;
 use crate::statistics::{Estimate, percentile};
+pub use base_file::write_base;
 pub use text::read_tokens;
 use tokscope_verify::record::DEFAULT_CHUNK;
 
@@ -67,7 +69,12 @@ pub fn check_vocabularies(sizes: [usize; 2], tokenizers: [Option<&Tokenizer>; 2]
 }
 
 /// Every window starts with `first`, if there is one. A last, shorter window is left out.
-///
+fn windows(tokens: &[u32], first: Option<u32>, context: usize) -> impl Iterator<Item = Vec<u32>> {
+    tokens
+        .chunks_exact(context)
+        .map(move |window| [&[first.unwrap_or(window[0])], &window[1..]].concat())
+}
+
 /// Rows of padding that only one model has are left out of its softmax.
 pub fn evaluate(
     engines: [&mut Engine; 2],
@@ -81,9 +88,7 @@ pub fn evaluate(
     let vocab = width.min(base_width);
     let bar = console::step_progress("evaluating", tokens.len() / context);
     let mut predictions = Vec::new();
-    for window in tokens.chunks_exact(context) {
-        let mut window = window.to_vec();
-        window[0] = first.unwrap_or(window[0]);
+    for window in windows(tokens, first, context) {
         let mut ours = model.new_cache().with_limit(context).reaching(context);
         let mut theirs = base.new_cache().with_limit(context).reaching(context);
         let (past, scored) = window.split_at(context / 2);

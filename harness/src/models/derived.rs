@@ -10,13 +10,14 @@ use tokscope_hub::internal::source_note;
 use crate::storage::{self, children, is_hex};
 
 /// Each folder, and what it holds.
-const KINDS: [(&str, &str); 7] = [
+const KINDS: [(&str, &str); 8] = [
     ("models", "a converted model"),
     ("panels", "weights in the kernels' layout"),
     ("references", "PyTorch traces"),
     ("python", "the PyTorch environment"),
     ("gate", "the gate's builds"),
     ("divergences", "KL divergences that sweeps have measured"),
+    ("exports", "other engines' exports of checkpoints"),
     ("ids", "hashes of large files"),
 ];
 

@@ -29,7 +29,7 @@ pub struct Chart {
 
 enum Body {
     /// Horizontal bars from zero, in titled groups.
-    Bars { unit: &'static str, groups: Vec<(String, Vec<Bar>)> },
+    Bars { unit: &'static str, groups: Vec<(String, Vec<Bar>)>, line_at: Option<f64> },
     /// One above the other, each with its own axes.
     Panels { x_unit: &'static str, y_unit: &'static str, panels: Vec<Panel> },
 }
@@ -75,7 +75,16 @@ impl Chart {
             });
         }
         let note = note(&[(count(&groups), total, "bars")]);
-        Self { title, note, body: Body::Bars { unit, groups } }
+        Self { title, note, body: Body::Bars { unit, groups, line_at: None } }
+    }
+
+    /// Bars with a line at 1.
+    pub fn ratios(title: String, unit: &'static str, groups: Vec<(String, Vec<Bar>)>) -> Self {
+        let mut chart = Self::bars(title, unit, groups);
+        if let Body::Bars { line_at, .. } = &mut chart.body {
+            *line_at = Some(1.0);
+        }
+        chart
     }
 
     pub fn panels(
@@ -134,7 +143,9 @@ impl Chart {
             label(canvas, note, (12, TITLE_HEIGHT as i32 + 2), 15, HPos::Left)?;
         }
         match &self.body {
-            Body::Bars { unit, groups } => draw_bars(canvas, self.top(), unit, groups),
+            Body::Bars { unit, groups, line_at } => {
+                draw_bars(canvas, self.top(), unit, groups, *line_at)
+            }
             Body::Panels { x_unit, y_unit, panels } => {
                 (0..).zip(panels).try_for_each(|(index, panel)| {
                     panel.draw(canvas, self.top() + index * PANEL_HEIGHT, [x_unit, y_unit])
@@ -169,16 +180,20 @@ fn draw_bars(
     top: u32,
     unit: &str,
     groups: &[(String, Vec<Bar>)],
+    line_at: Option<f64>,
 ) -> Result<()> {
-    const LEFT: i32 = 250;
+    // The labels' column widens for long ones.
+    let labels = groups.iter().flat_map(|(_, bars)| bars).map(|bar| bar.label.chars().count());
+    let longest = labels.max().unwrap_or(0).clamp(32, 48);
+    let left = 250 * longest as i32 / 32;
     let largest = groups
         .iter()
         .flat_map(|(_, bars)| bars)
         .map(|bar| bar.range.1.max(bar.value))
-        .fold(1e-9, f64::max);
+        .fold(line_at.unwrap_or(1e-9), f64::max);
     let mut chart = ChartBuilder::on(canvas)
         .margin_top(top)
-        .margin_left(LEFT)
+        .margin_left(left)
         .margin_right(20)
         .x_label_area_size(50)
         .build_cartesian_2d(0.0..largest.min(1e12) * 1.12, 0.0..1.0)?;
@@ -191,11 +206,15 @@ fn draw_bars(
         label(canvas, &shortened(heading, 100), (12, middles.next().unwrap_or(0)), 16, HPos::Left)?;
         for (bar, y) in bars.iter().zip(&mut middles) {
             let (low, high) = (x(bar.range.0), x(bar.range.1));
-            label(canvas, &shortened(&bar.label, 32), (LEFT - 8, y), 15, HPos::Right)?;
+            label(canvas, &shortened(&bar.label, longest), (left - 8, y), 15, HPos::Right)?;
             canvas.draw(&Rectangle::new(
                 [(x(0.0), y - 9), (x(bar.value), y + 9)],
                 colour(bar.colour).filled(),
             ))?;
+            if let Some(at) = line_at.map(x) {
+                let ends = [(at, y - BAR_HEIGHT / 2), (at, y + BAR_HEIGHT / 2)];
+                canvas.draw(&PathElement::new(ends, BLACK))?;
+            }
             canvas.draw(&PathElement::new(whisker((low, y), (high.max(low + 1), y)), BLACK))?;
             label(canvas, &figure(bar.value), (high + 6, y), 15, HPos::Left)?;
         }

@@ -59,6 +59,12 @@ pub fn gpu_mark(row: &Row) -> &'static str {
     if row.origin.gpu.is_some() { " (GPU)" } else { "" }
 }
 
+/// With what it ran, if that was not the cell's own file.
+pub fn engine_name(row: &Row) -> String {
+    let export = row.origin.export.as_ref().map(|format| format!(" ({format})"));
+    format!("{}{}{}", row.engine, export.unwrap_or_default(), gpu_mark(row))
+}
+
 /// The kernels that each board ran.
 pub struct KernelNames<'a>(HashMap<&'a str, HashSet<(&'a str, bool)>>);
 

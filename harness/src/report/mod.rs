@@ -2,6 +2,7 @@
 
 mod charts;
 mod configurations;
+mod contests;
 pub mod gate;
 mod page;
 mod plot;

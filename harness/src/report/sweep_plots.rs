@@ -5,8 +5,9 @@ use itertools::Itertools;
 
 use super::charts::{Bar, Chart, Panel, Point, Series};
 use super::configurations::{
-    Configuration, KernelNames, configurations, fastest, gpu_mark, grouped, types,
+    Configuration, KernelNames, configurations, engine_name, fastest, gpu_mark, grouped, types,
 };
+use super::contests::contests;
 use super::plot::GREY;
 use crate::bench::results::{OURS, Phase, Row};
 
@@ -15,12 +16,16 @@ const UNIT: &str = "tokens a second (median and interval)";
 /// Every plot's file name without its ending, and the plot unless it has nothing to compare.
 pub fn charts(rows: &[Row]) -> Vec<(String, Option<Chart>)> {
     let all = configurations(rows);
+    let has_several_peers = all.iter().map(|it| &it.any().engine).unique().count() > 2;
     let styles = rows.iter().map(style_name).collect();
-    let plots = Plots { kernel_names: KernelNames::of(&all), all, styles };
+    let engines = rows.iter().map(|row| &*row.engine).collect();
+    let plots =
+        Plots { kernel_names: KernelNames::of(&all), all, styles, engines, has_several_peers };
     let mut charts = vec![("load".into(), by_concurrency(rows))];
     for phase in [Phase::Decode, Phase::Prefill] {
         charts.extend([
             (format!("{phase}"), plots.by_quant(phase)),
+            (format!("{phase}-by-peer"), plots.by_peer(rows, phase)),
             (format!("{phase}-by-board"), plots.by_board(phase)),
             (format!("{phase}-by-threads"), plots.by_threads(phase)),
             (format!("{phase}-by-depth"), plots.by_depth(phase)),
@@ -75,6 +80,9 @@ struct Plots<'a> {
     all: Vec<Configuration<'a>>,
     kernel_names: KernelNames<'a>,
     styles: IndexSet<String>,
+    engines: IndexSet<&'a str>,
+    /// Then each quantization gets its own panels, and a series's colour is its engine's.
+    has_several_peers: bool,
 }
 
 /// Rows that share it share a colour.
@@ -93,7 +101,10 @@ fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
 impl<'a> Plots<'a> {
     fn name(&self, row: &Row) -> String {
         if row.engine != OURS {
-            return format!("{} {}", row.engine, style_name(row));
+            return match row.origin.export {
+                Some(_) => format!("{} for {}", engine_name(row), row.quant),
+                None => format!("{} {}", row.engine, style_name(row)),
+            };
         }
         match self.kernel_names.if_several(row) {
             Some(kernels) => format!("{} {kernels}", types(row)),
@@ -103,6 +114,32 @@ impl<'a> Plots<'a> {
 
     fn style(&self, row: &Row) -> usize {
         self.styles.get_index_of(&style_name(row)).unwrap_or(0)
+    }
+
+    fn engine_style(&self, row: &Row) -> usize {
+        self.engines.get_index_of(&*row.engine).unwrap_or(0)
+    }
+
+    fn by_peer(&self, rows: &[Row], phase: Phase) -> Option<Chart> {
+        let groups =
+            contests(rows).into_iter().filter(|it| it.ours.phase == phase).map(|contest| {
+                let Row { board, model, tokens, depth, .. } = contest.ours;
+                let cell = format!("{}, {}", types(contest.ours), threads(contest.ours));
+                let bars = contest.peers.iter().map(|peer| Bar {
+                    label: engine_name(peer.row),
+                    value: peer.ratio,
+                    range: peer.interval,
+                    colour: self.engine_style(peer.row) % GREY,
+                });
+                (
+                    format!("{board}: {model} {cell}, {tokens} tokens at depth {depth}"),
+                    bars.collect(),
+                )
+            });
+        let groups: Vec<_> = groups.collect();
+        let title = format!("Speed of {phase} against each peer: past the line, {OURS} is faster");
+        let unit = "our speed over the peer's (median and interval)";
+        (!groups.is_empty()).then(|| Chart::ratios(title, unit, groups))
     }
 
     fn bars(
@@ -161,16 +198,29 @@ impl<'a> Plots<'a> {
             let mut points = points(it);
             let any = it.any();
             points.sort_by(|a, b| a.x.total_cmp(&b.x));
-            (!points.is_empty()).then(|| Series {
-                name: self.name(any),
-                style: self.style(any),
+            let (name, style) = match self.has_several_peers {
+                true => {
+                    let kernels = self.kernel_names.if_several(any).map(|it| format!(" {it}"));
+                    let name = any.engine.clone() + &kernels.unwrap_or_default() + gpu_mark(any);
+                    (name, self.engine_style(any))
+                }
+                false => (self.name(any), self.style(any)),
+            };
+            (!points.is_empty()).then_some(Series {
+                name,
+                style,
                 is_peer: any.engine != OURS,
                 points,
             })
         };
-        let groups = grouped(&self.all, |it| (&it.any().board, &it.any().model)).into_iter();
-        let panels = groups.map(|group| Panel {
-            heading: format!("{}: {}", group[0].any().board, group[0].any().model),
+        let heading = |it: &Configuration<'a>| {
+            let any = it.any();
+            let quant =
+                if self.has_several_peers { format!(" {}", types(any)) } else { String::new() };
+            format!("{}: {}{quant}", any.board, any.model)
+        };
+        let panels = grouped(&self.all, heading).into_iter().map(|group| Panel {
+            heading: heading(&group[0]),
             series: group.iter().filter_map(series).collect(),
         });
         of_panels(title, x_unit, panels)
@@ -206,10 +256,10 @@ impl<'a> Plots<'a> {
             title,
             "KL divergence from the unquantized model (mean and standard error)",
             |it| {
-                let row = it.best(phase).filter(|row| row.engine == OURS);
-                Vec::from_iter(
-                    row.and_then(|row| point(row, row.origin.kl_mean?, row.origin.kl_mean_error?)),
-                )
+                Vec::from_iter(it.best(phase).and_then(|row| {
+                    let (mean, error) = row.divergence()?;
+                    point(row, mean, error)
+                }))
             },
         )
     }

@@ -11,7 +11,8 @@ use tokscope_engine::measure::{ColdPool, KernelCase};
 
 use crate::bench::cell::Cell;
 use crate::bench::limit::MeasureCeilings;
-use crate::bench::peer::PeerSample;
+use crate::bench::peer::abilities::AskAbilities;
+use crate::bench::peer::sample::PeerSample;
 use crate::board::files::{Held, Receive};
 use crate::board::job::{Job, Order, PROTOCOL, REPLY};
 use crate::board::machine::Describe;
@@ -35,6 +36,7 @@ pub fn serve() -> Result<()> {
         Receive::NAME => run::<Receive>(&order),
         MeasureCeilings::NAME => run::<MeasureCeilings>(&order),
         Cell::NAME => run::<Cell>(&order),
+        AskAbilities::NAME => run::<AskAbilities>(&order),
         PeerSample::NAME => run::<PeerSample>(&order),
         Comparison::NAME => run::<Comparison>(&order),
         Verification::NAME => run::<Verification>(&order),

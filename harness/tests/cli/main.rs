@@ -36,6 +36,8 @@ mod other_engines;
 #[cfg(unix)]
 mod outputs;
 mod pages;
+#[cfg(unix)]
+mod peers;
 mod plans;
 mod reports;
 mod routing;

@@ -90,9 +90,11 @@ fn the_peer_does_the_same_work_and_counts_at_its_better_setting() {
         assert!(ours["ratio_high"].as_f64() >= ours["ratio"].as_f64());
     }
     let calls = sandbox.read("calls");
-    for work in ["-p 9 -n 0 -t 1 -r 1 -fa 0 -d 3", "-p 0 -n 4 -t 1 -r 1 -fa 1 -d 3"] {
-        // A doubtful sample is taken twice.
-        assert!((3..=6).contains(&calls.matches(work).count()), "{calls}");
+    // Doubtful samples are taken again, and a slower setting is dropped.
+    for (work, fewest) in
+        [("-p 9 -n 0 -t 1 -r 1 -fa 0 -d 3", 1), ("-p 0 -n 4 -t 1 -r 1 -fa 1 -d 3", 3)]
+    {
+        assert!(calls.matches(work).count() >= fewest, "{calls}");
     }
     assert!(sandbox.read("out/results.md").contains("abc123"));
 }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::figures::Figures;
+use super::measurement::Export;
 use super::results::{OK, Origin, PEER, Phase, Row};
 
 /// Backends that compute on the machine's own CPU.
@@ -42,6 +43,14 @@ pub struct Test {
     #[serde(default)]
     model_type: String,
     model_n_params: Option<usize>,
+    /// Only from an adapter that runs its own export.
+    model_format: Option<String>,
+    model_size: Option<usize>,
+    /// Only from ik_llama.cpp.
+    #[serde(default)]
+    test: String,
+    #[serde(default)]
+    repack: Value,
     n_batch: Option<i64>,
     n_ubatch: Option<i64>,
     n_gpu_layers: Option<i64>,
@@ -58,7 +67,7 @@ pub struct Test {
     #[serde(default)]
     stddev_ts: f64,
     #[serde(default)]
-    samples_ts: Vec<f64>,
+    pub samples_ts: Vec<f64>,
 }
 
 /// The tests that finished, and what else was met.
@@ -117,7 +126,11 @@ impl Output {
         if let Some(fields) = fields.as_object_mut() {
             fields.retain(|_, value| !value.is_null());
         }
-        let test = Test::deserialize(fields)?;
+        let mut test = Test::deserialize(fields)?;
+        // ik_llama.cpp's -gp, as in `tg128@pp8192`, leaves its prompt out of the time.
+        if test.test.contains("@pp") {
+            test.n_depth = std::mem::take(&mut test.n_prompt);
+        }
         for speed in test.samples_ts.iter().chain([&test.avg_ts]) {
             ensure!(speed.is_finite() && *speed > 0.0, "it reports {speed} tokens a second");
         }
@@ -149,6 +162,11 @@ impl Test {
         let cpu = if cpu.is_empty() { cpu } else { format!(", for {}", cpu.trim()) };
         let gpu = self.gpu().map(|name| format!(", with {name}")).unwrap_or_default();
         format!("{}{}{cpu}{gpu}", self.build_commit, number.unwrap_or_default())
+    }
+
+    pub fn export(&self) -> Option<Export> {
+        let cache = self.type_k.as_ref().map(|name| format!(", {name} cache")).unwrap_or_default();
+        Some(Export { format: self.model_format.clone()? + &cache, bytes: self.model_size })
     }
 
     /// A GPU that the build found, used or not. Not every backend names its device.
@@ -207,6 +225,7 @@ impl Test {
         };
         let flags = [
             ("-fa", flash),
+            ("-rtr", is_on(&self.repack).then(|| "1".into())),
             ("-b", unless(self.n_batch, 2048)),
             ("-ub", unless(self.n_ubatch, 512)),
             ("-ctk", self.type_k.clone().filter(|name| name != "f16")),

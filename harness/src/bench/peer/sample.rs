@@ -1,44 +1,26 @@
-//! Runs the same cell on llama.cpp, through any program that takes llama-bench's flags.
+//! One sample of a peer, in the worker's process.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::cell::Cell;
-use super::llama_bench;
-use super::measurement::{Measurement, Phase, Sample};
+use super::entrant::Entrant;
+use super::{Setting, run_checked, sweep_bench};
+use crate::bench::cell::Cell;
+use crate::bench::llama_bench;
+use crate::bench::measurement::{Measurement, Phase, Sample};
 use crate::board::job::Job;
-use crate::process::{self, Finished};
+use crate::process::Finished;
 use crate::sensors::Conditions;
 
-/// Makes sure that a program on this machine starts, before any work depends on it.
-pub fn find(program: &Path) -> Result<PathBuf> {
-    // A bare name is looked up in PATH, unless it is a file here.
-    let path = if program.is_file() { std::path::absolute(program)? } else { program.into() };
-    process::start(Command::new(&path).arg("--help")).with_context(|| {
-        format!(
-            "{}: expected llama-bench, or a program that takes its flags; \
-             scripts/setup/install_peer.sh builds one",
-            program.display()
-        )
-    })?;
-    Ok(path)
-}
-
-/// llama.cpp reads quantized values only with flash attention.
-pub fn needs_flash_attention(cell: &Cell) -> bool {
-    cell.variant.peer_flags(cell.method.exact).is_ok_and(|flags| flags.contains(&"-ctv"))
-}
-
-/// One sample, after the peer's own warm-up.
+/// It comes after the peer's own warm-up.
 #[derive(Serialize, Deserialize)]
 pub struct PeerSample {
-    pub program: PathBuf,
+    pub entrant: Entrant,
+    pub setting: Setting,
     pub cell: Cell,
-    pub flash_attention: bool,
 }
 
 impl Job for PeerSample {
@@ -46,7 +28,25 @@ impl Job for PeerSample {
     type Reply = Measurement;
 
     fn run(self) -> Result<Measurement> {
-        sample(&self.program, &self.cell, self.flash_attention)
+        let started = Instant::now();
+        let abilities = &self.entrant.abilities;
+        if abilities.is_ik() && self.cell.phase == Phase::Prefill && self.cell.depth > 0 {
+            let mut command = sweep_bench::command(&self.entrant, &self.setting, &self.cell)?;
+            let (finished, mut found) = self.watch(&mut command, started)?;
+            found.samples[0].tok_s = sweep_bench::speed(&finished.log(), &self.cell)?;
+            return Ok(found);
+        }
+        match self.measure(&["-ngl", "0"], started) {
+            // A GPU still takes long prompts. Only newer builds can be told to use none.
+            Ok(found) if found.gpu.is_some() && abilities.lists("-dev") => {
+                self.measure(&["-ngl", "0", "-dev", "none"], started)
+            }
+            // A stand-in for llama-bench that runs only on the CPU need not know the flag.
+            Err(_) if abilities.lists("-fa") && !abilities.lists("-ngl") => {
+                self.measure(&[], started)
+            }
+            found => found,
+        }
     }
 
     fn time_limit(&self) -> Duration {
@@ -54,78 +54,69 @@ impl Job for PeerSample {
     }
 }
 
-fn sample(program: &Path, cell: &Cell, flash_attention: bool) -> Result<Measurement> {
-    let started = Instant::now();
-    let measure = |flags: &[&str]| measure(program, cell, flash_attention, flags, started);
-    let help = || run(Command::new(program).arg("--help")).map(|it| it.output).unwrap_or_default();
-    let lists = |help: &str, flag| help.split([' ', '\t', '\n', ',', '[']).any(|word| word == flag);
-    match measure(&["-ngl", "0"]) {
-        // A GPU still takes long prompts. Only newer builds can be told to use none.
-        Ok(found) if found.gpu.is_some() && lists(&help(), "-dev") => {
-            measure(&["-ngl", "0", "-dev", "none"])
+impl PeerSample {
+    /// The measurement has one sample, which still lacks its speed.
+    fn watch(&self, command: &mut Command, started: Instant) -> Result<(Finished, Measurement)> {
+        let mut judge = self.cell.method.judge();
+        let has_time = || started.elapsed() < self.time_limit() / 4;
+        let (finished, conditions) = judge.sample(|| run_checked(command), has_time)?;
+        // Its energy would include loading and warming up.
+        let conditions = Conditions { joules: None, ..conditions };
+        let found = Measurement {
+            samples: vec![Sample { conditions, ..Sample::default() }],
+            retried: judge.retried,
+            peak_rss_bytes: finished.peak_rss_bytes,
+            ..Measurement::default()
+        };
+        Ok((finished, found))
+    }
+
+    fn measure(&self, device_flags: &[&str], started: Instant) -> Result<Measurement> {
+        let Self { entrant, setting, cell } = self;
+        let is_prefill = cell.phase == Phase::Prefill;
+        let is_ik = entrant.abilities.is_ik();
+        let (prompt, generated) = if is_prefill { (cell.tokens, 0) } else { (0, cell.tokens) };
+        let uses_gp = is_ik && cell.depth > 0;
+        // The first of two stands in for the whole prompt that the other engines warm up on.
+        let repetitions = if is_ik && is_prefill { 2 } else { 1 };
+
+        let mut command = entrant.program.command();
+        command.arg("-m").arg(&entrant.model).args(["-o", "json"]).args(device_flags);
+        let numbers = [
+            ("-p", prompt),
+            ("-n", if uses_gp { 0 } else { generated }),
+            ("-t", cell.threads),
+            ("-r", repetitions),
+        ];
+        for (flag, value) in numbers {
+            command.arg(flag).arg(value.to_string());
         }
-        // A stand-in for llama-bench that runs only on the CPU need not know the flag.
-        Err(cause) => match help() {
-            help if lists(&help, "-fa") && !lists(&help, "-ngl") => measure(&[]),
-            _ => Err(cause),
-        },
-        found => found,
-    }
-}
+        command.args(setting);
+        if uses_gp {
+            command.arg("-gp").arg(format!("{},{generated}", cell.depth));
+        } else if cell.depth > 0 {
+            // Older builds do not know -d.
+            command.arg("-d").arg(cell.depth.to_string());
+        }
+        command.args(&entrant.variant_flags).args(&entrant.export_flags);
 
-/// The worker's own time limit ends it.
-fn run(command: &mut Command) -> Result<Finished> {
-    let mut running = process::start(command)
-        .with_context(|| format!("cannot run {}", command.get_program().display()))?;
-    running.input.take();
-    running.finish(Duration::MAX)
-}
-
-fn measure(
-    program: &Path,
-    cell: &Cell,
-    flash_attention: bool,
-    device_flags: &[&str],
-    started: Instant,
-) -> Result<Measurement> {
-    let (prompt, generated) =
-        if cell.phase == Phase::Prefill { (cell.tokens, 0) } else { (0, cell.tokens) };
-    let mut command = Command::new(program);
-    command.arg("-m").arg(&cell.model).args(["-o", "json"]).args(device_flags);
-    let settings = [
-        ("-p", prompt),
-        ("-n", generated),
-        ("-t", cell.threads),
-        ("-r", 1),
-        ("-fa", flash_attention.into()),
-    ];
-    // Older builds do not know -d.
-    for (flag, value) in settings.into_iter().chain((cell.depth > 0).then_some(("-d", cell.depth)))
-    {
-        command.arg(flag).arg(value.to_string());
+        let (finished, mut found) = self.watch(&mut command, started)?;
+        let tests = llama_bench::parse(&finished.output)
+            .context("the peer's output is not llama-bench's JSON")?
+            .tests;
+        let asked = [prompt, generated, cell.depth, cell.threads];
+        let test = tests
+            .iter()
+            .find(|test| [test.n_prompt, test.n_gen, test.n_depth, test.n_threads] == asked);
+        let test = test.context("the peer ran other tests than the one asked for")?;
+        found.samples[0].tok_s =
+            test.samples_ts.last().filter(|_| repetitions > 1).copied().unwrap_or(test.avg_ts);
+        Ok(Measurement {
+            build: Some(test.build()),
+            export: test.export(),
+            gpu: test.gpu_in_use().map(str::to_owned),
+            warnings: Vec::from_iter(test.gpu_warning()),
+            ..found
+        })
     }
-    command.args(cell.variant.peer_flags(cell.method.exact)?);
-    let mut judge = cell.method.judge();
-    let has_time = || started.elapsed() < cell.method.time_limit() / 4;
-    let (finished, conditions) = judge.sample(|| run(&mut command), has_time)?;
-    ensure!(finished.status.success(), "{}", finished.failure());
-    let tests = llama_bench::parse(&finished.output)
-        .context("the peer's output is not llama-bench's JSON")?
-        .tests;
-    let asked = [prompt, generated, cell.depth, cell.threads];
-    let test = tests
-        .iter()
-        .find(|test| [test.n_prompt, test.n_gen, test.n_depth, test.n_threads] == asked);
-    let test = test.context("the peer ran other tests than the one asked for")?;
-    // Its energy would include loading and warming up.
-    let conditions = Conditions { joules: None, ..conditions };
-    Ok(Measurement {
-        samples: vec![Sample { tok_s: test.avg_ts, conditions, ..Sample::default() }],
-        retried: judge.retried,
-        peak_rss_bytes: finished.peak_rss_bytes,
-        build: Some(test.build()),
-        gpu: test.gpu_in_use().map(str::to_owned),
-        warnings: Vec::from_iter(test.gpu_warning()),
-        ..Measurement::default()
-    })
 }

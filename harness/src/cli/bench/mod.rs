@@ -53,7 +53,7 @@ pub struct Arguments {
     /// Only load this OpenAI-compatible server; repeat it for more. -m then names its models, and
     /// TOKSCOPE_API_KEY holds its key
     #[arg(long = "url", value_name = "URL", conflicts_with_all = [
-        "quants", "threads", "depths", "boards", "binaries", "plan", "shard", "dry_run", "peer", "profile", "kernels", "exact",
+        "quants", "threads", "depths", "boards", "binaries", "plan", "shard", "dry_run", "peers", "profile", "kernels", "exact",
         "drafts", "draft_texts",
     ])]
     urls: Vec<String>,
@@ -84,9 +84,11 @@ pub struct Arguments {
     /// Do not measure each quantization's KL divergence
     #[arg(long)]
     no_kl: bool,
-    /// Also measure llama.cpp, taking turns with it: llama-bench, or a program with its flags
-    #[arg(long, value_name = "LLAMA_BENCH")]
-    peer: Option<PathBuf>,
+    /// Also measure another engine, taking turns with it; repeat it for more. The path of
+    /// llama-bench or of a program with its flags, or a name and a command whose fastest setting
+    /// counts, as in 'ik=/opt/ik/llama-bench -rtr 0,1'
+    #[arg(long = "peer", value_name = "PATH|NAME=COMMAND")]
+    peers: Vec<String>,
     /// Also time each operation
     #[arg(long)]
     profile: bool,
@@ -119,7 +121,9 @@ impl Arguments {
         // A path may have a comma of its own.
         let is_path = |list: &str| {
             Path::new(list).exists()
-                || list.rsplit_once(':').is_some_and(|(path, _)| Path::new(path).exists())
+                || list
+                    .rsplit_once(':')
+                    .is_some_and(|(path, quant)| !quant.contains(',') && Path::new(path).exists())
         };
         let names = self.models.iter().flat_map(|list| {
             if is_path(list) { vec![list.as_str()] } else { list.split(',').collect() }
@@ -143,7 +147,7 @@ impl Arguments {
             overrule(&mut board.quants, &self.quants);
             overrule(&mut board.threads, &self.threads);
             board.kernels = self.arithmetic.kernels.clone().or(board.kernels.take());
-            board.peer = self.peer.clone().or(board.peer.take());
+            overrule(&mut board.peer, &self.peers);
         }
         overrule(&mut plan.prompt_tokens, &self.prompt_tokens);
         overrule(&mut plan.generated_tokens, &self.generated_tokens);

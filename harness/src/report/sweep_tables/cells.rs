@@ -2,7 +2,7 @@
 
 use crate::bench::results::{OURS, Row};
 use crate::console;
-use crate::report::configurations::{gpu_mark, types};
+use crate::report::configurations::{engine_name, types};
 use crate::table::figure;
 
 pub(super) const UNKNOWN: &str = "unknown";
@@ -42,7 +42,7 @@ pub(super) fn memory(bytes: Option<usize>) -> String {
 /// Names a row's engine, unless `all` have no other to tell it from.
 pub(super) fn engine_among<'a>(mut all: impl Iterator<Item = &'a Row>) -> fn(&Row) -> String {
     match all.any(|other| other.engine != OURS) {
-        true => |row| row.engine.clone() + gpu_mark(row),
+        true => engine_name,
         false => |_| String::new(),
     }
 }

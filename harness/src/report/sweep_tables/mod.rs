@@ -2,6 +2,7 @@
 
 mod background;
 mod cells;
+mod peers;
 mod speeds;
 mod summary;
 
@@ -10,7 +11,8 @@ use crate::bench::axes::AXES;
 use crate::bench::results::{Results, Row};
 use crate::table::Table;
 use background::{boards, ceilings, conditions, profile};
-use speeds::{against_peer, along, measurements, speculation, under_load, without_speed};
+use peers::against_peers;
+use speeds::{along, measurements, speculation, under_load, without_speed};
 use summary::{devices, recommended};
 
 /// More is not read on a page. The data files have every row.
@@ -63,7 +65,7 @@ pub fn sections(results: &Results) -> Vec<Section> {
         under_load(&loaded),
         recommended(&configurations),
         Section { in_terminal: false, ..devices(&configurations, MOST_ROWS) },
-        against_peer(rows),
+        against_peers(rows),
     ];
     all.extend(AXES.iter().map(|axis| along(axis, &alone)));
     all.extend([

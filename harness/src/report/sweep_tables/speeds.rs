@@ -6,7 +6,7 @@ use super::cells::{CELL, UNKNOWN, cell, engine_among, interval, known, memory, s
 use super::{Section, section, table};
 use crate::bench::axes::{Axis, AxisTable};
 use crate::bench::limit::Resource;
-use crate::bench::results::{OURS, PEER, Row};
+use crate::bench::results::{OURS, Row};
 use crate::console;
 use crate::report::configurations::{kernels, types};
 use crate::table::figure;
@@ -38,25 +38,6 @@ pub(super) fn measurements(rows: &[&Row]) -> Section {
                 its range if there were under nine. The limit is the speed that the machine's memory \
                 or its multipliers would allow, whichever is lower.";
     section("Measurements", note, table)
-}
-
-pub(super) fn against_peer(rows: &[Row]) -> Section {
-    let mut table = table(CELL.into_iter().chain([OURS, PEER, "ratio", "interval", "its GPU"]));
-    for [ours, theirs] in rows.array_windows().filter(|[ours, _]| ours.speed().is_some()) {
-        let it = &ours.figures;
-        let (Some(ratio), Some(low), Some(high)) = (it.ratio, it.ratio_low, it.ratio_high) else {
-            continue;
-        };
-        let figures =
-            [speed(ours), speed(theirs), format!("{ratio:.2}"), format!("{low:.2} to {high:.2}")];
-        let gpu = theirs.origin.gpu.clone().unwrap_or_default();
-        table.push(cell(ours).into_iter().chain(figures).chain([gpu]));
-    }
-    let note = "Tokens a second. The engines took turns on the same file, and llama.cpp is at the \
-                better of its two attention settings. The ratio is the median over the turns, with \
-                its 95% interval, or its range if there were under nine. The table of boards names \
-                the peer's build.";
-    section("Against llama.cpp", note, table)
 }
 
 pub(super) fn under_load(rows: &[&Row]) -> Section {

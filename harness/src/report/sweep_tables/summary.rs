@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::cells::{engine_among, known, memory, speed};
 use super::{MOST_ROWS, Section, section, table};
-use crate::bench::results::{OURS, Phase};
+use crate::bench::results::Phase;
 use crate::console::shell_word;
 use crate::report::configurations::{
     ACCEPTABLE_KL, Configuration, KernelNames, USABLE_TOK_S, recommendations, types,
@@ -76,7 +76,7 @@ pub(super) fn devices(all: &[Configuration<'_>], most_rows: usize) -> Section {
             prefill.map(|row| known(row.figures.first_token_seconds)).unwrap_or_default(),
             memory(rows.filter_map(|row| row.figures.peak_rss_bytes).max()),
             decode.map(|row| known(row.figures.joules_per_token)).unwrap_or_default(),
-            known(any.origin.kl_mean.filter(|_| any.engine == OURS)),
+            known(any.divergence().map(|(mean, _)| mean)),
             remarks.join("; "),
         ]));
     }

@@ -1,0 +1,98 @@
+//! A peer's own KL divergence from the original model, on the windows that ours is measured on.
+
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
+use tokscope_engine::internal::Memo;
+use tokscope_engine::{Engine, EngineOptions};
+
+use super::entrant::Entrant;
+use super::{Setting, for_sibling, run_checked};
+use crate::bench::merge::fingerprint;
+use crate::bench::subject::{SampleText, Subject};
+use crate::models::{self, Located};
+use crate::{console, eval, storage};
+
+/// Holds the logprobs of the latest original, which all its quantizations and peers share.
+#[derive(Default)]
+pub struct Scorer {
+    base: Option<(String, NamedTempFile)>,
+}
+
+/// A peer as it was measured.
+pub struct Scored<'a> {
+    pub name: &'a str,
+    pub build: Option<&'a str>,
+    pub entrant: &'a Entrant,
+    pub setting: &'a Setting,
+    pub threads: usize,
+}
+
+impl Scorer {
+    /// The mean and its standard error, or `None` without an original or a way to score the peer.
+    pub fn measure(&mut self, subject: &Subject, peer: &Scored<'_>) -> Result<Option<(f64, f64)>> {
+        let Scored { name, build, entrant, setting, threads } = *peer;
+        let abilities = &entrant.abilities;
+        let scores_itself = abilities.lists("--kl-divergence-base");
+        let program =
+            if scores_itself { Some(&entrant.program) } else { abilities.perplexity.as_ref() };
+        let (Some(program), Some(base)) = (program, subject.original()) else { return Ok(None) };
+        let base_id = models::source_id(&base.model);
+        // The build's name may stay the same when it is compiled again.
+        let changed =
+            program.0.last().and_then(|path| std::fs::metadata(path).ok()?.modified().ok());
+        let key = fingerprint(&(program, changed, build, setting, &entrant.variant_flags));
+        let file = format!("divergences/{}-{base_id}-peer-{key:032x}.bin", subject.source_id);
+        let memo = Memo(storage::cached_path(&file)?);
+        if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+            return Ok(Some(known));
+        }
+        let Some(text) = SampleText::of(base)? else { return Ok(None) };
+        console::note(console::printable(&format!(
+            "measuring the KL divergence of {name} on {}, once",
+            subject.located.title()
+        )));
+
+        let mut command = program.command();
+        command.arg("-m").arg(&entrant.model).args(["-ngl", "0", "-t", &threads.to_string()]);
+        command.arg("--kl-divergence-base").arg(self.logprobs(base, base_id, &text)?.path());
+        if scores_itself {
+            command.args(setting).args(&entrant.export_flags);
+        } else {
+            command.args(["--kl-divergence", "-c", &text.context.to_string()]);
+            command.args(for_sibling(setting));
+        }
+        let log = run_checked(command.args(&entrant.variant_flags))?.log();
+        let divergence = mean_in(&log).context("found no `Mean KLD` in what it printed")?;
+        memo.write(&serde_json::to_vec(&divergence)?)?;
+        Ok(Some(divergence))
+    }
+
+    fn logprobs(
+        &mut self,
+        base: &Located,
+        id: String,
+        text: &SampleText,
+    ) -> Result<&NamedTempFile> {
+        let known = match self.base.take().filter(|(known, _)| *known == id) {
+            Some(known) => known,
+            None => {
+                let mut file = NamedTempFile::new_in(storage::cache_dir()?)?;
+                let mut engine = Engine::new(&base.model, &EngineOptions::default())?;
+                eval::write_base(&mut engine, &text.tokens, text.first, text.context, &mut file)?;
+                (id, file)
+            }
+        };
+        Ok(&self.base.insert(known).1)
+    }
+}
+
+/// From a line such as `Mean    KLD:   0.004150 ±   0.000070`.
+fn mean_in(log: &str) -> Option<(f64, f64)> {
+    log.lines().find_map(|line| {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let [.., "Mean", "KLD:", mean, _, error] = words[..] else { return None };
+        let (mean, error): (f64, f64) = (mean.parse().ok()?, error.parse().ok()?);
+        // The stored logprobs are rounded, which can take a divergence of zero a hair below it.
+        (mean + error).is_finite().then_some((mean.max(0.0), error))
+    })
+}
