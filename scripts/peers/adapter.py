@@ -45,7 +45,10 @@ class Engine(ABC):
 
     @abstractmethod
     def logits(self, tokens: list[int], first: int, width: int) -> Any:
-        """A row for each of the tokens from `first` on. `width` is the base's vocabulary."""
+        """A row for each of the tokens from `first` on, or None if it cannot be given them.
+
+        `width` is the size of the base's vocabulary.
+        """
 
 
 def random_tokens(vocab_size: int, count: int) -> list[int]:

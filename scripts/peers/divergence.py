@@ -14,6 +14,8 @@ MAGIC = b"_logits_"
 HEADER_BYTES = 20
 # Logprobs far below this are stored clipped.
 LOWEST_LOGPROB = -16.0
+# With fewer of the predictions, its mean could not stand beside the other engines'.
+LEAST_SHARE = 0.95
 
 
 class Base(NamedTuple):
@@ -49,6 +51,8 @@ def measure(base: Base, engine: Engine) -> tuple[float, float]:
     for tokens, predictions in zip(base.tokens, base.predictions, strict=True):
         rows = engine.logits(tokens[:-1].tolist(), len(tokens) // 2, base.vocab_size)
         for row, stored in zip(rows, predictions, strict=True):
+            if row is None:
+                continue
             if len(row) != base.vocab_size:
                 fail(f"the model has {len(row)} tokens and the base has {base.vocab_size}")
             logits = row.astype(np.float64) - row.max()
@@ -57,5 +61,7 @@ def measure(base: Base, engine: Engine) -> tuple[float, float]:
             expected = stored["lowest"] + stored["step"] * levels
             terms = np.exp(expected) * (expected - logprobs)
             divergences.append(terms[expected > LOWEST_LOGPROB].sum())
+    if len(divergences) < LEAST_SHARE * base.predictions.size:
+        fail(f"it could make only {len(divergences)} of {base.predictions.size} predictions")
     error = np.std(divergences) / np.sqrt(max(len(divergences) - 1, 1))
     return float(np.mean(divergences)), float(error)

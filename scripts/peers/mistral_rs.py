@@ -73,19 +73,25 @@ class MistralRs(adapter.Engine):
         return test.count / float(usage.total_prompt_time_sec)
 
     def speeds(self, test: Test, repetitions: int) -> list[float]:
-        return [self.speed(each) for each in [test.warm_up(), *[test] * repetitions]][1:]
+        # It compiles nothing for a shape, and a whole prompt would double a long wait.
+        self.speed(Test(0, min(test.prompt, 64), min(test.generated, 8)))
+        return [self.speed(test) for _ in range(repetitions)]
 
     def logits(self, tokens: list[int], first: int, width: int) -> Any:
         """Logprobs, from a request for each position. Its prefix cache holds the one before."""
         numpy = require("numpy")
         for length in range(first + 1, len(tokens) + 1):
             text = self.runner.detokenize_text(tokens[:length], False)
+            # As when the text ends in two line ends, which then merge.
+            if self.tokenize(text) != tokens[:length]:
+                yield None
+                continue
             request = self.mistralrs.ChatCompletionRequest(
                 text, "default", max_tokens=1, temperature=1, logprobs=True, top_logprobs=width
             )
             answer = self.runner.send_chat_completion_request(request)
-            if self.tokenize(text) != tokens[:length] or answer.usage.prompt_tokens != length:
-                fail("it takes only text, and the text of these tokens gives it other tokens")
+            if answer.usage.prompt_tokens != length:
+                fail(f"it read {answer.usage.prompt_tokens} tokens where {length} were meant")
             row = numpy.full(width, -numpy.inf)
             for choice in answer.choices[0].logprobs.content[0].top_logprobs:
                 row[choice.token] = choice.logprob

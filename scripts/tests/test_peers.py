@@ -52,6 +52,8 @@ def test_the_divergence_is_over_the_second_half_of_each_window(tmp_path):
     assert measured == pytest.approx((each.mean(), each.std(ddof=1) / 3), abs=1e-3)
     with pytest.raises(SystemExit, match="has 5 tokens and the base has 7"):
         divergence.measure(divergence.read_base(tmp_path / "base"), Table(changed[:, :5]))
+    with pytest.raises(SystemExit, match="only 0 of 9"):
+        divergence.measure(divergence.read_base(tmp_path / "base"), Table(np.full(7, None)))
 
 
 @pytest.mark.parametrize(("size", "reason"), [(0, "no header"), (-1, "its header describes")])

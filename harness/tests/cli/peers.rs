@@ -132,24 +132,30 @@ fn ik_llama_cpp_times_the_same_work_at_a_depth() {
 fn a_peers_divergence_comes_from_the_llama_perplexity_beside_it_once() {
     let sandbox = Sandbox::new();
     write_bench(&sandbox, "up/llama-bench", "10 + flash");
-    let score = r#"cp "$base" base; echo 'Mean    KLD:   0.250000 ±   0.012500'"#;
+    let score =
+        r#"cp "$base" "$0.base"; touch llama.log; echo 'Mean    KLD:   0.250000 ±   0.012500'"#;
     write_tool(&sandbox, "up/llama-perplexity", "", score);
     write_bench(&sandbox, "broken/llama-bench", "10");
     write_tool(&sandbox, "broken/llama-perplexity", "", "echo no memory >&2; exit 1");
-    let rows =
-        bench(&sandbox, "-q Q8_0 -p 2 -n 2 -r 1", &["up/llama-bench", "b=broken/llama-bench"]);
+    let rows = bench(
+        &sandbox,
+        "-q Q8_0 -p 2 -n 2 -r 1",
+        &["up/llama-bench", "b=broken/llama-bench -fa 1"],
+    );
     assert_eq!(
         columns(&rows[3..], &["peer_kl_mean", "peer_kl_mean_error"]),
         json!([[null, null], [0.25, 0.0125], [null, null]])
     );
     assert!(rows[5]["warnings"].to_string().contains("no memory"));
+    assert_eq!(sandbox.read("broken/llama-perplexity.calls").lines().count(), 1);
     assert!(sandbox.read("out/results.md").contains("0.25000 ± 0.01250"));
     let calls = sandbox.read("up/llama-perplexity.calls");
     assert!(calls.lines().count() == 1 && calls.ends_with("-fa 1\n"), "{calls}");
+    assert!(!sandbox.path("llama.log").exists());
 
     // The file has the predictions that `eval` scores.
     let evaluation = sandbox.json(&["eval", "-m", "built-in:Q8_0"], 0);
-    let bytes = std::fs::read(sandbox.path("base")).unwrap();
+    let bytes = std::fs::read(sandbox.path("up/llama-perplexity.base")).unwrap();
     let header = bytes[8..20].as_chunks().0.iter().map(|&it| u32::from_le_bytes(it) as usize);
     let [context, vocab_size, windows] = header.collect::<Vec<_>>()[..] else { unreachable!() };
     let scored = windows * (context - 1 - context / 2);

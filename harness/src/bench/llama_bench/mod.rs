@@ -15,7 +15,7 @@ use super::results::{OK, Origin, PEER, Phase, Row};
 /// Backends that compute on the machine's own CPU.
 const CPU_BACKENDS: [&str; 4] = ["CPU", "BLAS", "AMX", "ZenDNN"];
 /// llama.cpp hands a batch of this many tokens to a GPU even if no layer is stored there.
-const OFFLOADED_BATCH: usize = 32;
+pub const OFFLOADED_BATCH: usize = 32;
 
 /// Fields that some builds or formats lack have defaults.
 #[derive(Deserialize)]
@@ -49,8 +49,6 @@ pub struct Test {
     /// Only from ik_llama.cpp.
     #[serde(default)]
     test: String,
-    #[serde(default)]
-    repack: Value,
     n_batch: Option<i64>,
     n_ubatch: Option<i64>,
     n_gpu_layers: Option<i64>,
@@ -225,7 +223,6 @@ impl Test {
         };
         let flags = [
             ("-fa", flash),
-            ("-rtr", is_on(&self.repack).then(|| "1".into())),
             ("-b", unless(self.n_batch, 2048)),
             ("-ub", unless(self.n_ubatch, 512)),
             ("-ctk", self.type_k.clone().filter(|name| name != "f16")),

@@ -1,21 +1,25 @@
 //! A peer's own KL divergence from the original model, on the windows that ours is measured on.
 
-use anyhow::{Context, Result};
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 use tokscope_engine::internal::Memo;
 use tokscope_engine::{Engine, EngineOptions};
 
 use super::entrant::Entrant;
-use super::{Setting, for_sibling, run_checked};
+use super::{Setting, for_sibling, leave_logs_aside, run_checked};
 use crate::bench::merge::fingerprint;
 use crate::bench::subject::{SampleText, Subject};
 use crate::models::{self, Located};
 use crate::{console, eval, storage};
 
-/// Holds the logprobs of the latest original, which all its quantizations and peers share.
 #[derive(Default)]
 pub struct Scorer {
+    /// The id and the logprobs of the latest original, which its quantizations and peers share.
     base: Option<(String, NamedTempFile)>,
+    /// By the memo's name, so that a slow failure is not repeated for every cell.
+    failures: HashMap<String, String>,
 }
 
 /// A peer as it was measured.
@@ -46,6 +50,9 @@ impl Scorer {
         if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
             return Ok(Some(known));
         }
+        if let Some(reason) = self.failures.get(&file) {
+            bail!("{reason}");
+        }
         let Some(text) = SampleText::of(base)? else { return Ok(None) };
         console::note(console::printable(&format!(
             "measuring the KL divergence of {name} on {}, once",
@@ -54,15 +61,18 @@ impl Scorer {
 
         let mut command = program.command();
         command.arg("-m").arg(&entrant.model).args(["-ngl", "0", "-t", &threads.to_string()]);
-        command.arg("--kl-divergence-base").arg(self.logprobs(base, base_id, &text)?.path());
-        if scores_itself {
+        let logprobs = std::path::absolute(self.logprobs(base, base_id, &text)?.path())?;
+        command.arg("--kl-divergence-base").arg(logprobs);
+        let _scratch = if scores_itself {
             command.args(setting).args(&entrant.export_flags);
+            None
         } else {
             command.args(["--kl-divergence", "-c", &text.context.to_string()]);
-            command.args(for_sibling(setting));
-        }
-        let log = run_checked(command.args(&entrant.variant_flags))?.log();
-        let divergence = mean_in(&log).context("found no `Mean KLD` in what it printed")?;
+            Some(leave_logs_aside(command.args(for_sibling(setting)))?)
+        };
+        let divergence = run_checked(command.args(&entrant.variant_flags))
+            .and_then(|done| mean_in(&done.log()).context("found no `Mean KLD` in what it printed"))
+            .inspect_err(|cause| drop(self.failures.insert(file, format!("{cause:#}"))))?;
         memo.write(&serde_json::to_vec(&divergence)?)?;
         Ok(Some(divergence))
     }

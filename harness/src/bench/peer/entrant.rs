@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::abilities::Abilities;
 use super::{Peer, Program, Setting, run_checked, sweep_bench};
 use crate::bench::cell::Cell;
-use crate::bench::measurement::Phase;
 use crate::bench::subject::Subject;
 use crate::{models, storage};
 
@@ -43,7 +42,7 @@ impl Entrant {
             ensure!(located.model.folder().is_none(), "reads only GGUF; add -q F16 to compare");
             Vec::new()
         };
-        if abilities.is_ik() && cell.phase == Phase::Prefill && cell.depth > 0 {
+        if sweep_bench::is_needed(abilities, cell) {
             sweep_bench::check(abilities, cell)?;
         }
         let flash: &[&str] = if abilities.lacks("-fa") {

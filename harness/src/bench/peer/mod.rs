@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
 
 use super::results::{OURS, PEER};
 use crate::console::shell_word;
@@ -77,6 +78,13 @@ fn run_checked(command: &mut Command) -> Result<Finished> {
     let finished = run(command)?;
     ensure!(finished.status.success(), "{}", finished.failure());
     Ok(finished)
+}
+
+/// The tools beside llama-bench write `llama.log` in their working folder, so they get their own.
+fn leave_logs_aside(command: &mut Command) -> Result<TempDir> {
+    let scratch = tempfile::tempdir()?;
+    command.current_dir(&scratch);
+    Ok(scratch)
 }
 
 impl Peer {

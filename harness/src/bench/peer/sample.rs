@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::entrant::Entrant;
-use super::{Setting, run_checked, sweep_bench};
+use super::{Setting, leave_logs_aside, run_checked, sweep_bench};
 use crate::bench::cell::Cell;
-use crate::bench::llama_bench;
+use crate::bench::llama_bench::{self, OFFLOADED_BATCH};
 use crate::bench::measurement::{Measurement, Phase, Sample};
 use crate::board::job::Job;
 use crate::process::Finished;
@@ -29,24 +29,18 @@ impl Job for PeerSample {
 
     fn run(self) -> Result<Measurement> {
         let started = Instant::now();
-        let abilities = &self.entrant.abilities;
-        if abilities.is_ik() && self.cell.phase == Phase::Prefill && self.cell.depth > 0 {
-            let mut command = sweep_bench::command(&self.entrant, &self.setting, &self.cell)?;
-            let (finished, mut found) = self.watch(&mut command, started)?;
-            found.samples[0].tok_s = sweep_bench::speed(&finished.log(), &self.cell)?;
-            return Ok(found);
+        let cell = &self.cell;
+        if !sweep_bench::is_needed(&self.entrant.abilities, cell) {
+            return self.on_the_cpu(cell, started);
         }
-        match self.measure(&["-ngl", "0"], started) {
-            // A GPU still takes long prompts. Only newer builds can be told to use none.
-            Ok(found) if found.gpu.is_some() && abilities.lists("-dev") => {
-                self.measure(&["-ngl", "0", "-dev", "none"], started)
-            }
-            // A stand-in for llama-bench that runs only on the CPU need not know the flag.
-            Err(_) if abilities.lists("-fa") && !abilities.lists("-ngl") => {
-                self.measure(&[], started)
-            }
-            found => found,
-        }
+        // Only llama-bench names its build and its GPU. This prompt is long enough to go to one.
+        let short = Cell { depth: 0, tokens: cell.tokens.min(OFFLOADED_BATCH), ..cell.clone() };
+        let Measurement { build, gpu, warnings, .. } = self.on_the_cpu(&short, started)?;
+        let mut command = sweep_bench::command(&self.entrant, &self.setting, cell)?;
+        let _scratch = leave_logs_aside(&mut command)?;
+        let (finished, mut found) = self.watch(&mut command, started)?;
+        found.samples[0].tok_s = sweep_bench::speed(&finished.log(), cell)?;
+        Ok(Measurement { build, gpu, warnings, ..found })
     }
 
     fn time_limit(&self) -> Duration {
@@ -55,6 +49,21 @@ impl Job for PeerSample {
 }
 
 impl PeerSample {
+    fn on_the_cpu(&self, cell: &Cell, started: Instant) -> Result<Measurement> {
+        let abilities = &self.entrant.abilities;
+        match self.measure(cell, &["-ngl", "0"], started) {
+            // A GPU still takes long prompts. Only newer builds can be told to use none.
+            Ok(found) if found.gpu.is_some() && abilities.lists("-dev") => {
+                self.measure(cell, &["-ngl", "0", "-dev", "none"], started)
+            }
+            // A stand-in for llama-bench that runs only on the CPU need not know the flag.
+            Err(_) if abilities.lists("-fa") && !abilities.lists("-ngl") => {
+                self.measure(cell, &[], started)
+            }
+            found => found,
+        }
+    }
+
     /// The measurement has one sample, which still lacks its speed.
     fn watch(&self, command: &mut Command, started: Instant) -> Result<(Finished, Measurement)> {
         let mut judge = self.cell.method.judge();
@@ -71,8 +80,8 @@ impl PeerSample {
         Ok((finished, found))
     }
 
-    fn measure(&self, device_flags: &[&str], started: Instant) -> Result<Measurement> {
-        let Self { entrant, setting, cell } = self;
+    fn measure(&self, cell: &Cell, device_flags: &[&str], started: Instant) -> Result<Measurement> {
+        let Self { entrant, setting, .. } = self;
         let is_prefill = cell.phase == Phase::Prefill;
         let is_ik = entrant.abilities.is_ik();
         let (prompt, generated) = if is_prefill { (cell.tokens, 0) } else { (0, cell.tokens) };

@@ -10,6 +10,7 @@ use super::abilities::Abilities;
 use super::entrant::Entrant;
 use super::{Setting, for_sibling};
 use crate::bench::cell::Cell;
+use crate::bench::measurement::Phase;
 
 /// llama-bench's own `-ub`.
 const LARGEST_BATCH: usize = 512;
@@ -24,6 +25,10 @@ struct Step {
 
 fn batch(cell: &Cell) -> usize {
     cell.tokens.min(LARGEST_BATCH)
+}
+
+pub fn is_needed(abilities: &Abilities, cell: &Cell) -> bool {
+    abilities.is_ik() && cell.phase == Phase::Prefill && cell.depth > 0
 }
 
 pub fn check(abilities: &Abilities, cell: &Cell) -> Result<()> {
@@ -42,7 +47,12 @@ pub fn check(abilities: &Abilities, cell: &Cell) -> Result<()> {
 pub fn command(entrant: &Entrant, setting: &Setting, cell: &Cell) -> Result<Command> {
     let program = entrant.abilities.sweep_bench.as_ref().context("found no llama-sweep-bench")?;
     let mut command = program.command();
-    command.arg("-m").arg(&entrant.model).args(["--output-format", "jsonl", "-ngl", "0"]);
+    command.arg("-m").arg(std::path::absolute(&entrant.model)?).args([
+        "--output-format",
+        "jsonl",
+        "-ngl",
+        "0",
+    ]);
     // It also decodes at each depth, for at least one token.
     let numbers =
         [("-c", cell.depth + cell.tokens), ("-ub", batch(cell)), ("-n", 1), ("-t", cell.threads)];
