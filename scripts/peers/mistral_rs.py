@@ -41,19 +41,15 @@ class MistralRs(adapter.Engine):
     def tokenize(self, text: str, adds_start: bool = False) -> list[int]:
         return list(self.runner.tokenize_text(text, adds_start, None))
 
-    def random_text(self, count: int) -> str:
-        return "".join(random.choices(self.words, k=count))
-
-    def usage(self, prompt: str, length: int, cached: int, steps: int) -> Any:
+    def usage(self, prompt: str, length: int, steps: int) -> Any:
         """Its figures for a request, once they show that it did the work that was meant."""
         request = self.mistralrs.CompletionRequest(
             prompt, "default", max_tokens=steps, temperature=0, top_k=1, ignore_eos=True
         )
         usage = self.runner.send_completion_request(request).usage
-        reused = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
-        found = (usage.prompt_tokens, reused, usage.completion_tokens)
-        if found != (length, cached, steps):
-            fail(f"it read, reused and generated {found} tokens, not {(length, cached, steps)}")
+        found = (usage.prompt_tokens, usage.completion_tokens)
+        if found != (length, steps):
+            fail(f"it read and generated {found} tokens, where {(length, steps)} were meant")
         return usage
 
     def speed(self, test: Test) -> float:
@@ -61,16 +57,20 @@ class MistralRs(adapter.Engine):
         if test.generated:
             length = max(test.depth, added + 1)
             # The first token comes with the prompt.
-            usage = self.usage(self.random_text(length - added), length, 0, test.count + 1)
+            usage = self.usage(
+                "".join(random.choices(self.words, k=length - added)), length, test.count + 1
+            )
             return test.count / float(usage.total_completion_time_sec)
         length = test.depth + test.count
+        words = random.choices(self.words, k=length - added)
         if test.depth:
-            past = self.random_text(test.depth - added)
-            self.usage(past, test.depth, 0, 1)
-            usage = self.usage(past + self.random_text(test.count), length, test.depth, 1)
-        else:
-            usage = self.usage(self.random_text(length - added), length, 0, 1)
-        return test.count / float(usage.total_prompt_time_sec)
+            self.usage("".join(words[: test.depth - added]), test.depth, 1)
+        usage = self.usage("".join(words), length, 1)
+        # A prompt may by chance start like an earlier one, so that a few more are reused.
+        reused = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+        if reused < test.depth:
+            fail(f"its prefix cache held {reused} tokens of a depth of {test.depth}")
+        return float((length - reused) / usage.total_prompt_time_sec)
 
     def speeds(self, test: Test, repetitions: int) -> list[float]:
         # It compiles nothing for a shape, and a whole prompt would double a long wait.

@@ -81,7 +81,9 @@ class OpenVino(adapter.Engine):
 
     def speeds(self, test: Test, repetitions: int) -> list[float]:
         # Its default backend. It caches prefixes, which is how a prompt follows a depth.
-        pipeline = self.genai.LLMPipeline(self.folder, "CPU", ATTENTION_BACKEND="PA", **self.properties)
+        pipeline = self.genai.LLMPipeline(
+            self.folder, "CPU", ATTENTION_BACKEND="PA", **self.properties
+        )
         found = []
         for each in [test.warm_up(), *[test] * repetitions]:
             past = random_tokens(self.vocab_size, each.depth)

@@ -216,7 +216,9 @@ fn draw_bars(
                 canvas.draw(&PathElement::new(ends, BLACK))?;
             }
             canvas.draw(&PathElement::new(whisker((low, y), (high.max(low + 1), y)), BLACK))?;
-            label(canvas, &figure(bar.value), (high + 6, y), 15, HPos::Left)?;
+            // A figure stays clear of the line.
+            let end = line_at.map(x).filter(|at| (high..high + 56).contains(at)).unwrap_or(high);
+            label(canvas, &figure(bar.value), (end + 6, y), 15, HPos::Left)?;
         }
     }
     Ok(())

@@ -40,6 +40,7 @@ pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
             kernels,
             row.variant.label(row.exact),
             &row.origin.gpu,
+            &row.origin.export,
         )
     });
     groups.into_iter().map(Configuration).collect()

@@ -101,8 +101,12 @@ fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
 impl<'a> Plots<'a> {
     fn name(&self, row: &Row) -> String {
         if row.engine != OURS {
-            return match row.origin.export {
-                Some(_) => format!("{} for {}", engine_name(row), row.quant),
+            return match &row.origin.export {
+                // Without the type of its cache, for which a label has no room.
+                Some(format) => {
+                    let weights = format.split(',').next().unwrap_or_default();
+                    format!("{} {weights} for {}", row.engine, row.quant)
+                }
                 None => format!("{} {}", row.engine, style_name(row)),
             };
         }
