@@ -19,10 +19,11 @@ def export(checkpoint: Path, weights: str, folder: Path) -> None:
     widths = [config.get("hidden_size", 0), config.get("intermediate_size", 0)]
     fitting = (size for size in GROUP_SIZES if all(width % size == 0 for width in widths))
     # int4 leaves the embedding and the output matrix at int8.
-    compression = {
+    compressions: dict[str, dict[str, float]] = {
         "int4": {"bits": 4, "group_size": next(fitting, -1), "ratio": 1.0},
         "int8": {"bits": 8},
-    }.get(weights)
+    }
+    compression = compressions.get(weights)
     try:
         require("optimum.exporters.openvino").main_export(
             str(checkpoint),
