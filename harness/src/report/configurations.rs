@@ -40,6 +40,7 @@ pub fn configurations(rows: &[Row]) -> Vec<Configuration<'_>> {
             kernels,
             row.variant.label(row.exact),
             &row.origin.gpu,
+            &row.origin.export,
         )
     });
     groups.into_iter().map(Configuration).collect()
@@ -57,6 +58,12 @@ pub fn types(row: &Row) -> String {
 /// To follow a name, so that a GPU's speed is not taken for the CPU's.
 pub fn gpu_mark(row: &Row) -> &'static str {
     if row.origin.gpu.is_some() { " (GPU)" } else { "" }
+}
+
+/// With what it ran, if that was not the cell's own file.
+pub fn engine_name(row: &Row) -> String {
+    let export = row.origin.export.as_ref().map(|format| format!(" ({format})"));
+    format!("{}{}{}", row.engine, export.unwrap_or_default(), gpu_mark(row))
 }
 
 /// The kernels that each board ran.

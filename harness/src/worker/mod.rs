@@ -6,18 +6,17 @@ pub mod verification;
 use std::fs::File;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
-use tokscope_engine::measure::{ColdPool, KernelCase};
 
 use crate::bench::cell::Cell;
 use crate::bench::limit::MeasureCeilings;
-use crate::bench::peer::PeerSample;
+use crate::bench::peer::abilities::AskAbilities;
+use crate::bench::peer::sample::PeerSample;
 use crate::board::files::{Held, Receive};
 use crate::board::job::{Job, Order, PROTOCOL, REPLY};
 use crate::board::machine::Describe;
 use crate::board::timed_out;
 use crate::gate::Comparison;
-use crate::{compute, console, shutdown};
+use crate::{console, shutdown};
 use verification::Verification;
 
 pub fn serve() -> Result<()> {
@@ -35,10 +34,10 @@ pub fn serve() -> Result<()> {
         Receive::NAME => run::<Receive>(&order),
         MeasureCeilings::NAME => run::<MeasureCeilings>(&order),
         Cell::NAME => run::<Cell>(&order),
+        AskAbilities::NAME => run::<AskAbilities>(&order),
         PeerSample::NAME => run::<PeerSample>(&order),
         Comparison::NAME => run::<Comparison>(&order),
         Verification::NAME => run::<Verification>(&order),
-        KernelRun::NAME => run::<KernelRun>(&order),
         other => bail!("found the request {other:.60?}, which this version does not have"),
     }
 }
@@ -67,24 +66,4 @@ fn give_up_after(reason: String, wait: impl FnOnce() + Send + 'static) {
         wait();
         shutdown::fail(reason);
     });
-}
-
-/// Runs a kernel case once, for a tool that follows its instructions.
-#[derive(Serialize, Deserialize)]
-struct KernelRun {
-    set: String,
-    case: String,
-}
-
-impl Job for KernelRun {
-    const NAME: &str = "kernel";
-    /// The length of the output.
-    type Reply = usize;
-
-    fn run(self) -> Result<usize> {
-        let cases = KernelCase::all(&ColdPool::default());
-        let case = cases.iter().find(|it| it.name() == self.case).context("no such kernel case")?;
-        let options = compute::engine_options(Some(1), Some(&self.set), false)?;
-        Ok(case.prepare(&options)?.run(1).len())
-    }
 }

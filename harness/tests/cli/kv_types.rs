@@ -5,7 +5,7 @@ use crate::support::Sandbox;
 #[test]
 fn a_compressed_cache_passes_verify_and_its_trace_is_judged_as_compressed() {
     let sandbox = Sandbox::new();
-    for kv_type in ["q8_0", "tq3", "tq2-ip"] {
+    for kv_type in ["q8_0", "tq4", "tq3", "tq2-ip"] {
         sandbox.json(&["verify", "--kv-type", kv_type], 0);
         sandbox
             .run_line(&format!("trace --tokens 5,6,7,8 --kv-type {kv_type} -o t"))

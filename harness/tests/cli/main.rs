@@ -37,6 +37,8 @@ mod other_engines;
 mod outputs;
 mod pack;
 mod pages;
+#[cfg(unix)]
+mod peers;
 mod plans;
 mod reports;
 mod routing;
