@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use tokscope_engine::{Engine, EngineOptions, Feed, Hook, Kernels, Logits, Model, Rounding};
+use tokscope_engine::{Engine, EngineOptions, Feed, Hook, Kernels, Logits, Model};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 const FIXTURES: &str = "builtin/model.gguf llama-biased llama-odd llama-mixed.gguf \
@@ -66,15 +66,8 @@ impl Case {
         format!("{}{recipe} {mode}", self.fixture)
     }
 
-    /// Each hook's name and hash, in the order of the pass. `None` if the engine declares that
-    /// attention rounds to int16, as it did not in the release.
-    fn run(
-        &self,
-        model: &Model,
-        set: Kernels,
-        mode: &str,
-        scratch: &Path,
-    ) -> Option<Vec<[String; 2]>> {
+    /// Each hook's name and hash, in the order of the pass.
+    fn run(&self, model: &Model, set: Kernels, mode: &str, scratch: &Path) -> Vec<[String; 2]> {
         let mut options = EngineOptions::default();
         options.kernels = set;
         options.threads = 1;
@@ -84,11 +77,6 @@ impl Case {
             kv_type => options.kv_type = kv_type.parse().unwrap(),
         }
         let mut engine = Engine::new(model, &options).unwrap();
-        let is_int16 = |node| matches!(engine.rounding_at(node), Rounding::Int16Cache(_));
-        if model.graph().nodes().iter().any(is_int16) {
-            assert!(["q8_0", "tq4"].contains(&mode));
-            return None;
-        }
         let mut cache = engine.new_cache();
         let total = self.steps.iter().sum::<usize>() as u32;
         let mut hashes = BTreeMap::<Hook, Xxh3>::new();
@@ -106,10 +94,10 @@ impl Case {
             };
             engine.step_with_hooks(&mut [feed], record).unwrap();
         }
-        let hashes = hashes
+        hashes
             .iter()
-            .map(|(hook, hash)| [hook.to_string(), format!("{:04x}", hash.digest() as u16)]);
-        Some(hashes.collect())
+            .map(|(hook, hash)| [hook.to_string(), format!("{:04x}", hash.digest() as u16)])
+            .collect()
     }
 
     /// The f32 functions of the system's C library that a run calls. The rotary angles come from it
@@ -214,8 +202,7 @@ fn every_hook_keeps_its_bits() {
         let model = case.open(scratch.path());
         for (set, table) in &mut tables {
             for mode in &case.modes {
-                let run = case.name(mode);
-                let Some(found) = case.run(&model, *set, mode, scratch.path()) else { continue };
+                let (run, found) = (case.name(mode), case.run(&model, *set, mode, scratch.path()));
                 if is_recording {
                     let (hooks, hashes): (Vec<_>, String) =
                         found.into_iter().map(|[hook, hash]| (hook, hash)).unzip();

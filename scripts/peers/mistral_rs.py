@@ -73,8 +73,7 @@ class MistralRs(adapter.Engine):
         return float((length - reused) / usage.total_prompt_time_sec)
 
     def speeds(self, test: Test, repetitions: int) -> list[float]:
-        # It compiles nothing for a shape, and a whole prompt would double a long wait.
-        self.speed(Test(0, min(test.prompt, 64), min(test.generated, 8)))
+        self.speed(test.warm_up())
         return [self.speed(test) for _ in range(repetitions)]
 
     def logits(self, tokens: list[int], first: int, width: int) -> Any:

@@ -95,7 +95,9 @@ class OpenVino(adapter.Engine):
                 found.append(each.count / sum(times[1:]))
                 continue
             if past:
-                self.step_seconds(pipeline, past, 1)
+                cold = self.step_seconds(pipeline, past, 1)[0]
+                if len(past) >= 512 and self.step_seconds(pipeline, past, 1)[0] > cold / 2:
+                    fail(f"its prefix cache did not hold a depth of {len(past)}")
             prompt = past + random_tokens(self.vocab_size, each.count)
             found.append(each.count / self.step_seconds(pipeline, prompt, 1)[0])
         return found[1:]

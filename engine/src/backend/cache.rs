@@ -12,6 +12,9 @@ use crate::kernels::recurrence::States;
 ///
 /// Memory grows with use, and in a layer with a sliding window only until that is full. A clone
 /// shares memory with its original until they diverge, so forking a sequence is cheap.
+///
+/// A layer with a window keeps what it takes to go back to 64 tokens before its furthest step.
+/// After a step with taps or hooks, it frees nothing more.
 #[derive(Clone)]
 pub struct KvCache {
     pub(crate) pages: Pages,
@@ -25,6 +28,8 @@ pub struct KvCache {
     pub(crate) is_long: bool,
     /// Whether the tokens must be fed again before any other.
     pub(crate) is_stale: bool,
+    /// Whether it may hold values that a hook replaced, which could not be computed again.
+    pub(crate) keeps_all_pages: bool,
 }
 
 impl KvCache {
@@ -53,6 +58,7 @@ impl KvCache {
             reach: 0,
             is_long: false,
             is_stale: false,
+            keeps_all_pages: false,
         }
     }
 
@@ -92,10 +98,10 @@ impl KvCache {
 
     /// Forgets all but the first `len` tokens.
     ///
-    /// A state-space layer cannot go back, and a layer with a sliding window only to 64 tokens
-    /// before the start of its furthest step. Beyond that, the next step computes the kept tokens
+    /// A state-space layer cannot go back, so with such a model the next step computes those tokens
     /// again, and loses what a hook replaced in them unless that step replaces it too. A clone from
-    /// that length avoids both.
+    /// that length avoids both. Tokens are also computed again, with the same result, if a layer
+    /// with a sliding window has freed them: see [`KvCache`].
     pub fn truncate(&mut self, len: usize) {
         if !self.can_go_back_to(len) {
             self.states.clear();
@@ -125,7 +131,9 @@ impl KvCache {
     /// Makes room for tokens, whose keys and values are still to be stored.
     pub(crate) fn append(&mut self, tokens: &[u32], positions: Option<&[u32]>) {
         // Freeing before a step, not after it, lets a step of any length be undone.
-        self.pages.slide(self.len());
+        if !self.keeps_all_pages {
+            self.pages.slide(self.len());
+        }
         match positions {
             Some(given) => self.positions.extend(given),
             None => self.positions.extend((self.tokens.len() as u32..).take(tokens.len())),

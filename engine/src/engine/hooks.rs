@@ -171,6 +171,7 @@ impl Engine {
             return Ok(&[]);
         }
         feeds.iter().try_for_each(|feed| self.validate(feed))?;
+        feeds.iter_mut().for_each(|feed| feed.cache.keeps_all_pages = true);
         let savepoints: Vec<_> = feeds.iter().map(|feed| self.savepoint(feed)).collect();
         let outcome = catch_unwind(AssertUnwindSafe(|| step(self, feeds)));
         if !matches!(outcome, Ok(Ok(()))) {

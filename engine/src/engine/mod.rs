@@ -28,7 +28,8 @@ pub struct EngineOptions {
     pub kernels: Kernels,
     /// Round neither activations nor the KV cache: all arithmetic is f32. Slow on quantized weights.
     pub exact: bool,
-    /// How keys and values are stored. The default is f16; exact mode always has f32.
+    /// How keys and values are stored. The default is f16; exact mode always has f32. With f32,
+    /// float weights are not rounded to int16 either.
     pub kv_type: KvType,
     /// Where quantized weights are kept in the kernels' layout, in a file about the size of the
     /// model. With `None`, nothing is written and each use lays them out again, which gives the
@@ -64,7 +65,7 @@ pub enum Rounding {
     /// `round(x × (32767 / n)) × (n / 32767)`. Each 64 weights are rounded to multiples of the
     /// smallest power of two that leaves none above 32767 of them, and their length at most 65000.
     Int16,
-    /// The cache's rounding, with a codebook rounded to 127ths of its largest level. Each query is
+    /// The cache's rounding, with any codebook rounded to 127ths of its largest level. Each query is
     /// rounded to 32767ths of its largest magnitude. So are its weights for each 64 tokens, once
     /// they are multiplied by the values' scales.
     Int16Cache(KvType),
@@ -90,9 +91,11 @@ pub struct Engine {
 impl Engine {
     /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
-        let cpu = Cpu::new(model, options.kernels, options.threads, options.exact)?;
-        let warnings = cpu.prepare_weights(options.cache_dir.as_deref());
         let kv_type = if options.exact { KvType::F32 } else { options.kv_type };
+        // Whoever finds f16 keys too coarse would find int16 matmuls so too.
+        let may_use_int16 = kv_type != KvType::F32;
+        let cpu = Cpu::new(model, options.kernels, options.threads, options.exact, may_use_int16)?;
+        let warnings = cpu.prepare_weights(options.cache_dir.as_deref());
         let page_counter = PageCounter::default();
         Ok(Self {
             model: model.clone(),
@@ -135,20 +138,21 @@ impl Engine {
 
     /// The same for any node of the model's graph.
     pub fn rounding_at(&self, node: &Node) -> Rounding {
-        let EngineOptions { exact, kv_type, kernels: Kernels(isa), .. } = self.options;
+        let EngineOptions { exact, kv_type, .. } = self.options;
+        let has_int16 = self.cpu.int16.is_some();
         if let Op::Attention(it) = node.op {
             let shape =
                 KvShape { heads: it.kv_heads, key_dim: it.key_dim, value_dim: it.value_dim };
-            match integers::kernels_for(isa, kv_type, shape) {
-                Some(_) => Rounding::Int16Cache(kv_type),
-                None if kv_type == KvType::F32 => Rounding::None,
-                None => Rounding::Cache(kv_type),
+            match kv_type {
+                KvType::F32 => Rounding::None,
+                _ if has_int16 && integers::suits(kv_type, shape) => Rounding::Int16Cache(kv_type),
+                _ => Rounding::Cache(kv_type),
             }
         } else if !node.op.is_matmul() {
             Rounding::None
         } else if quantizes_input(&node.weights[0], exact) {
             Rounding::Int8Input
-        } else if int16::for_weights(isa, &node.weights[0], exact).is_some() {
+        } else if has_int16 && int16::suits(&node.weights[0]) {
             Rounding::Int16
         } else {
             Rounding::None

@@ -98,7 +98,7 @@ fn attend_as_stored(
     let mut out = Tile::new(out, out_width);
     let mut tasks = Vec::new();
     for Sequence { pages, slots } in sequences {
-        let integers = pages.layout.integer_gemms(isa, layer).filter(|_| !compute.exact);
+        let integers = compute.int16.and_then(|it| pages.layout.integer_gemms(it, layer));
         for first in slots.clone().step_by(tile_tokens) {
             let slots = first..slots.end.min(first + tile_tokens);
             let tile_rows =

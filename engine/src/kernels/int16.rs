@@ -6,7 +6,7 @@
 use half::f16;
 
 use super::buffer::Buffer;
-use super::isa::{Isa, Strided};
+use super::isa::Strided;
 use super::kv::PAGE_TOKENS;
 use super::tile::Tile;
 use crate::format::blocks::DType;
@@ -19,18 +19,13 @@ pub(crate) const INPUT_LENGTH: f32 = 32767.0;
 pub(crate) const WEIGHT_LENGTH: f64 = 65000.0;
 /// Values below this become zero, so that no scale is subnormal and no inverse overflows.
 pub(crate) const TINY: f32 = 1e-30;
-/// Models with rows no longer than this are fast as they are, and keep f32.
+/// A matrix with rows no longer than this is fast as it is, and keeps f32.
 const LONGEST_F32_ROW: usize = 512;
 
-/// The kernels, if matmuls with `weights` use them.
-pub(crate) fn for_weights<'a>(
-    isa: &'a dyn Isa,
-    weights: &Tensor,
-    exact: bool,
-) -> Option<&'a dyn Int16Kernels> {
+/// Whether the kernels take these weights.
+pub(crate) fn suits(weights: &Tensor) -> bool {
     let is_half = matches!(weights.dtype(), DType::F16 | DType::BF16);
-    let fits = weights.columns() > LONGEST_F32_ROW && weights.columns().is_multiple_of(BLOCK);
-    isa.int16().filter(|_| is_half && fits && !exact)
+    is_half && weights.columns() > LONGEST_F32_ROW && weights.columns().is_multiple_of(BLOCK)
 }
 
 /// The 32-bit words that some tokens' quantized activations take, in any set's layout.

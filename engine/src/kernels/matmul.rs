@@ -61,8 +61,7 @@ pub(crate) fn matmul<const N: usize>(
     if let Some(weights) = matrices().find(|weights| quantizes_input(weights, compute.exact)) {
         quantized.fill(compute, inputs.clone(), weights.columns());
     }
-    let with_int16 = |it| Some((it, int16::for_weights(compute.isa, it, compute.exact)?));
-    if let Some((weights, kernels)) = matrices().find_map(with_int16) {
+    if let Some((kernels, weights)) = compute.int16.zip(matrices().find(|it| int16::suits(it))) {
         quantized.fill_int16(compute, kernels, inputs, weights.columns());
     }
     matmul_quantized(compute, quantized, batches);
@@ -88,7 +87,7 @@ pub(crate) fn matmul_quantized<const N: usize>(
             matmuls.each_mut().map(|(weights, out)| (*weights, Tile::new(out, weights.rows())));
         for input in input.chunks(TILE_TOKENS * columns) {
             for (weights, out) in &mut outputs {
-                let form = match int16::for_weights(compute.isa, weights, compute.exact) {
+                let form = match compute.int16.filter(|_| int16::suits(weights)) {
                     Some(kernels) => Input::Int16 {
                         kernels,
                         words: &quantized.words[words_before..],

@@ -31,6 +31,7 @@ mod unpack;
 
 use tokscope_base::Error;
 
+use int16::Int16Kernels;
 use isa::Isa;
 use job_queue::Workers;
 
@@ -111,11 +112,17 @@ impl std::fmt::Debug for Kernels {
 pub(crate) struct Compute<'a> {
     pub isa: &'static dyn Isa,
     pub workers: &'a Workers<'a>,
-    /// Multiply in f32, whatever the weights and the cache hold.
+    /// Keep activations in f32 for quantized weights too.
     pub exact: bool,
+    /// The set's int16 kernels, if it has any and they may be used.
+    pub int16: Option<&'static dyn Int16Kernels>,
 }
 
-impl Compute<'_> {
+impl<'a> Compute<'a> {
+    pub fn new(Kernels(isa): Kernels, workers: &'a Workers<'a>, exact: bool) -> Self {
+        Self { isa, workers, exact, int16: isa.int16().filter(|_| !exact) }
+    }
+
     /// Calls `run` with the index and the contents of each row of `out`.
     pub fn for_rows(self, out: &mut [f32], width: usize, run: impl Fn(usize, &mut [f32]) + Sync) {
         // Less than this is done sooner than it is handed to another thread.

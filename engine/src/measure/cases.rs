@@ -4,8 +4,8 @@ use tokscope_base::Result;
 
 use super::cold::ColdPool;
 use super::operations::{
-    Operation, attention, experts, in_f32, matmul, quantize_activations, recurrence, rows,
-    short_jobs,
+    Operation, attention, experts, matmul, quantize_activations, recurrence, rows, short_jobs,
+    without_int16,
 };
 use super::prepared::PreparedCase;
 use super::whole_model;
@@ -54,8 +54,7 @@ impl KernelCase {
                 for (weights, pool) in [("hot", None), ("cold", Some(pool.clone()))] {
                     let name = format!("{dtype}/{phase}/{weights}");
                     cases.push(Self::single_threaded(name, move |divisor| {
-                        let matmul = matmul(dtype, pool.as_ref(), tokens.div_ceil(divisor));
-                        if dtype.is_float() { in_f32(matmul) } else { matmul }
+                        without_int16(matmul(dtype, pool.as_ref(), tokens.div_ceil(divisor)))
                     }));
                 }
             }
@@ -87,7 +86,7 @@ impl KernelCase {
             for cache in KvType::all().filter(|cache| !cache.to_string().ends_with("-ip")) {
                 let name = format!("attention/{phase}/{cache}");
                 cases.push(Self::single_threaded(name, move |divisor| {
-                    in_f32(attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor)))
+                    without_int16(attention(cache, tokens.min(ATTENTION_TOKENS).div_ceil(divisor)))
                 }));
             }
         }
@@ -170,8 +169,7 @@ impl KernelCase {
             let mut operation = build(divisor);
             Ok(PreparedCase::new(move |times, out| {
                 thread_pool.scope(|workers| {
-                    (0..times)
-                        .for_each(|_| operation(Compute { isa: kernels.0, workers, exact }, out));
+                    (0..times).for_each(|_| operation(Compute::new(kernels, workers, exact), out));
                 });
             }))
         };

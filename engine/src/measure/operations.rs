@@ -45,7 +45,7 @@ pub(super) fn matmul(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Op
     Box::new(move |compute, out| {
         let matrix = if std::mem::take(&mut is_first) {
             quantized.fill(compute, [&input[..]].into_iter(), COLUMNS);
-            if let Some(kernels) = int16::for_weights(compute.isa, &hot, compute.exact) {
+            if let Some(kernels) = compute.int16.filter(|_| int16::suits(&hot)) {
                 quantized.fill_int16(compute, kernels, [&input[..]].into_iter(), COLUMNS);
             }
             &hot
@@ -57,9 +57,8 @@ pub(super) fn matmul(dtype: DType, pool: Option<&ColdPool>, tokens: usize) -> Op
     })
 }
 
-/// The same work without the int16 kernels.
-pub(super) fn in_f32(mut operation: Operation) -> Operation {
-    Box::new(move |compute, out| operation(Compute { exact: true, ..compute }, out))
+pub(super) fn without_int16(mut operation: Operation) -> Operation {
+    Box::new(move |compute, out| operation(Compute { int16: None, ..compute }, out))
 }
 
 /// Each token goes through two of eight.

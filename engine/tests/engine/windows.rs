@@ -104,11 +104,11 @@ fn a_failed_step_of_any_length_leaves_replaced_values_in_place() {
             .step_with_taps(&mut [Feed::new(&mut cache, chunk)], &["layers.*.v"], double)
             .unwrap();
     }
-    // At 100 tokens, the failing step is also the one that computes the cache again.
-    for (len, is_replaced) in [(300, true), (100, false)] {
+    // Replaced values outlast a rewind of any length.
+    for len in [300, 100] {
         cache.truncate(len);
         let expected = continued(&mut engine, &mut cache.clone(), tokens[len]);
-        assert_eq!(expected.0 != last_logits(&mut engine, &tokens[..=len]), is_replaced);
+        assert!(expected.0 != last_logits(&mut engine, &tokens[..=len]));
         let feeds = &mut [Feed::new(&mut cache, &tokens[len..])];
         assert!(engine.step_with_taps(feeds, &["layers.1.k"], |_| Err("no".into())).is_err());
         assert!(continued(&mut engine, &mut cache.clone(), tokens[len]) == expected, "{len}");

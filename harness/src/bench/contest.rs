@@ -46,6 +46,7 @@ struct Side<'a> {
     attempts: usize,
     retakes: usize,
     is_out_of_time: bool,
+    has_failed: bool,
 }
 
 /// `peers` has the settings of each.
@@ -66,7 +67,7 @@ pub fn run(method: Method, peers: &[&[Setting]], take: Take<'_>) -> Contest {
         }
         for side in order {
             side.is_out_of_time |= !goes_on || !has_time(side);
-            if !side.is_out_of_time {
+            if !side.is_out_of_time && !side.has_failed {
                 side.take_turn(turn);
                 side.drop_slow_settings(turn);
             }
@@ -88,6 +89,7 @@ impl<'a> Side<'a> {
             attempts: 0,
             retakes: 0,
             is_out_of_time: false,
+            has_failed: false,
         }
     }
 
@@ -96,11 +98,18 @@ impl<'a> Side<'a> {
         if turn > 0 {
             self.trials.reverse();
         }
+        let is_settled = self.peer.is_some() && turn > 0 && self.trials.len() == 1;
         for (setting, mut so_far) in std::mem::take(&mut self.trials) {
             match self.clean_sample(&setting, turn) {
                 Ok(sample) => {
                     so_far.absorb(sample);
                     self.trials.push((setting, so_far));
+                }
+                // A peer's earlier samples still count.
+                Err(cause) if is_settled => {
+                    so_far.warnings.push(format!("it failed after {turn} samples: {cause:#}"));
+                    self.trials.push((setting, so_far));
+                    self.has_failed = true;
                 }
                 Err(cause) => self.failures.push((setting, cause)),
             }
@@ -239,6 +248,16 @@ mod tests {
         assert_eq!((a.speeds(), a.retried, a.is_doubtful()), (vec![2.0; 9], 5, false));
         assert_eq!((b.samples.len(), b.retried, b.is_doubtful()), (9, 27, true));
         assert_eq!(order.matches('-').count(), 9);
+    }
+
+    #[test]
+    fn a_peer_that_fails_late_keeps_its_samples_but_we_do_not() {
+        let script =
+            |_, earlier| if earlier < 2 { Ok((1.0, false)) } else { Err(anyhow!("crash")) };
+        let (found, _) = contest(turns(5), &["a"], script);
+        let theirs = found.theirs[0].1.as_ref().unwrap();
+        assert_eq!(theirs.warnings, ["it failed after 2 samples: crash"]);
+        assert!(theirs.samples.len() == 2 && found.ours.is_err());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use tokscope_engine::internal::Memo;
-use tokscope_engine::{Engine, EngineOptions, Quant, default_cache_dir};
+use tokscope_engine::{Engine, EngineOptions, Kernels, Quant, default_cache_dir};
 
 use super::ids;
 use super::variant::Variant;
@@ -37,6 +37,16 @@ impl SampleText {
             .min(base.model.config().context_length.max(eval::SHORTEST_CONTEXT));
         Ok(Some(Self { tokens, first: tokenizer.first_token(), context }))
     }
+}
+
+/// Part of the name of a stored KL divergence. Raise it when the fast path rounds differently.
+const ARITHMETIC_VERSION: u32 = 2;
+
+/// What KL divergences are measured from. Our own rounding in it would count against the peers.
+pub fn exact_engine(original: &Located) -> Result<Engine> {
+    let mut options = EngineOptions::default();
+    options.exact = true;
+    Ok(Engine::new(&original.model, &options)?)
 }
 
 /// A model as the sweep names it. There may be no such model.
@@ -182,10 +192,11 @@ impl Subject {
 
     fn divergence_from(&self, base: &Located, variant: &Variant) -> Result<Option<(f64, f64)>> {
         let name = format!(
-            "divergences/{}-{}-{}.bin",
+            "divergences/{}-{}-{}-{}-v{ARITHMETIC_VERSION}.bin",
             self.source_id,
             models::source_id(&base.model),
-            ids::of_variant(variant)
+            ids::of_variant(variant),
+            Kernels::default().name()
         );
         let memo = Memo(storage::cached_path(&name)?);
         if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
@@ -198,8 +209,8 @@ impl Subject {
             variant.label(false)
         ));
         let options = EngineOptions::default();
-        let mut ours = Engine::new(&self.located.model, &variant.applied_to(options.clone())?)?;
-        let mut original = Engine::new(&base.model, &options)?;
+        let mut ours = Engine::new(&self.located.model, &variant.applied_to(options)?)?;
+        let mut original = exact_engine(base)?;
         let engines = [&mut ours, &mut original];
         let found = eval::evaluate(engines, &text.tokens, text.first, text.context)?;
         let divergence = (found.kl_mean, found.kl_mean_error);

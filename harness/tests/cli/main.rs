@@ -26,6 +26,7 @@ mod hub_answers;
 mod hub_files;
 mod imports;
 mod inspect;
+mod int16;
 mod kv_types;
 #[cfg(unix)]
 mod load;

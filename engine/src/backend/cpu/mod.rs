@@ -15,8 +15,9 @@ use tokscope_base::Result;
 use super::feed::Feed;
 use super::taps::Taps;
 use crate::format::tensor::Tensor;
-use crate::graph::Node;
+use crate::graph::{Node, Op};
 use crate::kernels::buffer::Buffer;
+use crate::kernels::int16::Int16Kernels;
 use crate::kernels::thread_pool::ThreadPool;
 use crate::kernels::{Compute, Kernels};
 use crate::model::Model;
@@ -30,6 +31,7 @@ pub(crate) struct Cpu {
     model: Model,
     kernels: Kernels,
     exact: bool,
+    pub int16: Option<&'static dyn Int16Kernels>,
     pub thread_pool: ThreadPool,
     compiled: Compiled,
     plain: Plan,
@@ -42,7 +44,13 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    pub fn new(model: &Model, kernels: Kernels, threads: usize, exact: bool) -> Result<Self> {
+    pub fn new(
+        model: &Model,
+        kernels: Kernels,
+        threads: usize,
+        exact: bool,
+        may_use_int16: bool,
+    ) -> Result<Self> {
         #[cfg(feature = "planted-faults")]
         let kernels = planted_faults::wrap(kernels)?;
         let graph = model.graph();
@@ -50,6 +58,7 @@ impl Cpu {
             model: model.clone(),
             kernels,
             exact,
+            int16: kernels.0.int16().filter(|_| may_use_int16),
             thread_pool: ThreadPool::new(threads)?,
             compiled: Compiled::new(graph),
             plain: Plan::new(graph, &Taps::of(graph, |_| false)),
@@ -66,7 +75,9 @@ impl Cpu {
             return Vec::new();
         }
         let warnings = panel_store::prepare(&self.model, cache_dir, &self.thread_pool);
-        let matmuls = self.model.graph().nodes().iter().filter(|node| node.op.is_matmul());
+        // Experts are left out: a model that outgrows memory would read unused ones from disk.
+        let nodes = self.model.graph().nodes().iter();
+        let matmuls = nodes.filter(|node| matches!(node.op, Op::Matmul { .. }));
         matmuls.flat_map(|node| &node.weights).for_each(Tensor::prefer_huge_pages);
         warnings
     }
@@ -99,7 +110,8 @@ impl Cpu {
         std::mem::swap(&mut self.logits, &mut buffers[plan::LOGITS]);
         buffers[plan::LOGITS].sized(0);
         let outcome = self.thread_pool.scope(|workers| {
-            let compute = Compute { isa: self.kernels.0, workers, exact: self.exact };
+            let compute =
+                Compute { isa: self.kernels.0, workers, exact: self.exact, int16: self.int16 };
             let mut rows: usize = feeds.iter().map(|feed| feed.tokens.len()).sum();
             let mut pass = Pass { compute, feeds, scratch: &mut self.scratch };
             for step in &plan.steps {

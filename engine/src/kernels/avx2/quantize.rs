@@ -36,7 +36,9 @@ pub(super) fn quantize_activations(values: &[f32], out: &mut [Int8Group], stride
         sums = _mm256_add_epi16(sums, _mm256_bsrli_epi128::<4>(sums));
         let [first, _, _, _, last, ..]: [[i16; 2]; 8] = cast(sums);
         let all = [first[0] + last[0], first[1] + last[1]];
-        let correction = |sums: [i16; 2], zero: i8| cast(sums.map(|sum| -i16::from(zero) * sum));
+        // Only a group of NaNs, whose codes are −128, wraps.
+        let correction =
+            |sums: [i16; 2], zero: i8| cast(sums.map(|sum| sum.wrapping_mul((-zero).into())));
         *out = Int8Group {
             codes: cast(codes),
             scale,

@@ -9,7 +9,7 @@ use super::codec::{Codec, Part};
 use super::layout::{KvShape, SCALE_WORDS, Side};
 use crate::kernels::buffer::Buffer;
 use crate::kernels::int16::{Int16Kernels, KvCodes};
-use crate::kernels::isa::{Isa, Strided};
+use crate::kernels::isa::Strided;
 use crate::kernels::tile::Tile;
 
 /// The longest head whose sums of products fit an `i32`.
@@ -19,15 +19,11 @@ thread_local! {
     static SCRATCH: RefCell<Buffer> = RefCell::default();
 }
 
-/// The kernels, if attention on such a cache uses them.
-pub(crate) fn kernels_for(
-    isa: &dyn Isa,
-    kv_type: KvType,
-    shape: KvShape,
-) -> Option<&dyn Int16Kernels> {
+/// Whether the int16 kernels take such a cache.
+pub(crate) fn suits(kv_type: KvType, shape: KvShape) -> bool {
     let fits = |dim: usize| dim.is_multiple_of(16) && dim <= LONGEST_HEAD;
     let has_kernels = matches!(kv_type, KvType::Q8_0 | KvType::Tq4);
-    isa.int16().filter(|_| has_kernels && fits(shape.key_dim) && fits(shape.value_dim))
+    has_kernels && fits(shape.key_dim) && fits(shape.value_dim)
 }
 
 /// How to multiply by one layer's codes.

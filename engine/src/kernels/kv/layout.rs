@@ -14,9 +14,10 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::codec::{Codec, Coded, Part};
-use super::integers::{IntegerGemms, kernels_for};
+use super::integers::{self, IntegerGemms};
 use super::{KvType, PAGE_TOKENS};
 use crate::kernels::buffer::Buffer;
+use crate::kernels::int16::Int16Kernels;
 use crate::kernels::isa::{Gemm, Isa, KvDequantization, Strided};
 use crate::kernels::prefetch::prefetch_all;
 use crate::kernels::tile::Tile;
@@ -118,10 +119,14 @@ impl Layout {
     }
 
     /// `None` if attention multiplies this layer's keys and values in f32.
-    pub fn integer_gemms<'a>(&'a self, isa: &'a dyn Isa, layer: usize) -> Option<IntegerGemms<'a>> {
+    pub fn integer_gemms<'a>(
+        &'a self,
+        kernels: &'a dyn Int16Kernels,
+        layer: usize,
+    ) -> Option<IntegerGemms<'a>> {
         let Layer { shape, codecs: [keys, values], .. } = &self.layers[layer];
-        let kernels = kernels_for(isa, self.kv_type, *shape)?;
-        Some(IntegerGemms { kernels, keys: keys.as_deref()?, values: values.as_deref()? })
+        let gemms = IntegerGemms { kernels, keys: keys.as_deref()?, values: values.as_deref()? };
+        integers::suits(self.kv_type, *shape).then_some(gemms)
     }
 
     pub(super) fn shape(&self, layer: usize) -> KvShape {

@@ -68,7 +68,7 @@ impl AttentionCase {
                     slots: step * chunk..step * chunk + out.len() / width,
                 };
                 attend(
-                    Compute { isa: kernels.0, workers, exact: self.exact },
+                    Compute::new(kernels, workers, self.exact),
                     self.heads,
                     1,
                     &[sequence],

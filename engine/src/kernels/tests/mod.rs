@@ -59,7 +59,7 @@ fn run_matmul(
 ) -> Vec<f32> {
     let mut out = vec![f32::NAN; input.len() / matrix.columns() * matrix.rows()];
     ThreadPool::new(threads).unwrap().scope(|workers| {
-        let compute = Compute { isa: kernels.0, workers, exact };
+        let compute = Compute::new(kernels, workers, exact);
         matmul(
             compute,
             &mut QuantizedInput::default(),
@@ -164,9 +164,9 @@ fn a_matmul_does_not_depend_on_its_batch_its_threads_or_stored_panels() {
 fn rounding_passes_nan_and_infinity_on() {
     let matrix = random_matrix(Q4_0, 4, 64);
     for kernels in Kernels::available() {
-        for poison in [f32::NAN, -f32::NAN, f32::INFINITY] {
+        for (poison, count) in [(f32::NAN, 1), (-f32::NAN, 1), (f32::INFINITY, 1), (f32::NAN, 64)] {
             let mut input = random_values(128, 5);
-            input[9] = poison;
+            input[64 - count..64].fill(poison);
             let out = run_matmul(kernels, 1, false, &matrix, &input);
             let finite: Vec<_> = out.iter().map(|value| value.is_finite()).collect();
             assert_eq!(finite, [[false; 4], [true; 4]].concat());

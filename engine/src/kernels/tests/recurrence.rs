@@ -34,7 +34,7 @@ fn the_scan_matches_its_formula_in_any_chunks() {
                     [&input, &steps, &gate].map(|all| &all[first * channels..]);
                 let rows =
                     Selection { input, steps, gate, b: &b[first * size..], c: &c[first * size..] };
-                let compute = Compute { isa: kernels.0, workers, exact: false };
+                let compute = Compute::new(kernels, workers, false);
                 decay.scan(
                     compute,
                     &mut [states.memory(0, chunk)],

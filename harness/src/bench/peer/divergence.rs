@@ -5,12 +5,11 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 use tokscope_engine::internal::Memo;
-use tokscope_engine::{Engine, EngineOptions};
 
 use super::entrant::Entrant;
 use super::{Setting, for_sibling, leave_logs_aside, run_checked};
 use crate::bench::merge::fingerprint;
-use crate::bench::subject::{SampleText, Subject};
+use crate::bench::subject::{SampleText, Subject, exact_engine};
 use crate::models::{self, Located};
 use crate::{console, eval, storage};
 
@@ -87,7 +86,7 @@ impl Scorer {
             Some(known) => known,
             None => {
                 let mut file = NamedTempFile::new_in(storage::cache_dir()?)?;
-                let mut engine = Engine::new(&base.model, &EngineOptions::default())?;
+                let mut engine = exact_engine(base)?;
                 eval::write_base(&mut engine, &text.tokens, text.first, text.context, &mut file)?;
                 (id, file)
             }

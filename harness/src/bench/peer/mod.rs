@@ -118,7 +118,9 @@ impl Peer {
             RESERVED_FLAGS.split_whitespace().any(|flag| word.split('=').next() == Some(flag))
         };
         if let Some(flag) = flags.iter().find(is_reserved) {
-            bail!("the sweep sets {flag}, so that all engines do the same work; leave it out");
+            bail!(
+                "the sweep sets {flag}, so that all engines do the same work; leave it out, or put a launcher that needs it in a script"
+            );
         }
         let flags = flags.iter().map(|word| alternatives(word)).collect_vec();
         ensure!(

@@ -10,7 +10,7 @@ use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use tokscope_engine::internal::Op;
-use tokscope_engine::{Engine, Graph, Node, NodeId};
+use tokscope_engine::{DType, Engine, Graph, Node, NodeId};
 use tokscope_trace::{Precision, Trace};
 
 use super::oracle::experts::Choice;
@@ -205,7 +205,9 @@ impl Noise {
                     narrowed.insert(node.inputs[0], 2f64.powi(-10))
                 }
                 // Of the weights too, in steps that a block's largest values set.
-                Precision::Int16 if node.op.is_matmul() => {
+                Precision::Int16
+                    if node.op.is_matmul() && node.weights[0].dtype() != DType::F32 =>
+                {
                     narrowed.insert(node.inputs[0], 2f64.powi(-12))
                 }
                 Precision::Fp8 if node.op.is_matmul() => {
