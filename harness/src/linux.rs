@@ -168,7 +168,12 @@ impl Counters {
             cpu.map(|(now, then)| std::array::from_fn(|i| now[i].saturating_sub(then[i])));
         let share = |part: u64| {
             let total = ticks?.iter().sum::<u64>().max(1);
-            Some(if part < FEWEST_TICKS { 0.0 } else { part as f64 / total as f64 })
+            match part < FEWEST_TICKS {
+                // So short a time could not have shown it.
+                true if total < 2 * FEWEST_TICKS => None,
+                true => Some(0.0),
+                false => Some(part as f64 / total as f64),
+            }
         };
         let busy =
             ticks.map(|[user, nice, system, _, _, irq, soft, _]| user + nice + system + irq + soft);

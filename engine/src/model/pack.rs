@@ -97,6 +97,12 @@ impl Model {
         file.commit()
     }
 
+    /// Checks every byte of the packed model at `packed`, as [`unpack`](Self::unpack) does, and
+    /// writes nothing.
+    pub fn check_packed(packed: &Path, progress: impl FnMut(usize, usize)) -> Result<()> {
+        write_gguf(&Bytes::map(packed)?, packed, (&mut io::sink(), packed), progress)
+    }
+
     /// The GGUF file in order, with where each piece starts.
     fn pieces(&self) -> std::result::Result<Vec<(usize, Source<'_>)>, String> {
         const REWRITE: &str = "write it as one GGUF file with `tokscope quantize`, and pack that";

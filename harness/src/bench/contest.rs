@@ -42,7 +42,7 @@ struct Side<'a> {
     trials: Vec<(Setting, Measurement)>,
     failures: Vec<(Setting, anyhow::Error)>,
     spent: Duration,
-    /// Samples taken, retakes included.
+    /// Samples asked for, retakes included.
     attempts: usize,
     retakes: usize,
     is_out_of_time: bool,
@@ -98,9 +98,10 @@ impl<'a> Side<'a> {
         if turn > 0 {
             self.trials.reverse();
         }
-        let is_settled = self.peer.is_some() && turn > 0 && self.trials.len() == 1;
+        let settings = self.trials.len();
+        let is_settled = self.peer.is_some() && turn > 0 && settings == 1;
         for (setting, mut so_far) in std::mem::take(&mut self.trials) {
-            match self.clean_sample(&setting, turn) {
+            match self.clean_sample(&setting, turn, settings) {
                 Ok(sample) => {
                     so_far.absorb(sample);
                     self.trials.push((setting, so_far));
@@ -117,11 +118,17 @@ impl<'a> Side<'a> {
     }
 
     /// It stays doubtful if the retakes are used up, or would cost a later turn its time.
-    fn clean_sample(&mut self, setting: &Setting, turn: usize) -> Result<Measurement> {
+    fn clean_sample(
+        &mut self,
+        setting: &Setting,
+        turn: usize,
+        settings: usize,
+    ) -> Result<Measurement> {
         let repetitions = self.method.repetitions;
         let mut sample = self.sample(setting, turn == 0)?;
         loop {
-            let needed = self.spent.mul_f64((repetitions - turn) as f64 / self.attempts as f64);
+            let samples_left = (repetitions - turn) * settings;
+            let needed = self.spent.mul_f64(samples_left as f64 / self.attempts as f64);
             let has_time = self.spent + needed <= self.method.time_limit() / 2;
             let may_retake = has_time && self.retakes < RETAKES_PER_TURN * repetitions;
             if !sample.is_doubtful() || sample.io_bound || !may_retake {
@@ -146,7 +153,7 @@ impl<'a> Side<'a> {
         let outcome = (self.take)(Turn { peer: self.peer, setting, method, is_first });
         self.spent += started.elapsed();
         let sample = outcome?;
-        self.attempts += 1 + sample.retried;
+        self.attempts += 1;
         self.retakes += sample.retried;
         Ok(sample)
     }

@@ -1,9 +1,11 @@
 //! A dry run: the cells, and which will not fit. It copies nothing to a board.
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::axes::{AXES, Axis};
 use super::cell::memory_needed;
+use super::peer::Peer;
 use super::sweep::{Sweep, Target};
 use crate::board::binary;
 use crate::console;
@@ -78,8 +80,14 @@ pub fn describe(sweep: &Sweep) -> Result<(String, bool)> {
             table.push(cell.into_iter().chain(values).chain(rest));
         }
     }
+    let peers =
+        tasks.iter().flat_map(|task| &task.target.peers).map(Peer::name).unique().join(", ");
+    let peers = match peers.is_empty() {
+        true => peers,
+        false => console::printable(&format!("Taking turns with: {peers}.")) + "\n",
+    };
     let listing = format!(
-        "{}\n\n{} cells, of which {too_large} will not fit in memory.",
+        "{}\n\n{peers}{} cells, of which {too_large} will not fit in memory.",
         table.without_empty_columns().to_terminal(),
         tasks.len()
     );

@@ -16,6 +16,7 @@ pub const VERSION: u64 = 1;
 pub const OK: &str = "ok";
 pub const OURS: &str = "tokscope";
 pub const PEER: &str = "llama.cpp";
+pub const IK: &str = "ik_llama.cpp";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Results {

@@ -10,7 +10,7 @@ use super::peer::divergence::{Scored, Scorer};
 use super::peer::entrant::Entrant;
 use super::peer::sample::PeerSample;
 use super::peer::{self, Peer, Setting};
-use super::results::{PEER, Row};
+use super::results::{IK, OURS, PEER, Row};
 use super::subject::Subject;
 use super::sweep::Target;
 use super::variant::Variant;
@@ -23,6 +23,7 @@ pub struct Rivalry<'a> {
     abilities: Vec<Abilities>,
     /// Each peer's name with the flags of an export that is known to be there.
     exported: HashSet<(&'a str, Vec<String>)>,
+    warned: HashSet<String>,
     /// `None` if their KL divergences are not wanted, or would have to be measured on a board.
     scorer: Option<Scorer>,
 }
@@ -30,7 +31,13 @@ pub struct Rivalry<'a> {
 impl<'a> Rivalry<'a> {
     pub fn new(target: &'a Target, divergence: bool) -> Self {
         let scorer = (divergence && target.board.ssh.is_none()).then(Scorer::default);
-        Self { target, abilities: Vec::new(), exported: HashSet::new(), scorer }
+        Self {
+            target,
+            abilities: Vec::new(),
+            exported: HashSet::new(),
+            warned: HashSet::new(),
+            scorer,
+        }
     }
 
     /// Our row, and then one for each peer that can do the cell's work.
@@ -42,6 +49,9 @@ impl<'a> Rivalry<'a> {
         row: Row,
     ) -> Vec<Row> {
         let (peers, lacks) = self.entrants(link, cell, subject);
+        for lack in lacks.iter().filter(|&lack| self.warned.insert(lack.clone())) {
+            console::warn(console::printable(&format!("{lack}, so it is left out of such cells")));
+        }
         let mut ready = Vec::new();
         let mut failed = Vec::new();
         for (peer, entrant) in peers {
@@ -55,7 +65,7 @@ impl<'a> Rivalry<'a> {
         let (ours, theirs) = if ready.is_empty() {
             (link.ask(cell), Vec::new())
         } else {
-            let contest = take_turns(link, cell, &Vec::from_iter(ready.iter().map(|(_, it)| it)));
+            let contest = take_turns(link, cell, &ready);
             (contest.ours, contest.theirs)
         };
         let mut ours = row.clone().with_outcome(ours);
@@ -121,6 +131,7 @@ impl<'a> Rivalry<'a> {
             subject.located.title()
         )));
         entrant.settings.iter().try_for_each(|setting| entrant.export(setting))?;
+        console::note(console::printable(&format!("{}: the export is ready", peer.name())));
         self.exported.insert(key);
         Ok(())
     }
@@ -138,11 +149,14 @@ impl<'a> Rivalry<'a> {
     }
 }
 
-fn take_turns(link: &Link<'_>, cell: &Cell, entrants: &[&Entrant]) -> Contest {
-    let settings = Vec::from_iter(entrants.iter().map(|entrant| &entrant.settings[..]));
+fn take_turns(link: &Link<'_>, cell: &Cell, entrants: &[(&Peer, Entrant)]) -> Contest {
+    let settings = Vec::from_iter(entrants.iter().map(|(_, entrant)| &entrant.settings[..]));
+    let bar = console::progress("", "taking turns, sample {pos} after {elapsed}: {msg}");
     contest::run(cell.method, &settings, &|Turn { peer, setting, method, is_first }| {
         let cell = Cell { method, check: is_first, ..cell.clone() };
-        match peer.map(|index| entrants[index].clone()) {
+        bar.set_message(console::printable(peer.map_or(OURS, |index| entrants[index].0.name())));
+        bar.inc(1);
+        match peer.map(|index| entrants[index].1.clone()) {
             None => link.ask(&cell),
             Some(entrant) => link.ask(&PeerSample { entrant, setting: setting.clone(), cell }),
         }
@@ -168,5 +182,9 @@ fn peer_row(
         (origin.kl_mean, origin.kl_mean_error) = (None, None);
         (origin.weight_bytes, origin.kv_bytes_per_token) = (None, None);
     }
-    row.with_outcome(outcome)
+    let mut row = row.with_outcome(outcome);
+    if peer.name() == PEER && entrant.abilities.is_ik() {
+        row.figures.warnings.push(format!("it looks like {IK}; name it, as in --peer {IK}=PATH"));
+    }
+    row
 }

@@ -61,8 +61,8 @@ pub struct Compute {
     pub threads: Option<usize>,
     #[command(flatten)]
     pub arithmetic: Arithmetic,
-    /// How keys and values are stored: f32, f16, q8_0, or TurboQuant's tq1 to tq4 and tq1-ip to tq4-ip
-    /// [default: f16]
+    /// How keys and values are stored: f32, f16, q8_0, or TurboQuant's tq1 to tq4 and tq1-ip to tq4-ip.
+    /// f32 also keeps float weights from being rounded to int16 [default: f16]
     #[arg(long, value_name = "TYPE")]
     pub kv_type: Option<KvType>,
 }

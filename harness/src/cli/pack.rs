@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokscope_engine::Model;
 
 use super::Outcome;
@@ -24,11 +24,19 @@ pub struct UnpackArguments {
     #[arg(short, long, value_name = "FILE")]
     model: PathBuf,
     /// The GGUF file to write
-    #[arg(short, long, value_name = "FILE")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "FILE", required_unless_present = "check")]
+    output: Option<PathBuf>,
+    /// Write nothing, and only check that every byte is intact
+    #[arg(long, conflicts_with = "output")]
+    check: bool,
 }
 
 pub fn pack(PackArguments { model, output }: &PackArguments) -> Result<Outcome> {
+    ensure!(
+        !output.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")),
+        "{}: a packed model is no GGUF file; end its name in .tokscope",
+        output.display()
+    );
     let model = model.locate()?.model;
     model.pack(output, progress("packing"))?;
     report(output, &format!("{}, packed", model.quant_label()))?;
@@ -39,9 +47,14 @@ pub fn pack(PackArguments { model, output }: &PackArguments) -> Result<Outcome> 
     Ok(Outcome::Passed)
 }
 
-pub fn unpack(UnpackArguments { model, output }: &UnpackArguments) -> Result<Outcome> {
-    Model::unpack(model, output, progress("unpacking"))?;
-    report(output, "GGUF")?;
+pub fn unpack(UnpackArguments { model, output, .. }: &UnpackArguments) -> Result<Outcome> {
+    if let Some(output) = output {
+        Model::unpack(model, output, progress("unpacking"))?;
+        report(output, "GGUF")?;
+    } else {
+        Model::check_packed(model, progress("checking"))?;
+        console::print_line(format_args!("{} is intact", model.display()))?;
+    }
     Ok(Outcome::Passed)
 }
 

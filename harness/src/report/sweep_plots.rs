@@ -94,6 +94,15 @@ fn threads(row: &Row) -> String {
     format!("{} thread{}", row.threads, if row.threads == 1 { "" } else { "s" })
 }
 
+/// To follow a peer's name, if its ratio rests on little.
+fn doubt(ours: &Row, peer: &Row) -> String {
+    match (ours.figures.samples.len().min(peer.figures.samples.len()), peer.figures.clean_turns) {
+        (1, _) => ", one turn".into(),
+        (turns, Some(clean)) if clean < turns => format!(", {clean} of {turns} clean"),
+        _ => String::new(),
+    }
+}
+
 fn point(row: &Row, x: f64, x_error: f64) -> Option<Point> {
     Some(Point { x, x_error, y: row.speed()?, y_range: row.interval()? })
 }
@@ -110,10 +119,11 @@ impl<'a> Plots<'a> {
                 None => format!("{} {}", row.engine, style_name(row)),
             };
         }
-        match self.kernel_names.if_several(row) {
-            Some(kernels) => format!("{} {kernels}", types(row)),
-            None => types(row),
-        }
+        let engine = (self.engines.len() > 1).then(|| OURS.to_owned());
+        [engine, Some(types(row)), self.kernel_names.if_several(row)]
+            .into_iter()
+            .flatten()
+            .join(" ")
     }
 
     fn style(&self, row: &Row) -> usize {
@@ -130,7 +140,7 @@ impl<'a> Plots<'a> {
                 let Row { board, model, tokens, depth, .. } = contest.ours;
                 let cell = format!("{}, {}", types(contest.ours), threads(contest.ours));
                 let bars = contest.peers.iter().map(|peer| Bar {
-                    label: engine_name(peer.row),
+                    label: engine_name(peer.row) + &doubt(contest.ours, peer.row),
                     value: peer.ratio,
                     range: peer.interval,
                     colour: self.engine_style(peer.row) % GREY,
@@ -205,8 +215,7 @@ impl<'a> Plots<'a> {
             let (name, style) = match self.has_several_peers {
                 true => {
                     let kernels = self.kernel_names.if_several(any).map(|it| format!(" {it}"));
-                    let name = any.engine.clone() + &kernels.unwrap_or_default() + gpu_mark(any);
-                    (name, self.engine_style(any))
+                    (engine_name(any) + &kernels.unwrap_or_default(), self.engine_style(any))
                 }
                 false => (self.name(any), self.style(any)),
             };

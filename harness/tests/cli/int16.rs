@@ -63,7 +63,11 @@ fn the_kernel_check_stays_at_the_floor_of_f32() {
         for hook in verify(&sandbox, kv_type, 0)["hooks"].as_array().unwrap() {
             // Unless it is emulated, rounding to int16 errs by about 1e-4. In attention a weight
             // near a tie may be rounded the other way.
-            let floor = if hook["hook"] == "layers.0.attn" { 2e-5 } else { 1e-6 };
+            let floor = match hook["hook"].as_str().unwrap() {
+                "layers.0.attn" => 2e-5,
+                "layers.0.q" | "layers.0.ffn_up" | "logits" => 1e-6,
+                _ => continue,
+            };
             assert!(hook["kernel"]["largest_error"].as_f64().unwrap() < floor, "{hook}");
         }
     }

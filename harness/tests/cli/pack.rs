@@ -19,6 +19,14 @@ fn a_packed_model_runs_alone_and_gives_its_gguf_file_back() {
     sandbox.run_line("unpack -m m.tokscope -o m.tokscope").refused_for("is an input");
     sandbox.run_line("unpack -m m.tokscope -o back.gguf").with_status(0);
     assert!(bytes("back.gguf") == gguf);
+    sandbox.run_line("pack -m back.gguf -o other.gguf").refused_for("no GGUF file");
+
+    sandbox.run_line("unpack -m m.tokscope --check").with_status(0);
+    let mut damaged = bytes("m.tokscope");
+    let middle = damaged.len() / 2;
+    damaged[middle..middle + 4096].fill(0);
+    sandbox.write("m.tokscope", damaged);
+    sandbox.run_line("unpack -m m.tokscope --check").with_status(2);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::figures::Figures;
 use super::measurement::Export;
-use super::results::{OK, Origin, PEER, Phase, Row};
+use super::results::{IK, OK, Origin, PEER, Phase, Row};
 
 /// Backends that compute on the machine's own CPU.
 const CPU_BACKENDS: [&str; 4] = ["CPU", "BLAS", "AMX", "ZenDNN"];
@@ -259,7 +259,7 @@ impl Test {
             variant: Default::default(),
             draft: None,
             text: None,
-            engine: PEER.into(),
+            engine: if self.test.is_empty() { PEER } else { IK }.into(),
             board: board.or(machine.as_deref()).unwrap_or("unknown").into(),
             model: file.into(),
             quant: self.quant(),

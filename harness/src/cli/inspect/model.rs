@@ -92,9 +92,10 @@ pub fn show(arguments: &Arguments) -> Result<()> {
     }
     let tables = [by_setting, by_type, by_tensor].map(|table| table.to_terminal()).join("\n\n");
     console::print_line(format_args!(
-        "{}: {} parameters\n\n{tables}\n\nMemory needed: {} of weights{} and {} for each token of context{}; {} at all {} tokens.",
+        "{}: {} parameters{}\n\n{tables}\n\nMemory needed: {} of weights{} and {} for each token of context{}; {} at all {} tokens.",
         located.title(),
         indicatif::HumanCount(total.parameters as u64),
+        if model.is_packed() { ", packed" } else { "" },
         size(total.bytes),
         if state > 0 { format!(", {} of state", size(state)) } else { String::new() },
         size(per_token),

@@ -32,7 +32,7 @@ pub(super) fn against_peers(rows: &[Row]) -> Section {
             table.push(
                 CELL.map(|_| String::new()).into_iter().chain(engine(row)).chain([
                     format!("{ratio:.2}"),
-                    format!("{low:.2} to {high:.2}"),
+                    if turns == 1 { "one turn".into() } else { format!("{low:.2} to {high:.2}") },
                     row.figures
                         .clean_turns
                         .map(|clean| format!("{clean} of {turns}"))

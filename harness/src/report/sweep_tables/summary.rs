@@ -76,7 +76,7 @@ pub(super) fn devices(all: &[Configuration<'_>], most_rows: usize) -> Section {
             prefill.map(|row| known(row.figures.first_token_seconds)).unwrap_or_default(),
             memory(rows.filter_map(|row| row.figures.peak_rss_bytes).max()),
             decode.map(|row| known(row.figures.joules_per_token)).unwrap_or_default(),
-            known(any.divergence().map(|(mean, _)| mean)),
+            known(configuration.0.iter().find_map(|row| row.divergence()).map(|(mean, _)| mean)),
             remarks.join("; "),
         ]));
     }
