@@ -10,7 +10,8 @@ fn a_packed_model_runs_alone_and_gives_its_gguf_file_back() {
         sandbox.run_line(&format!("run -m {model} -p Once -n 12 --seed 1")).with_status(0).out
     };
     sandbox.run_line("quantize -q Q4_K_M -o m.gguf").with_status(0);
-    sandbox.run_line("pack -m m.gguf -o m.gguf").refused_for("is an input");
+    sandbox.write("m.bin", bytes("m.gguf"));
+    sandbox.run_line("pack -m m.bin -o m.bin").refused_for("is an input");
     sandbox.run_line("pack -m m.gguf -o m.tokscope").with_status(0);
     let (gguf, expected) = (bytes("m.gguf"), text("m.gguf"));
     std::fs::remove_file(sandbox.path("m.gguf")).unwrap();

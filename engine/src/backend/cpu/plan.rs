@@ -67,11 +67,10 @@ impl Plan {
     pub fn new(graph: &Graph, taps: &Taps) -> Self {
         let mut steps = Vec::new();
         let mut buffers = Buffers::new(graph);
-        let mut is_for_logits = false;
+        let mut cut = Some(first_for_logits_only(graph, taps));
         for (kernel, job) in jobs(graph).enumerate() {
             let first = &job[0];
-            if first.is_for_logits && !is_for_logits {
-                is_for_logits = true;
+            if cut.take_if(|cut| first.id.index() >= *cut).is_some() {
                 steps.push(Step::KeepLogitRows { live: buffers.live() });
             }
             let mut inputs: Vec<_> = first.inputs.iter().map(|&id| buffers.of(id)).collect();
@@ -98,6 +97,22 @@ impl Plan {
         }
         Self { steps, buffer_count: buffers.holders.len() }
     }
+}
+
+/// The place of the first node that is computed only for the tokens that get logits.
+///
+/// After the last node that knows a token's place or remembers it, nothing else reads the other
+/// tokens' rows, unless a tap does.
+fn first_for_logits_only(graph: &Graph, taps: &Taps) -> usize {
+    let nodes = graph.nodes();
+    let declared = nodes.iter().position(|node| node.is_for_logits).unwrap_or(nodes.len());
+    let needs_all_rows = |node: &Node| {
+        node.state.is_some()
+            || matches!(node.op, Op::Embedding { .. } | Op::PositionEmbedding | Op::Rope { .. })
+    };
+    let earliest = nodes[..declared].iter().rposition(needs_all_rows).map_or(declared, |at| at + 1);
+    let is_tapped = nodes[earliest..declared].iter().any(|node| taps.contains(node.id));
+    if is_tapped { declared } else { earliest }
 }
 
 /// Neighbouring matmuls of one input are one job, which quantizes that input once.
@@ -194,6 +209,19 @@ mod tests {
         assert!(
             !plan.steps.iter().any(|step| matches!(step, Step::Copy { .. } | Step::Tap { .. }))
         );
+    }
+
+    #[test]
+    fn rows_without_logits_end_at_the_last_attention_unless_they_are_tapped() {
+        let model = open("builtin/model.gguf");
+        let graph = model.graph();
+        for (tap, first) in
+            [("layers.1.attn", "layers.1.attn_out"), ("layers.1.ffn_up", "final_norm")]
+        {
+            let cut =
+                first_for_logits_only(graph, &Taps::matching(graph, &[tap, "logits"]).unwrap());
+            assert_eq!(graph.nodes()[cut].name, first);
+        }
     }
 
     #[test]
