@@ -2,6 +2,7 @@
 //!
 //! They serve F16 and BF16 weights, which are rounded as they are read, and attention on a q8_0 or
 //! tq4 cache. Integer sums are exact, so their order is free.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86-64 has the kernels"))]
 
 use half::f16;
 
