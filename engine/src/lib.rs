@@ -106,6 +106,7 @@ pub mod internal {
     pub use tokscope_base::checksum::{Checksum, Memo};
     pub use tokscope_base::partial::Partial;
 
+    pub use crate::engine::rounding::rounding_at;
     pub use crate::format::packed::is_packed;
     pub use crate::format::sniff::describe as describe_unexpected;
     pub use crate::format::unsupported::check_tensor_name;

@@ -2,6 +2,7 @@
 
 mod cache_sizes;
 mod hooks;
+pub(crate) mod rounding;
 
 use std::path::PathBuf;
 
@@ -11,12 +12,13 @@ use crate::backend::cache::KvCache;
 use crate::backend::cpu::Cpu;
 use crate::backend::feed::{Feed, Logits};
 use crate::backend::taps::Taps;
-use crate::graph::{Node, Op, RopeScaling};
-use crate::kernels::kv::{KvShape, KvType, integers};
-use crate::kernels::matmul::quantizes_input;
+use crate::graph::{Node, RopeScaling};
+use crate::kernels::Kernels;
+use crate::kernels::kv::KvType;
 use crate::kernels::page_counter::PageCounter;
-use crate::kernels::{Kernels, int16};
 use crate::model::Model;
+pub use rounding::Rounding;
+use rounding::rounding_at;
 
 /// How an [`Engine`] computes. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -50,27 +52,6 @@ impl Default for EngineOptions {
     }
 }
 
-/// What an operation rounds before it computes. The rest of its arithmetic is f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Rounding {
-    /// Nothing.
-    None,
-    /// Each 32 input values `x` with largest magnitude `m` become
-    /// `round(x × (127 / m)) × (m / 127)`, computed in f32 with ties to even.
-    Int8Input,
-    /// Keys and values become what [`KvType::round`] makes of them.
-    Cache(KvType),
-    /// Each 64 input values `x` with Euclidean length `n` become
-    /// `round(x × (32767 / n)) × (n / 32767)`. Each 64 weights are rounded to multiples of the
-    /// smallest power of two that leaves none above 32767 of them, and their length at most 65000.
-    Int16,
-    /// The cache's rounding, with any codebook rounded to 127ths of its largest level. Each query is
-    /// rounded to 32767ths of its largest magnitude. So are its weights for each 64 tokens, once
-    /// they are multiplied by the values' scales.
-    Int16Cache(KvType),
-}
-
 /// A model with the threads and buffers to run it.
 ///
 /// On one kernel set, a token's logits are the same to the bit whatever the number of threads,
@@ -91,9 +72,8 @@ pub struct Engine {
 impl Engine {
     /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
-        let kv_type = if options.exact { KvType::F32 } else { options.kv_type };
-        // Whoever finds f16 keys too coarse would find int16 matmuls so too.
-        let may_use_int16 = kv_type != KvType::F32;
+        let kv_type = rounding::kv_type(options);
+        let may_use_int16 = rounding::may_use_int16(options);
         let cpu = Cpu::new(model, options.kernels, options.threads, options.exact, may_use_int16)?;
         let warnings = cpu.prepare_weights(options.cache_dir.as_deref());
         let page_counter = PageCounter::default();
@@ -138,25 +118,7 @@ impl Engine {
 
     /// The same for any node of the model's graph.
     pub fn rounding_at(&self, node: &Node) -> Rounding {
-        let EngineOptions { exact, kv_type, .. } = self.options;
-        let has_int16 = self.cpu.int16.is_some();
-        if let Op::Attention(it) = node.op {
-            let shape =
-                KvShape { heads: it.kv_heads, key_dim: it.key_dim, value_dim: it.value_dim };
-            match kv_type {
-                KvType::F32 => Rounding::None,
-                _ if has_int16 && integers::suits(kv_type, shape) => Rounding::Int16Cache(kv_type),
-                _ => Rounding::Cache(kv_type),
-            }
-        } else if !node.op.is_matmul() {
-            Rounding::None
-        } else if quantizes_input(&node.weights[0], exact) {
-            Rounding::Int8Input
-        } else if has_int16 && int16::suits(&node.weights[0]) {
-            Rounding::Int16
-        } else {
-            Rounding::None
-        }
+        rounding_at(node, &self.options, self.options.kernels.0.int16().is_some())
     }
 
     /// Reasons why this engine is slower than it could be, for the user's eyes.

@@ -166,6 +166,18 @@ impl Graph {
         &self.nodes[self.nodes.len() - 1]
     }
 
+    /// The place from which only the rows of tokens that get logits are ever read. It follows the
+    /// last node that knows a token's place or remembers it.
+    #[doc(hidden)]
+    pub fn first_for_logits_only(&self) -> usize {
+        let needs_all_rows = |node: &Node| {
+            node.state.is_some()
+                || matches!(node.op, Op::Embedding { .. } | Op::PositionEmbedding | Op::Rope { .. })
+        };
+        let before = &self.nodes[..self.nodes.partition_point(|node| !node.is_for_logits)];
+        before.iter().rposition(needs_all_rows).map_or(before.len(), |at| at + 1)
+    }
+
     /// The nodes whose names fit any of these names or globs, such as `layers.{0,1}.*`, in the
     /// order in which they run. A pattern that fits none is an error.
     pub fn matching(&self, patterns: &[impl AsRef<str>]) -> Result<Vec<&Node>> {

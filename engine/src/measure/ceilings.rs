@@ -34,6 +34,10 @@ pub struct Ceilings {
     pub f32_macs_per_s: f64,
     /// Multiply-adds of int8 values in registers.
     pub int8_macs_per_s: f64,
+    /// Half of that, in a kernel set that has int16 dot products: they take the same time as int8
+    /// ones, on half as many values.
+    #[serde(default)]
+    pub int16_macs_per_s: Option<f64>,
 }
 
 impl Ceilings {
@@ -57,7 +61,8 @@ impl Ceilings {
             best = std::array::from_fn(|limit| best[limit].max(rates[limit]));
         }
         let [read_bytes_per_s, f32_macs_per_s, int8_macs_per_s] = best;
-        Ok(Self { read_bytes_per_s, f32_macs_per_s, int8_macs_per_s })
+        let int16_macs_per_s = isa.int16().map(|_| int8_macs_per_s / 2.0);
+        Ok(Self { read_bytes_per_s, f32_macs_per_s, int8_macs_per_s, int16_macs_per_s })
     }
 }
 

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tokscope_engine::internal::Op;
+use tokscope_engine::internal::{Op, rounding_at};
 use tokscope_engine::measure::Ceilings;
-use tokscope_engine::{EngineOptions, Kernels, Model};
+use tokscope_engine::{EngineOptions, Kernels, Model, Rounding};
 
-use super::cell::Cell;
 use super::measurement::Phase;
 use crate::board::job::Job;
 use crate::board::{Deadlines, LONGEST_QUESTION};
@@ -46,26 +45,31 @@ impl Job for MeasureCeilings {
 /// Tokens a second, and what sets them.
 pub fn of(
     model: &Model,
-    cell: &Cell,
+    (phase, tokens, depth): (Phase, usize, usize),
     options: &EngineOptions,
     ceilings: &Ceilings,
 ) -> (f64, Resource) {
     let config = model.config();
-    let tokens = cell.tokens as f64;
-    let passes = if cell.phase == Phase::Prefill { 1.0 } else { tokens };
+    let tokens = tokens as f64;
+    let passes = if phase == Phase::Prefill { 1.0 } else { tokens };
     let mut bytes = 0.0;
     let mut arithmetic = 0.0;
-    let past = cell.depth as f64 + (tokens + 1.0) / 2.0;
+    let past = depth as f64 + (tokens + 1.0) / 2.0;
     let graph = model.graph();
+    let for_logits = graph.first_for_logits_only();
+    let int16 = ceilings.int16_macs_per_s;
     for node in graph.nodes() {
+        let peak = match (rounding_at(node, options, int16.is_some()), int16) {
+            (Rounding::Int8Input, _) => ceilings.int8_macs_per_s,
+            (Rounding::Int16 | Rounding::Int16Cache(_), Some(peak)) => peak,
+            _ => ceilings.f32_macs_per_s,
+        };
         if let Op::Attention(attention) = node.op {
             let per_slot = attention.heads * (attention.key_dim + attention.value_dim);
-            arithmetic += tokens * past * per_slot as f64 / ceilings.f32_macs_per_s;
+            arithmetic += tokens * past * per_slot as f64 / peak;
         }
         let Some(matrix) = node.weights.first().filter(|_| node.op.is_matmul()) else { continue };
-        let in_f32 = cell.method.exact || matrix.dtype().block_len() == 1;
-        let peak = if in_f32 { ceilings.f32_macs_per_s } else { ceilings.int8_macs_per_s };
-        let rows = if node.is_for_logits { passes } else { tokens };
+        let rows = if node.id.index() >= for_logits { passes } else { tokens };
         // With experts, a token's row holds the outputs of several matrices.
         let uses = rows * (node.width / matrix.rows()) as f64;
         bytes += uses.min(passes * node.weights.len() as f64) * matrix.size_bytes() as f64;
@@ -76,5 +80,38 @@ pub fn of(
     match bytes / ceilings.read_bytes_per_s {
         reading if reading > arithmetic => (tokens / reading, Resource::Bandwidth),
         _ => (tokens / arithmetic, Resource::Arithmetic),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tokscope_engine::KvType;
+
+    use super::*;
+
+    #[test]
+    fn a_prefill_counts_only_the_work_that_is_done_and_at_its_own_rate() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/gpt-neox");
+        let model = Model::open(path).unwrap();
+        // Two layers of width 32, with 96 in the feed-forward network.
+        let (qkv, rest) = (3.0 * 32.0 * 32.0, 32.0 * 32.0 + 2.0 * 32.0 * 96.0);
+        let logits = 32.0 * model.config().vocab_size as f64;
+        let matmuls = 9.0 * (2.0 * qkv + rest) + rest + logits;
+        let attention = 2.0 * (1..=9).map(|keys| f64::from(keys * 2 * 32)).sum::<f64>();
+        for (kv_type, int16, rate) in [
+            (KvType::F16, Some(4.0), 1.0),
+            (KvType::Q8_0, None, 1.0),
+            (KvType::Q8_0, Some(4.0), 4.0),
+        ] {
+            let ceilings = json!({
+                "read_bytes_per_s": 1e9, "f32_macs_per_s": 1, "int8_macs_per_s": 8, "int16_macs_per_s": int16
+            });
+            let ceilings = serde_json::from_value(ceilings).unwrap();
+            let mut options = EngineOptions::default();
+            options.kv_type = kv_type;
+            let (speed, _) = of(&model, (Phase::Prefill, 9, 0), &options, &ceilings);
+            approx::assert_relative_eq!(9.0 / speed, matmuls + attention / rate, epsilon = 1e-6);
+        }
     }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokscope_engine::internal::Bytes;
 
 use super::llama_bench;
-use super::results::{Results, Row, VERSION};
+use super::results::{OURS, Results, Row, VERSION};
 use crate::console;
 use crate::outputs::folder::RESULTS_FILE;
 
@@ -161,8 +161,25 @@ pub fn join(parts: Vec<Results>) -> Results {
         }
     }
     all.ceilings = ceilings.into_values().collect();
+    share_divergences(&mut all.rows);
     drop_repeats(&mut all.rows);
     all
+}
+
+/// What one sweep measured holds for the same binary and model in a sweep with `--no-kl`.
+fn share_divergences(rows: &mut [Row]) {
+    let key = |Row { origin, kernels, exact, variant, .. }: &Row| {
+        let hashes = origin.binary_hash.as_ref().zip(origin.model_hash.as_ref())?;
+        Some(fingerprint(&(hashes, kernels, exact, variant.label(*exact))))
+    };
+    let known = |row: &Row| Some((row.origin.kl_mean?, row.origin.kl_mean_error));
+    let found: HashMap<_, _> =
+        rows.iter().filter_map(|row| known(row).and_then(|it| Some((key(row)?, it)))).collect();
+    for row in rows.iter_mut().filter(|row| row.engine == OURS && row.origin.kl_mean.is_none()) {
+        if let Some(&(mean, error)) = key(row).and_then(|key| found.get(&key)) {
+            (row.origin.kl_mean, row.origin.kl_mean_error) = (Some(mean), error);
+        }
+    }
 }
 
 /// In place: a second list would double the memory.

@@ -205,8 +205,9 @@ impl Runner<'_> {
         };
         let ceilings =
             row.is_plain().then(|| self.ceilings(link, &row, &mut state.probed)).flatten();
-        let limit = ceilings
-            .map(|ceilings| limit::of(&located.model, &cell, &task.setup.options, &ceilings));
+        let limit = ceilings.map(|ceilings| {
+            limit::of(&located.model, (phase, tokens, depth), &task.setup.options, &ceilings)
+        });
         let drops = link.drops.get();
         let mut rows = match row.is_plain() {
             true => state.rivalry.measure(link, &cell, subject, row),

@@ -127,3 +127,23 @@ fn other_files_are_refused() {
         sandbox.run_line("report input -o out").refused_for(complaint);
     }
 }
+
+#[test]
+fn a_row_without_a_divergence_takes_that_of_the_same_model_and_cache() {
+    let sandbox = Sandbox::new();
+    let at = |threads, kl: Option<f64>, hash: &str, kv_type: &str| {
+        let more =
+            json!({"kl_mean": kl, "binary_hash": "b", "model_hash": hash, "kv_type": kv_type});
+        row("pi", hash, "Q8_0", threads, 10.0, more)
+    };
+    let rows = [
+        at(1, None, "a", "f16"),
+        at(2, Some(0.25), "a", "f16"),
+        at(1, None, "a", "tq4"),
+        at(1, None, "other", "f16"),
+    ];
+    sandbox.write("in/results.json", json!({"version": 1, "rows": rows}).to_string());
+    sandbox.run_line("report in -o out").with_status(0);
+    let found: Vec<_> = sandbox.rows("out").iter().map(|row| row["kl_mean"].as_f64()).collect();
+    assert_eq!(found, [Some(0.25), Some(0.25), None, None]);
+}

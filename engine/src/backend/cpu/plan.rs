@@ -100,17 +100,9 @@ impl Plan {
 }
 
 /// The place of the first node that is computed only for the tokens that get logits.
-///
-/// After the last node that knows a token's place or remembers it, nothing else reads the other
-/// tokens' rows, unless a tap does.
 fn first_for_logits_only(graph: &Graph, taps: &Taps) -> usize {
-    let nodes = graph.nodes();
-    let declared = nodes.iter().position(|node| node.is_for_logits).unwrap_or(nodes.len());
-    let needs_all_rows = |node: &Node| {
-        node.state.is_some()
-            || matches!(node.op, Op::Embedding { .. } | Op::PositionEmbedding | Op::Rope { .. })
-    };
-    let earliest = nodes[..declared].iter().rposition(needs_all_rows).map_or(declared, |at| at + 1);
+    let (nodes, earliest) = (graph.nodes(), graph.first_for_logits_only());
+    let declared = nodes.partition_point(|node| !node.is_for_logits);
     let is_tapped = nodes[earliest..declared].iter().any(|node| taps.contains(node.id));
     if is_tapped { declared } else { earliest }
 }
