@@ -3,8 +3,10 @@
 It takes text and not tokens, and always samples. The times are those that it reports itself.
 """
 
+import multiprocessing
 import os
 import random
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,13 @@ from scripts.peers.adapter import Test, fail, require
 WORDS = "the of and to in is that for it as with on be at by this from or an are not but".split()  # noqa: SIM905
 # A chat is then only its text. Only chats give logprobs.
 PLAIN_TEMPLATE = Path(__file__).with_name("plain_text.jinja")
+# On a CPU it keeps every request's KV cache until the process ends, whatever `prefix_cache_n` says.
+REQUESTS_PER_PROCESS = 64
 
 
 class MistralRs(adapter.Engine):
     def __init__(self, model: Path, threads: int) -> None:
+        self.model, self.threads = model, threads
         os.environ.update(RAYON_NUM_THREADS=str(threads), CANDLE_NUM_THREADS=str(threads))
         # It logs to standard output, where the JSON goes.
         os.environ.update(RUST_LOG="off", HF_HUB_OFFLINE="1")
@@ -76,25 +81,37 @@ class MistralRs(adapter.Engine):
         self.speed(test.warm_up())
         return [self.speed(test) for _ in range(repetitions)]
 
+    def logprobs(self, tokens: list[int], width: int) -> Any:
+        """Those of the next token, or None if no text gives these tokens."""
+        text = self.runner.detokenize_text(tokens, False)
+        # As when the text ends in two line ends, which then merge.
+        if self.tokenize(text) != tokens:
+            return None
+        request = self.mistralrs.ChatCompletionRequest(
+            text, "default", max_tokens=1, temperature=1, logprobs=True, top_logprobs=width
+        )
+        answer = self.runner.send_chat_completion_request(request)
+        if answer.usage.prompt_tokens != len(tokens):
+            fail(f"it read {answer.usage.prompt_tokens} tokens where {len(tokens)} were meant")
+        numpy = require("numpy")
+        row = numpy.full(width, -numpy.inf)
+        for choice in answer.choices[0].logprobs.content[0].top_logprobs:
+            row[choice.token] = choice.logprob
+        return row
+
     def logits(self, tokens: list[int], first: int, width: int) -> Any:
         """Logprobs, from a request for each position. Its prefix cache holds the one before."""
-        numpy = require("numpy")
-        for length in range(first + 1, len(tokens) + 1):
-            text = self.runner.detokenize_text(tokens[:length], False)
-            # As when the text ends in two line ends, which then merge.
-            if self.tokenize(text) != tokens[:length]:
-                yield None
-                continue
-            request = self.mistralrs.ChatCompletionRequest(
-                text, "default", max_tokens=1, temperature=1, logprobs=True, top_logprobs=width
-            )
-            answer = self.runner.send_chat_completion_request(request)
-            if answer.usage.prompt_tokens != length:
-                fail(f"it read {answer.usage.prompt_tokens} tokens where {length} were meant")
-            row = numpy.full(width, -numpy.inf)
-            for choice in answer.choices[0].logprobs.content[0].top_logprobs:
-                row[choice.token] = choice.logprob
-            yield row
+        prefixes = [tokens[:length] for length in range(first + 1, len(tokens) + 1)]
+        for start in range(0, len(prefixes), REQUESTS_PER_PROCESS):
+            some = prefixes[start : start + REQUESTS_PER_PROCESS]
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                rows = process.submit(all_logprobs, self.model, self.threads, some, width).result()
+            yield from rows
+
+
+def all_logprobs(model: Path, threads: int, prefixes: list[list[int]], width: int) -> list[Any]:
+    engine = MistralRs(model, threads)
+    return [engine.logprobs(tokens, width) for tokens in prefixes]
 
 
 def main() -> None:
