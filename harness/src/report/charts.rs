@@ -19,6 +19,10 @@ const MOST_BARS_IN_GROUP: usize = 30;
 const MOST_PANELS: usize = 16;
 const MOST_SERIES: usize = 16;
 const MOST_POINTS: usize = 64;
+/// A ratio over this many times the median one is cut short, so that the others can be read.
+const LONGEST_RATIO: f64 = 3.0;
+/// A shorter axis would magnify the rounding in KL divergences.
+const SHORTEST_AXIS: f64 = 1e-3;
 
 pub struct Chart {
     title: String,
@@ -186,10 +190,13 @@ fn draw_bars(
     let labels = groups.iter().flat_map(|(_, bars)| bars).map(|bar| bar.label.chars().count());
     let longest = labels.max().unwrap_or(0).clamp(32, 48);
     let left = 250 * longest as i32 / 32;
-    let largest = groups
-        .iter()
-        .flat_map(|(_, bars)| bars)
-        .map(|bar| bar.range.1.max(bar.value))
+    let bars = || groups.iter().flat_map(|(_, bars)| bars);
+    let mut values = Vec::from_iter(bars().map(|bar| bar.value));
+    values.sort_by(f64::total_cmp);
+    let median = values.get(values.len() / 2).filter(|_| line_at.is_some());
+    let cut = median.map_or(f64::INFINITY, |median| LONGEST_RATIO * median.max(1.0));
+    let largest = bars()
+        .map(|bar| if bar.value > cut { cut } else { bar.range.1.max(bar.value) })
         .fold(line_at.unwrap_or(1e-9), f64::max);
     let mut chart = ChartBuilder::on(canvas)
         .margin_top(top)
@@ -214,6 +221,13 @@ fn draw_bars(
             if let Some(at) = line_at.map(x) {
                 let ends = [(at, y - BAR_HEIGHT / 2), (at, y + BAR_HEIGHT / 2)];
                 canvas.draw(&PathElement::new(ends, BLACK))?;
+            }
+            if bar.value > largest {
+                let end = x(bar.value);
+                let tip = [(end, y - 9), (end + 10, y), (end, y + 9)];
+                canvas.draw(&Polygon::new(tip, colour(bar.colour).filled()))?;
+                label(canvas, &figure(bar.value), (end + 16, y), 15, HPos::Left)?;
+                continue;
             }
             canvas.draw(&PathElement::new(whisker((low, y), (high.max(low + 1), y)), BLACK))?;
             // A figure stays clear of the line.
@@ -264,13 +278,16 @@ impl Panel {
         top: u32,
         [x_unit, y_unit]: [&str; 2],
     ) -> Result<()> {
-        const LEGEND: u32 = 190;
+        // The legend widens for long names.
+        let names = self.series.iter().map(|series| series.name.chars().count());
+        let longest = names.max().unwrap_or(0).clamp(20, 32);
+        let legend = 30 + 8 * longest as u32;
         label(canvas, &shortened(&self.heading, 100), (12, top as i32 + 12), 16, HPos::Left)?;
         let largest =
             |read: fn(&Point) -> f64| self.points().map(read).fold(1e-9, f64::max).min(1e12);
-        let right = largest(|point| point.x + point.x_error);
+        let right = largest(|point| point.x + point.x_error).max(SHORTEST_AXIS);
         let highest = largest(|point| point.y_range.1.max(point.y));
-        let area = canvas.clone().shrink((0, top + 30), (WIDTH - LEGEND, PANEL_HEIGHT - 36));
+        let area = canvas.clone().shrink((0, top + 30), (WIDTH - legend, PANEL_HEIGHT - 36));
         let mut chart = ChartBuilder::on(&area)
             .margin_left(14)
             .x_label_area_size(46)
@@ -282,7 +299,8 @@ impl Panel {
         };
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).bold_line_style(GRID).label_style(font(15)).y_labels(6);
-        mesh.x_label_formatter(&x_tick)
+        mesh.x_labels(8)
+            .x_label_formatter(&x_tick)
             .y_label_formatter(&tick)
             .x_desc(x_unit)
             .y_desc(y_unit)
@@ -307,9 +325,9 @@ impl Panel {
                 }
                 series.mark(canvas, at(x, y), 4)?;
             }
-            let (x, y) = ((WIDTH - LEGEND) as i32 + 20, top as i32 + 44 + index * spacing);
+            let (x, y) = ((WIDTH - legend) as i32 + 20, top as i32 + 44 + index * spacing);
             series.mark(canvas, (x, y), 5)?;
-            label(canvas, &shortened(&series.name, 20), (x + 12, y), 15, HPos::Left)?;
+            label(canvas, &shortened(&series.name, longest), (x + 12, y), 15, HPos::Left)?;
         }
         Ok(())
     }
