@@ -56,7 +56,7 @@ pub struct Node {
     pub bias: Option<Tensor>,
     /// Whether its weights are those of the token embedding.
     pub is_tied: bool,
-    /// Whether it runs only on the tokens that get logits.
+    /// Whether a tap on it sees only the tokens that get logits.
     pub is_for_logits: bool,
     #[doc(hidden)]
     pub op: Op,
@@ -170,12 +170,11 @@ impl Graph {
     /// last node that knows a token's place or remembers it.
     #[doc(hidden)]
     pub fn first_for_logits_only(&self) -> usize {
-        let needs_all_rows = |node: &Node| {
-            node.state.is_some()
-                || matches!(node.op, Op::Embedding { .. } | Op::PositionEmbedding | Op::Rope { .. })
-        };
         let before = &self.nodes[..self.nodes.partition_point(|node| !node.is_for_logits)];
-        before.iter().rposition(needs_all_rows).map_or(before.len(), |at| at + 1)
+        before
+            .iter()
+            .rposition(|node| node.op.needs_every_token())
+            .map_or(before.len(), |at| at + 1)
     }
 
     /// The nodes whose names fit any of these names or globs, such as `layers.{0,1}.*`, in the

@@ -98,6 +98,29 @@ impl Op {
         }
     }
 
+    /// Whether it reads a token's id or place, or remembers the token, and so cannot run on a few
+    /// rows picked out of a step.
+    pub(super) fn needs_every_token(&self) -> bool {
+        match self {
+            Self::Embedding { .. }
+            | Self::PositionEmbedding
+            | Self::Rope { .. }
+            | Self::Attention(_)
+            | Self::Conv
+            | Self::Scan => true,
+            Self::RmsNorm { .. }
+            | Self::LayerNorm { .. }
+            | Self::Matmul { .. }
+            | Self::Activation(_)
+            | Self::GatedActivation(_)
+            | Self::Add
+            | Self::TopK
+            | Self::ExpertWeights { .. }
+            | Self::ExpertMatmul
+            | Self::ExpertSum => false,
+        }
+    }
+
     /// Whether a file may give it a bias, of the width of its output.
     pub(crate) fn takes_bias(&self) -> bool {
         match self {

@@ -1,6 +1,6 @@
 use tokscope_engine::{Error, Feed, Kernels, Logits, Model, Quant};
 
-use crate::{all_logits, engine, open};
+use crate::{all_logits, engine, families, open};
 
 /// Long enough to cross a page of the cache and a segment of attention.
 fn tokens(seed: u32) -> Vec<u32> {
@@ -47,6 +47,26 @@ fn logits_do_not_depend_on_batch_mates() {
             Feed::new(&mut b, short).logits(Logits::All),
         ];
         assert!(engine.step(batch).unwrap() == [last_of_long, all_of_short].concat());
+    }
+}
+
+#[test]
+fn skipping_the_tokens_without_logits_changes_none_in_any_family() {
+    for name in families() {
+        let mut engine = engine(&open(&name), Kernels::default(), 2, false);
+        let width = engine.model().config().vocab_size;
+        let (silent, last, all) = ([5, 6, 7], [3, 1, 4, 1, 5, 9], [2, 7, 1, 8]);
+        let of_last = all_logits(&mut engine, &last, last.len());
+        let of_all = all_logits(&mut engine, &all, all.len());
+
+        let [mut a, mut b, mut c] = [(); 3].map(|()| engine.new_cache());
+        let batch = &mut [
+            Feed::new(&mut a, &silent).logits(Logits::None),
+            Feed::new(&mut b, &last),
+            Feed::new(&mut c, &all).logits(Logits::All),
+        ];
+        let expected = [&of_last[of_last.len() - width..], &of_all].concat();
+        assert!(engine.step(batch).unwrap() == expected, "{name}");
     }
 }
 

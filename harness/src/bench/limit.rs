@@ -50,11 +50,16 @@ pub fn of(
     ceilings: &Ceilings,
 ) -> (f64, Resource) {
     let config = model.config();
+    let keys_seen = |window: Option<usize>| {
+        let seen = (1..=tokens).map(|at| (depth + at).min(window.unwrap_or(usize::MAX)));
+        seen.sum::<usize>() as f64 / tokens as f64
+    };
     let tokens = tokens as f64;
     let passes = if phase == Phase::Prefill { 1.0 } else { tokens };
     let mut bytes = 0.0;
     let mut arithmetic = 0.0;
-    let past = depth as f64 + (tokens + 1.0) / 2.0;
+    // Values that the cache holds for one token, and that one pass reads from it.
+    let (mut stored, mut read) = (0.0_f64, 0.0);
     let graph = model.graph();
     let for_logits = graph.first_for_logits_only();
     let int16 = ceilings.int16_macs_per_s;
@@ -65,8 +70,11 @@ pub fn of(
             _ => ceilings.f32_macs_per_s,
         };
         if let Op::Attention(attention) = node.op {
-            let per_slot = attention.heads * (attention.key_dim + attention.value_dim);
-            arithmetic += tokens * past * per_slot as f64 / peak;
+            let past = keys_seen(attention.window);
+            let head = (attention.key_dim + attention.value_dim) as f64;
+            arithmetic += tokens * past * attention.heads as f64 * head / peak;
+            stored += attention.kv_heads as f64 * head;
+            read += past * attention.kv_heads as f64 * head;
         }
         let Some(matrix) = node.weights.first().filter(|_| node.op.is_matmul()) else { continue };
         let rows = if node.id.index() >= for_logits { passes } else { tokens };
@@ -75,8 +83,8 @@ pub fn of(
         bytes += uses.min(passes * node.weights.len() as f64) * matrix.size_bytes() as f64;
         arithmetic += uses * (matrix.rows() * matrix.columns()) as f64 / peak;
     }
-    bytes += passes
-        * (past * config.kv_bytes_per_token(options.kv_type) as f64 + config.state_bytes() as f64);
+    let bytes_per_value = config.kv_bytes_per_token(options.kv_type) as f64 / stored.max(1.0);
+    bytes += passes * (read * bytes_per_value + config.state_bytes() as f64);
     match bytes / ceilings.read_bytes_per_s {
         reading if reading > arithmetic => (tokens / reading, Resource::Bandwidth),
         _ => (tokens / arithmetic, Resource::Arithmetic),
@@ -112,6 +120,22 @@ mod tests {
             options.kv_type = kv_type;
             let (speed, _) = of(&model, (Phase::Prefill, 9, 0), &options, &ceilings);
             approx::assert_relative_eq!(9.0 / speed, matmuls + attention / rate, epsilon = 1e-6);
+        }
+    }
+
+    #[test]
+    fn a_depth_past_the_sliding_window_costs_nothing() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/mistral");
+        let model = Model::open(path).unwrap();
+        for read in [1.0, 1e12] {
+            let ceilings =
+                json!({ "read_bytes_per_s": read, "f32_macs_per_s": 1e3, "int8_macs_per_s": 1e3 });
+            let ceilings = serde_json::from_value(ceilings).unwrap();
+            let [empty, deep, deeper] = [0, 100, 1000].map(|depth| {
+                of(&model, (Phase::Decode, 2, depth), &EngineOptions::default(), &ceilings).0
+            });
+            assert!(empty > deep);
+            approx::assert_relative_eq!(deep, deeper);
         }
     }
 }

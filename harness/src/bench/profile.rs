@@ -30,6 +30,17 @@ fn operation_of(graph: &Graph, node: &Node) -> String {
     }
 }
 
+/// The nodes at which the clock is read. A tap after the last attention would make a prefill compute
+/// that layer's rest for every token, and not only for the last.
+fn timed_nodes(graph: &Graph, step: usize) -> Vec<&str> {
+    if step == 1 {
+        return vec!["*"];
+    }
+    let for_logits = graph.first_for_logits_only();
+    let is_timed = |node: &&Node| node.id.index() < for_logits || node.is_for_logits;
+    graph.nodes().iter().filter(is_timed).map(|node| node.name.as_str()).collect()
+}
+
 /// Feeds `tokens` as [`Engine::forward`] would, `step` at a call.
 pub fn measure(
     engine: &mut Engine,
@@ -37,27 +48,25 @@ pub fn measure(
     tokens: &[u32],
     step: usize,
 ) -> Result<Vec<Operation>> {
-    let mut seconds = vec![0.0; engine.model().graph().nodes().len()];
+    let model = engine.model().clone();
+    let graph = model.graph();
+    let taps = timed_nodes(graph, step);
+    let mut seconds = vec![0.0; graph.nodes().len()];
     // Compiling the plan for these taps is no operation's time.
     let mut warm_up = engine.new_cache();
-    engine.step_with_taps(&mut [Feed::new(&mut warm_up, &[0])], &["*"], |_| Ok(()))?;
+    engine.step_with_taps(&mut [Feed::new(&mut warm_up, &[0])], &taps, |_| Ok(()))?;
     let mut last = Instant::now();
     for call in tokens.chunks(step) {
         let mut chunks = call.chunks(engine.prefill_chunk()).peekable();
         while let Some(chunk) = chunks.next() {
             let logits = if chunks.peek().is_some() { Logits::None } else { Logits::Last };
-            engine.step_with_taps(
-                &mut [Feed::new(cache, chunk).logits(logits)],
-                &["*"],
-                |tap| {
-                    let started = std::mem::replace(&mut last, Instant::now());
-                    seconds[tap.node().id.index()] += (last - started).as_secs_f64();
-                    Ok(())
-                },
-            )?;
+            engine.step_with_taps(&mut [Feed::new(cache, chunk).logits(logits)], &taps, |tap| {
+                let started = std::mem::replace(&mut last, Instant::now());
+                seconds[tap.node().id.index()] += (last - started).as_secs_f64();
+                Ok(())
+            })?;
         }
     }
-    let graph = engine.model().graph();
     let mut operations = Vec::<Operation>::new();
     for (node, total) in graph.nodes().iter().zip(seconds) {
         let name = operation_of(graph, node);
