@@ -42,7 +42,10 @@ if options.threads == 777 {
     words.sort_by_key(|word| word.to_lowercase());
     return Err(Error::Argument(words.join("+")));
 }"""
-ENGINE_START = "let cpu = Cpu::new(model, options.kernels, options.threads, options.exact)?;"
+ENGINE_START = "let cpu = Cpu::new("
+PANELS = "kernels/lanes/panels.rs"
+SLOWER = [(PANELS, SUMS, SUMS + SPARE), (PANELS, DOTS, DOTS + REPEAT)]
+MOVED = [("engine/mod.rs", ENGINE_START, UNRELATED + ENGINE_START)]
 # Half of the time it streams through memory, and half it computes.
 NEIGHBOUR = """
 memory = bytearray(128 << 20)
@@ -64,12 +67,6 @@ class Trial:
 def kept(name: str, binary: Path) -> Path:
     FOLDER.mkdir(parents=True, exist_ok=True)
     return Path(shutil.copy(binary, FOLDER / name))
-
-
-def slower() -> Path:
-    file = "kernels/lanes/panels.rs"
-    edits = [(file, SUMS, SUMS + SPARE), (file, DOTS, DOTS + REPEAT)]
-    return kept("slower", build_patched(edits))
 
 
 @contextmanager
@@ -114,11 +111,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=20, help="of the two main trials")
     arguments = parser.parse_args()
     base, runs = kept("base", build()), arguments.runs
-    moved = kept(
-        "moved", build_patched([("engine/mod.rs", ENGINE_START, UNRELATED + ENGINE_START)])
-    )
+    moved = kept("moved", build_patched(MOVED))
     unchanged = [moved, kept("elsewhere", build_patched([])), base]
-    slowed, half = [slower()], (runs + 1) // 2
+    slowed, half = [kept("slower", build_patched(SLOWER))], (runs + 1) // 2
     trials = [
         Trial("10% more work", slowed, runs, percent=10),
         *(Trial(f"{it}% more work", slowed, (half + 1) // 2, percent=it) for it in [6, 3]),

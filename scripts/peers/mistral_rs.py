@@ -7,6 +7,8 @@ import multiprocessing
 import os
 import random
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -29,16 +31,24 @@ class MistralRs(adapter.Engine):
         # It logs to standard output, where the JSON goes.
         os.environ.update(RUST_LOG="off", HF_HUB_OFFLINE="1")
         self.mistralrs = require("mistralrs")
-        which = self.mistralrs.Which.GGUF(str(model.absolute().parent), model.name)
+
+    # Loaded at first use, as `logits` leaves that to other processes.
+    @cached_property
+    def runner(self) -> Any:
+        which = self.mistralrs.Which.GGUF(str(self.model.absolute().parent), self.model.name)
         try:
-            self.runner = self.mistralrs.Runner(
+            return self.mistralrs.Runner(
                 which, max_seqs=1, token_source="none", jinja_explicit=str(PLAIN_TEMPLATE)
             )
         except ValueError as cause:
-            fail(f"mistral.rs cannot load {model}: {' '.join(str(cause).split())}")
-        self.words = [f" {word}" for word in WORDS if len(self.tokenize(f" {word}")) == 1]
-        if not self.words:
+            fail(f"mistral.rs cannot load {self.model}: {' '.join(str(cause).split())}")
+
+    @cached_property
+    def words(self) -> list[str]:
+        words = [f" {word}" for word in WORDS if len(self.tokenize(f" {word}")) == 1]
+        if not words:
             fail("no common English word is one token of this model, so no prompt can be made")
+        return words
 
     def describe(self) -> dict[str, Any]:
         return {"build_commit": version("mistralrs")}
@@ -105,7 +115,11 @@ class MistralRs(adapter.Engine):
         for start in range(0, len(prefixes), REQUESTS_PER_PROCESS):
             some = prefixes[start : start + REQUESTS_PER_PROCESS]
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                rows = process.submit(all_logprobs, self.model, self.threads, some, width).result()
+                job = process.submit(all_logprobs, self.model, self.threads, some, width)
+                try:
+                    rows = job.result()
+                except BrokenProcessPool:
+                    fail(f"mistral.rs died on {self.model}, perhaps for lack of memory")
             yield from rows
 
 
