@@ -7,7 +7,7 @@ use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::{Lanes, Widen};
+use super::{Lanes, Widen, loads_at_once};
 use crate::format::tensor::Rows;
 use crate::kernels::isa::FLOAT_ROWS;
 use crate::kernels::prefetch::{AHEAD_BYTES, LINE_BYTES, prefetch};
@@ -168,6 +168,7 @@ unsafe fn accumulate<L: Lanes, W: Widen, const COUNT: usize, const TOKENS: usize
     mut sums: [[L::Vector; COUNT]; TOKENS],
 ) -> [[L::Vector; COUNT]; TOKENS] {
     let columns = input.len() / TOKENS;
+    let rows_at_once = loads_at_once::<L>((COUNT + 1) * TOKENS);
     for step in steps {
         let column = step * L::COUNT;
         let mut values = [lanes.zero(); TOKENS];
@@ -175,11 +176,17 @@ unsafe fn accumulate<L: Lanes, W: Widen, const COUNT: usize, const TOKENS: usize
             // SAFETY: the caller's contract.
             *value = unsafe { f32::load(lanes, input.as_ptr().add(token * columns + column)) };
         }
-        for (row, bytes) in rows.iter().enumerate() {
-            // SAFETY: the caller's contract.
-            let weights = unsafe { W::load(lanes, bytes.as_ptr().cast::<W>().add(column)) };
+        let mut weights = [lanes.zero(); COUNT];
+        for row in 0..COUNT {
+            if row % rows_at_once == 0 {
+                for next in row..COUNT.min(row + rows_at_once) {
+                    // SAFETY: the caller's contract.
+                    weights[next] =
+                        unsafe { W::load(lanes, rows[next].as_ptr().cast::<W>().add(column)) };
+                }
+            }
             for (sums, value) in sums.iter_mut().zip(values) {
-                sums[row] = lanes.mul_add_in_place(sums[row], weights, value);
+                sums[row] = lanes.mul_add_in_place(sums[row], weights[row], value);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The matmuls of attention. Each output is one chain of fused multiply-adds, in order.
 
-use super::{Lanes, Widen};
+use super::{Lanes, Widen, loads_at_once};
 use crate::kernels::isa::{Gemm, Strided};
 use crate::kernels::prefetch::{LINE_BYTES, prefetch};
 
@@ -92,11 +92,19 @@ fn gemm_tile<L: Lanes, T: Widen, const ROWS: usize, const VECTORS: usize>(
             for (row, splat) in factors.iter_mut().enumerate() {
                 *splat = lanes.splat(factor(row));
             }
-            for vector in 0..VECTORS {
-                // SAFETY: `right` was checked to hold these columns of `depth` rows.
-                let value = unsafe { T::load(lanes, right.add(vector * L::COUNT)) };
-                for (sums, factor) in sums.iter_mut().zip(factors) {
-                    sums[vector] = lanes.mul_add_in_place(sums[vector], factor, value);
+            let at_once = loads_at_once::<L>(ROWS * (VECTORS + 1)).min(VECTORS / 2);
+            for part in 0..VECTORS / at_once {
+                let mut values = [lanes.zero(); VECTORS];
+                for (index, value) in values[..at_once].iter_mut().enumerate() {
+                    let vector = part * at_once + index;
+                    // SAFETY: `right` was checked to hold these columns of `depth` rows.
+                    *value = unsafe { T::load(lanes, right.add(vector * L::COUNT)) };
+                }
+                for (index, &value) in values[..at_once].iter().enumerate() {
+                    let vector = part * at_once + index;
+                    for (sums, factor) in sums.iter_mut().zip(factors) {
+                        sums[vector] = lanes.mul_add_in_place(sums[vector], factor, value);
+                    }
                 }
             }
             continue;

@@ -106,6 +106,12 @@ pub(super) trait Lanes: Copy {
     }
 }
 
+/// How many vectors a loop loads before it uses the first, when `taken` registers are in use. An
+/// in-order ARM core stalls on a load that is used at once.
+const fn loads_at_once<L: Lanes>(taken: usize) -> usize {
+    if cfg!(target_arch = "aarch64") { L::REGISTERS - taken } else { 1 }
+}
+
 /// A stored float type that widens to f32 without loss.
 pub(super) trait Widen: Pod {
     /// # Safety
