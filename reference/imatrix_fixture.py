@@ -1,7 +1,8 @@
 """Makes fixtures/imatrix/: a tiny Llama, and llama.cpp's Q4_0 of it with an importance matrix.
 
 The importances are random and as uneven as a real model's worst, so that llama-quantize clips
-weights and gives up whole blocks, as it does there.
+weights and gives up whole blocks, as it does there. Beside them are llama-imatrix's files for the
+built-in model, in both formats.
 """
 
 import argparse
@@ -36,11 +37,21 @@ def write_importances(model: Path, path: Path) -> None:
     writer.close()
 
 
+def collect_with_llama_cpp(llama_imatrix: Path) -> None:
+    # The files record the text's name, so that is given without a folder.
+    text = ["-f", "prose.txt", "--chunks", "2", "--no-ppl"]
+    command = [str(llama_imatrix.resolve()), "-m", "../builtin/model.gguf", *text]
+    for form in ["gguf", "dat"]:
+        output = ["--output-format", form, "-o", str(FOLDER / f"built-in.imatrix.{form}")]
+        subprocess.run([*command, *output], check=True, cwd=FOLDER.parent / "held-out")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokscope", type=Path, help="the command, which converts the model")
-    parser.add_argument("llama_quantize", type=Path, help="llama.cpp's llama-quantize")
+    parser.add_argument("llama_quantize", type=Path, help="with llama-imatrix beside it")
     arguments = parser.parse_args()
+    collect_with_llama_cpp(arguments.llama_quantize.with_name("llama-imatrix"))
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         random_model("llama", **COMMON | SHAPE).save_pretrained(folder)

@@ -106,7 +106,10 @@ pub mod internal {
     pub use tokscope_base::checksum::{Checksum, Memo};
     pub use tokscope_base::partial::Partial;
 
+    pub use crate::backend::cpu::stages::{Activations, StageRunner};
     pub use crate::engine::rounding::rounding_at;
+    pub use crate::format::blocks::{CODEBOOK, Scales, Scheme, Unpacked};
+    pub use crate::format::imatrix::{ImatrixFile, Importance};
     pub use crate::format::packed::is_packed;
     pub use crate::format::sniff::describe as describe_unexpected;
     pub use crate::format::unsupported::check_tensor_name;
@@ -114,6 +117,8 @@ pub mod internal {
         Attention, Builder, Function, Op, Operand, State, head_size, operand_of,
     };
     pub use crate::kernels::kv::coded_space::CodedSpace;
+    pub use crate::model::conversion::{Conversion, FileTensor, GgufOutput, Part};
     pub use crate::model::header::check_gguf_header;
+    pub use crate::model::recipe::fitting;
     pub use crate::text::tokenizer::{Encoder, TokenizerSupport, vocabulary_difference};
 }

@@ -16,6 +16,12 @@ pub fn engine_options(
     Ok(options)
 }
 
+/// Sets the threads of the work that runs outside an engine. Call it before any such work.
+pub fn limit_threads(threads: Option<usize>) -> Result<()> {
+    let Some(threads) = threads else { return Ok(()) };
+    Ok(rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?)
+}
+
 /// The type of cache that was asked for, or else the usual one.
 pub fn kv_type(chosen: Option<KvType>, exact: bool) -> Result<KvType> {
     let usual = if exact { KvType::F32 } else { KvType::default() };

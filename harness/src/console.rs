@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{ErrorKind, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -9,6 +10,7 @@ pub use tokscope_base::text::printable;
 use tokscope_hub::Event;
 use tokscope_hub::internal::environment_flag;
 pub use tokscope_hub::internal::size;
+use tokscope_quantize::{Progress, Stage};
 
 /// Writes at once. Returns false if the reader has left, as `head` does, which is no error.
 pub fn print(text: &str) -> Result<bool> {
@@ -72,6 +74,31 @@ pub fn show_event(event: Event<'_>) {
         }),
         Event::Finished => BAR.set(None),
         _ => {}
+    }
+}
+
+/// A bar for each stage of a quantizer's job. Without a terminal, a long stage gets a line.
+pub fn show_stages() -> impl FnMut(Progress) {
+    const STEPS: u64 = 10_000;
+    let mut current: Option<(Stage, ProgressBar)> = None;
+    move |Progress { stage, done, .. }| {
+        current.take_if(|(shown, _)| *shown != stage);
+        let (_, bar) = current.get_or_insert_with(|| {
+            let label = match stage {
+                Stage::Measuring => "measuring each tensor's cost",
+                Stage::Collecting => "collecting activations",
+                Stage::Calibrating => "calibrating",
+                _ => "writing",
+            };
+            let bar = progress(label, "{msg} {wide_bar} {percent}% {elapsed}, {eta} left");
+            if bar.is_hidden() && stage != Stage::Writing {
+                note(label);
+            }
+            bar.set_length(STEPS);
+            bar.enable_steady_tick(Duration::from_secs(1));
+            (stage, bar)
+        });
+        bar.set_position((done * STEPS as f64) as u64);
     }
 }
 

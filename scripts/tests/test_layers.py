@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CRATES = sorted(path.parent for path in ROOT.glob("[eh]*/**/src/lib.rs"))
-LAYERED = [ROOT / "engine/src", ROOT / "harness/src"]
+LAYERED = [ROOT / "engine/src", ROOT / "engine/quantize/src", ROOT / "harness/src"]
 
 
 def modules_of(source):

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::graph::{Graph, State};
+use crate::graph::{Node, State};
 use crate::kernels::kv::{KvShape, KvType, Layout, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
 use crate::kernels::recurrence::States;
@@ -33,14 +33,14 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// With the state that the graph's nodes declare, in their order.
+    /// With the state that the nodes declare, in their order.
     pub(crate) fn new(
-        graph: &Graph,
+        nodes: &[Node],
         kv_type: KvType,
         limit: usize,
         page_counter: &PageCounter,
     ) -> Self {
-        let states = graph.nodes().iter().filter_map(|node| node.state);
+        let states = nodes.iter().filter_map(|node| node.state);
         let layers = states.clone().filter_map(|state| match state {
             State::Kv { heads, key_dim, value_dim, window } => {
                 Some((KvShape { heads, key_dim, value_dim }, window))

@@ -38,7 +38,7 @@ impl Config {
 
     fn empty_cache(&self, kv_type: KvType) -> KvCache {
         self.with_graph(|graph| {
-            KvCache::new(graph, kv_type, self.context_length, &PageCounter::default())
+            KvCache::new(graph.nodes(), kv_type, self.context_length, &PageCounter::default())
         })
     }
 }

@@ -81,7 +81,7 @@ impl Engine {
             model: model.clone(),
             options: EngineOptions { kv_type, ..options.clone() },
             empty_cache: KvCache::new(
-                model.graph(),
+                model.graph().nodes(),
                 kv_type,
                 model.config().context_length,
                 &page_counter,

@@ -3,6 +3,7 @@
 
 pub(crate) mod blocks;
 pub(crate) mod gguf;
+pub(crate) mod imatrix;
 pub(crate) mod json;
 pub(crate) mod packed;
 pub(crate) mod safetensors;

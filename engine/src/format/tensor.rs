@@ -121,6 +121,12 @@ impl Tensor {
         }
     }
 
+    /// A matrix like this one, from `rows` of another type.
+    #[doc(hidden)]
+    pub fn with_rows(&self, dtype: DType, rows: Vec<u8>) -> Self {
+        Self::new(&self.name, dtype, self.rows, self.columns, Bytes::aligned(rows))
+    }
+
     /// A packed matrix, whose panels are still to be attached.
     pub(crate) fn without_rows(name: &str, dtype: DType, rows: usize, columns: usize) -> Self {
         let empty = Self::new(name, dtype, 0, columns, Vec::new().into());
@@ -246,7 +252,9 @@ impl Tensor {
         self.panels.get().unwrap_or(&self.data).prefer_huge_pages();
     }
 
-    pub(crate) fn release(&self) {
+    /// Drops what has been read of it from this process's resident memory.
+    #[doc(hidden)]
+    pub fn release(&self) {
         self.data.release();
     }
 

@@ -50,7 +50,7 @@ impl Plane {
 impl Scheme {
     /// The planes of a code: no format has more than two.
     #[inline(always)]
-    pub const fn planes(self) -> (Plane, Option<Plane>) {
+    pub(crate) const fn planes(self) -> (Plane, Option<Plane>) {
         let low = Plane { width: 1 << self.bits.ilog2(), low_bit: 0 };
         let high = Plane { width: self.bits - low.width, low_bit: low.width };
         (low, if high.width > 0 { Some(high) } else { None })
@@ -66,14 +66,14 @@ impl Scheme {
     }
 
     /// The scales, then the minimums' scales if there are any.
-    pub const fn header_bytes(self) -> usize {
+    pub(crate) const fn header_bytes(self) -> usize {
         if self.has_min { 2 * SCALES_BYTES } else { SCALES_BYTES }
     }
 
     /// For each row, a sub-block's scale and perhaps its minimum, or the scales of two sub-blocks,
     /// which have any minimums in their high nibbles. All rows' first bytes come before their
     /// second ones.
-    pub const fn sub_scale_bytes(self) -> usize {
+    pub(crate) const fn sub_scale_bytes(self) -> usize {
         match self.scales {
             Scales::Flat => 0,
             Scales::Per32 if !self.has_min => PANEL_ROWS,
@@ -81,19 +81,19 @@ impl Scheme {
         }
     }
 
-    pub const fn group_bytes(self) -> usize {
+    pub(crate) const fn group_bytes(self) -> usize {
         self.sub_scale_bytes() + self.bits * STEP_BYTES
     }
 
-    pub const fn groups_per_block(self) -> usize {
+    pub(crate) const fn groups_per_block(self) -> usize {
         self.len() / GROUP
     }
 
-    pub const fn panel_block_bytes(self) -> usize {
+    pub(crate) const fn panel_block_bytes(self) -> usize {
         self.header_bytes() + self.groups_per_block() * self.group_bytes()
     }
 
-    pub const fn panel_bytes(self, columns: usize) -> usize {
+    pub(crate) const fn panel_bytes(self, columns: usize) -> usize {
         columns / self.len() * self.panel_block_bytes()
     }
 }

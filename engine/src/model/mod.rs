@@ -1,6 +1,7 @@
 //! A model as it lies on disk: opening its files as a graph with weights, and writing it as GGUF.
 #![forbid(unsafe_code)]
 
+pub(crate) mod conversion;
 mod convert;
 pub(crate) mod header;
 mod pack;

@@ -12,7 +12,7 @@ use tokscope_base::{Error, Result};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Model;
-use super::convert::in_stored_order;
+use super::conversion::in_stored_order;
 use crate::format::gguf::reader;
 use crate::format::packed::{self, Entry, Matrix, Packed, Piece, damaged};
 use crate::format::source_file::SourceFile;

@@ -5,7 +5,7 @@ use tokscope_base::Error;
 
 use super::Model;
 use crate::format::blocks::DType;
-use crate::graph::{Node, Op};
+use crate::graph::{Graph, Node, Op};
 
 /// A recipe for a whole file, such as `Q4_K_M`. Most mix several [`DType`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,37 +74,24 @@ impl Quant {
         Self::all().find(|quant| quant.file_type() == file_type)
     }
 
-    /// The type for the matrices of one of `model`'s nodes.
-    pub(super) fn dtype_for(self, model: &Model, node: &Node) -> DType {
+    /// The type for the matrices of a node that [`may_be_quantized`].
+    pub(super) fn dtype_for(self, model: &Model, node: &Node, has_imatrix: bool) -> DType {
         let base = self.row().2;
         let graph = model.graph();
         let is_embedding = node.id == graph.token_embedding().id;
-        // A router's rounding changes its choices.
-        if node.role() == "router" || !(node.op.is_matmul() || is_embedding) {
-            return DType::F32;
-        }
         if base.is_float() {
             return base;
         }
         let is_output = node.id == graph.logits().id || (is_embedding && graph.logits().is_tied);
         let wanted = match is_output {
             true if base != DType::Q8_0 => DType::Q6_K,
-            _ => self.finer(model, node).unwrap_or(base),
+            _ => self.finer(model, node, has_imatrix).unwrap_or(base),
         };
-        let smaller_blocks = match wanted {
-            DType::Q2_K | DType::Q3_K => DType::Q4_0,
-            DType::Q4_K => DType::Q5_0,
-            DType::Q5_K => DType::Q5_1,
-            DType::Q6_K => DType::Q8_0,
-            DType::IQ4_XS => DType::IQ4_NL,
-            other => other,
-        };
-        let fits = |dtype: &DType| node.weights[0].columns().is_multiple_of(dtype.block_len());
-        [wanted, smaller_blocks].into_iter().find(fits).unwrap_or(DType::F16)
+        fitting(wanted, node.weights[0].columns())
     }
 
     /// The type of a matrix that gets more bits than the rest.
-    fn finer(self, model: &Model, node: &Node) -> Option<DType> {
+    fn finer(self, model: &Model, node: &Node, has_imatrix: bool) -> Option<DType> {
         use Matrix::*;
         use Quant::*;
         enum Matrix {
@@ -147,11 +134,34 @@ impl Quant {
             (Q3_K_L, V | AttnOut | FfnOut) => DType::Q5_K,
             (Q4_K_S, V) if layer < 4 => DType::Q5_K,
             (IQ4_NL | IQ4_XS, V) if shares_values => DType::Q5_K,
+            (Q4_0, FfnOut) if has_imatrix && layer < layers / 8 => DType::Q4_1,
+            (Q5_0, FfnOut) if has_imatrix && layer < layers / 8 => DType::Q5_1,
+            (IQ4_NL | IQ4_XS, FfnOut) if has_imatrix => return None,
             (Q4_K_S | IQ4_NL | IQ4_XS, FfnOut) if layer < layers / 8 => DType::Q5_K,
             (Q4_K_M | Q5_K_M, V | FfnOut) if is_sensitive(layer, layers) => DType::Q6_K,
             _ => return None,
         })
     }
+}
+
+/// Whether a node's weights get a recipe's types. The others stay F32.
+pub(super) fn may_be_quantized(graph: &Graph, node: &Node) -> bool {
+    // A router's rounding changes its choices.
+    node.role() != "router" && (node.op.is_matmul() || node.id == graph.token_embedding().id)
+}
+
+/// `wanted`, or what llama.cpp takes where its blocks do not divide a row of `columns`.
+pub fn fitting(wanted: DType, columns: usize) -> DType {
+    let smaller_blocks = match wanted {
+        DType::Q2_K | DType::Q3_K => DType::Q4_0,
+        DType::Q4_K => DType::Q5_0,
+        DType::Q5_K => DType::Q5_1,
+        DType::Q6_K => DType::Q8_0,
+        DType::IQ4_XS => DType::IQ4_NL,
+        other => other,
+    };
+    let fits = |dtype: &DType| columns.is_multiple_of(dtype.block_len());
+    [wanted, smaller_blocks].into_iter().find(fits).unwrap_or(DType::F16)
 }
 
 /// The first and last eighth of the layers, and every third one between.

@@ -1,15 +1,17 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use tokscope_engine::{Engine, KvType};
+use tokscope_quantize::tensor_costs;
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
 use super::prompt::open_input;
-use crate::console;
 use crate::eval::{self, Evaluation, SAMPLE_TEXT, SHORTEST_CONTEXT};
-use crate::models;
+use crate::report::tensor_costs;
 use crate::table::Table;
+use crate::{compute, console, models};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -23,11 +25,15 @@ pub struct Arguments {
     #[arg(short, long, value_name = "TEXT_FILE")]
     file: Option<PathBuf>,
     /// Tokens in a window; the second half of each is scored
-    #[arg(short, long, value_name = "N", default_value_t = 512, value_parser = within(SHORTEST_CONTEXT as u64..=1 << 20))]
+    #[arg(short, long, value_name = "N", default_value_t = 512, default_value_if("per_tensor", "true", "128"), value_parser = within(SHORTEST_CONTEXT as u64..=1 << 20))]
     context: usize,
     /// Stop after this many windows [default: the whole text]
-    #[arg(long, value_name = "N", value_parser = within(1..=u64::MAX))]
+    #[arg(long, value_name = "N", default_value_if("per_tensor", "true", "4"), value_parser = within(1..=u64::MAX))]
     chunks: Option<usize>,
+    /// Measure what each matrix costs, by putting it into the base alone; the defaults are then
+    /// -c 128 --chunks 4
+    #[arg(long, conflicts_with_all = ["kernels", "exact", "kv_type"])]
+    per_tensor: bool,
     #[command(flatten)]
     tokenizer: TokenizerChoice,
     /// Print one JSON object instead of the table
@@ -39,6 +45,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
+    compute::limit_threads(arguments.compute.threads)?;
     let (source, name) = match &arguments.file {
         Some(file) => open_input(file)?,
         None => (Box::new(SAMPLE_TEXT.as_bytes()) as _, "the sample text".into()),
@@ -74,6 +81,15 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         ));
     }
 
+    if arguments.per_tensor {
+        let windows: Vec<_> = eval::windows(&tokens, tokenizer.first_token(), context).collect();
+        let costs = tensor_costs(&model.model, &base.model, &windows, console::show_stages())?;
+        match arguments.json {
+            true => console::print_json(&json!({ "tensors": tensor_costs::to_json(&costs) }))?,
+            false => console::print_line(tensor_costs::ranking(costs).to_terminal())?,
+        }
+        return Ok(Outcome::Passed);
+    }
     let mut base_options = arguments.compute.options()?;
     base_options.kv_type = KvType::default();
     let engines = [

@@ -1,11 +1,13 @@
 //! The command line: one module for each command.
 
 mod bench;
+mod calibration;
 mod demo;
 mod diff;
 mod dump;
 mod eval;
 mod gate;
+mod imatrix;
 mod inspect;
 mod models;
 mod options;
@@ -60,8 +62,10 @@ enum Command {
     Tokenize(tokenize::Arguments),
     /// Show a model's configuration, tensors and memory needs, or a trace's statistics and values
     Inspect(inspect::Arguments),
-    /// Convert a model to GGUF, quantizing it
+    /// Convert a model to GGUF, quantizing it to a recipe or a size
     Quantize(quantize::Arguments),
+    /// Write an importance matrix, for `quantize --imatrix` or llama-quantize
+    Imatrix(imatrix::Arguments),
     /// Write a quantized model in the kernels' layout, so that it takes disk space only once
     Pack(pack::PackArguments),
     /// Turn a packed model back into its GGUF file
@@ -160,6 +164,7 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Tokenize(arguments) => tokenize::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Quantize(arguments) => quantize::run(&arguments),
+        Command::Imatrix(arguments) => imatrix::run(&arguments),
         Command::Pack(arguments) => pack::pack(&arguments),
         Command::Unpack(arguments) => pack::unpack(&arguments),
         Command::Trace(arguments) => trace::run(&arguments),

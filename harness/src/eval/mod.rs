@@ -69,7 +69,11 @@ pub fn check_vocabularies(sizes: [usize; 2], tokenizers: [Option<&Tokenizer>; 2]
 }
 
 /// Every window starts with `first`, if there is one. A last, shorter window is left out.
-fn windows(tokens: &[u32], first: Option<u32>, context: usize) -> impl Iterator<Item = Vec<u32>> {
+pub fn windows(
+    tokens: &[u32],
+    first: Option<u32>,
+    context: usize,
+) -> impl Iterator<Item = Vec<u32>> {
     tokens
         .chunks_exact(context)
         .map(move |window| [&[first.unwrap_or(window[0])], &window[1..]].concat())

@@ -9,6 +9,7 @@ mod plot;
 pub mod sweep;
 mod sweep_plots;
 mod sweep_tables;
+pub mod tensor_costs;
 pub mod verdict;
 mod verdict_faults;
 mod verdict_grid;

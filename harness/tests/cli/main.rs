@@ -9,6 +9,7 @@ mod boards;
 mod c_header;
 #[cfg(unix)]
 mod cache;
+mod calibration;
 mod chat;
 mod commands;
 mod conversion;

@@ -7,6 +7,7 @@ mod panel_store;
 mod plan;
 #[cfg(feature = "planted-faults")]
 mod planted_faults;
+pub(crate) mod stages;
 
 use std::path::Path;
 
@@ -60,7 +61,7 @@ impl Cpu {
             exact,
             int16: kernels.0.int16().filter(|_| may_use_int16),
             thread_pool: ThreadPool::new(threads)?,
-            compiled: Compiled::new(graph),
+            compiled: Compiled::new(graph.nodes()),
             plain: Plan::new(graph, &Taps::of(graph, |_| false)),
             tapped: None,
             buffers: Vec::new(),

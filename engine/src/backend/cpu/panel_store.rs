@@ -63,6 +63,17 @@ pub(crate) fn prepare(
     warnings
 }
 
+/// The same matrix with panels of its own, which last only as long as this copy.
+pub(super) fn with_panels_on_heap(matrix: &Tensor, thread_pool: &ThreadPool) -> Tensor {
+    let mut copy = matrix.clone();
+    if matrix.panel_bytes() > 0 && matrix.panels().is_none() {
+        copy.panels = Default::default();
+        let layout = Layout { matrices: vec![&copy], thread_pool };
+        layout.attach(&layout.on_heap().expect("a vector takes any write"));
+    }
+    copy
+}
+
 struct Layout<'a> {
     matrices: Vec<&'a Tensor>,
     thread_pool: &'a ThreadPool,

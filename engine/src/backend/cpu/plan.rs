@@ -51,9 +51,9 @@ pub(super) struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(graph: &Graph) -> Self {
+    pub fn new(nodes: &[Node]) -> Self {
         let mut slots = Slots::default();
-        let kernels = jobs(graph).map(|job| compile(job, &mut slots)).collect();
+        let kernels = jobs(nodes).map(|job| compile(job, &mut slots)).collect();
         Self { kernels, ropes: slots.ropes }
     }
 }
@@ -68,7 +68,7 @@ impl Plan {
         let mut steps = Vec::new();
         let mut buffers = Buffers::new(graph);
         let mut cut = Some(first_for_logits_only(graph, taps));
-        for (kernel, job) in jobs(graph).enumerate() {
+        for (kernel, job) in jobs(graph.nodes()).enumerate() {
             let first = &job[0];
             if cut.take_if(|cut| first.id.index() >= *cut).is_some() {
                 steps.push(Step::KeepLogitRows { live: buffers.live() });
@@ -108,7 +108,7 @@ fn first_for_logits_only(graph: &Graph, taps: &Taps) -> usize {
 }
 
 /// Neighbouring matmuls of one input are one job, which quantizes that input once.
-fn jobs(graph: &Graph) -> impl Iterator<Item = &[Node]> {
+pub(super) fn jobs(nodes: &[Node]) -> impl Iterator<Item = &[Node]> {
     let fuses = |a: &Node, b: &Node| {
         let is_alike = match (&a.op, &b.op) {
             (Op::Matmul { .. }, Op::Matmul { .. }) => true,
@@ -117,16 +117,24 @@ fn jobs(graph: &Graph) -> impl Iterator<Item = &[Node]> {
         };
         is_alike && a.inputs == b.inputs && a.is_for_logits == b.is_for_logits
     };
-    graph.nodes().chunk_by(fuses).flat_map(|run| match run[0].op {
+    nodes.chunk_by(fuses).flat_map(|run| match run[0].op {
         Op::ExpertMatmul => run.chunks(2),
         _ => run.chunks(MOST_OUTPUTS),
     })
 }
 
+/// For each node, the last one that reads it, or else itself.
+pub(super) fn last_readers(graph: &Graph) -> Vec<NodeId> {
+    let mut last_reader: Vec<_> = graph.nodes().iter().map(|node| node.id).collect();
+    for node in graph.nodes() {
+        node.inputs.iter().for_each(|input| last_reader[input.index()] = node.id);
+    }
+    last_reader
+}
+
 /// Gives a buffer to each node's output for as long as it is needed.
 struct Buffers<'a> {
     graph: &'a Graph,
-    /// For each node, the last one that reads it, or else itself.
     last_reader: Vec<NodeId>,
     /// For each buffer, the node whose output it holds now.
     holders: Vec<Option<NodeId>>,
@@ -136,10 +144,7 @@ struct Buffers<'a> {
 
 impl<'a> Buffers<'a> {
     fn new(graph: &'a Graph) -> Self {
-        let mut last_reader: Vec<_> = graph.nodes().iter().map(|node| node.id).collect();
-        for node in graph.nodes() {
-            node.inputs.iter().for_each(|input| last_reader[input.index()] = node.id);
-        }
+        let last_reader = last_readers(graph);
         let logits = graph.logits();
         Self { graph, last_reader, holders: vec![Some(logits.id)], widths: vec![logits.width] }
     }
@@ -193,7 +198,7 @@ mod tests {
     fn a_llama_fuses_its_projections_and_reuses_six_buffers() {
         let model = open("builtin/model.gguf");
         let graph = model.graph();
-        let fused = jobs(graph).filter(|job| job.len() > 1 && job[0].layer == Some(0));
+        let fused = jobs(graph.nodes()).filter(|job| job.len() > 1 && job[0].layer == Some(0));
         let roles: Vec<Vec<_>> = fused.map(|job| job.iter().map(Node::role).collect()).collect();
         assert_eq!(roles, [&["q", "k", "v"][..], &["ffn_gate", "ffn_up"]]);
         let plan = Plan::new(graph, &Taps::of(graph, |_| false));

@@ -15,7 +15,8 @@ use half::{bf16, f16};
 
 pub(crate) use fit::nearest;
 pub(crate) use flat::{Iq4Nl, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-pub(crate) use scheme::{Block, CODEBOOK, GROUP, Scales, Scheme, Unpacked};
+pub(crate) use scheme::{Block, GROUP};
+pub use scheme::{CODEBOOK, Scales, Scheme, Unpacked};
 use super_blocks::Q8K;
 pub(crate) use super_blocks::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 
@@ -62,7 +63,8 @@ macro_rules! with_block {
 pub(crate) use with_block;
 
 impl DType {
-    pub(crate) const ALL: [Self; 16] = {
+    #[doc(hidden)]
+    pub const ALL: [Self; 16] = {
         use DType::*;
         [
             F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K,
@@ -99,7 +101,8 @@ impl DType {
     }
 
     /// The integer form that the fast kernels multiply, for types that have one.
-    pub(crate) fn scheme(self) -> Option<Scheme> {
+    #[doc(hidden)]
+    pub fn scheme(self) -> Option<Scheme> {
         with_block!(self, B => Some(B::SCHEME), _ => None)
     }
 

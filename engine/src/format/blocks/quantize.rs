@@ -43,14 +43,7 @@ fn search(scheme: Scheme, values: &[f32], block: &mut Unpacked) {
     };
     let (steps, mins): (Vec<_>, Vec<_>) =
         sub_blocks.clone().map(fit).map(|it| (it.step, it.min)).unzip();
-    // The range of a sub-block's scale.
-    let (low, high) = match (scheme.has_min, scheme.bits) {
-        _ if scheme.scales == Scales::Flat => (0.0, 1.0),
-        (true, 2) => (0.0, 15.0),
-        (true, _) => (0.0, 63.0),
-        (false, 6) => (-128.0, 127.0),
-        (false, _) => (-32.0, 31.0),
-    };
+    let (low, high) = scheme.sub_scale_range();
     let [unit, min_unit] =
         [&steps, &mins].map(|it| extreme(it) / if low < 0.0 { low } else { high });
     (block.scale, block.min_scale) = (to_half(unit), to_half(min_unit));

@@ -2,19 +2,19 @@
 
 use bytemuck::Pod;
 
-use super::{Half, half_value, quantize};
+use super::{DType, Half, half_value, quantize, with_block};
 
 /// Columns that share an activation scale, and the shortest block.
 pub(crate) const GROUP: usize = 32;
 const LONGEST_BLOCK: usize = 256;
 
 /// What the codes of the IQ4 formats stand for.
-pub(crate) const CODEBOOK: [i8; 16] =
+pub const CODEBOOK: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// Which weights share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scales {
+pub enum Scales {
     /// Blocks of 32 weights, which are one sub-block.
     Flat,
     /// Blocks of 256 weights, in sub-blocks of 32.
@@ -25,7 +25,8 @@ pub(crate) enum Scales {
 
 /// A weight is `scale × sub_scale × level − min_scale × sub_min`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Scheme {
+#[allow(missing_docs)]
+pub struct Scheme {
     /// Bits in a code. Codes of 8 bits are signed; shorter ones are not.
     pub bits: usize,
     /// The code whose level is 0.
@@ -36,6 +37,7 @@ pub(crate) struct Scheme {
     pub has_codebook: bool,
 }
 
+#[allow(missing_docs, clippy::len_without_is_empty)]
 impl Scheme {
     pub const fn centred(bits: usize, scales: Scales) -> Self {
         let zero = if bits == 8 { 0 } else { 1 << (bits - 1) };
@@ -66,6 +68,17 @@ impl Scheme {
         }
     }
 
+    /// The least and the greatest scale of a sub-block. Its minimum goes from 0 to the greatest.
+    pub fn sub_scale_range(self) -> (f32, f32) {
+        match (self.has_min, self.bits) {
+            _ if self.scales == Scales::Flat => (0.0, 1.0),
+            (true, 2) => (0.0, 15.0),
+            (true, _) => (0.0, 63.0),
+            (false, 6) => (-128.0, 127.0),
+            (false, _) => (-32.0, 31.0),
+        }
+    }
+
     #[inline(always)]
     pub fn level(self, code: u8) -> i8 {
         if self.has_codebook { CODEBOOK[usize::from(code & 15)] } else { code as i8 - self.zero }
@@ -85,7 +98,8 @@ impl Scheme {
 
 /// One block with every bit field in a byte of its own.
 #[derive(Clone)]
-pub(crate) struct Unpacked {
+#[allow(missing_docs)]
+pub struct Unpacked {
     pub codes: [u8; LONGEST_BLOCK],
     pub scale: Half,
     pub min_scale: Half,
@@ -107,8 +121,14 @@ impl Default for Unpacked {
 }
 
 impl Unpacked {
+    /// Appends the block as a file of this type has it.
+    pub fn pack(&self, dtype: DType, bytes: &mut Vec<u8>) {
+        with_block!(dtype, B => bytes.extend_from_slice(bytemuck::bytes_of(&B::pack(self))),
+            _ => panic!("{dtype} has no such blocks"));
+    }
+
     #[inline(always)]
-    pub fn weights(&self, scheme: Scheme, values: &mut [f32]) {
+    pub(crate) fn weights(&self, scheme: Scheme, values: &mut [f32]) {
         let scale = half_value(self.scale);
         let min_scale = if scheme.has_min { half_value(self.min_scale) } else { 0.0 };
         let sub_blocks = values.chunks_exact_mut(scheme.sub_block_len());

@@ -183,13 +183,11 @@ impl Report {
 #[doc(hidden)]
 impl Quantization {
     pub fn summary(&self) -> String {
-        let worst = self.tensors.iter().max_by(|a, b| a.error.total_cmp(&b.error));
-        let weights = worst.map(|loss| {
-            format!("{} at most, in {} ({})", number(loss.error), loss.tensor, loss.dtype)
-        });
+        // The tensor that moves furthest is seldom the one that matters, so it is not named.
+        let weights = self.tensors.iter().map(|loss| loss.error).reduce(f64::max).map(number);
         let logits = self.layers.last().map(|loss| number(loss.error));
         format!(
-            "Quantization loss, which is not engine error: weights {}; logits {} for the worst token.",
+            "Quantization loss, which is not engine error: weights {} at most; logits {} for the worst token. `tokscope eval --per-tensor` finds the tensors that cost most.",
             weights.unwrap_or_default(),
             logits.unwrap_or_default()
         )
