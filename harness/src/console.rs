@@ -10,7 +10,7 @@ pub use tokscope_base::text::printable;
 use tokscope_hub::Event;
 use tokscope_hub::internal::environment_flag;
 pub use tokscope_hub::internal::size;
-use tokscope_quantize::{Progress, Stage};
+use tokscope_quantize::{Phase, Progress};
 
 /// Writes at once. Returns false if the reader has left, as `head` does, which is no error.
 pub fn print(text: &str) -> Result<bool> {
@@ -77,26 +77,26 @@ pub fn show_event(event: Event<'_>) {
     }
 }
 
-/// A bar for each stage of a quantizer's job. Without a terminal, a long stage gets a line.
-pub fn show_stages() -> impl FnMut(Progress) {
+/// A bar for each phase of a quantizer's job. Without a terminal, a long phase gets a line.
+pub fn show_phases() -> impl FnMut(Progress) {
     const STEPS: u64 = 10_000;
-    let mut current: Option<(Stage, ProgressBar)> = None;
-    move |Progress { stage, done, .. }| {
-        current.take_if(|(shown, _)| *shown != stage);
+    let mut current: Option<(Phase, ProgressBar)> = None;
+    move |Progress { phase, done, .. }| {
+        current.take_if(|(shown, _)| *shown != phase);
         let (_, bar) = current.get_or_insert_with(|| {
-            let label = match stage {
-                Stage::Measuring => "measuring each tensor's cost",
-                Stage::Collecting => "collecting activations",
-                Stage::Calibrating => "calibrating",
+            let label = match phase {
+                Phase::Measuring => "measuring each tensor's cost",
+                Phase::Collecting => "collecting activations",
+                Phase::Calibrating => "calibrating",
                 _ => "writing",
             };
             let bar = progress(label, "{msg} {wide_bar} {percent}% {elapsed}, {eta} left");
-            if bar.is_hidden() && stage != Stage::Writing {
+            if bar.is_hidden() && phase != Phase::Writing {
                 note(label);
             }
             bar.set_length(STEPS);
             bar.enable_steady_tick(Duration::from_secs(1));
-            (stage, bar)
+            (phase, bar)
         });
         bar.set_position((done * STEPS as f64) as u64);
     }

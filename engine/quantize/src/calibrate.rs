@@ -2,24 +2,16 @@
 //! quantized already.
 
 use tokscope_base::Result;
+use tokscope_engine::Model;
 use tokscope_engine::internal::{GgufOutput, Op};
-use tokscope_engine::{Model, Node};
 
 use crate::correction::Correction;
 use crate::fit::Fit;
 use crate::hessian::{Hessian, Moments};
 use crate::layout::{Layout, weights_in};
-use crate::progress::{Meter, Stage};
+use crate::progress::{Meter, Phase};
 use crate::stream::{Stream, matmul_groups, not_finite, runner_for};
 use crate::text::Calibration;
-
-/// A tied output matrix is the embedding too, where every column counts alike.
-const TIED_EVENNESS: f32 = 0.1;
-
-/// The Hessian for a group of matmuls.
-pub fn hessian_for(group: &[Node], moments: Moments<'_>) -> Hessian {
-    moments.into_hessian(if group[0].is_tied { TIED_EVENNESS } else { 0.0 })
-}
 
 pub fn calibrate(
     model: &Model,
@@ -30,11 +22,11 @@ pub fn calibrate(
     let graph = model.graph();
     let layout = Layout::new(graph, output.tensors());
     let embedding = graph.token_embedding();
-    let mut runner = runner_for(model)?;
+    let runner = runner_for(model)?;
     let mut nodes = graph.nodes().to_vec();
     let mut original = Stream::new(&text.windows);
     let mut quantized = original.clone();
-    meter.start(Stage::Calibrating, matmul_groups(graph).map(weights_in).sum());
+    meter.start(Phase::Calibrating, matmul_groups(graph).map(weights_in).sum());
 
     // It is the one matrix with no input. If it is tied, it waits for the output's.
     if !graph.logits().is_tied
@@ -49,7 +41,7 @@ pub fn calibrate(
     let mut passed = 0;
     for group in matmul_groups(graph) {
         let first = &group[0];
-        quantized.go_to(&mut runner, &nodes, first.id.index());
+        quantized.go_to(&runner, &nodes, first.id.index());
         // Quantized weights are needed only until the stream has passed them.
         nodes[passed..first.id.index()].iter_mut().for_each(|node| node.weights.clear());
         passed = first.id.index();
@@ -64,12 +56,15 @@ pub fn calibrate(
             let inputs = quantized.inputs_of(graph, first, expert);
             let moments = Moments::new(&inputs, first.weights[0].columns())
                 .ok_or_else(|| not_finite(first))?;
-            // The two streams may choose different experts, so theirs cannot be compared.
-            let correction = (first.op != Op::ExpertMatmul).then(|| {
-                Correction::fit(graph, group, &mut original, &quantized, &mut runner, &moments)
+            // The two streams may choose different experts, and correcting a tied output matrix
+            // would spoil it as the embedding.
+            let correction = (first.op != Op::ExpertMatmul && !first.is_tied).then(|| {
+                Correction::fit(graph, group, &mut original, &quantized, &runner, &moments)
             });
-            let fit =
-                Fit { hessian: &hessian_for(group, moments), correction: correction.as_ref() };
+            let fit = Fit {
+                hessian: &moments.into_hessian(first.is_tied),
+                correction: correction.as_ref(),
+            };
             for (node, slot) in slots {
                 let fitted = fit.matrix(&node.weights[expert], slot.dtype)?;
                 output.put(slot.tensor, slot.part, &fitted)?;

@@ -29,7 +29,7 @@ impl Correction {
         group: &[Node],
         original: &mut Stream,
         quantized: &Stream,
-        runner: &mut StageRunner,
+        runner: &StageRunner,
         moments: &Moments<'_>,
     ) -> Self {
         let (nodes, first) = (graph.nodes(), &group[0]);

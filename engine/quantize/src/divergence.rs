@@ -22,9 +22,8 @@ pub struct Probe<'a> {
 
 impl<'a> Probe<'a> {
     pub fn new(model: &'a Model, windows: &[Vec<u32>]) -> Result<Self> {
-        let (graph, mut runner, original) =
-            (model.graph(), runner_for(model)?, Stream::new(windows));
-        let logprobs = predict(&mut runner, graph.nodes(), original.clone(), |_, logits| {
+        let (graph, runner, original) = (model.graph(), runner_for(model)?, Stream::new(windows));
+        let logprobs = run_to_logits(&runner, graph.nodes(), original.clone(), |_, logits| {
             logits.par_chunks(graph.logits().width).flat_map_iter(log_softmax).collect()
         });
         Ok(Self { graph, runner, original, logprobs })
@@ -35,13 +34,13 @@ impl<'a> Probe<'a> {
     pub fn cost_of(&mut self, node: &Node, weights: &[Tensor]) -> Result<f64> {
         let mut nodes = self.graph.nodes().to_vec();
         let first = owner_of(self.graph, node);
-        self.original.go_to(&mut self.runner, &nodes, first.index());
+        self.original.go_to(&self.runner, &nodes, first.index());
         for node in nodes.iter_mut().filter(|node| owner_of(self.graph, node) == first) {
             node.weights = weights.to_vec();
         }
         let width = self.graph.logits().width;
         let divergences =
-            predict(&mut self.runner, &nodes, self.original.clone(), |window, logits| {
+            run_to_logits(&self.runner, &nodes, self.original.clone(), |window, logits| {
                 let rows = self.logprobs[window].par_chunks(width).zip(logits.par_chunks(width));
                 rows.map(|(original, logits)| divergence(original, logits)).collect::<Vec<_>>()
             });
@@ -52,9 +51,14 @@ impl<'a> Probe<'a> {
     }
 }
 
+/// How many nodes run to find this one's cost.
+pub fn work_of(model: &Model, node: &Node) -> usize {
+    model.graph().nodes().len() - owner_of(model.graph(), node).index()
+}
+
 /// Takes a stream to the end, and shows the scored rows of each window's logits to `read`.
-fn predict<T>(
-    runner: &mut StageRunner,
+fn run_to_logits<T>(
+    runner: &StageRunner,
     nodes: &[Node],
     mut stream: Stream,
     read: impl Fn(usize, &[f32]) -> T,

@@ -18,7 +18,7 @@ const STRENGTHS: [f32; 4] = [1.0, 0.5, 0.25, 0.0];
 /// much of that may only scale the row.
 const FURTHEST: f32 = 2.0;
 const LONGEST_CORRECTION: f32 = 1.0;
-const LONGEST_SCALING: f32 = 0.15;
+const LONGEST_SCALING: f32 = 0.1;
 
 /// What is known of a matrix's inputs.
 #[derive(Clone, Copy)]

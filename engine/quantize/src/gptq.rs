@@ -121,9 +121,10 @@ impl SubBlock {
                 ideal[at] += moves.sum::<f32>();
             }
         }
+        let costs = self.costs(weights);
         let (mut best, mut trial) = (Trial::default(), Trial::default());
         for (round, grids) in Grids::around(self.scheme, block, &ideal[..len]).iter().enumerate() {
-            self.round(grids, weights, targets, &mut trial);
+            self.round(grids, weights, targets, &costs, &mut trial);
             if round == 0 || trial.loss < best.loss {
                 std::mem::swap(&mut best, &mut trial);
             }
@@ -131,11 +132,24 @@ impl SubBlock {
         best
     }
 
+    /// What a unit of squared error costs at each place.
+    fn costs(&self, weights: &[f32; GROUP]) -> [f32; GROUP] {
+        let squares: f32 = weights.iter().map(|it| it * it).sum();
+        let mean_square = squares / self.scheme.sub_block_len() as f32;
+        // Inputs tend to line up with a row's large weights, which a diagonal does not show.
+        let is_guessed = self.feedback.is_none() && mean_square.is_normal();
+        let guess = |weight: f32| {
+            if is_guessed { (0.5 + 0.5 * weight * weight / mean_square).sqrt() } else { 1.0 }
+        };
+        std::array::from_fn(|at| self.roots[at].powi(2) * guess(weights[at]))
+    }
+
     fn round(
         &self,
         grids: &Grids,
         weights: &[f32; GROUP],
         targets: &[f32; GROUP],
+        costs: &[f32; GROUP],
         into: &mut Trial,
     ) {
         let Grids { steps, mins } = *grids;
@@ -155,7 +169,7 @@ impl SubBlock {
             for lane in 0..LANES {
                 let stored = steps[lane] * levels[lane] - mins[lane];
                 into.errors[at][lane] = weights[at] - stored;
-                losses[lane] += ((target[lane] - stored) * self.roots[at]).powi(2);
+                losses[lane] += (target[lane] - stored).powi(2) * costs[at];
             }
             into.levels[at] = levels;
         }
@@ -192,7 +206,7 @@ mod tests {
         };
         let (seen, unseen, weights) = (inputs(10), inputs(20), random(8, COLUMNS, 30));
         let rows: Vec<_> = seen.as_slice().unwrap().chunks(COLUMNS).collect();
-        let hessian = Moments::new(&rows, COLUMNS).unwrap().into_hessian(0.0);
+        let hessian = Moments::new(&rows, COLUMNS).unwrap().into_hessian(false);
         let mut factor = hessian.factor.clone().unwrap();
         factor.indexed_iter_mut().filter(|((i, j), _)| j > i).for_each(|(_, it)| *it = 0.0);
         for dtype in quantized_types() {

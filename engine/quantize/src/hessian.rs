@@ -20,8 +20,12 @@ const SHRINKAGE_PER_COLUMN: f32 = 0.5;
 /// The share of the median mean square that is added to all. With only so many tokens, it is 1 more.
 const FLOOR: f32 = 0.3;
 const FEW_TOKENS: f32 = 64.0;
-/// A regression overfits sooner than rounding does, so it is damped more.
-const RIDGE_SHRINKAGE: f32 = 0.2;
+/// A tied output matrix is the embedding too, where every column counts alike. This share of the mean
+/// diagonal is added for that.
+const TIED_FLOOR: f32 = 0.1;
+/// A regression overfits sooner than rounding does, so it has this much more shrinkage, and so many
+/// times the floor.
+const RIDGE_SHRINKAGE: f32 = 0.1;
 const RIDGE_FLOORS: f32 = 3.0;
 
 /// A damped Hessian, ready for the solver. A *place* is a column's index in its order.
@@ -55,6 +59,7 @@ pub struct Moments<'a> {
     order: Vec<usize>,
     /// By place, in the lower triangle.
     matrix: Array2<f32>,
+    shrinkage: f32,
     floor: f32,
 }
 
@@ -69,7 +74,8 @@ impl<'a> Moments<'a> {
         for batch in inputs.chunks(BATCH) {
             add_gram(matrix.view_mut(), 1.0 / tokens, by_place(batch, &order).view());
         }
-        Some(Self { inputs, order, matrix, floor: floor(&mean_squares, tokens) })
+        let shrinkage = SHRINKAGE + SHRINKAGE_PER_COLUMN * columns as f32 / tokens;
+        Some(Self { inputs, order, matrix, shrinkage, floor: floor(&mean_squares, tokens) })
     }
 
     /// The matrix that best predicts each token's row of `targets` from its input.
@@ -81,7 +87,7 @@ impl<'a> Moments<'a> {
         }
         weights /= self.inputs.len() as f32;
         let mut factor = self.matrix.clone();
-        damp_and_factor(&mut factor, RIDGE_SHRINKAGE, RIDGE_FLOORS * self.floor);
+        damp_and_factor(&mut factor, self.shrinkage + RIDGE_SHRINKAGE, RIDGE_FLOORS * self.floor);
         solve(weights.view_mut(), factor.view());
         for mut row in weights.rows_mut() {
             let by_place = row.to_vec();
@@ -91,13 +97,11 @@ impl<'a> Moments<'a> {
     }
 
     /// With few tokens, as a rare expert has, this comes close to [`Hessian::identity`].
-    ///
-    /// `evenness` adds that share of the mean diagonal, for weights that have another use too.
-    pub fn into_hessian(self, evenness: f32) -> Hessian {
-        let Self { inputs, order, mut matrix, floor } = self;
-        let columns_per_token = order.len() as f32 / inputs.len().max(1) as f32;
-        let shrinkage = SHRINKAGE + SHRINKAGE_PER_COLUMN * columns_per_token;
-        let floor = floor + evenness * matrix.diag().sum() / order.len() as f32;
+    pub fn into_hessian(self, is_tied: bool) -> Hessian {
+        let Self { order, mut matrix, shrinkage, mut floor, .. } = self;
+        if is_tied {
+            floor += TIED_FLOOR * matrix.diag().sum() / order.len() as f32;
+        }
         let diagonal = damp_and_factor(&mut matrix, shrinkage, floor);
         Hessian { order, diagonal, factor: Some(matrix) }
     }
@@ -105,7 +109,7 @@ impl<'a> Moments<'a> {
 
 /// Returns the damped diagonal.
 fn damp_and_factor(matrix: &mut Array2<f32>, shrinkage: f32, floor: f32) -> Vec<f32> {
-    let damping = matrix.diag().mapv(|mean_square| shrinkage * mean_square + floor);
+    let damping = matrix.diag().mapv(|mean_square| floor + shrinkage * (mean_square + floor));
     matrix.diag_mut().scaled_add(1.0, &damping);
     let diagonal = matrix.diag().to_vec();
     cholesky(matrix, &damping.to_vec());
@@ -155,4 +159,25 @@ fn important_last(mean_squares: &[f32]) -> Vec<usize> {
         }
     }
     order
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::linalg::tests::random;
+
+    #[test]
+    fn an_expert_with_few_tokens_weighs_its_columns_almost_alike() {
+        const COLUMNS: usize = 512;
+        let inputs = random(4, COLUMNS, 0);
+        let rows: Vec<_> = inputs.as_slice().unwrap().chunks(COLUMNS).collect();
+        for tokens in [0, 1, 4] {
+            let hessian = Moments::new(&rows[..tokens], COLUMNS).unwrap().into_hessian(false);
+            let factor = hessian.factor.unwrap();
+            for ((row, column), value) in factor.indexed_iter().filter(|((i, j), _)| j <= i) {
+                let expected = f32::from(row == column);
+                assert!((value / factor[[0, 0]] - expected).abs() < 0.1, "{tokens} tokens");
+            }
+        }
+    }
 }

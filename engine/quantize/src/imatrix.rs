@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use tokscope_base::{Error, Result};
-use tokscope_engine::internal::{Conversion, GgufOutput, ImatrixFile, Importance};
-use tokscope_engine::{Model, Node, Quant};
+use tokscope_engine::internal::{FileTensor, GgufOutput, ImatrixFile, Importance};
+use tokscope_engine::{Model, Node};
 
 use crate::fit::Fit;
 use crate::hessian::{Hessian, sums_of_squares};
 use crate::layout::{Layout, weights_in};
-use crate::progress::{Meter, Progress, Stage};
+use crate::progress::{Meter, Phase, Progress};
 use crate::stream::{Stream, matmul_groups, not_finite, runner_for};
-use crate::text::Calibration;
+use crate::text::{Calibration, check_windows};
 
 /// Windows that go through the model together, which bounds memory on a long text.
 const BATCH_WINDOWS: usize = 32;
@@ -44,7 +44,8 @@ impl Imatrix {
         mut progress: impl FnMut(Progress),
     ) -> Result<Self> {
         let graph = model.graph();
-        let tensors = Conversion::new(model, Quant::F32)?.tensors;
+        check_windows(model, &text.windows)?;
+        let tensors = FileTensor::all_of(model);
         let layout = Layout::new(graph, &tensors);
         let mut file = ImatrixFile {
             chunk_size: text.windows[0].len(),
@@ -52,16 +53,16 @@ impl Imatrix {
             dataset: dataset.into(),
             ..Default::default()
         };
-        let mut runner = runner_for(model)?;
+        let runner = runner_for(model)?;
         let mut meter = Meter::new(&mut progress);
         // As in llama.cpp, a tied output matrix has no entry: its name is the embedding's.
         let groups = || matmul_groups(graph).filter(|group| !group[0].is_tied);
         meter
-            .start(Stage::Collecting, groups().map(weights_in).sum::<usize>() * text.windows.len());
+            .start(Phase::Collecting, groups().map(weights_in).sum::<usize>() * text.windows.len());
         for windows in text.windows.chunks(BATCH_WINDOWS) {
             let mut stream = Stream::new(windows);
             for group in groups() {
-                stream.go_to(&mut runner, graph.nodes(), group[0].id.index());
+                stream.go_to(&runner, graph.nodes(), group[0].id.index());
                 let new = importance_at(model, &stream, &group[0])?;
                 // A stack of several nodes' matrices has one entry.
                 let slots = group.iter().filter_map(|node| layout.slot(node, 0));
@@ -85,33 +86,23 @@ impl Imatrix {
     ) -> Result<()> {
         let graph = model.graph();
         let layout = Layout::new(graph, output.tensors());
-        let mut jobs = Vec::new();
-        let mut missing = Vec::new();
-        for node in graph.nodes().iter().filter(|node| !node.is_tied) {
-            for (expert, matrix) in node.weights.iter().enumerate() {
-                let Some(slot) = layout.to_fit(node, expert) else { continue };
-                let name = &output.tensors()[slot.tensor].name;
-                let hessian = self.hessian(name, node, expert)?;
-                // llama-imatrix leaves the embedding and the output matrix out.
-                if hessian.is_none() && node.layer.is_some() && slot.part == 0 {
-                    missing.push(name.clone());
-                }
-                jobs.push((
-                    matrix,
-                    slot,
-                    hessian.unwrap_or_else(|| Hessian::identity(matrix.columns())),
-                ));
-            }
-        }
+        let nodes = graph.nodes().iter().filter(|node| !node.is_tied);
+        let matrices = nodes.flat_map(|node| (0..node.weights.len()).map(move |it| (node, it)));
+        let jobs: Vec<_> = matrices
+            .filter_map(|(node, expert)| Some((node, expert, layout.to_fit(node, expert)?)))
+            .collect();
+        // llama-imatrix leaves the embedding and the output matrix out.
+        let expected = jobs.iter().filter(|(node, _, slot)| node.layer.is_some() && slot.part == 0);
+        let names = expected.map(|(.., slot)| &output.tensors()[slot.tensor].name);
+        let missing: Vec<_> = names.filter(|it| !self.file.tensors.contains_key(*it)).collect();
         self.check_names(output, &missing, warnings)?;
-        meter.start(Stage::Writing, jobs.iter().map(|(matrix, ..)| matrix.size_bytes()).sum());
-        for (matrix, slot, hessian) in jobs {
-            output.put(
-                slot.tensor,
-                slot.part,
-                &Fit::uncorrected(&hessian).matrix(matrix, slot.dtype)?,
-            )?;
-            meter.advance(matrix.size_bytes());
+        let work = |&(node, expert, _): &(&Node, usize, _)| node.weights[expert].size_bytes();
+        meter.start(Phase::Writing, jobs.iter().map(work).sum());
+        for job @ (node, expert, slot) in jobs {
+            let hessian = self.hessian(&output.tensors()[slot.tensor].name, node, expert)?;
+            let fitted = Fit::uncorrected(&hessian).matrix(&node.weights[expert], slot.dtype)?;
+            output.put(slot.tensor, slot.part, &fitted)?;
+            meter.advance(work(&job));
         }
         Ok(())
     }
@@ -119,7 +110,7 @@ impl Imatrix {
     fn check_names(
         &self,
         output: &GgufOutput,
-        missing: &[String],
+        missing: &[&String],
         warnings: &mut Vec<String>,
     ) -> Result<()> {
         let is_ours = |name: &&String| output.tensors().iter().any(|it| it.name == **name);
@@ -142,11 +133,11 @@ impl Imatrix {
         Ok(())
     }
 
-    fn hessian(&self, name: &str, node: &Node, expert: usize) -> Result<Option<Hessian>> {
-        let Some(Importance { sums, counts }) = self.file.tensors.get(name) else {
-            return Ok(None);
-        };
+    fn hessian(&self, name: &str, node: &Node, expert: usize) -> Result<Hessian> {
         let (experts, columns) = (node.weights.len(), node.weights[0].columns());
+        let Some(Importance { sums, counts }) = self.file.tensors.get(name) else {
+            return Ok(Hessian::identity(columns));
+        };
         if sums.len() != experts * columns || ![1, experts].contains(&counts.len()) {
             let problem =
                 format!("found {} values for {name}, expected {}", sums.len(), experts * columns);
@@ -157,7 +148,7 @@ impl Imatrix {
             sums[expert * columns..][..columns].iter().map(|sum| sum / count.max(1.0)).collect();
         // The older form does not say how many tokens it saw.
         let tokens = if self.file.chunk_size == 0 { f32::INFINITY } else { count };
-        Ok(Some(Hessian::from_mean_squares(&means, tokens)))
+        Ok(Hessian::from_mean_squares(&means, tokens))
     }
 
     fn mismatch(&self, problem: String) -> Error {

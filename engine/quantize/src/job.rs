@@ -9,10 +9,10 @@ use tokscope_engine::{Model, Quant};
 
 use crate::calibrate::calibrate;
 use crate::imatrix::Imatrix;
-use crate::layout::{self, TensorType};
-use crate::progress::{Meter, Progress, Stage};
+use crate::overrides::{self, TensorType};
+use crate::progress::{Meter, Phase, Progress};
 use crate::size::{Allocation, allocate};
-use crate::text::Calibration;
+use crate::text::{Calibration, check_windows};
 
 /// What decides the tensors' types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,9 @@ pub fn quantize(
     mut progress: impl FnMut(Progress),
 ) -> Result<Outcome> {
     let Options { target, tensor_types, weighting } = options;
+    if let Weighting::Text(text) = weighting {
+        check_windows(model, &text.windows)?;
+    }
     let mut warnings = Vec::new();
     let mut meter = Meter::new(&mut progress);
     let quant = if let Target::Recipe(quant) = target { *quant } else { Quant::Q8_0 };
@@ -83,7 +86,7 @@ pub fn quantize(
         Weighting::Imatrix(_) => Conversion::for_imatrix(model, quant)?,
         Weighting::None | Weighting::Text(_) => Conversion::new(model, quant)?,
     };
-    let pinned = layout::apply(tensor_types, &mut conversion.tensors, &mut warnings)?;
+    let pinned = overrides::apply(tensor_types, &mut conversion.tensors, &mut warnings)?;
     let allocation = match (target, weighting) {
         (Target::Recipe(_), _) => None,
         (&Target::Size(bytes), Weighting::Text(text)) => {
@@ -109,7 +112,7 @@ pub fn quantize(
         Weighting::Text(text) => calibrate(model, text, &mut output, &mut meter)?,
     }
     warnings.extend(output.finish(|done, total| {
-        progress(Progress { stage: Stage::Writing, done: done as f64 / total as f64 });
+        progress(Progress { phase: Phase::Writing, done: done as f64 / total as f64 });
     })?);
     Ok(Outcome { bytes, allocation, warnings })
 }

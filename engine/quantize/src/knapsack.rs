@@ -1,5 +1,7 @@
 //! Chooses one option for each item, for the least cost within a size.
 
+use itertools::Itertools;
+
 /// The range of sizes is cut into so many steps. Each item wastes less than one.
 const STEPS: usize = 1 << 17;
 
@@ -34,7 +36,8 @@ impl<'a> Knapsack<'a> {
         for options in items {
             let mut next = vec![f64::INFINITY; costs.len()];
             let mut best = vec![0; costs.len()];
-            for (index, option) in options.iter().enumerate() {
+            // Of equally good options, the smallest wins.
+            for (index, option) in options.iter().enumerate().sorted_by_key(|(_, it)| it.bytes) {
                 let steps = knapsack.steps_of(options, index);
                 for ((next, best), cost) in
                     next[steps..].iter_mut().zip(&mut best[steps..]).zip(&costs)
@@ -69,7 +72,6 @@ impl<'a> Knapsack<'a> {
 
 #[cfg(test)]
 mod tests {
-    use itertools::Itertools;
     use rand::{RngExt, SeedableRng};
 
     use super::*;

@@ -21,6 +21,7 @@
 // Each module uses only those above it.
 mod knapsack;
 mod linalg;
+mod overrides;
 mod progress;
 mod stream;
 mod text;
@@ -39,6 +40,7 @@ mod calibrate;
 mod imatrix;
 
 mod costs;
+mod prediction;
 
 mod size;
 
@@ -47,7 +49,7 @@ mod job;
 pub use costs::{TensorCost, tensor_costs};
 pub use imatrix::Imatrix;
 pub use job::{Options, Outcome, Target, Weighting, quantize};
-pub use layout::TensorType;
-pub use progress::{Progress, Stage};
+pub use overrides::TensorType;
+pub use progress::{Phase, Progress};
 pub use size::Allocation;
 pub use text::Calibration;

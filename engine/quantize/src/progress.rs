@@ -3,7 +3,7 @@
 /// A part of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Stage {
+pub enum Phase {
     /// Measuring what each tensor costs.
     Measuring,
     /// Collecting an importance matrix.
@@ -19,30 +19,30 @@ pub enum Stage {
 #[non_exhaustive]
 pub struct Progress {
     /// The part that is running.
-    pub stage: Stage,
+    pub phase: Phase,
     /// The share of it that is done, from 0 to 1.
     pub done: f64,
 }
 
 pub struct Meter<'a> {
     callback: &'a mut dyn FnMut(Progress),
-    stage: Stage,
+    phase: Phase,
     done: usize,
     total: usize,
 }
 
 impl<'a> Meter<'a> {
     pub fn new(callback: &'a mut dyn FnMut(Progress)) -> Self {
-        Self { callback, stage: Stage::Writing, done: 0, total: 1 }
+        Self { callback, phase: Phase::Writing, done: 0, total: 1 }
     }
 
-    pub fn start(&mut self, stage: Stage, total: usize) {
-        (self.stage, self.done, self.total) = (stage, 0, total.max(1));
+    pub fn start(&mut self, phase: Phase, total: usize) {
+        (self.phase, self.done, self.total) = (phase, 0, total.max(1));
         self.advance(0);
     }
 
     pub fn advance(&mut self, work: usize) {
         self.done += work;
-        (self.callback)(Progress { stage: self.stage, done: self.done as f64 / self.total as f64 });
+        (self.callback)(Progress { phase: self.phase, done: self.done as f64 / self.total as f64 });
     }
 }

@@ -5,8 +5,9 @@ use tokscope_base::{Error, Result};
 use tokscope_engine::internal::{Conversion, FileTensor};
 use tokscope_engine::{DType, Model};
 
-use crate::costs::{self, TensorCost, types_for};
+use crate::costs::TensorCost;
 use crate::knapsack::{Choice, Knapsack};
+use crate::prediction::{predict, types_for};
 use crate::progress::Meter;
 use crate::text::Calibration;
 
@@ -52,7 +53,7 @@ pub fn allocate(
         )));
     }
     let most = fixed + sum(|it| it.bytes_as(DType::Q8_0).max(it.bytes_as(types_for(it)[0])));
-    let costs = costs::predict(model, text, tensors, meter)?;
+    let costs = predict(model, text, tensors, &free, meter)?;
     let options_of = |&index: &usize| -> Vec<_> {
         let option = |(&dtype, &cost)| Choice { bytes: tensors[index].bytes_as(dtype), cost };
         costs[&index].iter().map(option).collect()

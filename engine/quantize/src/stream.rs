@@ -18,7 +18,7 @@ impl Stream {
     }
 
     /// Stops before `nodes[next]`. To go back, it starts again.
-    pub fn go_to(&mut self, runner: &mut StageRunner, nodes: &[Node], next: usize) {
+    pub fn go_to(&mut self, runner: &StageRunner, nodes: &[Node], next: usize) {
         if next < self.done {
             self.windows.iter_mut().for_each(|it| *it = Activations::new(it.tokens()));
             self.done = 0;

@@ -65,6 +65,17 @@ impl Calibration {
         self.windows.iter().map(Vec::len).sum()
     }
 
+    /// About how much memory calibrating `model` on this text takes.
+    pub fn memory_bytes(&self, model: &Model) -> usize {
+        let graph = model.graph();
+        let matmuls = || graph.nodes().iter().filter(|node| node.op.is_matmul());
+        let input = matmuls().map(|node| graph[node.inputs[0]].width).max().unwrap_or(0);
+        let columns = matmuls().map(|node| node.weights[0].columns()).max().unwrap_or(0);
+        // The widest input and copies of the residual stream; a Hessian and the regression's copy.
+        let per_token = input + 5 * graph.token_embedding().width;
+        size_of::<f32>() * (self.token_count() * per_token + 2 * columns * columns)
+    }
+
     /// The starts of `count` windows from all over the text.
     pub(crate) fn sample(&self, count: usize, len: usize) -> Vec<Vec<u32>> {
         spread(&self.windows, count)
@@ -94,22 +105,23 @@ impl Calibration {
         count: usize,
         wanted_len: usize,
     ) -> Result<()> {
-        check_tokens(model, tokens.iter().chain(&first))?;
         let len = wanted_len.min(model.config().context_length);
         let all: Vec<_> = tokens.chunks_exact(len).collect();
         let chosen = spread(&all, count.saturating_mul(wanted_len) / len);
         self.windows.extend(chosen.map(|it| [&[first.unwrap_or(it[0])], &it[1..]].concat()));
-        Ok(())
+        check_windows(model, &self.windows)
     }
 }
 
-pub fn check_tokens<'a>(model: &Model, mut tokens: impl Iterator<Item = &'a u32>) -> Result<()> {
+/// Refuses windows that the model cannot read.
+pub fn check_windows(model: &Model, windows: &[Vec<u32>]) -> Result<()> {
     let vocab_size = model.config().vocab_size;
-    tokens.find(|&&token| token as usize >= vocab_size).map_or(Ok(()), |token| {
-        Err(Error::Argument(format!(
+    if let Some(token) = windows.iter().flatten().find(|&&token| token as usize >= vocab_size) {
+        return Err(Error::Argument(format!(
             "found token {token}, but this model has only {vocab_size}; use its own tokenizer"
-        )))
-    })
+        )));
+    }
+    windows.iter().try_for_each(|window| model.check_reach(window.len()))
 }
 
 /// Up to `count` items, each from the middle of an equal share of them.

@@ -145,7 +145,33 @@ fn importance_matrices_match_llama_cpps_in_both_formats() {
         }
         let weighted = Weighting::Imatrix(Imatrix::read(&paths[1]).unwrap());
         let [before, after] =
-            [Weighting::None, weighted].map(|it| divergence(&model_of(Quant::Q2_K, it, &[])));
+            [Weighting::None, weighted].map(|it| divergence(&model_of(Quant::Q4_0, it, &[])));
         assert!(after < before, "{after} against {before}");
+    }
+}
+
+#[test]
+fn an_importance_matrix_keeps_its_means_from_one_format_to_the_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let means = |path: PathBuf| -> Vec<f32> {
+        let tensors = ImatrixFile::read(&path).unwrap().tensors.into_values();
+        tensors.flat_map(|it| it.sums.into_iter().map(move |sum| sum / it.counts[0])).collect()
+    };
+    for [from, to] in [["gguf", "dat"], ["dat", "gguf"]] {
+        let from = fixture("imatrix/built-in.imatrix").with_added_extension(from);
+        let to = folder.path().join("copy").with_extension(to);
+        Imatrix::read(&from).unwrap().write(&to).unwrap();
+        approx::assert_relative_eq!(&means(from)[..], &means(to)[..], max_relative = 1e-6);
+    }
+}
+
+#[test]
+fn in_every_family_a_tensor_that_is_put_in_its_own_place_costs_nothing() {
+    let windows = [Vec::from_iter(3..43)];
+    let folders = fixture("").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for folder in folders.filter(|it| it.join("config.json").exists()) {
+        let model = Model::open(&folder).unwrap();
+        let costs = tensor_costs(&model, &model, &windows, |_| ()).unwrap();
+        assert!(costs.len() > 4 && costs.iter().all(|it| it.kl < 1e-7), "{folder:?}: {costs:?}");
     }
 }

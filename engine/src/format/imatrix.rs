@@ -39,7 +39,7 @@ pub struct ImatrixFile {
     pub tensors: BTreeMap<String, Importance>,
     /// Tokens in a window. It is 0 if the file is of the older form, which counts no tokens.
     pub chunk_size: usize,
-    /// The number of windows. It is written and not read.
+    /// The number of windows.
     pub chunk_count: usize,
     /// The text's name. It is written and not read.
     pub dataset: String,
@@ -99,14 +99,15 @@ impl ImatrixFile {
     fn to_dat(&self) -> Vec<u8> {
         let number = |value: usize| (value as i32).to_le_bytes();
         let text = |text: &str| [&number(text.len())[..], text.as_bytes()].concat();
+        let calls = self.chunk_count.max(1);
         let mut out = number(self.tensors.len()).to_vec();
         for (name, Importance { sums, counts }) in &self.tensors {
             out.extend(text(name));
-            out.extend([self.chunk_count, sums.len()].into_iter().flat_map(number));
+            out.extend([calls, sums.len()].into_iter().flat_map(number));
             for (sums, &count) in sums.chunks(sums.len() / counts.len()).zip(counts) {
                 // An expert that saw no token gets even importance.
                 let means = sums.iter().map(|sum| if count > 0.0 { sum / count } else { 1.0 });
-                out.extend(means.flat_map(|mean| (mean * self.chunk_count as f32).to_le_bytes()));
+                out.extend(means.flat_map(|mean| (mean * calls as f32).to_le_bytes()));
             }
         }
         out.extend(number(self.chunk_count));
@@ -132,7 +133,8 @@ fn from_gguf(Gguf { metadata, tensors, .. }: &Gguf) -> std::result::Result<Imatr
     if imatrix.tensors.is_empty() {
         return Err(format!("found a GGUF file that is no importance matrix; {MAKE_ONE}"));
     }
-    imatrix.chunk_size = metadata.count("imatrix.chunk_size")?.unwrap_or(1).max(1);
+    imatrix.chunk_size = metadata.count("imatrix.chunk_size")?.unwrap_or(0);
+    imatrix.chunk_count = metadata.count("imatrix.chunk_count")?.unwrap_or(0);
     Ok(imatrix)
 }
 
@@ -150,5 +152,7 @@ fn from_dat(mut bytes: &[u8]) -> Option<ImatrixFile> {
         let sums = bytemuck::pod_collect_to_vec(bytes.split_off(..len * size_of::<f32>())?);
         imatrix.tensors.insert(name.into(), Importance { sums, counts: vec![calls.max(1) as f32] });
     }
+    // The oldest files end here.
+    imatrix.chunk_count = count(&mut bytes, usize::MAX).unwrap_or(0);
     (!imatrix.tensors.is_empty()).then_some(imatrix)
 }

@@ -256,6 +256,8 @@ impl Tensor {
     #[doc(hidden)]
     pub fn release(&self) {
         self.data.release();
+        // A packed matrix has nothing else.
+        self.panels.get().filter(|_| self.unpacked.is_some()).inspect(|panels| panels.release());
     }
 
     /// The transpose of a matrix of floats, on the heap.

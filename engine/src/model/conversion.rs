@@ -22,6 +22,20 @@ use crate::graph::NodeId;
 /// Rows converted at a time, which bounds memory.
 const BATCH_ROWS: usize = 1024;
 
+impl Model {
+    /// Writes the model and its tokenizer to `path`, atomically, and returns warnings for the user.
+    ///
+    /// `progress` is called with the bytes of weights written so far, and their total.
+    pub fn write_gguf(
+        &self,
+        quant: Quant,
+        path: &Path,
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Vec<String>> {
+        Conversion::new(self, quant)?.create(path)?.finish(progress)
+    }
+}
+
 /// A GGUF file that is still to be written. Its tensors' types may be changed.
 pub struct Conversion {
     source: PathBuf,
@@ -63,6 +77,11 @@ impl Part {
 }
 
 impl FileTensor {
+    /// Those of a model's file, for their names and shapes. All are F32.
+    pub fn all_of(model: &Model) -> Vec<Self> {
+        tensors_of(model, Quant::F32, false)
+    }
+
     /// The length of a row.
     pub fn columns(&self) -> usize {
         self.parts[0].tensor.columns()

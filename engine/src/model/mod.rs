@@ -2,8 +2,8 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod conversion;
-mod convert;
 pub(crate) mod header;
+mod metadata;
 mod pack;
 pub(crate) mod recipe;
 mod stable_hash;

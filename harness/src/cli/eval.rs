@@ -9,7 +9,7 @@ use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, within};
 use super::prompt::open_input;
 use crate::eval::{self, Evaluation, SAMPLE_TEXT, SHORTEST_CONTEXT};
-use crate::report::tensor_costs;
+use crate::report::costs;
 use crate::table::Table;
 use crate::{compute, console, models};
 
@@ -83,10 +83,10 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 
     if arguments.per_tensor {
         let windows: Vec<_> = eval::windows(&tokens, tokenizer.first_token(), context).collect();
-        let costs = tensor_costs(&model.model, &base.model, &windows, console::show_stages())?;
+        let costs = tensor_costs(&model.model, &base.model, &windows, console::show_phases())?;
         match arguments.json {
-            true => console::print_json(&json!({ "tensors": tensor_costs::to_json(&costs) }))?,
-            false => console::print_line(tensor_costs::ranking(costs).to_terminal())?,
+            true => console::print_json(&json!({ "tensors": costs::to_json(&costs) }))?,
+            false => console::print_line(costs::ranking(costs).to_terminal())?,
         }
         return Ok(Outcome::Passed);
     }

@@ -10,6 +10,7 @@ use super::options::ModelChoice;
 use crate::console;
 
 #[derive(clap::Args)]
+// The group that --chunks requires. This command always reads a text.
 #[command(group = clap::ArgGroup::new("reads_text").arg("output"))]
 pub struct Arguments {
     #[command(flatten)]
@@ -32,7 +33,7 @@ pub fn run(Arguments { model, file, output, calibration }: &Arguments) -> Result
     let text = calibration.read(&located, source, false)?;
     let name = file.as_deref().and_then(|path| path.file_name());
     let dataset = name.map_or("tokscope's built-in text".into(), |it| it.to_string_lossy());
-    Imatrix::collect(&located.model, &text, &dataset, console::show_stages())?.write(output)?;
+    Imatrix::collect(&located.model, &text, &dataset, console::show_phases())?.write(output)?;
     console::print_line(format_args!("wrote {}", output.display()))?;
     Ok(Outcome::Passed)
 }

@@ -9,8 +9,9 @@ use tokscope_quantize::{Imatrix, Options, Target, TensorType, Weighting, quantiz
 use super::Outcome;
 use super::calibration::CalibrationOptions;
 use super::options::ModelChoice;
+use crate::linux::Linux;
 use crate::models::Located;
-use crate::report::tensor_costs::{self, MIB};
+use crate::report::costs::{self, MIB};
 use crate::{console, inputs};
 
 #[derive(clap::Args)]
@@ -109,14 +110,15 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(imatrix) = imatrix {
         options.weighting = Weighting::Imatrix(imatrix);
     } else if calibrates {
-        options.weighting =
-            Weighting::Text(calibration.read(&located, source, !arguments.only_text)?);
+        let text = calibration.read(&located, source, !arguments.only_text)?;
+        warn_of_memory(text.memory_bytes(&located.model));
+        options.weighting = Weighting::Text(text);
     }
-    let outcome = quantize(&located.model, &options, output, console::show_stages())?;
+    let outcome = quantize(&located.model, &options, output, console::show_phases())?;
     outcome.warnings.iter().for_each(console::warn);
 
     if let Some((plot, allocation)) = plot.as_ref().zip(outcome.allocation.as_ref()) {
-        let chart = tensor_costs::curve(&located.title(), allocation, outcome.bytes);
+        let chart = costs::curve(&located.title(), allocation, outcome.bytes);
         AtomicFile::write(
             &plot.path,
             if plot.is_png { chart.png()? } else { chart.svg()?.into() },
@@ -125,6 +127,15 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     }
     print(arguments, &outcome)?;
     Ok(Outcome::Passed)
+}
+
+fn warn_of_memory(needed: usize) {
+    if let Some(free) = Linux::default().available_memory().filter(|&free| free < needed) {
+        let [needed, free] = [needed, free].map(console::size);
+        console::warn(format_args!(
+            "calibrating needs about {needed}, and {free} is free; lower --chunks"
+        ));
+    }
 }
 
 fn print(arguments: &Arguments, outcome: &tokscope_quantize::Outcome) -> Result<()> {
@@ -136,12 +147,12 @@ fn print(arguments: &Arguments, outcome: &tokscope_quantize::Outcome) -> Result<
             "file": output.to_string(),
             "bytes": outcome.bytes,
             "quant": recipe,
-            "tensors": allocation.map(|it| tensor_costs::to_json(&it.tensors)),
+            "tensors": allocation.map(|it| costs::to_json(&it.tensors)),
             "curve": allocation.map(|it| Vec::from_iter(it.curve.iter().map(point))),
         }));
     }
     if let Some(allocation) = allocation {
-        console::print_line(tensor_costs::choice(&allocation.tensors))?;
+        console::print_line(costs::choice(&allocation.tensors))?;
     }
     let recipe = recipe.unwrap_or("mixed types".into());
     console::print_line(format_args!("wrote {output} ({recipe}, {})", console::size(outcome.bytes)))

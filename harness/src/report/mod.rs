@@ -3,13 +3,13 @@
 mod charts;
 mod configurations;
 mod contests;
+pub mod costs;
 pub mod gate;
 mod page;
 mod plot;
 pub mod sweep;
 mod sweep_plots;
 mod sweep_tables;
-pub mod tensor_costs;
 pub mod verdict;
 mod verdict_faults;
 mod verdict_grid;

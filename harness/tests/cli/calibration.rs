@@ -83,7 +83,7 @@ fn an_importance_matrix_is_written_and_used_but_not_another_models_or_a_damaged_
         let middle = bytes.len() / 2;
         sandbox.write("cut", &bytes[..middle]);
         quantize("cut").refused_for("cut: ");
-        bytes[middle..][..8].fill(0xff);
+        bytes[middle + 200..][..8].fill(0xff);
         sandbox.write("nan", bytes);
         quantize("nan").refused_for("NaN");
     }

@@ -44,43 +44,41 @@ impl Activations {
     }
 }
 
-/// The threads and scratch space for it.
+/// The threads that run the stages.
 pub struct StageRunner {
     last_readers: Vec<NodeId>,
     exact: bool,
     thread_pool: ThreadPool,
-    scratch: Scratch,
 }
 
 impl StageRunner {
-    /// With `exact`, quantized weights get their inputs in f32.
+    /// With `exact`, neither activations nor keys and values are rounded.
     pub fn new(graph: &Graph, threads: usize, exact: bool) -> Result<Self> {
         let thread_pool = ThreadPool::new(threads)?;
-        Ok(Self {
-            last_readers: last_readers(graph),
-            exact,
-            thread_pool,
-            scratch: Scratch::default(),
-        })
+        Ok(Self { last_readers: last_readers(graph), exact, thread_pool })
     }
 
     /// Takes each sequence through `nodes`, which are the graph's next, perhaps with other weights.
-    pub fn run(&mut self, nodes: &[Node], sequences: &mut [Activations]) {
+    pub fn run(&self, nodes: &[Node], sequences: &mut [Activations]) {
         let mut prepared = nodes.to_vec();
         for node in prepared.iter_mut().filter(|node| node.op.is_matmul() && !self.exact) {
             let with_panels = |matrix| with_panels_on_heap(matrix, &self.thread_pool);
             node.weights = node.weights.iter().map(with_panels).collect();
         }
         let compiled = Compiled::new(&prepared);
-        let empty = KvCache::new(nodes, KvType::F16, usize::MAX, &PageCounter::default());
+        // It caches tables by their place in `compiled`, so it cannot outlive that.
+        let mut scratch = Scratch::default();
+        let kv_type = if self.exact { KvType::F32 } else { KvType::F16 };
+        let empty = KvCache::new(nodes, kv_type, usize::MAX, &PageCounter::default());
         self.thread_pool.scope(|workers| {
             let compute = Compute::new(Kernels::default(), workers, self.exact);
             for Activations { tokens, hooks } in sequences {
                 let mut cache = empty.clone();
+                cache.is_long = compiled.ropes.iter().any(|rope| rope.is_long(tokens.len()));
                 cache.append(tokens, None);
                 let feeds = &mut [Feed::new(&mut cache, tokens)];
-                self.scratch.begin_pass(&compiled.ropes, feeds);
-                let mut pass = Pass { compute, feeds, scratch: &mut self.scratch };
+                scratch.begin_pass(&compiled.ropes, feeds);
+                let mut pass = Pass { compute, feeds, scratch: &mut scratch };
                 for (job, kernel) in jobs(nodes).zip(&compiled.kernels) {
                     let mut inputs: Vec<&[f32]> =
                         job[0].inputs.iter().map(|input| &hooks[input][..]).collect();

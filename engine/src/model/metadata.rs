@@ -1,11 +1,8 @@
-//! A model's GGUF label and metadata, and the plain way to write it.
+//! A model's label and metadata in GGUF.
 
-use std::path::Path;
-
+use tokscope_base::Result;
 use tokscope_base::error::InFile;
-use tokscope_base::{Error, Result};
 
-use super::conversion::Conversion;
 use super::recipe::Quant;
 use super::{Model, Origin};
 use crate::format::blocks::DType;
@@ -31,22 +28,7 @@ impl Model {
         dtypes.into_iter().max_by_key(|&dtype| weights_of(dtype)).unwrap_or(DType::F32).to_string()
     }
 
-    /// Writes the model and its tokenizer to `path`, atomically, and returns warnings for the user.
-    ///
-    /// `progress` is called with the bytes of weights written so far, and their total.
-    pub fn write_gguf(
-        &self,
-        quant: Quant,
-        path: &Path,
-        progress: impl FnMut(usize, usize),
-    ) -> Result<Vec<String>> {
-        Conversion::new(self, quant)?.create(path)?.finish(progress)
-    }
-
-    pub(super) fn gguf_metadata(
-        &self,
-        warnings: &mut Vec<String>,
-    ) -> std::result::Result<Metadata, Error> {
+    pub(super) fn gguf_metadata(&self, warnings: &mut Vec<String>) -> Result<Metadata> {
         let mut metadata = Metadata::default();
         match &self.0.origin {
             Origin::Gguf(original) => {
