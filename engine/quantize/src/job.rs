@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tokscope_base::atomic_file::AtomicFile;
 use tokscope_base::{Error, Result};
-use tokscope_engine::internal::Conversion;
+use tokscope_engine::internal::{Conversion, FileTensor};
 use tokscope_engine::{Model, Quant};
 
 use crate::calibrate::calibrate;
@@ -99,12 +99,16 @@ pub fn quantize(
         }
     };
     let bytes = conversion.size_bytes();
-    let has_blocks = conversion.tensors.iter().any(|it| it.dtype.scheme().is_some());
+    let is_rounded = |it: &FileTensor| {
+        it.dtype.scheme().is_some() && it.parts.iter().any(|part| part.tensor.dtype() != it.dtype)
+    };
+    let has_work = conversion.tensors.iter().any(is_rounded);
     let mut output = conversion.create(path.as_ref())?;
     match weighting {
         Weighting::None => {}
-        _ if !has_blocks => {
-            warnings.push("no tensor is quantized, so there is nothing to fit".into())
+        _ if !has_work => {
+            warnings.push("nothing was fitted, since every matrix is written as floats or in the type that it has \
+             already; quantize from the model's F16, BF16 or F32 weights".into())
         }
         Weighting::Imatrix(imatrix) => {
             imatrix.fit(model, &mut output, &mut meter, &mut warnings)?

@@ -23,10 +23,12 @@ impl FromStr for TensorType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (pattern, name) =
-            text.rsplit_once('=').filter(|it| !it.0.is_empty()).ok_or_else(|| {
+        let (pattern, name) = text
+            .split_once('=')
+            .filter(|it| !it.0.is_empty() && !it.1.contains('='))
+            .ok_or_else(|| {
                 Error::Argument(format!(
-                    "found {text:.200?}, expected GLOB=TYPE, such as attn_v=q8_0"
+                    "found {text:.200?}, expected one GLOB=TYPE, such as attn_v=q8_0"
                 ))
             })?;
         let mut types = DType::ALL.into_iter().filter(|&it| it != DType::Q8_K);
@@ -65,7 +67,8 @@ pub fn apply(
             let matrices = tensors.iter().filter(|it| it.may_be_quantized);
             let mut kinds = matrices.map(|it| &it.name).unique_by(|name| name.rsplit('.').nth(1));
             return Err(Error::Argument(format!(
-                "the glob {pattern:.200?} matches no matrix; this model has names such as {}",
+                "{pattern:.200?} matches no matrix that can be quantized. It is a glob, as in \
+                 attn_{{q,k}} or ffn_*, not a regex; this model has names such as {}",
                 kinds.join(", ")
             )));
         }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tokscope_quantize::Calibration;
 
 use super::options::{TokenizerChoice, within};
@@ -16,7 +16,8 @@ const MOST_TOKENS: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct CalibrationOptions {
-    /// The most windows of 512 tokens to use, spread evenly over the text [default: 32]
+    /// The most windows of 512 tokens to take, spread evenly over the text. What is mixed in,
+    /// and the built-in chats, come on top [default: 32]
     #[arg(long, value_name = "N", value_parser = within(1..=2048), requires = "reads_text")]
     chunks: Option<usize>,
     #[command(flatten)]
@@ -33,6 +34,9 @@ impl CalibrationOptions {
     /// Does what should not wait for a download.
     pub fn start(&self, file: Option<&Path>) -> Result<Option<Source>> {
         compute::limit_threads(self.threads)?;
+        if let Some(folder) = file.filter(|it| it.is_dir()) {
+            bail!("{}: found a folder; name one text file", folder.display());
+        }
         file.map(open_input).transpose()
     }
 

@@ -12,6 +12,7 @@ use super::options::ModelChoice;
 use crate::linux::Linux;
 use crate::models::Located;
 use crate::report::costs::{self, MIB};
+use crate::report::size_curve::SizeCurve;
 use crate::{console, inputs};
 
 #[derive(clap::Args)]
@@ -41,11 +42,11 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", conflicts_with = "reads_text")]
     imatrix: Option<PathBuf>,
     /// Give the matrices whose GGUF names contain GLOB this type, as in attn_v=q8_0; repeatable,
-    /// and the first match counts
+    /// and the first match counts. GLOB is not a regex: write attn_{q,k} and ffn_*
     #[arg(long, value_name = "GLOB=TYPE")]
     tensor_type: Vec<TensorType>,
     /// With --size, plot the predicted KL divergence against size into this .svg or .png file
-    #[arg(long, value_name = "FILE", conflicts_with = "quant", value_parser = PlotFile::parse)]
+    #[arg(long, value_name = "FILE",  value_parser = PlotFile::parse)]
     plot: Option<PlotFile>,
     /// Print one JSON object
     #[arg(long)]
@@ -99,6 +100,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         calibrates || !calibration.names_a_tokenizer(),
         "--tokenizer only reads the text for --calibrate; the file gets the model's own tokenizer"
     );
+    ensure!(size.is_some() || plot.is_none(), "--plot needs --size");
     let source = calibration.start(file)?;
     let imatrix = arguments.imatrix.as_ref().map(Imatrix::read).transpose()?;
     let located = arguments.model.locate()?;
@@ -118,7 +120,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     outcome.warnings.iter().for_each(console::warn);
 
     if let Some((plot, allocation)) = plot.as_ref().zip(outcome.allocation.as_ref()) {
-        let chart = costs::curve(&located.title(), allocation, outcome.bytes);
+        let chart = SizeCurve { model: &located.title(), allocation, bytes: outcome.bytes };
         AtomicFile::write(
             &plot.path,
             if plot.is_png { chart.png()? } else { chart.svg()?.into() },

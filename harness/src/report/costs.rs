@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde_json::{Value, json};
-use tokscope_quantize::{Allocation, TensorCost};
+use tokscope_quantize::TensorCost;
 
-use super::charts::{Chart, Panel, Point, Series};
 use crate::console;
 use crate::table::Table;
 
@@ -54,29 +53,4 @@ pub fn choice(costs: &[TensorCost]) -> String {
     }
     let table = (!table.is_empty()).then(|| table.to_terminal());
     table.into_iter().chain(lines).join("\n")
-}
-
-/// `bytes` is the size of the file that was written.
-pub fn curve(model: &str, allocation: &Allocation, bytes: usize) -> Chart {
-    let series = |name: &str, style, points: &[(usize, f64)]| {
-        let point = |&(bytes, y): &(usize, f64)| Point {
-            x: bytes as f64 / MIB,
-            x_error: 0.0,
-            y,
-            y_range: (y, y),
-        };
-        Series {
-            name: name.into(),
-            style,
-            is_peer: false,
-            points: points.iter().map(point).collect(),
-        }
-    };
-    let series = vec![
-        series("the best of each size", 0, &allocation.curve),
-        series("this file", 1, &[(bytes, total(&allocation.tensors))]),
-    ];
-    let title = "Predicted KL divergence against size".into();
-    let panel = Panel { heading: model.into(), series };
-    Chart::panels(title, "file size, MiB", "sum of the tensors' KL", vec![panel])
 }

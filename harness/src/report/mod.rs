@@ -7,6 +7,7 @@ pub mod costs;
 pub mod gate;
 mod page;
 mod plot;
+pub mod size_curve;
 pub mod sweep;
 mod sweep_plots;
 mod sweep_tables;

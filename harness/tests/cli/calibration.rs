@@ -46,6 +46,8 @@ fn the_built_in_text_is_used_alone_mixed_in_or_left_out_and_the_user_is_told() {
     assert!(alone.1 != mixed.1 && mixed.1 != left_out.1);
     sandbox.write("text", format!("\u{feff}{}", sandbox.read("text").replace('\n', "\r\n")));
     assert!(run(" text --only-text").1 == left_out.1);
+    let again = sandbox.run_line("quantize -m m.gguf -q Q4_0 --calibrate text -o again.gguf");
+    assert!(again.with_status(0).errors.contains("nothing was fitted"));
 }
 
 #[test]
@@ -108,7 +110,10 @@ fn bad_requests_are_refused_and_write_nothing() {
         ("--size 0.1", "the smallest file of this model takes 0.4"),
         ("--size nan", "expected a positive number"),
         ("--size 1 --calibrate text.svg --plot text.svg", "is an input"),
-        ("-q Q4_0 --tensor-type attn_v", "expected GLOB=TYPE"),
+        ("-q Q4_0 --tensor-type attn_v", "expected one GLOB=TYPE"),
+        ("-q Q4_0 --tensor-type output.weight=q8_0", "tied to its embedding"),
+        ("-q Q4_0 --tensor-type attn_(q|k)=q8_0", "not a regex"),
+        ("-q Q4_0 --plot kl.svg", "needs --size"),
         ("-q Q4_0 --tensor-type attn_v=q4_k_m", "choose from: F32"),
         ("-q Q4_0 --tensor-type v_proj=q8_0", "blk.0.attn_v.weight"),
     ] {
