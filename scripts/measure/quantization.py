@@ -183,12 +183,11 @@ def main() -> None:
         f"on {machine(tokscope)}, with llama.cpp {version.stderr.splitlines()[0]}.\n",
         "Each cell is tokscope's figure, then llama-quantize's with an importance matrix. The\n"
         "figures are llama-perplexity's mean KL divergence from the F16 file, on "
-        f"{WINDOWS} windows of 512\ntokens of each model-written text in `fixtures/held-out/`. "
-        "Their standard errors are about 5%.\n",
-        f"The calibration text is `{arguments.text.name}`. tokscope mixes a part of its built-in "
-        "text in, so\nllama-imatrix is given all of that too. `--size` is given the size of "
-        "llama.cpp's Q4_K_M.\nOur IQ4_XS has `--tensor-type ffn_down=iq4_xs`, as their recipe has "
-        "with an importance matrix.\n",
+        f"{WINDOWS} windows of 512\ntokens of each model-written text in `fixtures/held-out/`.\n",
+        f"The calibration text is `{arguments.text.name}`. tokscope mixes in a part of its "
+        "built-in text, which has all four\nkinds but none of these passages, so llama-imatrix is "
+        "given all of that too. `--size` is given the size\nof llama.cpp's Q4_K_M. Our IQ4_XS has "
+        "`--tensor-type ffn_down=iq4_xs`, as their recipe has with an\nimportance matrix.\n",
         f"![KL divergence against size]({picture.name})\n",
         *(f"## {model}\n\n{table(pairs)}" for model, pairs in results.items()),
         f"## {MODELS[0]}, with `--only-text`\n",
