@@ -4,7 +4,7 @@
 //! use tokscope_engine::{Model, Quant};
 //! use tokscope_quantize::{Calibration, Options, Target, Weighting, quantize};
 //!
-//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/imatrix/F16.gguf");
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/builtin/model.gguf");
 //! # let folder = tempfile::tempdir().unwrap();
 //! # let output = folder.path().join("small.gguf");
 //! let model = Model::open(path)?;
