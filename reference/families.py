@@ -3,48 +3,16 @@
 Loading a checkpoint, reading a GGUF file and recording hooks all work from this table.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-# The first two are in the model's body, and the rest in a layer.
-USUAL_MODULES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-}
-SANDWICH_NORMS = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-STATE_SPACE = {
-    "ssm_in": "in_proj",
-    "ssm_conv1d": "conv1d",
-    "ssm_x": "x_proj",
-    "ssm_dt": "dt_proj",
-    "ssm_dt_norm": "dt_layernorm",
-    "ssm_b_norm": "b_layernorm",
-    "ssm_c_norm": "c_layernorm",
-    "ssm_a": "A_log",
-    "ssm_d": "D",
-    "ssm_out": "out_proj",
-}
+import module_paths as paths
+from module_paths import BACKBONE, SANDWICH_NORMS, STATE_SPACE, USUAL_MODULES, inside
 
 
 @dataclass(frozen=True)
 class Family:
-    # GGUF's architecture, which is also the `family` in a trace's metadata.
+    # GGUF's architecture, unless `architecture_of` finds another by the model's layers.
     name: str
     # The modules that differ from USUAL_MODULES.
     modules: dict[str, str] = field(default_factory=dict)
@@ -58,6 +26,10 @@ class Family:
     is_transposed: bool = False
     # transformers' fused matrix holds Q, K and V for one head, then for the next.
     fuses_by_head: bool = False
+    # The parts of a fused MLP's first matrix, in order.
+    fused_parts: tuple[str, str] = ("gate", "up")
+    # What mixes tokens in a layer that has no attention.
+    recurrence: str = "mamba"
 
     def path(self, name: str) -> str | None:
         return self.modules.get(name) or USUAL_MODULES.get(name)
@@ -83,11 +55,10 @@ def submodule(owner: Any, path: str | None) -> Any:
         return None
 
 
-def inside(parent: str, modules: dict[str, str]) -> dict[str, str]:
-    return {name: f"{parent}.{path}" for name, path in modules.items()}
-
-
 LLAMA = Family("llama", permutes_qk=True)
+GEMMA_4 = Family("gemma4", paths.GEMMA_4)
+GRANITE_MOE = Family("granitemoe", paths.GRANITE_MIXTURE, permutes_qk=True, recurrence="mamba2")
+DEEPSEEK_2 = Family("deepseek2", paths.DEEPSEEK_2)
 # By the `model_type` in config.json.
 FAMILIES = {
     "llama": LLAMA,
@@ -104,8 +75,7 @@ FAMILIES = {
     "gemma3_text": Family("gemma3", SANDWICH_NORMS),
     "mamba": Family(
         "mamba",
-        {"token_embd": "embeddings", "output_norm": "norm_f", "attn_norm": "norm"}
-        | inside("mixer", STATE_SPACE),
+        BACKBONE | inside("mixer", STATE_SPACE),
         body="backbone",
         epsilon="layer_norm_epsilon",
     ),
@@ -153,6 +123,44 @@ FAMILIES = {
         epsilon="layer_norm_eps",
         fuses_by_head=True,
     ),
+    "qwen3_5_text": Family("qwen35", paths.QWEN_HYBRID, recurrence="delta_net"),
+    "qwen3_5_moe_text": Family("qwen35moe", paths.QWEN_HYBRID, recurrence="delta_net"),
+    "qwen3_next": Family("qwen3next", paths.QWEN_HYBRID, recurrence="delta_net"),
+    "gemma4_text": GEMMA_4,
+    "gemma4_unified_text": GEMMA_4,
+    "lfm2": Family("lfm2", paths.LFM_2, epsilon="norm_eps", recurrence="convolution"),
+    "lfm2_moe": Family("lfm2moe", paths.LFM_2, epsilon="norm_eps", recurrence="convolution"),
+    "ministral3": Family("mistral3", permutes_qk=True),
+    "mamba2": Family(
+        "mamba2",
+        BACKBONE | inside("mixer", paths.MAMBA_2),
+        body="backbone",
+        epsilon="layer_norm_epsilon",
+        recurrence="mamba2",
+    ),
+    "granite": Family("granite", permutes_qk=True),
+    "granitemoe": GRANITE_MOE,
+    "granitemoeshared": GRANITE_MOE,
+    "granitemoehybrid": replace(GRANITE_MOE, name="granitehybrid"),
+    "nemotron_h": Family(
+        "nemotron_h",
+        paths.NEMOTRON_H,
+        epsilon="layer_norm_epsilon",
+        permutes_qk=True,
+        recurrence="mamba2",
+    ),
+    "deepseek_v2": DEEPSEEK_2,
+    "deepseek_v3": DEEPSEEK_2,
+    "deepseek_v4": Family("deepseek4", paths.DEEPSEEK_4),
+    "mamba3": Family(
+        "mamba3", paths.MAMBA_3, body="backbone", fused_parts=("up", "gate"), recurrence="mamba3"
+    ),
+}
+# The model types that run an architecture of another name. Only this Granite can go without RoPE.
+READ_AS = {
+    "granite": "granitemoehybrid",
+    "granitemoe": "granitemoehybrid",
+    "nemotron_h_moe": "nemotron_h",
 }
 
 
@@ -162,4 +170,13 @@ def family_of(model: Any) -> Family:
 
 def model_type_of(architecture: str) -> str:
     """An unknown architecture keeps its name, for the message that refuses it."""
-    return next((kind for kind, it in FAMILIES.items() if it.name == architecture), architecture)
+    kinds = (kind for kind, it in FAMILIES.items() if it.name == architecture)
+    return READ_AS.get(architecture) or next(kinds, architecture)
+
+
+def architecture_of(config: Any) -> str:
+    """Its name in GGUF, which is also the `family` in a trace's metadata."""
+    name = FAMILIES[config.model_type].name
+    if name == "granitehybrid" and "linear_attention" not in config.layer_types:
+        return "granitemoe" if config.num_local_experts else "granite"
+    return "nemotron_h_moe" if name == "nemotron_h" and "moe" in config.layer_types else name

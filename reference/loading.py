@@ -13,23 +13,15 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from families import FAMILIES, LLAMA
+from families import FAMILIES
 from gguf_model import GgufModel
 from problems import InputError, reading
+from text_model import config_of, text_settings, text_tensors
 from unpickle import read_pickle
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-BODIES = sorted({family.body for family in FAMILIES.values()})
-WRAPPERS = re.compile(rf"^(({'|'.join(BODIES)}|language_model)\.)*")
-NOT_FOR_TEXT = re.compile(
-    r"^(vision_tower|vision_model|multi_modal_projector|v_head|mtp)\."
-    r"|(inv_freq|(cos|sin)_cached|position_ids|causal_mask|masked_bias)$"
-    r"|(embed_scale|normalizer|_extra_state)$"
-    # Older versions of transformers saved the causal mask.
-    r"|\.(attn|attention)\.bias$"
-)
 USUAL_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 USUAL_WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
 SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.(safetensors|bin)$)")
@@ -104,20 +96,11 @@ class Checkpoint:
 
     def state(self) -> dict[str, torch.Tensor]:
         """Named as in a causal language model, whether that, its body or a wrapper was saved."""
-        body = FAMILIES.get(self.json("config.json")["model_type"], LLAMA).body
         state: dict[str, torch.Tensor] = {}
         for path in self.weight_files():
             with reading(path, "safetensors weights"):
                 state |= read_pickle(path) if path.suffix == ".bin" else load_file(path)
-        inner = {WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
-        # GPT-NeoX's checkpoints have their own name for the output matrix.
-        if "embed_out.weight" in inner:
-            inner["lm_head.weight"] = inner.pop("embed_out.weight")
-        return {
-            name if name.startswith("lm_head.") else f"{body}.{name}": tensor
-            for name, tensor in inner.items()
-            if not NOT_FOR_TEXT.search(name)
-        }
+        return text_tensors(state, self.json("config.json"))
 
 
 @dataclass
@@ -149,6 +132,9 @@ class Source:
             state[embedding] = state.pop("backbone.embedding.weight")
         if self.config.tie_word_embeddings and embedding not in state and "lm_head.weight" in state:
             state[embedding] = state.pop("lm_head.weight")
+        # transformers cannot tie this family's.
+        if family.name == "nemotron_h" and self.config.tie_word_embeddings and embedding in state:
+            state.setdefault("lm_head.weight", state[embedding])
         # A converted file may store a copy of a tied matrix, and is then what runs.
         if "lm_head.weight" in state:
             self.config.tie_word_embeddings = False
@@ -214,19 +200,12 @@ def open_model(name: str, weights: Path | None = None) -> Source:
         files = GgufModel(path)
     else:
         files = find_checkpoint(name)
-    settings = files.settings()
-    kind = settings.get("model_type") if isinstance(settings, dict) else None
-    if kind == "gemma3":
-        kind = "gemma3_text"
-        tied = {"tie_word_embeddings": settings.get("tie_word_embeddings") is not False}
-        settings = (settings.get("text_config") or settings) | tied
-    elif kind == "mistral" and "layer_types" in settings:
-        kind = "ministral"
-    if kind not in FAMILIES:
+    settings = text_settings(files.settings())
+    if str(kind := settings["model_type"]) not in FAMILIES:
         refusal = UnknownFamily if isinstance(files, Checkpoint) and not weights else InputError
         raise refusal(f"{name}: the model type is {kind!r}, expected one of {list(FAMILIES)}")
     with reading(name, "the configuration"):
-        config = transformers.AutoConfig.for_model(**settings | {"model_type": kind})
+        config = config_of(settings)
     if weights is None:
         return Source(config, files, files)
     converted = GgufModel(weights)

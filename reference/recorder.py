@@ -1,5 +1,6 @@
 """Keeps what a transformers model computes, by listening to its modules and functions."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,17 +15,32 @@ class Recorder(ExitStack):
     def __init__(self, tokens: int) -> None:
         super().__init__()
         self.tokens = tokens
-        self.hooks: dict[str, torch.Tensor] = {}
+        # Each in the type that it was computed in, so that a derived hook is rounded as it was.
+        self.heard: dict[str, torch.Tensor] = {}
+        self.derivations: list[tuple[str, Callable[..., torch.Tensor], list[str]]] = []
+
+    def hooks(self) -> dict[str, torch.Tensor]:
+        for name, function, sources in self.derivations:
+            self.keep(name, function(*(self.heard[it] for it in sources)))
+        return {name: rows.float() for name, rows in self.heard.items()}
+
+    def derive(self, prefix: str, name: str, function: Callable[..., Any], *sources: str) -> None:
+        """For a value that no module or function gives. It is computed after the run."""
+        self.derivations.append((prefix + name, function, [prefix + it for it in sources]))
 
     def keep(self, name: str, value: Any) -> None:
         rows = (value[0] if isinstance(value, tuple) else value).reshape(self.tokens, -1)
-        self.hooks[name] = rows.to(torch.float32, copy=True).contiguous()
+        self.heard[name] = rows.clone(memory_format=torch.contiguous_format)
 
     def on_output(self, name: str, module: Any) -> None:
         self.enter_context(module.register_forward_hook(lambda _, __, out: self.keep(name, out)))
 
     def on_input(self, name: str, module: Any) -> None:
         self.enter_context(module.register_forward_pre_hook(lambda _, rows: self.keep(name, rows)))
+
+    def on_run(self, module: Any, hear: Callable[..., None]) -> None:
+        """`hear` gets the module's result and its arguments."""
+        self.enter_context(module.register_forward_hook(lambda _, inputs, out: hear(out, *inputs)))
 
     def on_parts(self, prefix: str, widths: dict[str, int], module: Any, groups: int = 1) -> None:
         """For a module that stacks several projections, in each of `groups` equal groups."""
@@ -59,3 +75,8 @@ def listening(owner: Any, name: str, hear: Callable[..., None]) -> Iterator[None
 
     with patch.object(owner, name, call):
         yield
+
+
+def source_of(module: Any) -> Any:
+    """The Python module that defines it, and so holds the functions that it calls."""
+    return sys.modules[type(module).__module__]

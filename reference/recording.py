@@ -1,135 +1,54 @@
-"""Where each hook is found in a transformers model. No arithmetic of the model is restated here."""
+"""Runs a transformers model and records its hooks, each where transformers computes it."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
+import hooks_deepseek4
+import hooks_gemma4
 from families import Family, family_of
+from hooks_attention import on_attention, on_latent_attention
+from hooks_feed_forward import on_feed_forward
+from hooks_recurrent import RECURRENCES
 from problems import InputError
 from recorder import Recorder
 
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+OWN_LAYERS = {"gemma4": hooks_gemma4.on_layer, "deepseek4": hooks_deepseek4.on_layer}
 
 
-def inputs_of(projection: Any) -> int:
-    return int(projection.nx if isinstance(projection, Conv1D) else projection.in_features)
-
-
-def outputs_of(projection: Any) -> int:
-    return int(projection.nf if isinstance(projection, Conv1D) else projection.out_features)
-
-
-def on_attention(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
+def on_mixer(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
     attention = family.find_parent(layer, "attn_output")
-    output = family.find(layer, "attn_output")
-    if fused := family.find(layer, "attn_qkv"):
-        queries = inputs_of(output)
-        keys = (outputs_of(fused) - queries) // 2
-        groups = attention.config.num_attention_heads if family.fuses_by_head else 1
-        recorder.on_parts(prefix, {"q": queries, "k": keys, "v": keys}, fused, groups)
+    on_recurrence, part = RECURRENCES[family.recurrence]
+    if family.find(layer, "attn_kv_b"):
+        on_latent_attention(recorder, prefix, attention)
+    # Mamba-3 gives its two mixers' projections the same names.
+    elif family.find(layer, "attn_output") and not hasattr(attention, "dt_bias"):
+        on_attention(recorder, prefix, family, layer)
+    elif family.find(layer, part):
+        on_recurrence(recorder, prefix, family.find_parent(layer, part))
     else:
-        for name in "qkv":
-            recorder.on_output(prefix + name, family.find(layer, f"attn_{name}"))
-    recorder.on_input(prefix + "attn", output)
-    recorder.on_output(prefix + "attn_out", output)
-
-    def hear(rotated: Any, *arguments: Any) -> None:
-        kept = dict(zip(["q_rope", "k_rope"], rotated, strict=True))
-        # Families order the axes differently at these norms, but alike here.
-        if hasattr(attention, "q_norm"):
-            kept |= {"q_norm": arguments[0], "k_norm": arguments[1]}
-        for name, heads in kept.items():
-            recorder.keep(prefix + name, heads.transpose(1, 2))
-
-    modeling = sys.modules[type(attention).__module__]
-    if hasattr(modeling, "apply_rotary_pos_emb"):
-        recorder.on_calls(attention, modeling, "apply_rotary_pos_emb", hear)
-
-
-def on_state_space(recorder: Recorder, prefix: str, mixer: Any) -> None:
-    inner, size = mixer.A_log.shape
-    selectors = {"ssm_dt_low": mixer.dt_proj.in_features, "ssm_b": size, "ssm_c": size}
-    recorder.on_parts(prefix, {"ssm_in": inner, "ssm_gate": inner}, mixer.in_proj)
-    recorder.on_input(prefix + "ssm_conv", mixer.x_proj)
-    recorder.on_parts(prefix, selectors, mixer.x_proj)
-    for name in ["dt", "b", "c"]:
-        if norm := getattr(mixer, f"{name}_layernorm", None):
-            recorder.on_output(f"{prefix}ssm_{name}_norm", norm)
-    recorder.on_input(prefix + "ssm_scan", mixer.out_proj)
-    recorder.on_output(prefix + "ssm_out", mixer.out_proj)
-
-    def hear(_: Tensor, steps: Tensor) -> None:
-        by_channel = steps.shape[1] == inner
-        recorder.keep(prefix + "ssm_dt", steps.transpose(1, 2) if by_channel else steps)
-
-    recorder.on_calls(mixer, torch.nn.functional, "softplus", hear)
-
-
-def on_dense(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
-    up = family.find(layer, "ffn_up")
-    down = family.find(layer, "ffn_down")
-    if gate := family.find(layer, "ffn_gate"):
-        recorder.on_output(prefix + "ffn_gate", gate)
-    if outputs_of(up) == inputs_of(down):
-        recorder.on_output(prefix + "ffn_up", up)
-    else:
-        recorder.on_parts(prefix, dict.fromkeys(["ffn_gate", "ffn_up"], inputs_of(down)), up)
-    recorder.on_input(prefix + "ffn_act", down)
-    recorder.on_output(prefix + "ffn_out", down)
-
-
-def on_experts(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
-    """transformers runs one expert after another, with two products for each."""
-    block = family.find_parent(layer, "ffn_gate_inp")
-    products: list[tuple[Tensor, Tensor]] = []
-
-    def regroup(_: Any, inputs: Any, __: Any) -> None:
-        rows, chosen, weights = inputs
-        # An expert takes its tokens by their place among the choices, and then in order.
-        places, tokens = torch.unravel_index(
-            chosen.T.flatten().argsort(stable=True), chosen.T.shape
-        )
-        if not products or not torch.cat([it for it, _ in products[::2]]).allclose(
-            rows[tokens], rtol=0, atol=0, equal_nan=True
-        ):
-            raise InputError("this version of transformers runs experts in a way that is not known")
-        gate, up = torch.cat([it for _, it in products[::2]]).chunk(2, -1)
-        act, out = (torch.cat(side) for side in zip(*products[1::2], strict=True))
-        rising = chosen.argsort(stable=True)
-        order = (tokens * chosen.shape[1] + rising.argsort()[tokens, places]).argsort()
-        for name, values in {"gate": gate, "up": up, "act": act, "out": out}.items():
-            recorder.keep(f"{prefix}expert_{name}", values[order])
-        recorder.keep(prefix + "experts", chosen.gather(1, rising))
-        recorder.keep(prefix + "expert_weights", weights.gather(1, rising))
-
-    def hear(output: Tensor, rows: Tensor, *_: Any) -> None:
-        products.append((rows, output))
-
-    recorder.on_output(prefix + "router", family.find(layer, "ffn_gate_inp"))
-    recorder.on_calls(block.experts, torch.nn.functional, "linear", hear)
-    recorder.enter_context(block.experts.register_forward_hook(regroup))
-    recorder.on_output(prefix + "ffn_out", block)
+        on_feed_forward(recorder, prefix, family, layer)
 
 
 def on_layer(recorder: Recorder, prefix: str, family: Family, layer: Any) -> None:
     recorder.on_output(prefix + "attn_norm", family.find(layer, "attn_norm"))
     recorder.on_output(prefix + "resid_post", layer)
-    if family.find(layer, "attn_output"):
-        on_attention(recorder, prefix, family, layer)
-    else:
-        on_state_space(recorder, prefix, family.find_parent(layer, "ssm_out"))
+    on_mixer(recorder, prefix, family, layer)
     if (norm := family.find(layer, "ffn_norm")) is None:
         return
     if not getattr(layer, "use_parallel_residual", False):
         recorder.on_input(prefix + "resid_mid", norm)
     recorder.on_output(prefix + "ffn_norm", norm)
-    (on_dense if family.find(layer, "ffn_down") else on_experts)(recorder, prefix, family, layer)
+    on_feed_forward(recorder, prefix, family, layer)
     if last_norm := family.find(layer, "post_ffw_norm"):
         recorder.on_output(prefix + "attn_out_norm", family.find(layer, "post_attention_norm"))
         recorder.on_output(prefix + "ffn_out_norm", last_norm)
+    if (factor := getattr(layer, "residual_multiplier", 1)) != 1:
+        mixed = "attn_out" if layer.self_attn else "ssm_out"
+        recorder.derive(prefix, "mixer_scaled", lambda it: it * factor, mixed)
+        recorder.derive(prefix, "ffn_scaled", lambda it: it * factor, "ffn_out")
 
 
 def on_learned_positions(recorder: Recorder, family: Family, body: Any, last: int) -> None:
@@ -143,24 +62,43 @@ def on_learned_positions(recorder: Recorder, family: Family, body: Any, last: in
     recorder.on_output("position_embed", table)
 
 
+def on_body(recorder: Recorder, family: Family, model: Any) -> None:
+    body = model.base_model
+    if family.name == "deepseek4":
+        hooks_deepseek4.on_streams(recorder, body)
+    else:
+        recorder.on_input("embed", family.layers_of(model)[0])
+    if family.find(body, "per_layer_token_embd"):
+        hooks_gemma4.on_layer_inputs(recorder, body)
+    for index, layer in enumerate(family.layers_of(model)):
+        OWN_LAYERS.get(family.name, on_layer)(recorder, f"layers.{index}.", family, layer)
+    recorder.on_output("final_norm", family.find(body, "output_norm"))
+    if family.name.startswith("granite") and (divisor := model.config.logits_scaling) != 1:
+        recorder.derive("", "final_scaled", lambda it: it * (1 / divisor), "final_norm")
+
+
+def cast(model: Any, dtype: torch.dtype) -> None:
+    """As loading would: it rounds neither RoPE's frequencies nor what a model keeps in f32."""
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or []
+    for name, parameter in model.named_parameters():
+        stays = any(f".{part}." in f".{name}." for part in kept)
+        parameter.data = parameter.data.to(
+            torch.promote_types(dtype, torch.float32) if stays else dtype
+        )
+
+
 def record(
     model: Any, tokens: list[int], positions: list[int] | None = None, precision: str = "f32"
 ) -> dict[str, Tensor]:
     """Every hook as `[tokens, width]`. The model's weights are cast to `precision`."""
-    # Casting the whole model would round RoPE's frequencies too, which loading it does not.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(DTYPES[precision])
+    cast(model, DTYPES[precision])
     ids = torch.tensor([tokens])
     positions = positions or list(range(len(tokens)))
     family = family_of(model)
-    layers = family.layers_of(model)
     with torch.no_grad(), Recorder(len(tokens)) as recorder:
         if "position_embd" in family.modules:
             on_learned_positions(recorder, family, model.base_model, max(positions))
-        recorder.on_input("embed", layers[0])
-        recorder.on_output("final_norm", family.find(model.base_model, "output_norm"))
-        for index, layer in enumerate(layers):
-            on_layer(recorder, f"layers.{index}.", family, layer)
+        on_body(recorder, family, model)
         output = model(
             input_ids=ids,
             position_ids=torch.tensor([positions]),
@@ -169,4 +107,4 @@ def record(
             use_cache=False,
         )
         recorder.keep("logits", output.logits)
-    return recorder.hooks
+        return recorder.hooks()

@@ -10,9 +10,12 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from families import FAMILIES, family_of
+from families import FAMILIES, architecture_of, family_of
 from output_file import atomic_file
 from problems import InputError
+
+# Tensors of several dimensions that are added or multiplied channel by channel.
+NOT_PRODUCTS = ("A_log", "conv1d.weight", "conv.conv.weight", "_bias", "mimo_x", "mimo_z", "mimo_o")
 
 
 def check_tokens(tokens: list[int], vocab_size: int) -> None:
@@ -36,7 +39,7 @@ def weights_hash(model: Any) -> str:
     for name, matrix in model.named_parameters():
         is_copy = matrix is output and output is not embedding and torch.equal(output, embedding)
         is_positions = positions is not None and matrix is positions.weight
-        if matrix.ndim < 2 or is_copy or is_positions or name.endswith(("A_log", "conv1d.weight")):
+        if matrix.ndim < 2 or is_copy or is_positions or name.endswith(NOT_PRODUCTS):
             continue
         for piece in matrix.detach().flatten().split(1 << 16):
             # Adding zero turns -0 into 0.
@@ -56,19 +59,40 @@ def describe_files(paths: list[Path]) -> dict[str, str]:
     return {"weight_files_crc32": f"{checksum:08x}"}
 
 
+def attention_settings(config: Any) -> dict[str, Any]:
+    """Without those that the model has no use for, or that differ from layer to layer."""
+    kind = config.model_type
+    if kind in ("mamba", "mamba2") or (kind == "mamba3" and not config.attn_layer_idx):
+        return {}
+    if kind == "mamba3":
+        own = config.attention_settings()
+        base = own.rotary_emb_base if own.rotary_emb_dim else None
+        return {
+            "heads": own.num_heads,
+            "kv_heads": own.num_heads_kv or own.num_heads,
+            "rope_base": base,
+        }
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_unturned = kind == "granitemoehybrid" and config.position_embedding_type != "rope"
+    if is_unturned or kind == "nemotron_h":
+        rope = {}
+    heads = config.num_attention_heads
+    # Latent attention has one key head or all of them, by how it is run.
+    has_one_count = FAMILIES[kind].name not in ("gemma4", "deepseek2")
+    return {
+        "heads": heads,
+        "kv_heads": getattr(config, "num_key_value_heads", heads) if has_one_count else None,
+        "rope_base": rope.get("full_attention", rope.get("main", rope)).get("rope_theta"),
+    }
+
+
 def settings(config: Any) -> dict[str, Any]:
     """The configuration under tokscope's names."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    family = FAMILIES[config.model_type]
-    heads = None if config.model_type == "mamba" else config.num_attention_heads
-    known = {
-        "family": family.name,
-        "layers": config.num_hidden_layers,
-        "heads": heads,
-        "kv_heads": heads and getattr(config, "num_key_value_heads", heads),
-        "norm_epsilon": getattr(config, family.epsilon),
-        "rope_base": rope.get("full_attention", rope).get("rope_theta"),
-    }
+    known = {"family": architecture_of(config), "layers": config.num_hidden_layers}
+    attention = attention_settings(config)
+    known |= {key: attention.get(key) for key in ["heads", "kv_heads"]}
+    known["norm_epsilon"] = getattr(config, FAMILIES[config.model_type].epsilon, None)
+    known["rope_base"] = attention.get("rope_base")
     return {key: value for key, value in known.items() if value is not None}
 
 

@@ -1,0 +1,1 @@
+../../reference/hooks_attention.py

@@ -1,0 +1,1 @@
+../../reference/hooks_deepseek4.py

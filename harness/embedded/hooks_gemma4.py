@@ -1,0 +1,1 @@
+../../reference/hooks_gemma4.py

@@ -1,0 +1,1 @@
+../../reference/hooks_recurrent.py

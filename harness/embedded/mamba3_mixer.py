@@ -1,0 +1,1 @@
+../../reference/mamba3_mixer.py

@@ -1,0 +1,1 @@
+../../reference/module_paths.py

@@ -1,0 +1,1 @@
+../../reference/text_model.py
