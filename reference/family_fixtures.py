@@ -9,6 +9,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fixture_configs import CONFIGS, WIDENED, config_json
+from published_form import published_tensors, random_text_model, write_checkpoint
+from text_model import text_settings
+from unused_tensors import unused_tensors
+
 COMMON = {
     "vocab_size": 101,
     "hidden_size": 48,
@@ -119,6 +124,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "smollm3": ("smollm3", SMOLLM3 | {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 0, 1]}),
     "smollm3-window": ("smollm3", SMOLLM3 | SMOLLM3_WINDOW),
 }
+FAMILIES |= {name: (text_settings(it)["model_type"], it) for name, it in CONFIGS.items()}
 # Files in fixtures/gguf as llama.cpp's converter writes them: whose weights, and whose trace.
 CONVERTED = {
     "gpt2": ("gpt2", "gpt2"),
@@ -153,6 +159,8 @@ def random_model(model_type: str, **settings: Any) -> Any:
 
 
 def family_model(name: str, **changes: Any) -> Any:
+    if name in CONFIGS:
+        return random_text_model(config_json(name, **changes))
     model_type, settings = FAMILIES[name]
     unused = UNUSED.get(model_type, [])
     settings = {key: it for key, it in (COMMON | settings | changes).items() if key not in unused}
@@ -160,8 +168,14 @@ def family_model(name: str, **changes: Any) -> Any:
     return random_model(model_type, **copy.deepcopy(settings))
 
 
-def save(model: Any, name: str, folder: Path) -> None:
-    """One fixture keeps its experts stacked, as transformers 5 holds them."""
+def save(model: Any, name: str, folder: Path, **changes: Any) -> None:
+    """`changes` are those that the model was made with."""
+    if name in CONFIGS:
+        settings = config_json(name, **changes)
+        tensors = published_tensors(model, settings)
+        write_checkpoint(settings, tensors | unused_tensors(settings, tensors), folder)
+        return
+    # One fixture keeps its experts stacked, as transformers 5 holds them.
     model.save_pretrained(folder, save_original_format=name != "qwen3-moe-mixed")
     if name == "gpt2":
         as_published_gpt2(folder / "model.safetensors", model.config.n_layer)
@@ -205,5 +219,6 @@ def wide_model(name: str, folder: Path) -> Path:
         "qwen3-moe-mixed": {"moe_intermediate_size": 32},
         "jamba": {"mamba_dt_rank": 32},
     }
-    save(family_model(name, **WIDE | changes.get(name, {})), name, folder / name)
+    wide = WIDENED.get(name) or WIDE | changes.get(name, {})
+    save(family_model(name, **wide), name, folder / name, **wide)
     return folder / name

@@ -5,7 +5,8 @@ import json
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from family_fixtures import CONVERTED, FAMILIES, family_model, random_model, save
+from fixture_configs import CONFIGS
 from gguf_export import Type, export
 from gguf_file import dequantize
 from loading import open_model, read_tokenizer
+from near_ties import smallest_margin
 from recording import record
 from text_fixtures import expected_chats, expected_tokens, make_tokenizers
 from trace_file import describe, write_trace
@@ -32,6 +35,21 @@ TOKENS = [3, 77, 12, 12, 0, 96, 41, 5, 60, 23, 88]
 FAR_POSITIONS = [0, 1, 2, 3, 64, 65, 66, 1000, 1001, 4000, 4001]
 # GPT-2 has learned positions, and the fixtures have 512 of them.
 LEARNED_POSITIONS = [0, 1, 2, 3, 64, 65, 66, 300, 301, 510, 511]
+# Enough tokens to cross the chunks of a scan, and the groups of a compressor.
+LONG_TOKENS = TOKENS + [(index * index * 7 + 3) % 101 for index in range(26)]
+LONG_POSITIONS = [*range(30), *FAR_POSITIONS[4:]]
+LONG = (
+    "qwen35",
+    "qwen3-next",
+    "lfm2",
+    "mamba2",
+    "mamba3",
+    "granite-hybrid",
+    "nemotron",
+    "deepseek4",
+)
+# Of the scores by which experts and entries are chosen. Rounding in f32 moves them by about 1e-6.
+LEAST_MARGIN = 1e-3
 TEXTS = [
     STORY,
     "",
@@ -46,11 +64,15 @@ class TraceSpec:
     trace: str
     prompt: str | None = None
     positions: list[int] | None = None
+    tokens: list[int] = field(default_factory=TOKENS.copy)
 
 
 def family_trace(name: str) -> TraceSpec:
+    trace = f"traces/{name}.safetensors"
+    if name.startswith(LONG):
+        return TraceSpec(name, trace, positions=LONG_POSITIONS, tokens=LONG_TOKENS)
     positions = LEARNED_POSITIONS if FAMILIES[name][0] == "gpt2" else FAR_POSITIONS
-    return TraceSpec(name, f"traces/{name}.safetensors", positions=positions)
+    return TraceSpec(name, trace, positions=positions)
 
 
 TRACES = [
@@ -62,6 +84,36 @@ TRACES = [
     TraceSpec("phi3", "traces/phi3-short.safetensors"),
     TraceSpec("gguf/smollm3.gguf", "traces/smollm3-gguf.safetensors", positions=FAR_POSITIONS),
 ]
+
+
+def make_family(name: str) -> None:
+    """From a seed of its own: the first with which no choice in its trace is nearly a tie."""
+    spec, first = family_trace(name), zlib.crc32(name.encode())
+    shutil.rmtree(FIXTURES / name, ignore_errors=True)
+    for seed in range(first, first + 500):
+        torch.manual_seed(seed)
+        save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
+        model = open_model(str(FIXTURES / name)).load()
+        if smallest_margin(model, spec.tokens, spec.positions) >= LEAST_MARGIN:
+            return
+    raise SystemExit(f"every seed gives {name} a near tie; give it fewer choices")
+
+
+def make_converted(name: str) -> None:
+    model = open_model(str(FIXTURES / CONVERTED[name][0])).load()
+    export(model, None, FIXTURES / f"gguf/{name}.gguf", lambda _: Type.BF16)
+
+
+def make_named(names: list[str]) -> None:
+    """These fixtures, their converted files and their traces, and nothing else."""
+    converted = [name for name, (source, _) in CONVERTED.items() if source in names]
+    for name in names:
+        make_family(name)
+    for name in converted:
+        make_converted(name)
+    for spec in TRACES:
+        if spec.model in [*names, *(f"gguf/{name}.gguf" for name in converted)]:
+            make_trace(spec, FIXTURES)
 
 
 def make_models() -> None:
@@ -108,17 +160,19 @@ def make_models() -> None:
     )
     odd.save_pretrained(FIXTURES / "llama-odd", max_shard_size="100KB")
     for name in FAMILIES:
-        save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
+        if name in CONFIGS:
+            make_family(name)
+        else:
+            save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
     (FIXTURES / "gguf").mkdir(exist_ok=True)
-    for name, (source, _) in CONVERTED.items():
-        model = open_model(str(FIXTURES / source)).load()
-        export(model, None, FIXTURES / f"gguf/{name}.gguf", lambda _: Type.BF16)
+    for name in CONVERTED:
+        make_converted(name)
     make_tokenizers(FIXTURES / "tokenizers")
 
 
 def make_trace(spec: TraceSpec, folder: Path) -> None:
     source = open_model(str(FIXTURES / spec.model))
-    tokens = source.encode(spec.prompt, None) if spec.prompt else TOKENS
+    tokens = source.encode(spec.prompt, None) if spec.prompt else spec.tokens
     model = source.load()
     metadata = describe(model, spec.model, spec.prompt, "f32")
     hooks = record(model, tokens, spec.positions)
@@ -208,8 +262,15 @@ def check() -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="compare, and write nothing")
-    if parser.parse_args().check:
+    parser.add_argument("names", nargs="*", help="make only these families' fixtures")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in FAMILIES]:
+        parser.error(f"found {unknown[0]!r}, expected one of {list(FAMILIES)}")
+    if arguments.check:
         return check()
+    if arguments.names:
+        make_named(arguments.names)
+        return 0
     make_models()
     make_expectations(FIXTURES)
     return 0
