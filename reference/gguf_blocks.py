@@ -28,6 +28,37 @@ def experts_of(file: GgufFile) -> dict[str, Any]:
     }
 
 
+def routing_of(file: GgufFile, is_normalized: bool) -> dict[str, Any]:
+    """Under DeepSeek's keys. `is_normalized` is what a file that does not say means."""
+    groups = max(file.setting("expert_group_count", 0), 1)
+    return {
+        "n_routed_experts": file.setting("expert_count"),
+        "num_experts_per_tok": file.setting("expert_used_count"),
+        "moe_intermediate_size": file.columns("ffn_down_exps.weight"),
+        "n_group": groups,
+        "topk_group": file.setting("expert_group_used_count") if groups > 1 else 1,
+        "norm_topk_prob": bool(file.setting("expert_weights_norm", is_normalized)),
+        "routed_scaling_factor": file.setting("expert_weights_scale", 0) or 1.0,
+    }
+
+
+def require_group_scores(file: GgufFile, routing: dict[str, Any], count: int) -> None:
+    file.require(
+        routing["topk_group"] == routing["n_group"]
+        or file.setting("expert_group_score_count", 2) == count,
+        f"groups of experts that are scored by their best {count}",
+    )
+
+
+def require_plain_routing(file: GgufFile, is_always_normalized: bool = True) -> None:
+    routing = routing_of(file, True)
+    file.require(routing["n_group"] == 1, "one group of experts")
+    file.require(routing["routed_scaling_factor"] == 1, "unscaled weights for its experts")
+    file.require(
+        routing["norm_topk_prob"] or not is_always_normalized, "experts' weights that sum to 1"
+    )
+
+
 def mamba_of(file: GgufFile) -> dict[str, Any]:
     if file.setting("ssm.dt_b_c_rms", False):
         raise InputError(f"{file.path}: this is a Falcon Mamba, which is not implemented")

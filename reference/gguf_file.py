@@ -21,6 +21,8 @@ EPSILON = "attention.layer_norm_rms_epsilon"
 
 
 def dequantize(data: NDArray[Any], kind: gguf.GGMLQuantizationType) -> NDArray[np.float32]:
+    if kind == gguf.GGMLQuantizationType.I32:
+        return np.array(data, dtype=np.float32)
     if kind != gguf.GGMLQuantizationType.Q8_K:
         return np.array(gguf.quants.dequantize(data, kind), dtype=np.float32)
     # The package has no decoder for this one.
@@ -72,6 +74,21 @@ class GgufFile:
             self.parts.append(path.with_name(name))
             with reading(self.parts[-1], "a GGUF file"):
                 self.tensors += gguf.GGUFReader(self.parts[-1]).tensors
+        self.drop_further_token_blocks()
+
+    def drop_further_token_blocks(self) -> None:
+        """The last blocks may predict a second token. The count is also in files without them."""
+        extra, blocks = (self.keys.get(it) for it in ["nextn_predict_layers", "block_count"])
+        if not extra or not any(".nextn." in it.name for it in self.tensors):
+            return
+        if not (isinstance(extra, int) and isinstance(blocks, int) and 0 < extra < blocks):
+            raise InputError(
+                f"{self.path}: found nextn_predict_layers {extra} in {blocks} blocks; give the "
+                "file of the main model"
+            )
+        self.keys["block_count"] = blocks - extra
+        dropped = tuple(f"blk.{block}." for block in range(blocks - extra, blocks))
+        self.tensors = [it for it in self.tensors if not it.name.startswith(dropped)]
 
     def weight_files(self) -> list[Path]:
         return self.parts
@@ -86,6 +103,23 @@ class GgufFile:
             raise InputError(f"{self.path}: the metadata has no {key}; convert the model again")
         return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
+    def by_layer(self, key: str, default: Any = None) -> list[Any]:
+        """A setting that may be one value, or a list with one for each block."""
+        layers, found = self.setting("block_count"), self.setting(key, default)
+        if not isinstance(found, list):
+            return [found] * layers
+        if len(found) < layers:
+            raise InputError(f"{self.path}: found {len(found)} values in {key}, expected {layers}")
+        return found[:layers]
+
+    def columns(self, name: str) -> int:
+        """Of this matrix in the first layer that has it, or 0."""
+        return next((int(it.shape[0]) for it in self.tensors if it.name.endswith(f".{name}")), 0)
+
+    def require(self, condition: object, what: str) -> None:
+        if not condition:
+            raise InputError(f"{self.path}: transformers runs {self.family} only with {what}")
+
     def vocab_size(self) -> int:
         for tensor in self.tensors:
             if tensor.name == "token_embd.weight" and len(tensor.shape) > 1:
@@ -99,5 +133,5 @@ class GgufFile:
 
     def heads(self) -> tuple[int, int]:
         """Of the queries, and of the keys and values. Jamba lists 0 for layers without any."""
-        heads = self.setting("attention.head_count")
+        heads = int(np.max(self.setting("attention.head_count")))
         return heads, int(np.max(self.setting("attention.head_count_kv", heads)))

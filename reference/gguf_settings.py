@@ -1,11 +1,17 @@
 """Restates a GGUF file's settings as config.json would hold them."""
 
-import math
 from typing import Any
 
+import gguf_deepseek
+import gguf_gemma4
+import gguf_lfm2
+import gguf_mamba
+import gguf_mistral3
+import gguf_qwen
 from families import model_type_of
 from gguf_blocks import experts_of, jamba_of, mamba_of
 from gguf_file import EPSILON, GgufFile
+from gguf_rope import require_usual_scale, rope_of
 from problems import InputError
 
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6}
@@ -14,6 +20,17 @@ LARGE_GEMMAS = [("gemma2", 46), ("gemma3", 62)]
 LAYER_NORM_EPSILON = "attention.layer_norm_epsilon"
 # The erf form, and the tanh form.
 GELUS = ["gelu", "gelu_new"]
+# Each gets the file and the usual settings, and gives those that are the family's own.
+OWN_SETTINGS = {
+    **dict.fromkeys(["qwen35", "qwen35moe", "qwen3next"], gguf_qwen.settings),
+    "gemma4": gguf_gemma4.settings,
+    **dict.fromkeys(["lfm2", "lfm2moe"], gguf_lfm2.settings),
+    "mistral3": gguf_mistral3.settings,
+    **dict.fromkeys(["granite", "granitemoe", "granitehybrid"], gguf_mamba.granite),
+    **dict.fromkeys(["nemotron_h", "nemotron_h_moe"], gguf_mamba.nemotron),
+    "deepseek2": gguf_deepseek.second,
+    "deepseek4": gguf_deepseek.fourth,
+}
 
 
 def settings_of(file: GgufFile) -> dict[str, Any]:
@@ -31,6 +48,10 @@ def settings_of(file: GgufFile) -> dict[str, Any]:
     }
     if family == "mamba":
         return outline | mamba_of(file)
+    if family == "mamba2":
+        return outline | gguf_mamba.second(file)
+    if family == "mamba3":
+        return gguf_mamba.third(file)
     if family == "gpt2":
         return outline | gpt2_of(file)
     if family == "gptneox":
@@ -47,6 +68,11 @@ def settings_of(file: GgufFile) -> dict[str, Any]:
         "attention_bias": "blk.0.attn_output.bias" in shapes,
         "mlp_bias": "blk.0.ffn_up.bias" in shapes,
     }
+    if family in OWN_SETTINGS:
+        # The file decides for each tensor whether it has a bias.
+        settings |= {"attention_bias": False, "mlp_bias": False}
+        settings["intermediate_size"] = max(file.by_layer("feed_forward_length", 0)) or 1
+        return settings | OWN_SETTINGS[family](file, settings)
     if family == "jamba":
         return settings | jamba_of(file)
     settings |= {"rope_parameters": rope_of(file, head_dim)} | window_of(file, layers)
@@ -69,14 +95,6 @@ def settings_of(file: GgufFile) -> dict[str, Any]:
         both = {"full_attention": settings["rope_parameters"], "sliding_attention": local}
         settings["rope_parameters"] = both
     return settings
-
-
-def require_usual_scale(file: GgufFile, head_dim: int) -> None:
-    scale = file.setting("attention.scale", 0)
-    if scale and not math.isclose(scale, head_dim**-0.5, rel_tol=1e-6):
-        raise InputError(
-            f"{file.path}: transformers has no attention scale of {scale:g} for {file.family}"
-        )
 
 
 def gelu_of(file: GgufFile, usual: str) -> str:
@@ -141,44 +159,3 @@ def window_of(file: GgufFile, layers: int) -> dict[str, Any]:
         return {"sliding_window": window, "layer_types": types, "use_sliding_window": True}
     renamed = {"model_type": "mistral"} if family == "llama" else {}
     return renamed | {"sliding_window": window} | ({} if all(pattern) else {"layer_types": types})
-
-
-def rope_of(file: GgufFile, head_dim: int) -> dict[str, Any]:
-    def scaling(key: str, default: Any) -> Any:
-        return file.setting(f"rope.scaling.{key}", default)
-
-    rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", 0) or 1e4}
-    if (channels := file.setting("rope.dimension_count", head_dim)) != head_dim:
-        if file.family not in ("phi3", "gptneox"):
-            raise InputError(f"{file.path}: transformers rotates all of a {file.family} head")
-        # transformers rounds the product down.
-        rope["partial_rotary_factor"] = (channels + 0.5) / head_dim
-    kind, factor = scaling("type", "linear"), scaling("factor", 0)
-    factor = factor or file.setting("rope.scale_linear", 0) or 1.0
-    original = scaling("original_context_length", 0) or file.setting("context_length")
-    if (long := file.vector("rope_factors_long.weight")) is not None:
-        return rope | {
-            "rope_type": "longrope",
-            "long_factor": long,
-            "short_factor": file.vector("rope_factors_short.weight"),
-            "original_max_position_embeddings": original,
-            "attention_factor": scaling("attn_factor", 0) or 1.0,
-        }
-    if kind == "yarn":
-        usual, stated = 1 + 0.1 * math.log(max(factor, 1)), scaling("yarn_attn_factor", 0)
-        # The inverse comes from a configuration's `attn_factor`, which transformers does not apply.
-        if not stated or abs(stated * usual - 1) <= 1e-4:
-            stated = usual * (scaling("attn_factor", 0) or 1.0)
-        return rope | {
-            "rope_type": "yarn",
-            "factor": factor,
-            "original_max_position_embeddings": original,
-            "attention_factor": stated,
-            "beta_fast": scaling("yarn_beta_fast", 32.0),
-            "beta_slow": scaling("yarn_beta_slow", 1.0),
-            "truncate": bool(scaling("yarn_truncate", True)),
-        }
-    if kind not in ("none", "linear"):
-        raise InputError(f"{file.path}: the RoPE scaling is {kind}, which is not implemented")
-    is_scaled = kind == "linear" and factor != 1
-    return rope | ({"rope_type": "linear", "factor": factor} if is_scaled else {})

@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from unpickle import read_pickle
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# A mixture without a shared expert is loaded as one whose shared expert has no width.
+warnings.filterwarnings("ignore", "Initializing zero-element tensors")
 
 USUAL_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 USUAL_WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
@@ -160,7 +163,8 @@ class Source:
                 )
         # GGUF holds Llama 3's scaling as these divisors, for which transformers has no setting.
         if isinstance(self.files, GgufModel) and (each := self.files.vector("rope_freqs.weight")):
-            name = "full_attention_inv_freq" if self.files.family == "gemma3" else "inv_freq"
+            has_two = self.files.family in ("gemma3", "gemma4")
+            name = "full_attention_inv_freq" if has_two else "inv_freq"
             getattr(model.base_model.rotary_emb, name).div_(torch.tensor(each))
         return model.eval()
 
@@ -209,6 +213,9 @@ def open_model(name: str, weights: Path | None = None) -> Source:
     if weights is None:
         return Source(config, files, files)
     converted = GgufModel(weights)
+    # Granite's model types name the same tensors differently.
+    if converted.family.startswith("granite") and kind.startswith("granite"):
+        converted.layout = FAMILIES[kind]
     # Converters drop the embedding's padding rows, or add more.
     config.vocab_size = converted.vocab_size()
     if (config.pad_token_id or 0) >= config.vocab_size:

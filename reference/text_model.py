@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 import re
 from typing import Any
 
@@ -78,6 +79,9 @@ def config_of(settings: dict[str, Any]) -> Any:
         rope = config.rope_parameters
         rope["llama_4_scaling_beta"] = rope.get("llama_4_scaling_beta") or 0.0
         rope.setdefault("original_max_position_embeddings", config.max_position_embeddings)
+    # Some write the largest f64 for no limit, which PyTorch refuses to compare with an f32.
+    if (limit := getattr(config, "time_step_limit", None)) and limit[1] > 1e38:
+        config.time_step_limit = [limit[0], math.inf]
     return config
 
 

@@ -1,0 +1,1 @@
+../../reference/gguf_deepseek.py

@@ -1,0 +1,1 @@
+../../reference/gguf_mamba.py
