@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fixture_configs import CONFIGS, WIDENED, config_json
+from fixture_configs import CONFIGS, VARIANTS, WIDENED, config_json
 from published_form import published_tensors, random_text_model, write_checkpoint
 from text_model import text_settings
 from unused_tensors import unused_tensors
@@ -132,10 +132,16 @@ CONVERTED = {
     # The converter drops the window.
     "smollm3": ("smollm3-window", "smollm3-gguf"),
 }
+LIKE_THEIR_FIXTURES = ["qwen35", "qwen35-moe", "gemma4", "gemma4-moe", "ministral3", "granite"]
+LIKE_THEIR_FIXTURES += ["granite-moe", "granite-hybrid", "nemotron-h", "nemotron-h-moe"]
+LIKE_THEIR_FIXTURES += ["deepseek2-lite", "deepseek3"]
+CONVERTED |= {name: (name, name) for name in LIKE_THEIR_FIXTURES}
+CONVERTED |= {name: (source, f"{name}-gguf") for name, (source, _) in VARIANTS.items()}
 # Published checkpoints have a causal mask as long as the context, which nothing reads.
 MASK = torch.ones(1, 1, 8, 8).tril()
 # Wide enough for every block format.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
+WIDE |= {"vocab_size": 101}
 VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "image_size": 4}
 
 
@@ -219,6 +225,7 @@ def wide_model(name: str, folder: Path) -> Path:
         "qwen3-moe-mixed": {"moe_intermediate_size": 32},
         "jamba": {"mamba_dt_rank": 32},
     }
-    wide = WIDENED.get(name) or WIDE | changes.get(name, {})
+    vocabulary = {"vocab_size": WIDE["vocab_size"]}
+    wide = WIDENED[name] | vocabulary if name in WIDENED else WIDE | changes.get(name, {})
     save(family_model(name, **wide), name, folder / name, **wide)
     return folder / name

@@ -191,6 +191,19 @@ WRAPPED: dict[str, Settings] = {
         "image_size": 4}},
 }
 
+# Files in fixtures/gguf that have weights and a trace of their own, because the converter drops a
+# setting of the fixture or llama.cpp refuses one: which fixture each is like, and what differs.
+VARIANTS: dict[str, tuple[str, Settings]] = {
+    "qwen3-next": ("qwen3-next", {"linear_key_head_dim": 9, "mlp_only_layers": []}),
+    "lfm2": ("lfm2", {"conv_bias": False}),
+    "lfm2-moe": ("lfm2-moe", {"routed_scaling_factor": 1.0}),
+    "mamba2": ("mamba2", {"use_bias": False, "time_step_limit": [0.0, float("inf")]}),
+    # Files in the old form have no keys for groups of experts.
+    "deepseek2-old": ("deepseek2", {"topk_method": "greedy", "rms_norm_eps": 1e-6,
+                                    "rope_scaling": CONFIGS["deepseek2-lite"]["rope_scaling"]}),
+    "deepseek4": ("deepseek4", {"compress_rate_csa": 4, "compress_rate_hca": 128, "hc_mult": 4}),
+}
+
 # Wide enough for every block format, and without the settings that llama.cpp refuses or ignores.
 WIDE_BASE = {"hidden_size": 256, "num_attention_heads": 8}
 WIDE_MLP = WIDE_BASE | {"intermediate_size": 256}
@@ -248,6 +261,8 @@ WIDENED: dict[str, Settings] = {
 
 def config_json(name: str, **changes: Any) -> Settings:
     text = CONFIGS[name] | changes
+    if "vocab_size_per_layer_input" in text:
+        text["vocab_size_per_layer_input"] = text["vocab_size"]
     if name not in WRAPPED:
         return text
     return WRAPPED[name] | {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"]}

@@ -6,7 +6,8 @@ import shutil
 import sys
 import tempfile
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
+from converter import convert
 from family_fixtures import CONVERTED, FAMILIES, family_model, random_model, save
-from fixture_configs import CONFIGS
+from fixture_configs import CONFIGS, VARIANTS
 from gguf_export import Type, export
 from gguf_file import dequantize
 from loading import open_model, read_tokenizer
@@ -75,6 +77,16 @@ def family_trace(name: str) -> TraceSpec:
     return TraceSpec(name, trace, positions=positions)
 
 
+def variant_trace(name: str) -> TraceSpec:
+    spec = TraceSpec(f"gguf/{name}.gguf", f"traces/{name}-gguf.safetensors", None, FAR_POSITIONS)
+    # Its indexer has a choice to make only after three groups of four.
+    return (
+        replace(spec, positions=[*range(22)], tokens=LONG_TOKENS[:22])
+        if name == "deepseek4"
+        else spec
+    )
+
+
 TRACES = [
     TraceSpec("builtin/model.gguf", "builtin/trace.safetensors", prompt=STORY),
     TraceSpec("llama-biased", "traces/llama-biased.safetensors"),
@@ -83,25 +95,46 @@ TRACES = [
     *map(family_trace, FAMILIES),
     TraceSpec("phi3", "traces/phi3-short.safetensors"),
     TraceSpec("gguf/smollm3.gguf", "traces/smollm3-gguf.safetensors", positions=FAR_POSITIONS),
+    *map(variant_trace, VARIANTS),
 ]
 
 
-def make_family(name: str) -> None:
+def make_without_ties(spec: TraceSpec, write: Callable[[], None]) -> None:
     """From a seed of its own: the first with which no choice in its trace is nearly a tie."""
-    spec, first = family_trace(name), zlib.crc32(name.encode())
-    shutil.rmtree(FIXTURES / name, ignore_errors=True)
+    first = zlib.crc32(spec.model.encode())
     for seed in range(first, first + 500):
         torch.manual_seed(seed)
-        save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
-        model = open_model(str(FIXTURES / name)).load()
+        write()
+        model = open_model(str(FIXTURES / spec.model)).load()
         if smallest_margin(model, spec.tokens, spec.positions) >= LEAST_MARGIN:
             return
-    raise SystemExit(f"every seed gives {name} a near tie; give it fewer choices")
+    raise SystemExit(f"every seed gives {spec.model} a near tie; give it fewer choices")
+
+
+def make_family(name: str) -> None:
+    def write() -> None:
+        save(family_model(name).to(torch.bfloat16), name, FIXTURES / name)
+
+    shutil.rmtree(FIXTURES / name, ignore_errors=True)
+    make_without_ties(family_trace(name), write)
 
 
 def make_converted(name: str) -> None:
-    model = open_model(str(FIXTURES / CONVERTED[name][0])).load()
-    export(model, None, FIXTURES / f"gguf/{name}.gguf", lambda _: Type.BF16)
+    source, file = CONVERTED[name][0], FIXTURES / f"gguf/{name}.gguf"
+
+    def write_variant() -> None:
+        changes = VARIANTS[name][1]
+        with tempfile.TemporaryDirectory() as folder:
+            model = family_model(source, **changes).to(torch.bfloat16)
+            save(model, source, Path(folder), **changes)
+            convert(Path(folder), file, Type.BF16, is_old=name.endswith("-old"))
+
+    if name in VARIANTS:
+        make_without_ties(variant_trace(name), write_variant)
+    elif source in CONFIGS:
+        convert(FIXTURES / source, file, Type.BF16)
+    else:
+        export(open_model(str(FIXTURES / source)).load(), None, file, lambda _: Type.BF16)
 
 
 def make_named(names: list[str]) -> None:
