@@ -114,7 +114,9 @@ pub mod internal {
     pub use crate::format::sniff::describe as describe_unexpected;
     pub use crate::format::unsupported::check_tensor_name;
     pub use crate::graph::{
-        Attention, Builder, Function, Op, Operand, State, head_size, operand_of,
+        Attention, Builder, Compression, Factor, Function, Indexer, Mamba3, Matrices, Op, Operand,
+        Placement, Routing, Rule, Scoring, Sinkhorn, SparseAttention, State, Stretch, head_size,
+        operand_of,
     };
     pub use crate::kernels::kv::coded_space::CodedSpace;
     pub use crate::model::conversion::{Conversion, FileTensor, GgufOutput, Part};

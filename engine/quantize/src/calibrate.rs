@@ -58,7 +58,7 @@ pub fn calibrate(
                 .ok_or_else(|| not_finite(first))?;
             // The two streams may choose different experts, and correcting a tied output matrix
             // would spoil it as the embedding.
-            let correction = (first.op != Op::ExpertMatmul && !first.is_tied).then(|| {
+            let correction = (matches!(first.op, Op::Matmul { .. }) && !first.is_tied).then(|| {
                 Correction::fit(graph, group, &mut original, &quantized, &runner, &moments)
             });
             let fit = Fit {

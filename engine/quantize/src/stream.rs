@@ -37,6 +37,9 @@ impl Stream {
     /// What one of a matmul's matrices is multiplied by: for an expert, the tokens that chose it.
     pub fn inputs_of(&self, graph: &Graph, node: &Node, expert: usize) -> Vec<&[f32]> {
         let (input, columns) = (&graph[node.inputs[0]], node.weights[0].columns());
+        if node.op == Op::HeadMatmul {
+            return self.rows(input.id, columns).skip(expert).step_by(node.weights.len()).collect();
+        }
         if node.op != Op::ExpertMatmul {
             return self.rows(input.id, columns).collect();
         }

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{Family, Result};
-use crate::graph::{Rope, RopeScaling};
+use crate::graph::{Matrices, Rope, RopeScaling, Routing, Scoring};
 
 const LONGEST_CONTEXT: usize = 1 << 31;
 
@@ -71,9 +71,64 @@ pub struct Experts {
     pub normalises: bool,
     /// The layers that have them, in order.
     pub layers: Vec<usize>,
+    /// Width inside the expert that every token goes through, if there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared_size: Option<usize>,
+    /// Width of the experts' inputs and outputs, if they work on a projection of the stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latent_size: Option<usize>,
+    #[serde(skip_serializing_if = "is_plain")]
+    pub(crate) routing: Routing,
 }
 
-/// Mamba's selective state space.
+fn is_plain(routing: &Routing) -> bool {
+    *routing == Routing::PLAIN
+}
+
+impl Experts {
+    /// With plain routing, and nothing shared.
+    pub(super) fn new(
+        [count, used, ffn_size]: [usize; 3],
+        normalises: bool,
+        layers: Vec<usize>,
+    ) -> Option<Self> {
+        (!layers.is_empty()).then_some(Self {
+            count,
+            used,
+            ffn_size,
+            normalises,
+            layers,
+            shared_size: None,
+            latent_size: None,
+            routing: Routing::PLAIN,
+        })
+    }
+
+    /// Groups of which all are used are no groups.
+    pub(super) fn set_groups(&mut self, groups: Option<usize>, used: Option<usize>) {
+        if let Some((groups, used)) = groups.zip(used).filter(|(all, used)| *all > 1 && all != used)
+        {
+            self.routing = Routing { groups, groups_used: used, ..self.routing };
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let Routing { groups, groups_used, scale, scoring, .. } = self.routing;
+        check_size("expert count", self.count, 1 << 12)?;
+        check_size("size of an expert", self.ffn_size, 1 << 22)?;
+        check_size("size of the shared expert", self.shared_size.unwrap_or(1), 1 << 22)?;
+        check_size("latent size of the experts", self.latent_size.unwrap_or(1), 1 << 20)?;
+        check_multiple("expert count", self.count, "groups of experts", groups)?;
+        check_size("count of groups for a token", groups_used, groups)?;
+        if groups > 1 && groups == self.count && scoring != Scoring::Softmax {
+            return Err("each group has one expert, expected two or more".into());
+        }
+        check_size("count of experts for a token", self.used, self.count / groups * groups_used)?;
+        check_factor("scale of the experts' weights", scale)
+    }
+}
+
+/// Mamba's selective state space, or a gated delta net.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct StateSpace {
@@ -83,10 +138,48 @@ pub struct StateSpace {
     pub state_size: usize,
     /// Tokens that the convolution sees.
     pub conv_size: usize,
-    /// Width of the time step's low-rank form.
+    /// Width of the time step's low-rank form; or, where there are heads, their number.
     pub step_rank: usize,
+    /// Where there are heads: how many groups of them share B and C, or keys and queries.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub groups: Option<usize>,
+    /// The least and the most that a time step may be, if it is limited.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step_limits: Option<[f32; 2]>,
     /// The layers that have it, in order.
     pub layers: Vec<usize>,
+}
+
+impl StateSpace {
+    /// Its sizes as linear attention, once they have been checked.
+    pub(super) fn matrices(&self) -> Matrices {
+        Matrices {
+            heads: self.step_rank,
+            key_heads: self.groups.unwrap_or(1),
+            key_dim: self.state_size,
+            value_dim: self.inner_size / self.step_rank,
+            rank: 1,
+            angles: 0,
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        check_size("inner size of the state space", self.inner_size, 1 << 22)?;
+        check_size("state size", self.state_size, 1 << 12)?;
+        check_size("size of the convolution", self.conv_size, 1 << 8)?;
+        let Some(groups) = self.groups else {
+            return check_size("rank of the time step", self.step_rank, 1 << 16);
+        };
+        check_size("head count of the state space", self.step_rank, 1 << 12)?;
+        check_multiple("inner size of the state space", self.inner_size, "heads", self.step_rank)?;
+        check_multiple("head count of the state space", self.step_rank, "groups", groups)?;
+        match self.step_limits {
+            Some([least, most]) if !(0.0..=most).contains(&least) => Err(format!(
+                "the time step's limits are {least} and {most}, expected 0 or more, in rising order"
+            )),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// A sliding window of attention.
@@ -187,6 +280,23 @@ impl Config {
         self.window.as_ref().filter(|window| window.layers.binary_search(&layer).is_ok())
     }
 
+    /// A layer's experts, if it has any.
+    pub(super) fn experts_at(&self, layer: usize) -> Option<&Experts> {
+        self.experts.as_ref().filter(|experts| experts.layers.binary_search(&layer).is_ok())
+    }
+
+    /// A layer's state space, if it has one.
+    pub(super) fn state_space_at(&self, layer: usize) -> Option<&StateSpace> {
+        self.state_space.as_ref().filter(|sizes| sizes.layers.binary_search(&layer).is_ok())
+    }
+
+    /// Where every layer has experts, the formats disagree on the unused width of a dense block.
+    pub(super) fn forget_dense_size(&mut self) {
+        if let Some(experts) = self.experts.as_ref().filter(|it| it.layers.len() == self.layers) {
+            self.ffn_size = experts.ffn_size;
+        }
+    }
+
     /// For a family whose heads divide the hidden size, each with keys and values of its own.
     pub(super) fn split_into_heads(&mut self, heads: usize) -> Result<()> {
         self.heads = heads;
@@ -227,17 +337,8 @@ impl Config {
             check_size("sliding window", window.tokens, 1 << 31)?;
             window.rope.check(self.head_dim)?;
         }
-        if let Some(experts) = &self.experts {
-            check_size("expert count", experts.count, 1 << 12)?;
-            check_size("count of experts for a token", experts.used, experts.count)?;
-            check_size("size of an expert", experts.ffn_size, 1 << 22)?;
-        }
-        if let Some(sizes) = &self.state_space {
-            check_size("inner size of the state space", sizes.inner_size, 1 << 22)?;
-            check_size("state size", sizes.state_size, 1 << 12)?;
-            check_size("size of the convolution", sizes.conv_size, 1 << 8)?;
-            check_size("rank of the time step", sizes.step_rank, 1 << 16)?;
-        }
+        self.experts.iter().try_for_each(Experts::check)?;
+        self.state_space.iter().try_for_each(StateSpace::check)?;
         let epsilon = self.norm_epsilon;
         if !(epsilon.is_finite() && epsilon >= 0.0) {
             return Err(format!("the norm epsilon is {epsilon}, expected 0 or more"));
@@ -253,7 +354,21 @@ impl Config {
     }
 }
 
-fn check_size(name: &str, value: usize, limit: usize) -> Result<()> {
+pub(super) fn check_multiple(name: &str, value: usize, parts: &str, count: usize) -> Result<()> {
+    match count > 0 && value.is_multiple_of(count) {
+        true => Ok(()),
+        false => Err(format!("the {name} is {value}, expected a multiple of the {count} {parts}")),
+    }
+}
+
+pub(super) fn check_factor(name: &str, value: f32) -> Result<()> {
+    match value.is_finite() && value > 0.0 {
+        true => Ok(()),
+        false => Err(format!("the {name} is {value}, expected a positive number")),
+    }
+}
+
+pub(super) fn check_size(name: &str, value: usize, limit: usize) -> Result<()> {
     match (1..=limit).contains(&value) {
         true => Ok(()),
         false => Err(format!("the {name} is {value}, expected 1 to {limit}")),

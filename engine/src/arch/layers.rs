@@ -1,6 +1,7 @@
 //! Runs of operations that several families share. Their names are the hooks' names.
 
-use super::config::{Config, Experts};
+use super::config::Config;
+use super::mixture;
 use crate::graph::{Attention, Builder, Function, NodeId};
 
 pub(super) fn project_qkv(g: &mut Builder, c: &Config, x: NodeId) -> [NodeId; 3] {
@@ -38,6 +39,7 @@ pub(super) fn attention_at(c: &Config, layer: usize) -> Attention {
         scale: c.attention_scale,
         window: c.window_at(layer).map(|window| window.tokens),
         score_cap: c.score_cap,
+        is_latent: false,
     }
 }
 
@@ -47,46 +49,56 @@ pub(super) fn attend(g: &mut Builder, c: &Config, layer: usize, qkv: [NodeId; 3]
     g.matmul("attn_out", heads, c.hidden_size)
 }
 
+/// What lies between the two sides of an MLP.
+#[derive(Clone, Copy)]
+pub(super) enum Middle {
+    Plain(Function),
+    Gated(Function),
+    /// SwiGLU, whose inputs are clamped to this.
+    Clamped(f32),
+}
+
+impl Middle {
+    /// The family's activation, with a gate.
+    pub fn of(c: &Config) -> Self {
+        Self::Gated(c.family.architecture().activation)
+    }
+
+    /// The nodes `{name}_gate`, `{name}_up` and `{name}_act`. `project` adds the first two.
+    pub fn build(
+        self,
+        g: &mut Builder,
+        name: &str,
+        project: impl Fn(&mut Builder, &str) -> NodeId,
+    ) -> NodeId {
+        let has_gate = !matches!(self, Self::Plain(_));
+        let gate = has_gate.then(|| project(g, &format!("{name}_gate")));
+        let up = project(g, &format!("{name}_up"));
+        let (act, gate) = (format!("{name}_act"), gate.unwrap_or(up));
+        match self {
+            Self::Plain(function) => g.activation(&act, function, up),
+            Self::Gated(function) => g.gated(&act, function, gate, up),
+            Self::Clamped(limit) => g.clamped_swiglu(&act, limit, gate, up),
+        }
+    }
+}
+
 /// A mixture of experts in the layers that have one, and a gated MLP in the others.
 pub(super) fn feed_forward(g: &mut Builder, c: &Config, layer: usize, x: NodeId) -> NodeId {
-    let function = c.family.architecture().activation;
-    match &c.experts {
-        Some(experts) if experts.layers.binary_search(&layer).is_ok() => {
-            mixture(g, c, experts, function, x)
-        }
-        _ => gated_mlp(g, c, function, x),
+    match c.experts_at(layer) {
+        Some(experts) => mixture::block(g, experts, Middle::of(c), x),
+        None => dense(g, c, Middle::of(c), x),
     }
 }
 
 /// An MLP without a gate.
 pub(super) fn mlp(g: &mut Builder, c: &Config, function: Function, x: NodeId) -> NodeId {
-    let up = g.matmul("ffn_up", x, c.ffn_size);
-    let act = g.activation("ffn_act", function, up);
-    g.matmul("ffn_out", act, c.hidden_size)
+    dense(g, c, Middle::Plain(function), x)
 }
 
-fn gated_mlp(g: &mut Builder, c: &Config, function: Function, x: NodeId) -> NodeId {
-    let gate = g.matmul("ffn_gate", x, c.ffn_size);
-    let up = g.matmul("ffn_up", x, c.ffn_size);
-    let act = g.gated("ffn_act", function, gate, up);
+fn dense(g: &mut Builder, c: &Config, middle: Middle, x: NodeId) -> NodeId {
+    let act = middle.build(g, "ffn", |g, role| g.matmul(role, x, c.ffn_size));
     g.matmul("ffn_out", act, c.hidden_size)
-}
-
-fn mixture(
-    g: &mut Builder,
-    c: &Config,
-    experts: &Experts,
-    function: Function,
-    x: NodeId,
-) -> NodeId {
-    let scores = g.matmul("router", x, experts.count);
-    let chosen = g.top_k("experts", scores, experts.used);
-    let weights = g.expert_weights("expert_weights", chosen, experts.normalises);
-    let gate = g.expert_matmul("expert_gate", x, chosen, [experts.ffn_size, c.hidden_size]);
-    let up = g.expert_matmul("expert_up", x, chosen, [experts.ffn_size, c.hidden_size]);
-    let act = g.gated("expert_act", function, gate, up);
-    let outputs = g.expert_matmul("expert_out", act, chosen, [c.hidden_size, experts.ffn_size]);
-    g.expert_sum("ffn_out", outputs, weights)
 }
 
 /// The final RMS norm and the logits.

@@ -8,6 +8,7 @@ mod families;
 pub(crate) mod gguf;
 pub(crate) mod hf;
 mod layers;
+mod mixture;
 pub(crate) mod tensors;
 mod views;
 
@@ -33,6 +34,8 @@ pub(crate) struct Architecture {
     /// The settings that a `model_type` has in transformers unless `config.json` says otherwise.
     /// It has an optional setting, such as a window or a bias, only if it has a default for it.
     pub hf_defaults: fn(&str) -> Value,
+    /// Other names of settings, and the usual ones, which they override.
+    pub hf_aliases: &'static [(&'static str, &'static str)],
     pub read_hf: fn(&HfReader) -> Result<Config>,
     /// Supplies the keys that some converters leave out.
     pub complete_gguf: fn(&mut Keys<'_>, &StoredTensors) -> Result<()>,
@@ -55,6 +58,8 @@ pub enum Activation {
     Gelu,
     /// GELU by the error function.
     GeluErf,
+    /// The square of ReLU.
+    ReluSquared,
 }
 
 impl Family {
@@ -67,6 +72,8 @@ impl Family {
     pub fn activation(self) -> Activation {
         match self.architecture().activation {
             Function::Silu => Activation::Silu,
+            Function::ReluSquared => Activation::ReluSquared,
+            Function::Sigmoid | Function::Identity => unreachable!("only gates have these"),
             Function::GeluTanh => Activation::Gelu,
             Function::GeluErf => Activation::GeluErf,
         }

@@ -1,12 +1,24 @@
 //! Tables of what each format calls a family's tensors, and how it stores them.
 
+use super::config::Config;
 use crate::format::tensor::RowOrder;
 use crate::graph::{Graph, Node, WeightShape, head_size, name_in};
 
-/// Modules that the logits of a text do not pass through: those for images, TRL's value head, and
-/// heads that predict further tokens.
-const UNUSED_MODULES: [&str; 5] =
-    ["vision_tower.", "vision_model.", "multi_modal_projector.", "v_head.", "mtp."];
+/// Modules that the logits of a text do not pass through: those for images and sound, TRL's value
+/// head, and heads that predict further tokens.
+const UNUSED_MODULES: [&str; 11] = [
+    "vision_tower.",
+    "vision_model.",
+    "vision_embedder.",
+    "visual.",
+    "audio_tower.",
+    "audio_embedder.",
+    "embed_vision.",
+    "embed_audio.",
+    "multi_modal_projector.",
+    "v_head.",
+    "mtp.",
+];
 
 /// Buffers that old checkpoints store. transformers computes them again, as we do.
 const BUFFERS: [&str; 11] = [
@@ -44,6 +56,10 @@ pub(crate) struct Tensors {
     pub hf_respellings: &'static [(&'static str, &'static str)],
     /// llama.cpp rotates neighbouring channels of some families' heads, so its files reorder Q and K.
     pub gguf_interleaves_heads: bool,
+    /// Corrects a place, where a format lays a tensor out in a way that depends on the sizes.
+    pub rearrange: fn(&Config, Format, &Node, Slot, &mut Place),
+    /// Whether a file's tensor, as the tables would spell it, is one that the model never reads.
+    pub is_unused: fn(&Config, &str) -> bool,
 }
 
 /// A row of a table.
@@ -64,6 +80,8 @@ pub(crate) enum Bias {
     InHf,
     /// If this setting of `config.json` is true.
     InHfIf(&'static str),
+    /// Unless, in this object of `config.json`, this setting is false.
+    InHfUnless(&'static str, &'static str),
     Required,
 }
 
@@ -82,7 +100,8 @@ pub(crate) enum HfForm {
 }
 
 /// The tensor of a role, or of several such as `q+k+v` that it stacks in that order, with its names
-/// in GGUF and in transformers. A name is empty in a format that never stores them so.
+/// in GGUF and in transformers. A name is empty in a format that never stores them so. A node's
+/// parameter has a role such as `ssm_scan.dt_bias`.
 pub(super) const fn tensor(roles: &'static str, gguf: &'static str, hf: &'static str) -> Stored {
     Stored {
         roles,
@@ -115,9 +134,10 @@ impl Stored {
 /// One of a node's tensors.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Slot {
-    /// The number is the expert's, or 0.
+    /// The number is the expert's or the head's, or 0.
     Weights(usize),
     Bias,
+    Parameter(usize),
 }
 
 /// Some rows of a stored tensor, or elements of a stored vector.
@@ -127,6 +147,10 @@ pub(crate) struct Place {
     pub shape: Vec<usize>,
     pub first: usize,
     pub order: RowOrder,
+    /// The node has the columns in this order, and the file has them in their natural one.
+    pub node_columns: RowOrder,
+    /// The rows are the node's columns.
+    pub is_transposed: bool,
     pub row: &'static Stored,
 }
 
@@ -134,15 +158,22 @@ impl Tensors {
     /// Where files may keep a node's tensor, the usual place first.
     pub fn places<'a>(
         &'a self,
+        config: &'a Config,
         format: Format,
         graph: &'a Graph,
         node: &'a Node,
         slot: Slot,
     ) -> impl Iterator<Item = Place> + 'a {
         let role = node.role();
-        let holds_it = move |row: &&Stored| row.roles().any(|known| known == role);
+        let wanted = match slot {
+            Slot::Parameter(index) => (role, node.parameter_shapes[index].0),
+            Slot::Weights(_) | Slot::Bias => (role, ""),
+        };
+        let holds_it = move |row: &&Stored| {
+            row.roles().any(|known| known.split_once('.').unwrap_or((known, "")) == wanted)
+        };
         let table = self.tables.iter().find(|table| table.iter().any(|row| holds_it(&row)));
-        let table = table.unwrap_or_else(|| panic!("the family's tables lack {role}"));
+        let table = table.unwrap_or_else(|| panic!("the family's tables lack {wanted:?}"));
         let rows =
             table.iter().filter(holds_it).filter(move |row| !row.names[format as usize].is_empty());
         let head_dim = move || head_size(graph, node).expect("attention reads it");
@@ -164,8 +195,9 @@ impl Tensors {
             }
             if format == Format::Hf && row.hf_form == HfForm::HeadByHead {
                 place.first = row.roles().take_while(|&other| other != role).count() * head_dim();
-                place.order = RowOrder::EveryThirdHead(head_dim());
+                place.order = RowOrder::Spaced { run: head_dim(), period: 3 * head_dim() };
             }
+            (self.rearrange)(config, format, node, slot, &mut place);
             place
         })
     }
@@ -173,7 +205,7 @@ impl Tensors {
     fn full_name(&self, format: Format, node: &Node, slot: Slot, row: &Stored) -> String {
         let name = row.names[format as usize];
         let name = match (slot, row.bias_names) {
-            (Slot::Weights(_), _) => name,
+            (Slot::Weights(_) | Slot::Parameter(_), _) => name,
             (Slot::Bias, Some(names)) => names[format as usize],
             (Slot::Bias, None) => &format!("{}bias", name.trim_end_matches("weight")),
         };
@@ -216,20 +248,31 @@ impl Tensors {
     }
 }
 
-/// The dimensions of one of a node's tensors.
+/// The layer that a tensor's name is in, in either format, and the rest of the name.
+pub(crate) fn layer_of(name: &str) -> Option<(usize, &str)> {
+    let (_, rest) = name.split_once("layers.").or(name.split_once("blk."))?;
+    let (number, rest) = rest.split_once('.')?;
+    Some((number.parse().ok()?, rest))
+}
+
+/// The dimensions of one of a node's tensors. A parameter is flat.
 pub(crate) fn dims_of(node: &Node, slot: Slot) -> Vec<usize> {
     match slot {
         Slot::Weights(_) => node.shape.expect("the node has weights").dims(),
         Slot::Bias => vec![node.width],
+        Slot::Parameter(index) => vec![node.parameter_shapes[index].1.iter().product()],
     }
 }
 
 /// The shape of the tensor that holds all of a row's roles, and where this node's part starts.
 fn stacked(graph: &Graph, node: &Node, slot: Slot, row: &'static Stored) -> Place {
-    let mut shape = dims_of(node, slot);
+    let (mut shape, stacks) = match slot {
+        Slot::Parameter(index) => (node.parameter_shapes[index].1.clone(), false),
+        Slot::Weights(_) | Slot::Bias => (dims_of(node, slot), true),
+    };
     let mut first = 0;
     let mut is_earlier = true;
-    for role in row.roles() {
+    for role in row.roles().filter(|_| stacks) {
         if role == node.role() {
             is_earlier = false;
             continue;
@@ -239,7 +282,15 @@ fn stacked(graph: &Graph, node: &Node, slot: Slot, row: &'static Stored) -> Plac
         shape[0] += rows;
         first += if is_earlier { rows } else { 0 };
     }
-    Place { name: String::new(), shape, first, order: RowOrder::Natural, row }
+    Place {
+        name: String::new(),
+        shape,
+        first,
+        order: RowOrder::Natural,
+        node_columns: RowOrder::Natural,
+        is_transposed: false,
+        row,
+    }
 }
 
 #[cfg(test)]
@@ -263,6 +314,7 @@ mod tests {
                 scale: 1.0,
                 window: None,
                 score_cap: None,
+                is_latent: false,
             };
             x = g.attention("attn", qkv, attention);
         }
@@ -270,9 +322,11 @@ mod tests {
         g.logits(x, 32, None);
         let graph = g.finish();
         let tensors = &Family::Llama.architecture().tensors;
+        let config = Config::outline(Family::Llama, [32, 32, 2, 32], 0.0).unwrap();
         for (name, size) in [("layers.0.k", 8), ("layers.1.k", 16)] {
             let node = graph.node(name).unwrap();
-            let place = tensors.places(Format::Gguf, &graph, node, Slot::Weights(0)).next();
+            let place =
+                tensors.places(&config, Format::Gguf, &graph, node, Slot::Weights(0)).next();
             assert_eq!(place.unwrap().order, RowOrder::InterleavedHalves(size));
         }
     }

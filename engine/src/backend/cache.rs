@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::graph::{Node, State};
+use crate::graph::{Node, State, keepers};
 use crate::kernels::kv::{KvShape, KvType, Layout, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
 use crate::kernels::recurrence::States;
@@ -40,12 +40,15 @@ impl KvCache {
         limit: usize,
         page_counter: &PageCounter,
     ) -> Self {
-        let states = nodes.iter().filter_map(|node| node.state);
-        let layers = states.clone().filter_map(|state| match state {
+        let states: Vec<_> = keepers(nodes).filter_map(|node| node.state).collect();
+        let layers = states.iter().filter_map(|&state| match state {
             State::Kv { heads, key_dim, value_dim, window } => {
                 Some((KvShape { heads, key_dim, value_dim }, window))
             }
-            State::Conv { .. } | State::Recurrent { .. } => None,
+            State::Entries { channels, rate, .. } => {
+                Some((KvShape::of_entries(channels, rate), None))
+            }
+            State::Conv { .. } | State::Recurrent { .. } | State::Matrices(_) => None,
         });
         let (shapes, windows): (Vec<_>, Vec<_>) = layers.unzip();
         let layout = Layout::new(shapes, kv_type);
@@ -112,9 +115,14 @@ impl KvCache {
         self.pages.fit(if self.is_stale { 0 } else { self.len() });
     }
 
+    /// Whether some layer has a state that every token overwrites.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        !self.states.places.is_empty()
+    }
+
     /// Whether truncating undoes a step at no cost.
     pub(crate) fn can_go_back(&self) -> bool {
-        self.states.places.is_empty() && !self.is_stale
+        !self.is_recurrent() && !self.is_stale
     }
 
     /// Whether truncating to `len` costs nothing.

@@ -43,7 +43,7 @@ pub fn rounding_at(node: &Node, options: &EngineOptions, has_int16: bool) -> Rou
         let shape = KvShape { heads: it.kv_heads, key_dim: it.key_dim, value_dim: it.value_dim };
         match kv_type(options) {
             KvType::F32 => Rounding::None,
-            kv_type if uses_int16 && integers::suits(kv_type, shape) => {
+            kv_type if uses_int16 && !it.is_latent && integers::suits(kv_type, shape) => {
                 Rounding::Int16Cache(kv_type)
             }
             kv_type => Rounding::Cache(kv_type),

@@ -67,6 +67,9 @@ impl Piece {
     }
 }
 
+/// In the word for a matrix's order, the bits from here on count groups of tiled heads.
+const TILED_SHIFT: usize = 16;
+
 impl Matrix {
     pub fn gguf_bytes(&self) -> usize {
         let blocks = self.rows.saturating_mul(self.columns / self.dtype.block_len());
@@ -77,7 +80,8 @@ impl Matrix {
         let head = match self.order {
             RowOrder::Natural => 0,
             RowOrder::InterleavedHalves(head) => head,
-            RowOrder::EveryThirdHead(_) => unreachable!("only checkpoints have that order"),
+            RowOrder::Tiled { size, groups, .. } => groups << TILED_SHIFT | size,
+            RowOrder::Spaced { .. } => unreachable!("such a matrix is not packed"),
         };
         [id_of(self.dtype) as usize, self.rows, self.columns, head]
     }
@@ -86,6 +90,15 @@ impl Matrix {
         let dtype = dtype_from_id(type_id.try_into().ok()?).ok()?;
         let order = match head {
             0 => RowOrder::Natural,
+            _ if head >> TILED_SHIFT > 0 => {
+                let (groups, size) = (head >> TILED_SHIFT, head % (1 << TILED_SHIFT));
+                let members = rows.checked_div(groups * size)?;
+                (members * groups * size == rows).then_some(RowOrder::Tiled {
+                    size,
+                    groups,
+                    members,
+                })?
+            }
             _ if head % 2 == 0 && rows % head == 0 => RowOrder::InterleavedHalves(head),
             _ => return None,
         };

@@ -61,6 +61,11 @@ impl StoredTensors {
         }
     }
 
+    /// Keeps the tensors whose key is wanted.
+    pub fn retain(&mut self, is_wanted: impl Fn(&str) -> bool) {
+        self.by_name.retain(|key, _| is_wanted(key));
+    }
+
     pub fn len(&self) -> usize {
         self.by_name.len()
     }

@@ -12,8 +12,18 @@ pub(crate) enum RowOrder {
     Natural,
     /// In each head of this size, the rows of the two halves alternate.
     InterleavedHalves(usize),
-    /// Heads of this size, with two of other matrices after each.
-    EveryThirdHead(usize),
+    /// Runs of `run` rows start `period` apart, with rows of other matrices between them.
+    Spaced {
+        run: usize,
+        period: usize,
+    },
+    /// Heads of `size` rows, in `groups` groups of `members`: the first of each group, then the
+    /// second of each, and so on.
+    Tiled {
+        size: usize,
+        groups: usize,
+        members: usize,
+    },
 }
 
 impl RowOrder {
@@ -22,7 +32,11 @@ impl RowOrder {
         match self {
             Self::Natural => row,
             Self::InterleavedHalves(head) => KernelOrder::InterleavedHalves(head).stored(row),
-            Self::EveryThirdHead(head) => row + row / head * 2 * head,
+            Self::Spaced { run, period } => row / run * period + row % run,
+            Self::Tiled { size, groups, members } => {
+                let head = row / size;
+                (head % members * groups + head / members) * size + row % size
+            }
         }
     }
 }
@@ -59,10 +73,14 @@ pub(crate) struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     pub fn of_f32(values: &'a [f32], columns: usize) -> Self {
+        Self::of(values, columns)
+    }
+
+    pub fn of<T: bytemuck::Pod>(values: &'a [T], columns: usize) -> Self {
         let (bytes, last) = (bytemuck::cast_slice(values), values.len() / columns - 1);
         Self {
             bytes,
-            row_bytes: columns * size_of::<f32>(),
+            row_bytes: columns * size_of::<T>(),
             order: KernelOrder::Natural,
             first: 0,
             last,
@@ -240,9 +258,9 @@ impl Tensor {
             RowOrder::InterleavedHalves(head) => {
                 Rows { order: KernelOrder::InterleavedHalves(head), ..all }
             }
-            RowOrder::EveryThirdHead(head) => {
+            RowOrder::Spaced { run, .. } | RowOrder::Tiled { size: run, .. } => {
                 let stored = self.order.stored(first);
-                Rows { first: stored, last: stored + (head - 1 - first % head), ..all }
+                Rows { first: stored, last: stored + (run - 1 - first % run), ..all }
             }
         }
     }
@@ -258,6 +276,33 @@ impl Tensor {
         self.data.release();
         // A packed matrix has nothing else.
         self.panels.get().filter(|_| self.unpacked.is_some()).inspect(|panels| panels.release());
+    }
+
+    /// Itself if it holds floats in their natural order, and otherwise an f32 copy.
+    pub(crate) fn as_floats(&self) -> Self {
+        let is_float = matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16);
+        if is_float && self.order == RowOrder::Natural {
+            self.clone()
+        } else {
+            self.mapped(|it| it)
+        }
+    }
+
+    /// With each column moved to where `order` stores it: on the heap, unless that moves nothing.
+    pub(crate) fn with_columns_in(self, order: RowOrder) -> Self {
+        let RowOrder::Tiled { size, .. } = order else { return self };
+        let floats = self.as_floats();
+        let value_bytes = floats.dtype.block_bytes();
+        let mut data = vec![0; floats.data.len()];
+        for (from, to) in
+            floats.data.chunks(floats.row_bytes).zip(data.chunks_mut(floats.row_bytes))
+        {
+            for (first, head) in (0..).step_by(size).zip(from.chunks(size * value_bytes)) {
+                to[order.stored(first) * value_bytes..][..head.len()].copy_from_slice(head);
+            }
+        }
+        self.release();
+        floats.with_rows(floats.dtype, data)
     }
 
     /// The transpose of a matrix of floats, on the heap.
@@ -294,11 +339,8 @@ impl Tensor {
 
     /// `count` rows of a matrix, which lie in `order` from `first` on.
     pub(crate) fn part(&self, name: &str, first: usize, count: usize, order: RowOrder) -> Self {
-        let spanned = if let RowOrder::EveryThirdHead(_) = order {
-            order.stored(count - 1) + 1
-        } else {
-            count
-        };
+        let spanned =
+            if let RowOrder::Spaced { .. } = order { order.stored(count - 1) + 1 } else { count };
         let data = self.data.slice(first * self.row_bytes, spanned * self.row_bytes);
         let data = data.expect("the part lies in the whole");
         Self {

@@ -30,8 +30,13 @@ pub fn operand_of(graph: &Graph, node: &Node) -> Option<(Attention, Operand)> {
 
 /// Channels in a head, for a node that has heads.
 pub fn head_size(graph: &Graph, node: &Node) -> Option<usize> {
-    if let Op::Attention(attention) = node.op {
-        return Some(attention.value_dim);
+    match node.op {
+        Op::Attention(attention) => return Some(attention.value_dim),
+        Op::LinearAttention(sizes, _) => return Some(sizes.value_dim),
+        Op::SparseAttention(attention) => return Some(attention.dim),
+        Op::Rope { head_dim, .. } => return Some(head_dim),
+        Op::HeadMatmul => return Some(node.width / node.shape?.count()),
+        _ => {}
     }
     let (attention, operand) = operand_of(graph, node)?;
     Some(if operand == Operand::Values { attention.value_dim } else { attention.key_dim })

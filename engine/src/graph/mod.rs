@@ -7,6 +7,7 @@ mod builder;
 mod heads;
 mod op;
 mod rope;
+mod settings;
 
 use std::collections::HashMap;
 
@@ -17,9 +18,13 @@ use tokscope_base::{Error, Hook, Result};
 use crate::format::tensor::Tensor;
 pub use builder::Builder;
 pub use heads::{Operand, head_size, operand_of};
-pub use op::{Attention, Function, Op, State};
+pub use op::{Op, State};
 pub(crate) use rope::USUAL_BETAS;
 pub use rope::{Rope, RopeScaling};
+pub use settings::{
+    Attention, Compression, Factor, Function, Indexer, Mamba3, Matrices, Placement, Routing, Rule,
+    Scoring, Sinkhorn, SparseAttention, Stretch,
+};
 
 /// A node's place in its [`Graph`]. Nodes run in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -48,12 +53,15 @@ pub struct Node {
     pub inputs: Vec<NodeId>,
     /// Values in one row of its output.
     pub width: usize,
-    /// None, one, or one for each expert. For a scan they are Mamba's A.
+    /// None, one, or one for each expert or head. For a scan they are Mamba's A.
     #[doc(hidden)]
     pub weights: Vec<Tensor>,
     /// For a scan it is Mamba's D.
     #[doc(hidden)]
     pub bias: Option<Tensor>,
+    /// Further small tensors, each flat, in the order of `parameter_shapes`.
+    pub(crate) parameters: Vec<Tensor>,
+    pub(crate) parameter_shapes: Vec<(&'static str, Vec<usize>)>,
     /// Whether its weights are those of the token embedding.
     pub is_tied: bool,
     /// Whether a tap on it sees only the tokens that get logits.
@@ -105,14 +113,21 @@ impl Node {
         self.op.name()
     }
 
-    /// Its weights, one for each expert where there are experts, and then any bias.
+    /// Its weights, one for each expert where there are experts, and then any bias and parameters.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.weights.iter().chain(&self.bias)
+        self.weights.iter().chain(&self.bias).chain(&self.parameters)
+    }
+
+    /// The values of one of the parameters that its [`Op`] names, if it has that one.
+    #[doc(hidden)]
+    pub fn parameter(&self, name: &str) -> Option<Vec<f32>> {
+        let index = self.parameter_shapes.iter().position(|(known, _)| *known == name)?;
+        Some(self.parameters[index].to_vec())
     }
 
     /// The same without weights that are the embedding's.
     pub(crate) fn own_tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.weights.iter().filter(|_| !self.is_tied).chain(&self.bias)
+        self.weights.iter().filter(|_| !self.is_tied).chain(&self.bias).chain(&self.parameters)
     }
 }
 
@@ -167,14 +182,11 @@ impl Graph {
     }
 
     /// The place from which only the rows of tokens that get logits are ever read. It follows the
-    /// last node that knows a token's place or remembers it.
+    /// last node that remembers a token.
     #[doc(hidden)]
     pub fn first_for_logits_only(&self) -> usize {
         let before = &self.nodes[..self.nodes.partition_point(|node| !node.is_for_logits)];
-        before
-            .iter()
-            .rposition(|node| node.op.needs_every_token())
-            .map_or(before.len(), |at| at + 1)
+        keepers(before).last().map_or(before.len(), |node| node.id.0 + 1)
     }
 
     /// The nodes whose names fit any of these names or globs, such as `layers.{0,1}.*`, in the
@@ -234,4 +246,13 @@ impl std::ops::Index<NodeId> for Graph {
 /// The full name of the node that has this role in this layer.
 pub(crate) fn name_in(layer: Option<usize>, role: &str) -> String {
     layer.map_or_else(|| role.to_owned(), |layer| format!("layers.{layer}.{role}"))
+}
+
+/// The nodes that have a state of their own, in order.
+pub(crate) fn keepers(nodes: &[Node]) -> impl Iterator<Item = &Node> {
+    let shared = |node: &&Node| match node.state {
+        Some(State::Kv { .. }) => node.inputs[1..].to_vec(),
+        _ => vec![node.id],
+    };
+    nodes.iter().filter(|node| node.state.is_some()).unique_by(shared)
 }

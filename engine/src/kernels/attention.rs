@@ -29,6 +29,15 @@ pub(crate) struct Heads {
     /// A token sees this many, itself included.
     pub window: usize,
     pub score_cap: Option<f32>,
+    /// A query's first `value_dim` channels meet the values, and only the rest meet the keys.
+    pub is_latent: bool,
+}
+
+impl Heads {
+    /// The channels of a query that meet the values.
+    fn latent_dim(&self) -> usize {
+        if self.is_latent { self.value_dim } else { 0 }
+    }
 }
 
 /// Consecutive rows of the batch that belong to one sequence, and are already in its pages.
@@ -49,7 +58,8 @@ struct Queries<'a> {
     rows: &'a [f32],
 }
 
-/// [`Queries`] as the kernels take them: scaled, and quantized if they meet integers.
+/// [`Queries`] as the kernels take them: scaled, and quantized if they meet integers. The latent
+/// channels of all come first.
 #[derive(Clone, Copy)]
 struct Operand<'a> {
     isa: &'a dyn Isa,
@@ -69,11 +79,16 @@ pub(crate) fn attend(
         return attend_as_stored(compute, heads, layer, sequences, rows, out);
     };
     let Heads { key_dim, value_dim, .. } = heads;
-    let coded = Heads { key_dim: keys.width(), value_dim: values.width(), ..heads };
+    let mut coded = Heads { key_dim: keys.width(), value_dim: values.width(), ..heads };
+    coded.key_dim += coded.latent_dim();
     CODED.with_borrow_mut(|(queries, sums)| {
         let queries = queries.sized(rows.len() / key_dim * coded.key_dim);
         compute.for_rows(queries, coded.key_dim, |head, out| {
-            keys.rotate(&rows[head * key_dim..][..key_dim], out)
+            let (latent, rest) = rows[head * key_dim..][..key_dim].split_at(heads.latent_dim());
+            if heads.is_latent {
+                values.rotate(latent, &mut out[..coded.value_dim]);
+            }
+            keys.rotate(rest, &mut out[coded.latent_dim()..]);
         });
         let sums = sums.sized(out.len() / value_dim * coded.value_dim);
         attend_as_stored(compute, coded, layer, sequences, queries, sums);
@@ -98,7 +113,8 @@ fn attend_as_stored(
     let mut out = Tile::new(out, out_width);
     let mut tasks = Vec::new();
     for Sequence { pages, slots } in sequences {
-        let integers = compute.int16.and_then(|it| pages.layout.integer_gemms(it, layer));
+        let int16 = compute.int16.filter(|_| !heads.is_latent);
+        let integers = int16.and_then(|it| pages.layout.integer_gemms(it, layer));
         for first in slots.clone().step_by(tile_tokens) {
             let slots = first..slots.end.min(first + tile_tokens);
             let tile_rows =
@@ -218,9 +234,14 @@ impl Queries<'_> {
             let group = self.per_token() * dim;
             let scaled = scaled.sized(self.count() * dim);
             let rows = self.rows.chunks_exact(self.heads.query * dim);
-            for (scaled, row) in scaled.chunks_exact_mut(group).zip(rows) {
-                for (scaled, value) in scaled.iter_mut().zip(&row[self.head * group..]) {
-                    *scaled = value * self.heads.scale;
+            let queries = rows.flat_map(|row| row[self.head * group..][..group].chunks_exact(dim));
+            let mut free = &mut scaled[..];
+            for channels in [0..self.heads.latent_dim(), self.heads.latent_dim()..dim] {
+                for query in queries.clone().take_while(|_| !channels.is_empty()) {
+                    let part = free.split_off_mut(..channels.len()).expect("it was sized");
+                    for (scaled, value) in part.iter_mut().zip(&query[channels.clone()]) {
+                        *scaled = value * self.heads.scale;
+                    }
                 }
             }
             self.integers.inspect(|it| it.quantize_queries(scaled, quantized));
@@ -256,14 +277,21 @@ impl Queries<'_> {
         let visible = self.visible(self.slots.len() - 1, segment).end;
         let mut scores = Tile::new(scores, SEGMENT).take_columns(visible.next_multiple_of(32));
         for page in (segment * SEGMENT / PAGE_TOKENS..).take(visible.div_ceil(PAGE_TOKENS)) {
-            let [keys, upcoming] = self.pages.head(page, self.layer, self.head);
-            let out = scores.take_columns(PAGE_TOKENS);
+            let [keys, values] = self.pages.head(page, self.layer, self.head);
+            let mut out = scores.take_columns(PAGE_TOKENS);
             if let Some(integers) = self.integers {
                 let [later, _] = self.upcoming(page * PAGE_TOKENS);
                 integers.add_scores(operand.values, [keys, later], out);
             } else {
-                let left = Strided { values: operand.values, stride: self.heads.key_dim };
-                self.pages.layout.gemm_keys(operand.isa, self.layer, left, keys, upcoming, out);
+                let stride = self.heads.latent_dim();
+                let (latent, rest) = operand.values.split_at(self.count() * stride);
+                if self.heads.is_latent {
+                    let latent = Strided { values: latent, stride };
+                    let layout = &self.pages.layout;
+                    layout.score_values(operand.isa, self.layer, latent, values, out.borrowed());
+                }
+                let left = Strided { values: rest, stride: self.heads.key_dim - stride };
+                self.pages.layout.gemm_keys(operand.isa, self.layer, left, keys, values, out);
             }
         }
     }

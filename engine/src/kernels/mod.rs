@@ -12,6 +12,7 @@ mod job_queue;
 pub(crate) mod kv;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod lanes;
+pub(crate) mod linear_attention;
 pub(crate) mod matmul;
 pub(crate) mod moe;
 #[cfg(target_arch = "aarch64")]
@@ -23,6 +24,8 @@ pub(crate) mod recurrence;
 pub(crate) mod rope;
 pub(crate) mod rowwise;
 mod scalar;
+pub(crate) mod sparse_attention;
+pub(crate) mod streams;
 #[cfg(test)]
 mod tests;
 pub(crate) mod thread_pool;

@@ -5,7 +5,9 @@ use super::Compute;
 use super::buffer::Buffer;
 use super::isa::Isa;
 use super::matmul::{self, Batch, QuantizedInput};
+use super::rowwise::{sigmoid, softplus};
 use crate::format::tensor::Tensor;
+use crate::graph::{Routing, Scoring};
 
 /// A *choice* is one token's use of one expert. They are numbered token by token.
 #[derive(Default)]
@@ -77,16 +79,48 @@ pub(crate) fn top_k(scores: &[f32], out: &mut [f32]) {
     out.iter_mut().zip(experts).for_each(|(out, expert)| *out = expert as f32);
 }
 
+/// A router's output as a score. A softmax is left to the caller, and keeps the order.
+fn score(scoring: Scoring, output: f32) -> f32 {
+    match scoring {
+        Scoring::Softmax => output,
+        Scoring::Sigmoid => sigmoid(output),
+        Scoring::SqrtSoftplus => softplus(output).sqrt(),
+    }
+}
+
+/// One token's experts, from its router's outputs. `bias` may be empty.
+pub(crate) fn choose(routing: Routing, bias: &[f32], outputs: &[f32], out: &mut [f32]) {
+    let mut merits: Vec<_> = outputs.iter().map(|&it| score(routing.scoring, it)).collect();
+    merits.iter_mut().zip(bias).for_each(|(merit, bias)| *merit += bias);
+    if routing.groups_used < routing.groups {
+        let size = merits.len() / routing.groups;
+        let merit = |group: &[f32]| {
+            let [best, second] = group.iter().fold([f32::MIN; 2], |[best, second], &merit| {
+                [best.max(merit), second.max(best.min(merit))]
+            });
+            if routing.scoring == Scoring::Softmax { best } else { best + second }
+        };
+        let mut kept = vec![0.0; routing.groups_used];
+        top_k(&Vec::from_iter(merits.chunks(size).map(merit)), &mut kept);
+        let groups = merits.chunks_mut(size).enumerate();
+        for (_, group) in groups.filter(|(index, _)| !kept.contains(&(*index as f32))) {
+            group.fill(f32::NEG_INFINITY);
+        }
+    }
+    top_k(&merits, out);
+}
+
 /// A hook may have replaced an expert's number by any value.
 pub(crate) fn expert_of(number: f32, count: usize) -> usize {
     (number as usize).min(count - 1)
 }
 
-/// The softmax of one token's scores at the chosen experts: over those alone if it `normalises`.
+/// One token's scores at the chosen experts, scaled to add up to 1 if it `normalises`.
 pub(crate) fn routing_weights(
     isa: &dyn Isa,
     scores: &[f32],
     chosen: &[f32],
+    routing: Routing,
     normalises: bool,
     out: &mut [f32],
 ) {
@@ -95,7 +129,11 @@ pub(crate) fn routing_weights(
             .zip(chosen)
             .for_each(|(out, &number)| *out = from[expert_of(number, from.len())]);
     };
-    let total = if normalises {
+    let total = if routing.scoring != Scoring::Softmax {
+        gather(scores, out);
+        out.iter_mut().for_each(|weight| *weight = score(routing.scoring, *weight));
+        if normalises { out.iter().sum::<f32>() + routing.epsilon } else { 1.0 }
+    } else if normalises {
         gather(scores, out);
         let (_, total) = isa.exponentiate(out);
         total
@@ -105,5 +143,5 @@ pub(crate) fn routing_weights(
         gather(&all, out);
         total
     };
-    out.iter_mut().for_each(|weight| *weight /= total);
+    out.iter_mut().for_each(|weight| *weight = *weight / total * routing.scale);
 }

@@ -7,16 +7,20 @@ use std::sync::Arc;
 use super::Compute;
 use super::buffer::Buffer;
 use super::isa::{SCAN_LANES, Scan, Strided};
+use super::linear_attention;
 use super::page_counter::{Counted, PageCounter};
 use super::tile::Tile;
 use crate::format::tensor::Tensor;
-use crate::graph::State;
+use crate::graph::{Function, State};
 
 /// Values that a state of this kind takes in a sequence's [`States`].
 pub(crate) fn state_len(state: State) -> Option<usize> {
     match state {
         State::Kv { .. } => None,
-        State::Conv { channels, history } => Some(channels * history),
+        State::Conv { channels, history } | State::Entries { channels, history, .. } => {
+            Some(channels * history)
+        }
+        State::Matrices(sizes) => Some(linear_attention::state_len(sizes)),
         State::Recurrent { channels, size } => Some(channels.next_multiple_of(SCAN_LANES) * size),
     }
 }
@@ -35,9 +39,22 @@ pub(crate) struct States {
 
 /// One sequence's memory in one operation, and how many rows of the batch it has.
 pub(crate) struct Memory<'a> {
-    tokens: usize,
-    /// A convolution's latest inputs, the oldest first; or a state, laid out as [`Scan`] has it.
-    values: &'a mut [f32],
+    pub tokens: usize,
+    /// The latest inputs, the oldest first; or a state, laid out as its kernel has it.
+    pub values: &'a mut [f32],
+}
+
+/// What starts `at` values into a history followed by some new rows.
+pub(super) fn recalled<'a>(history: &'a [f32], rows: &'a [f32], at: usize) -> &'a [f32] {
+    at.checked_sub(history.len()).map_or_else(|| &history[at..], |at| &rows[at..])
+}
+
+/// Moves a history on by some new rows.
+pub(super) fn remember(history: &mut [f32], rows: &[f32]) {
+    let new = rows.len().min(history.len());
+    let kept = history.len() - new;
+    history.copy_within(new.., 0);
+    history[kept..].copy_from_slice(&rows[rows.len() - new..]);
 }
 
 impl States {
@@ -85,12 +102,12 @@ impl States {
     }
 }
 
-/// A causal convolution of each channel alone, followed by SiLU.
+/// A causal convolution of each channel alone, followed by a function.
 pub(crate) struct Convolution {
     /// `[tap][channel]`; the last tap meets the token itself.
     taps: Vec<f32>,
     bias: Vec<f32>,
-    ones: Vec<f32>,
+    function: Function,
 }
 
 thread_local! {
@@ -99,7 +116,7 @@ thread_local! {
 
 impl Convolution {
     /// `taps` has a row for each channel.
-    pub fn new(taps: &Tensor, bias: Option<Vec<f32>>) -> Self {
+    pub fn new(taps: &Tensor, bias: Option<Vec<f32>>, function: Function) -> Self {
         let channels = taps.rows();
         let size = taps.columns();
         let values = taps.to_vec();
@@ -108,7 +125,7 @@ impl Convolution {
                 .map(|at| values[at % channels * size + at / channels])
                 .collect(),
             bias: bias.unwrap_or_else(|| vec![0.0; channels]),
-            ones: vec![1.0; channels],
+            function,
         }
     }
 
@@ -119,7 +136,7 @@ impl Convolution {
         mut rows: &[f32],
         mut out: &mut [f32],
     ) {
-        let isa = compute.isa;
+        let isa = compute.isa.rowwise();
         let width = self.bias.len();
         for Memory { tokens, values: history } in memories {
             let rows = rows.split_off(..*tokens * width).expect("the batch has these rows");
@@ -131,20 +148,12 @@ impl Convolution {
                     for (at, taps) in
                         (token * width..).step_by(width).zip(self.taps.chunks_exact(width))
                     {
-                        let seen = at
-                            .checked_sub(history.len())
-                            .map_or_else(|| &history[at..], |at| &rows[at..]);
-                        for ((sum, tap), value) in sums.iter_mut().zip(taps).zip(seen) {
-                            *sum += tap * value;
-                        }
+                        isa.add_products(sums, taps, recalled(history, rows, at));
                     }
-                    isa.rowwise().swiglu(sums, &self.ones, out);
+                    isa.activation(self.function, sums, out);
                 });
             });
-            let new = rows.len().min(history.len());
-            let kept = history.len() - new;
-            history.copy_within(new.., 0);
-            history[kept..].copy_from_slice(&rows[rows.len() - new..]);
+            remember(history, rows);
         }
     }
 }

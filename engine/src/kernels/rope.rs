@@ -1,6 +1,6 @@
 //! The rotary embedding's table of angles, and the rotation by it.
 
-use crate::graph::Rope;
+use crate::graph::{Placement, Rope};
 
 /// The cosines and then the sines of each row of a batch, shared by the layers that use one [`Rope`].
 #[derive(Default)]
@@ -29,14 +29,21 @@ impl Rotations {
     }
 
     /// Rotates every head in row `row` of the batch.
-    pub fn apply(&self, row: usize, heads: &mut [f32], head_dim: usize) {
+    pub fn apply(&self, row: usize, heads: &mut [f32], head_dim: usize, placement: Placement) {
         let pairs = self.frequencies[0].len();
         let (cosines, sines) = self.table[2 * row * pairs..][..2 * pairs].split_at(pairs);
+        let direction = if placement.is_inverse { -1.0 } else { 1.0 };
+        let turn = |((x, y), (cos, sin)): ((&mut f32, &mut f32), (&f32, &f32))| {
+            let sin = direction * sin;
+            (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+        };
         for head in heads.chunks_exact_mut(head_dim) {
-            let (first, second) = head.split_at_mut(pairs);
-            for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines))
-            {
-                (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+            let (head, angles) = (&mut head[placement.first..], cosines.iter().zip(sines));
+            if placement.pairs_neighbours {
+                head.as_chunks_mut().0.iter_mut().map(|[x, y]| (x, y)).zip(angles).for_each(turn);
+            } else {
+                let (first, second) = head.split_at_mut(pairs);
+                first.iter_mut().zip(second).zip(angles).for_each(turn);
             }
         }
     }

@@ -26,6 +26,43 @@ pub(crate) trait Rowwise: Sync {
 
     /// Replaces each value by `cap × tanh(value / cap)`.
     fn soft_cap(&self, values: &mut [f32], cap: f32);
+
+    /// `values ×= factor`.
+    fn scale(&self, values: &mut [f32], factor: f32);
+
+    /// `values ×= factors`.
+    fn multiply(&self, values: &mut [f32], factors: &[f32]);
+
+    /// `sums += values × factors`, rounded twice.
+    fn add_products(&self, sums: &mut [f32], values: &[f32], factors: &[f32]);
+
+    /// `sums += values × factor`, rounded twice.
+    fn add_scaled(&self, sums: &mut [f32], values: &[f32], factor: f32);
+}
+
+/// The methods of [`Rowwise`] that the compiler vectorises for whatever features they are given.
+pub(super) mod plain {
+    #[inline(always)]
+    pub fn scale(values: &mut [f32], factor: f32) {
+        values.iter_mut().for_each(|value| *value *= factor);
+    }
+
+    #[inline(always)]
+    pub fn multiply(values: &mut [f32], factors: &[f32]) {
+        values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+    }
+
+    #[inline(always)]
+    pub fn add_products(sums: &mut [f32], values: &[f32], factors: &[f32]) {
+        for ((sum, value), factor) in sums.iter_mut().zip(values).zip(factors) {
+            *sum += value * factor;
+        }
+    }
+
+    #[inline(always)]
+    pub fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * factor);
+    }
 }
 
 pub(super) struct Portable;
@@ -62,6 +99,15 @@ impl Rowwise for Portable {
                 Function::Silu => silu(x),
                 Function::GeluTanh => gelu_tanh(x),
                 Function::GeluErf => gelu_erf(x),
+                Function::Sigmoid => sigmoid(x),
+                Function::ReluSquared => {
+                    if x < 0.0 {
+                        0.0
+                    } else {
+                        x * x
+                    }
+                }
+                Function::Identity => x,
             };
         }
     }
@@ -80,6 +126,22 @@ impl Rowwise for Portable {
 
     fn soft_cap(&self, values: &mut [f32], cap: f32) {
         values.iter_mut().for_each(|value| *value = cap * (*value / cap).tanh());
+    }
+
+    fn scale(&self, values: &mut [f32], factor: f32) {
+        plain::scale(values, factor);
+    }
+
+    fn multiply(&self, values: &mut [f32], factors: &[f32]) {
+        plain::multiply(values, factors);
+    }
+
+    fn add_products(&self, sums: &mut [f32], values: &[f32], factors: &[f32]) {
+        plain::add_products(sums, values, factors);
+    }
+
+    fn add_scaled(&self, sums: &mut [f32], values: &[f32], factor: f32) {
+        plain::add_scaled(sums, values, factor);
     }
 }
 
@@ -108,6 +170,14 @@ pub(super) const TAIL: [f32; 10] = [
 ];
 pub(super) const TAIL_STRETCH: f32 = 0.3;
 pub(super) const TAIL_END: f32 = 12.0;
+
+pub(super) fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
+pub(super) fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
 
 fn silu(x: f32) -> f32 {
     x / (1.0 + (-x).exp())

@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use super::cold::ColdPool;
 use super::inputs::{random_matrix, random_values, with_panels};
 use crate::format::blocks::{DType, GROUP};
-use crate::graph::State;
+use crate::graph::{Function, State};
 use crate::kernels::Compute;
 use crate::kernels::attention::{Heads, Sequence, attend};
 use crate::kernels::buffer::Buffer;
@@ -27,6 +27,7 @@ const HEADS: Heads = Heads {
     scale: 0.125,
     window: usize::MAX,
     score_cap: None,
+    is_latent: false,
 };
 const DEPTH: usize = 512;
 const SHAPE: KvShape =
@@ -83,7 +84,7 @@ pub(super) fn recurrence(scans: bool, tokens: usize) -> Operation {
         State::Recurrent { channels: COLUMNS, size: STATE_SIZE },
     ];
     let matrix = |columns| random_matrix(DType::F32, COLUMNS, columns, 12);
-    let convolution = Convolution::new(&matrix(HISTORY + 1), None);
+    let convolution = Convolution::new(&matrix(HISTORY + 1), None, Function::Silu);
     let decay =
         Decay::new(&matrix(STATE_SIZE).mapped(|rate| -40.0 * rate.abs()), vec![0.5; COLUMNS]);
     let [input, steps, gate, b, c] =

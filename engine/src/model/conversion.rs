@@ -62,13 +62,14 @@ pub struct Part {
     pub tensor: Tensor,
     /// The node and the expert, if these are a node's weights.
     pub owner: Option<(NodeId, usize)>,
+    first: usize,
     order: RowOrder,
     is_written: bool,
 }
 
 impl Part {
     fn new(tensor: &Tensor, owner: Option<(NodeId, usize)>, order: RowOrder) -> Self {
-        Self { tensor: tensor.clone(), owner, order, is_written: false }
+        Self { tensor: tensor.clone(), owner, first: 0, order, is_written: false }
     }
 
     fn bytes_as(&self, dtype: DType) -> usize {
@@ -162,10 +163,13 @@ fn tensors_of(model: &Model, quant: Quant, has_imatrix: bool) -> Vec<FileTensor>
     for node in graph.nodes() {
         let weights = node.weights.iter().enumerate().filter(|_| !node.is_tied);
         let weights = weights.map(|(expert, tensor)| (Slot::Weights(expert), tensor));
-        for (slot, tensor) in weights.chain(node.bias.iter().map(|bias| (Slot::Bias, bias))) {
-            let mut places = names.places(Format::Gguf, graph, node, slot);
-            let Place { name, shape, order, .. } = places.next().expect("GGUF has a name for it");
-            let may_be_quantized = dims_of(node, slot).len() > 1 && may_be_quantized(graph, node);
+        let bias = node.bias.iter().map(|bias| (Slot::Bias, bias));
+        let parameters = (0..).map(Slot::Parameter).zip(&node.parameters);
+        for (slot, tensor) in weights.chain(bias).chain(parameters) {
+            let mut places = names.places(config, Format::Gguf, graph, node, slot);
+            let Place { name, shape, order, first, .. } =
+                places.next().expect("GGUF has a name for it");
+            let may_be_quantized = dims_of(node, slot).len() > 1 && may_be_quantized(node);
             let dtype = if may_be_quantized {
                 quant.dtype_for(model, node, has_imatrix)
             } else {
@@ -173,12 +177,13 @@ fn tensors_of(model: &Model, quant: Quant, has_imatrix: bool) -> Vec<FileTensor>
             };
             let owner = match slot {
                 Slot::Weights(expert) => Some((node.id, expert)),
-                Slot::Bias => None,
+                Slot::Bias | Slot::Parameter(_) => None,
             };
             // A stack gets the type of its last part.
             let earlier = all.iter().rposition(|it| it.name == name);
             let mut parts = earlier.map(|at| all.remove(at).parts).unwrap_or_default();
-            parts.push(Part::new(tensor, owner, order));
+            let part = Part { first, ..Part::new(tensor, owner, order) };
+            parts.insert(parts.partition_point(|it| it.first < first), part);
             all.push(FileTensor { name, dtype, may_be_quantized, parts, shape });
         }
     }

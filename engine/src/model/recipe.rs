@@ -5,7 +5,7 @@ use tokscope_base::Error;
 
 use super::Model;
 use crate::format::blocks::DType;
-use crate::graph::{Graph, Node, Op};
+use crate::graph::{Node, Op};
 
 /// A recipe for a whole file, such as `Q4_K_M`. Most mix several [`DType`]s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,6 +82,9 @@ impl Quant {
         if base.is_float() {
             return base;
         }
+        if node.role() == "layer_proj" {
+            return DType::F16;
+        }
         let is_output = node.id == graph.logits().id || (is_embedding && graph.logits().is_tied);
         let wanted = match is_output {
             true if base != DType::Q8_0 => DType::Q6_K,
@@ -102,18 +105,18 @@ impl Quant {
         }
         let matrix = match node.role() {
             "k" => K,
-            "v" => V,
+            "v" | "ssm_v" => V,
             "attn_out" => AttnOut,
-            "ffn_out" | "expert_out" => FfnOut,
+            "ffn_out" | "mlp_out" | "expert_out" | "shared_out" => FfnOut,
             _ => return None,
         };
         let config = model.config();
         let (layer, layers) = match matrix {
-            // Only the layers with attention count.
+            // Only the layers that have one count.
             V => {
-                let attention =
-                    model.graph().nodes().iter().filter(|it| matches!(it.op, Op::Attention(_)));
-                (attention.clone().filter(|it| it.id < node.id).count(), attention.count())
+                let all =
+                    model.graph().nodes().iter().filter(|it| matches!(it.role(), "v" | "ssm_v"));
+                (all.clone().filter(|it| it.id < node.id).count(), all.count())
             }
             _ => (node.layer?, config.layers),
         };
@@ -145,9 +148,10 @@ impl Quant {
 }
 
 /// Whether a node's weights get a recipe's types. The others stay F32.
-pub(super) fn may_be_quantized(graph: &Graph, node: &Node) -> bool {
+pub(super) fn may_be_quantized(node: &Node) -> bool {
     // A router's rounding changes its choices.
-    node.role() != "router" && (node.op.is_matmul() || node.id == graph.token_embedding().id)
+    !matches!(node.role(), "router" | "shared_score")
+        && (node.op.is_matmul() || matches!(node.op, Op::Embedding { .. }))
 }
 
 /// `wanted`, or what llama.cpp takes where its blocks do not divide a row of `columns`.

@@ -11,22 +11,32 @@ use crate::arch::tensors::{Bias, Format, HfForm, Place, Slot, Tensors, dims_of};
 use crate::format::blocks::DType;
 use crate::format::packed::{Matrix, damaged};
 use crate::format::stored::{StoredTensor, StoredTensors};
-use crate::format::tensor::Tensor;
+use crate::format::tensor::{RowOrder, Tensor};
 use crate::format::unsupported;
 use crate::graph::{Graph, Node};
 
 /// The model's graph with its weights. `hf` is `None` for a GGUF file. A tensor that no node claims
 /// is an error.
-pub(super) fn load(config: &Config, hf: Option<&HfConfig>, stored: StoredTensors) -> Result<Graph> {
+pub(super) fn load(
+    config: &Config,
+    hf: Option<&HfConfig>,
+    mut stored: StoredTensors,
+) -> Result<Graph> {
     let mut graph = config.graph();
     let tensors = &config.family.architecture().tensors;
-    let mut loader = Loader { tensors, hf, stored, claimed: HashSet::new(), transposed: None };
+    stored.retain(|name| !(tensors.is_unused)(config, name));
+    let mut loader =
+        Loader { config, tensors, hf, stored, claimed: HashSet::new(), transposed: None };
     if hf.is_some_and(|hf| hf.tied) {
         let [output, embedding] = [graph.logits(), graph.token_embedding()]
             .map(|node| loader.place(&graph, node, Slot::Weights(0)).name);
         loader.stored.rename_if_missing(&output, &embedding);
     }
     for index in 0..graph.nodes.len() {
+        let node = &graph.nodes[index];
+        let parameters = 0..node.parameter_shapes.len();
+        let parameters = parameters.map(|index| loader.take(&graph, node, Slot::Parameter(index)));
+        graph.nodes[index].parameters = parameters.collect::<Result<_>>()?;
         let node = &graph.nodes[index];
         let Some(shape) = node.shape else { continue };
         let is_tied = loader.is_tied(&graph, node);
@@ -57,6 +67,7 @@ pub(super) fn load(config: &Config, hf: Option<&HfConfig>, stored: StoredTensors
 }
 
 struct Loader<'a> {
+    config: &'a Config,
     tensors: &'static Tensors,
     hf: Option<&'a HfConfig>,
     stored: StoredTensors,
@@ -69,7 +80,7 @@ impl Loader<'_> {
     /// The first place that the file has, or else the usual one.
     fn place(&self, graph: &Graph, node: &Node, slot: Slot) -> Place {
         let format = if self.hf.is_some() { Format::Hf } else { Format::Gguf };
-        let mut places = self.tensors.places(format, graph, node, slot);
+        let mut places = self.tensors.places(self.config, format, graph, node, slot);
         let usual = places.next().expect("each format has a name for each tensor");
         if self.holds(&usual) {
             usual
@@ -95,6 +106,12 @@ impl Loader<'_> {
             (Bias::Required, _) | (Bias::InHf, Some(_)) => Ok(true),
             (_, None) => Ok(self.holds(&place)),
             (Bias::NotInHf, Some(_)) => Ok(false),
+            (Bias::InHfUnless(object, key), Some(hf)) => Ok(hf
+                .settings
+                .all
+                .get(object)
+                .and_then(|it| it.get(key))
+                .is_none_or(|it| it != false)),
             (Bias::InHfIf(key), Some(hf)) => {
                 hf.settings.flag(key).map_err(|problem| Error::file(&hf.path, problem))
             }
@@ -104,7 +121,7 @@ impl Loader<'_> {
     fn take(&mut self, graph: &Graph, node: &Node, slot: Slot) -> Result<Tensor> {
         let place = self.place(graph, node, slot);
         let form = match (self.hf, slot) {
-            (Some(_), Slot::Weights(_)) => place.row.hf_form,
+            (Some(_), Slot::Weights(_) | Slot::Parameter(_)) => place.row.hf_form,
             _ => HfForm::Plain,
         };
         let is_output = node.id == graph.logits().id;
@@ -113,10 +130,11 @@ impl Loader<'_> {
             _ => self.find(&place.name, &place.shape, is_output)?,
         };
         let dims = dims_of(node, slot);
+        let dims = if place.is_transposed { reversed(&dims) } else { dims };
         let Place { first, order, .. } = place;
         let count = dims[0];
         let name = match dims.iter().product::<usize>() < place.shape.iter().product() {
-            true if place.row.hf_form == HfForm::HeadByHead && self.hf.is_some() => {
+            true if matches!(order, RowOrder::Spaced { .. }) => {
                 format!("{}[{}]", stored.name, node.role())
             }
             true => format!("{}[{first}:{}]", stored.name, first + count),
@@ -140,6 +158,8 @@ impl Loader<'_> {
             packed_part(stored, &name, first, matrix).in_file(&stored.file)?
         };
         self.claimed.insert(place.name);
+        let part = if place.is_transposed { part.as_floats().transposed() } else { part };
+        let part = part.with_columns_in(place.node_columns);
         Ok(match form {
             HfForm::LessOne => part.mapped(|weight| 1.0 + weight),
             HfForm::LogOfNegative => part.mapped(|log| -log.exp()),

@@ -1,6 +1,7 @@
 //! Text or messages in, streamed text out, for one request or many at once.
 
 mod budget;
+mod checkpoints;
 mod hooks;
 mod prefix_cache;
 mod request;
@@ -93,6 +94,7 @@ pub struct Usage {
 ///
 /// A request's tokens are the same alone or among others. Whatever start a prompt shares with a
 /// running or a recent request is not computed again, so a conversation pays only for what is new.
+/// A recurrent model goes on from the last checkpoint of its state within that start.
 pub struct Session {
     engine: Engine,
     tokenizer: Tokenizer,
@@ -282,6 +284,11 @@ impl Session {
         }
         let id = RequestId(self.submitted);
         let mut sequence = Sequence::new(id, tokens, cache, options, &self.tokenizer)?;
+        if sequence.cache.is_recurrent() && taps.is_none() {
+            let (turn_ends, step) =
+                (self.engine.model().stop_tokens(), self.engine.prefill_chunk());
+            sequence.pauses = checkpoints::plan(&sequence.tokens, turn_ends, step);
+        }
         sequence.taps = taps;
         self.scheduler.waiting.push_back(sequence);
         self.submitted += 1;

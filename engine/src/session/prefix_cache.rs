@@ -6,6 +6,9 @@ use super::sequence::Sequence;
 use crate::backend::cache::KvCache;
 
 const MOST_ENTRIES: usize = 32;
+/// Unlike pages, recurrent states are never shared, so fewer entries are kept if they are large.
+const STATE_BYTES: usize = 256 << 20;
+const FEWEST_STATES: usize = 4;
 
 /// The oldest first.
 #[derive(Default)]
@@ -18,9 +21,12 @@ struct Entry {
 
 /// Where an entry ends.
 #[derive(Clone, Copy, PartialEq)]
-enum End {
+pub(super) enum End {
     /// Where prompts are known to part ways, as after a system prompt.
     Fork,
+    /// Somewhere in a recurrent model's prompt.
+    Interval,
+    /// At the end of a prompt, or for a recurrent model just before it.
     Prompt,
     Answer,
 }
@@ -36,35 +42,50 @@ impl PrefixCache {
     }
 
     /// Keeps a running sequence's fork and the end of its prompt, if its next step would slide a
-    /// window too far to go back to them.
+    /// window too far to go back to them; and a recurrent state, if it is at one of its pauses.
     pub fn checkpoint(&mut self, sequence: &Sequence) {
+        if let Some(&(_, end)) =
+            sequence.pauses.iter().find(|(len, _)| *len == sequence.cache.len())
+        {
+            self.keep(sequence.cache.clone(), end);
+        }
         for (len, end) in [(sequence.fork, End::Fork), (sequence.prompt_len, End::Prompt)] {
             if len > 0 && sequence.cache.is_about_to_lose(len) {
                 let mut cache = sequence.cache.clone();
                 cache.truncate(len);
-                // A sequence that sits a step out comes here again.
-                self.0.retain(|old| old.end != end || old.cache.tokens() != cache.tokens());
-                self.push(Entry { cache, end });
+                self.keep(cache, end);
             }
         }
     }
 
+    fn keep(&mut self, cache: KvCache, end: End) {
+        // A sequence that sits a step out comes here again.
+        self.0.retain(|old| old.end != end || old.cache.tokens() != cache.tokens());
+        self.push(Entry { cache, end });
+    }
+
     /// Keeps a finished sequence in place of the entries that it continues. Its own checkpoint and
     /// its forks stay, and count as new.
-    pub fn finish(&mut self, Sequence { cache, prompt_len, .. }: &Sequence) {
+    pub fn finish(&mut self, Sequence { cache, prompt_len, pauses, .. }: &Sequence) {
         let is_start = |old: &Entry| cache.tokens().starts_with(old.cache.tokens());
         let starts: VecDeque<_>;
         (starts, self.0) = self.0.drain(..).partition(is_start);
         self.0.extend(starts.into_iter().filter(|old| match old.end {
-            End::Fork => true,
-            End::Prompt => old.cache.len() == *prompt_len,
+            End::Fork | End::Interval => true,
+            End::Prompt => {
+                old.cache.len() == *prompt_len || pauses.contains(&(old.cache.len(), End::Prompt))
+            }
             End::Answer => false,
         }));
         self.push(Entry { cache: cache.clone(), end: End::Answer });
     }
 
     fn push(&mut self, entry: Entry) {
+        let fitting = STATE_BYTES / entry.cache.states.bytes().max(1);
         self.0.push_back(entry);
-        self.0.drain(..self.0.len().saturating_sub(MOST_ENTRIES));
+        if self.0.len() > fitting.clamp(FEWEST_STATES, MOST_ENTRIES) {
+            let interval = self.0.iter().position(|old| old.end == End::Interval);
+            self.0.remove(interval.unwrap_or(0));
+        }
     }
 }

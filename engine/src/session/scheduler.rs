@@ -99,14 +99,19 @@ impl Scheduler {
         let mut next = 0;
         while next < self.waiting.len() && self.running.len() < self.max_batch {
             choose_rotation(&mut self.waiting[next], engine);
+            let Sequence { tokens, taps, .. } = &self.waiting[next];
+            for other in self.running.iter_mut().filter(|_| taps.is_none()) {
+                other.pause_at_fork(common_prefix_len(&other.tokens, &tokens[..tokens.len() - 1]));
+            }
             let Some((cache, fork)) = self.cached_prefix(&self.waiting[next]) else {
                 next += 1;
                 continue;
             };
-            let mut sequence = self.waiting.remove(next).expect("it is in range");
+            let mut sequence = self.waiting.remove(next).expect("it is in range").with_cache(cache);
             sequence.fork = fork;
+            sequence.pause_at_fork(fork);
             let place = self.running.partition_point(|it| it.id < sequence.id);
-            self.running.insert(place, sequence.with_cache(cache));
+            self.running.insert(place, sequence);
             if self.exceeds_limit() {
                 // Those behind it wait too, or small requests could keep a large one out for good.
                 let sequence = self.running.remove(place);
@@ -140,7 +145,7 @@ impl Scheduler {
         let is_coming = self.running.iter().zip(self.share_step()).any(|(other, count)| {
             let common = common_prefix_len(&other.tokens, wanted);
             // A short prompt does not wait for one that is itself held up.
-            cache.can_go_back()
+            (cache.can_go_back() || other.pauses.iter().any(|(len, _)| *len == common))
                 && other.taps.is_none()
                 && (count > 0 || other.pending() <= tokens.len() - held)
                 && other.cache.is_long == cache.is_long
@@ -157,7 +162,7 @@ impl Scheduler {
     /// A lone pending token always runs. Of the prompts, the oldest gets half of the step, so that
     /// it cannot starve, and the shortest get the rest, so that they need not wait for it.
     fn share_step(&self) -> Vec<usize> {
-        let pending: Vec<_> = self.running.iter().map(Sequence::pending).collect();
+        let pending: Vec<_> = self.running.iter().map(Sequence::ready).collect();
         let mut counts: Vec<_> = pending.iter().map(|&count| usize::from(count == 1)).collect();
         let mut prompts: Vec<_> = (0..pending.len()).filter(|&index| pending[index] > 1).collect();
         let mut left = self.step_tokens;

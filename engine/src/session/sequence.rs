@@ -4,6 +4,8 @@ use std::time::Instant;
 
 use tokscope_base::Result;
 
+use super::checkpoints::WORTH_KEEPING;
+use super::prefix_cache::End;
 use super::request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, RequestId, Token,
 };
@@ -28,6 +30,8 @@ pub(super) struct Sequence {
     pub prompt_len: usize,
     /// Where it parts from a cached sequence that could not go back so far; or 0.
     pub fork: usize,
+    /// The lengths at which a step ends, so that a recurrent state can be kept.
+    pub pauses: Vec<(usize, End)>,
     options: GenerateOptions,
     pub sampler: Sampler,
     tokenizer: Tokenizer,
@@ -61,6 +65,7 @@ impl Sequence {
             stops: StopStrings::new(&options.stop),
             prompt_len: tokens.len(),
             fork: 0,
+            pauses: Vec::new(),
             events: Vec::new(),
             taps: None,
             text: String::new(),
@@ -81,6 +86,21 @@ impl Sequence {
     /// Tokens to compute before the next can be picked.
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.cache.len()
+    }
+
+    /// Those of them that the next step may feed.
+    pub fn ready(&self) -> usize {
+        let ahead = self.pauses.iter().map(|(len, _)| *len).filter(|&len| len > self.cache.len());
+        ahead.fold(self.tokens.len(), usize::min) - self.cache.len()
+    }
+
+    /// Has a recurrent state kept at this length, where another prompt parts from this one.
+    pub fn pause_at_fork(&mut self, len: usize) {
+        let is_ahead = len >= self.cache.len() + WORTH_KEEPING && len < self.tokens.len();
+        if self.cache.is_recurrent() && self.taps.is_none() && is_ahead {
+            self.pauses.retain(|(other, _)| *other != len);
+            self.pauses.push((len, End::Fork));
+        }
     }
 
     pub fn generated(&self) -> usize {

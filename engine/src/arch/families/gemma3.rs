@@ -16,7 +16,7 @@ use crate::graph::{Builder, Rope};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "gemma3",
-    model_types: &["gemma3_text", "gemma3"],
+    model_types: &["gemma3_text"],
     hf_defaults,
     read_hf,
     complete_gguf,
@@ -45,14 +45,11 @@ const TENSORS: &[Stored] = &[
     tensor("k_norm", "attn_k_norm.weight", "self_attn.k_norm.weight").in_hf(LessOne),
 ];
 
-fn hf_defaults(model_type: &str) -> Value {
-    let mut own = json!({
+fn hf_defaults(_: &str) -> Value {
+    let own = json!({
         "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6,
         "sliding_window_pattern": PERIOD, LOGIT_CAP: null,
     });
-    if model_type == "gemma3" {
-        own["text_config"] = Value::Null;
-    }
     overriding(gemma2::shared_hf_defaults(), own)
 }
 

@@ -26,7 +26,7 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
         tables: &[TENSORS],
         hf_layers: "gpt_neox.layers",
         hf_respellings: &[("lm_head.", "embed_out.")],
-        gguf_interleaves_heads: false,
+        ..llama::NAMING
     },
     activation: Function::GeluErf,
     build,

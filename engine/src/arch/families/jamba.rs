@@ -5,13 +5,12 @@ use serde_json::{Value, json};
 
 use super::{llama, mamba};
 use crate::arch::config::{Config, layers_where};
-use crate::arch::gguf::{GgufReader, GgufWriter, KV_HEADS, RMS_EPSILON};
+use crate::arch::gguf::{GgufReader, GgufWriter, RMS_EPSILON};
 use crate::arch::hf::HfReader;
 use crate::arch::tensors::Bias::{InHf, InHfIf};
 use crate::arch::tensors::HfForm::LogOfNegative;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::{Metadata, Value as GgufValue};
 use crate::graph::Builder;
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -31,11 +30,9 @@ fn build(g: &mut Builder, c: &Config) {
     for layer in 0..c.layers {
         g.begin_layer(layer);
         let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
-        let mixed = match &c.state_space {
-            Some(sizes) if sizes.layers.binary_search(&layer).is_ok() => {
-                mamba::mixer(g, c, sizes, normed, true)
-            }
-            _ => {
+        let mixed = match c.state_space_at(layer) {
+            Some(sizes) => mamba::mixer(g, c, sizes, normed, true),
+            None => {
                 let qkv = layers::project_qkv(g, c, normed);
                 layers::attend(g, c, layer, qkv)
             }
@@ -114,32 +111,12 @@ fn periodic(hf: &HfReader, period_key: &str, offset_key: &str) -> Result<impl Fn
     Ok(move |layer| layer % period == offset)
 }
 
-/// The file lists each layer's key-value heads, and a layer that has none is Mamba's.
 fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
-    let mut config = match gguf.settings.get(KV_HEADS, Metadata::numbers) {
-        Ok(Some(counts)) => read_gguf_layers(gguf, &counts)?,
-        _ => gguf.transformer(RMS_EPSILON)?,
-    };
-    config.experts = gguf.experts(&config, false)?;
-    Ok(config)
-}
-
-fn read_gguf_layers(gguf: &mut GgufReader<'_>, kv_heads: &[f64]) -> Result<Config> {
-    let outline = gguf.outline(RMS_EPSILON)?;
-    let layers = outline.layers;
-    let most = kv_heads.iter().copied().fold(0.0, f64::max);
-    if kv_heads.len() != layers
-        || kv_heads.iter().any(|&count| count != 0.0 && count != most.trunc())
-    {
-        return Err(format!(
-            "`{KV_HEADS}` is a list of another form than expected: 0, or one whole number, for each of {layers} layers"
-        ));
-    }
-    let mut config = gguf.transformer_from(outline, (most > 0.0).then_some(most as usize))?;
-    let scanning = layers_where(layers, |layer| kv_heads[layer] == 0.0);
+    let (mut config, scanning) = gguf.hybrid()?;
     if !scanning.is_empty() {
         config.state_space = Some(mamba::read_gguf_sizes(gguf, scanning)?);
     }
+    config.experts = gguf.experts(&config, false)?;
     Ok(config)
 }
 
@@ -148,7 +125,6 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.experts(false);
     if let Some(sizes) = &config.state_space {
         mamba::write_gguf_sizes(gguf, sizes);
-        let count = |layer| if sizes.layers.contains(&layer) { 0 } else { config.kv_heads as i32 };
-        gguf.set(KV_HEADS, GgufValue::i32s(&Vec::from_iter((0..config.layers).map(count))));
+        gguf.attending_layers(|layer| !sizes.layers.contains(&layer));
     }
 }

@@ -14,6 +14,7 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "llama",
     model_types: &["llama", "mistral", "ministral", "mixtral"],
     hf_defaults,
+    hf_aliases: &[],
     read_hf,
     complete_gguf: |_, _| Ok(()),
     read_gguf,
@@ -50,6 +51,8 @@ pub(super) const NAMING: Tensors = Tensors {
     hf_layers: "model.layers",
     hf_respellings: &[(".block_sparse_moe.", ".mlp.")],
     gguf_interleaves_heads: false,
+    rearrange: |_, _, _, _, _| {},
+    is_unused: |_, _| false,
 };
 
 #[rustfmt::skip]
@@ -125,13 +128,13 @@ pub(super) fn write_dense_gguf(gguf: &mut GgufWriter<'_>, _: &Config) {
     gguf.rope(RopeFactors::None);
 }
 
-fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
+pub(super) fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     let mut config = read_dense_gguf(gguf)?;
     config.experts = gguf.experts(&config, true)?;
     Ok(config)
 }
 
-fn write_gguf(gguf: &mut GgufWriter<'_>, _: &Config) {
+pub(super) fn write_gguf(gguf: &mut GgufWriter<'_>, _: &Config) {
     gguf.transformer(RMS_EPSILON);
     gguf.window();
     gguf.rope(RopeFactors::All);

@@ -12,7 +12,7 @@ use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
 use crate::format::gguf::value::Value as GgufValue;
 use crate::format::json::Fields;
-use crate::graph::{Builder, NodeId};
+use crate::graph::{Builder, Function, NodeId};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
     name: "mamba",
@@ -25,14 +25,15 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
         tables: &[TENSORS],
         hf_layers: "backbone.layers",
         hf_respellings: &[("backbone.embedding.", "backbone.embeddings.")],
-        gguf_interleaves_heads: false,
+        ..llama::NAMING
     },
     build,
     ..llama::ARCHITECTURE
 };
 
 /// Mamba has no positions, and states no length. This is what llama.cpp's files say.
-const ENDLESS_CONTEXT: usize = 1 << 20;
+pub(super) const ENDLESS_CONTEXT: usize = 1 << 20;
+pub(super) const GROUPS: &str = "ssm.group_count";
 const GGUF_KEYS: [&str; 4] =
     ["ssm.inner_size", "ssm.state_size", "ssm.conv_kernel", "ssm.time_step_rank"];
 
@@ -58,7 +59,7 @@ pub(super) fn mixer(
 ) -> NodeId {
     let input = g.matmul("ssm_in", x, sizes.inner_size);
     let gate = g.matmul("ssm_gate", x, sizes.inner_size);
-    let input = g.conv("ssm_conv", input, sizes.conv_size);
+    let input = g.conv("ssm_conv", input, sizes.conv_size, Function::Silu);
     let mut step = g.matmul("ssm_dt_low", input, sizes.step_rank);
     let mut b = g.matmul("ssm_b", input, sizes.state_size);
     let mut c = g.matmul("ssm_c", input, sizes.state_size);
@@ -73,7 +74,7 @@ pub(super) fn mixer(
 }
 
 #[rustfmt::skip]
-const TENSORS: &[Stored] = &[
+pub(super) const TENSORS: &[Stored] = &[
     tensor("embed", "token_embd.weight", "backbone.embeddings.weight"),
     tensor("attn_norm", "attn_norm.weight", "norm.weight"),
     tensor("ssm_in+ssm_gate", "ssm_in.weight", "mixer.in_proj.weight").bias(InHfIf("use_bias")),
@@ -116,6 +117,8 @@ pub(super) fn read_hf_sizes(
         state_size: hf.count(state)?,
         conv_size: hf.count(conv)?,
         step_rank: if is_automatic { hidden_size.div_ceil(16) } else { hf.count(rank)? },
+        groups: None,
+        step_limits: None,
         layers,
     })
 }
@@ -133,6 +136,8 @@ pub(super) fn read_gguf_sizes(gguf: &mut GgufReader<'_>, layers: Vec<usize>) -> 
         state_size: state_size?,
         conv_size: conv_size?,
         step_rank: step_rank?,
+        groups: None,
+        step_limits: None,
         layers,
     })
 }
@@ -145,4 +150,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
 pub(super) fn write_gguf_sizes(gguf: &mut GgufWriter<'_>, sizes: &StateSpace) {
     let values = [sizes.inner_size, sizes.state_size, sizes.conv_size, sizes.step_rank];
     GGUF_KEYS.into_iter().zip(values).for_each(|(key, value)| gguf.set(key, GgufValue::u32(value)));
+    if let Some(groups) = sizes.groups {
+        gguf.set(GROUPS, GgufValue::u32(groups));
+    }
 }

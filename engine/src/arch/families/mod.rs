@@ -45,4 +45,26 @@ families! {
     SmolLm3: smollm3,
     Gpt2: gpt2,
     GptNeoX: gpt_neox,
+    /// Qwen3.5 without experts.
+    Qwen35: qwen35,
+    Qwen35Moe: qwen35_moe,
+    Qwen3Next: qwen3_next,
+    Gemma4: gemma4,
+    Lfm2: lfm2,
+    Lfm2Moe: lfm2_moe,
+    /// Ministral 3 and Devstral 2.
+    Mistral3: mistral3,
+    Mamba2: mamba2,
+    /// Granite with neither experts nor Mamba layers.
+    Granite: granite,
+    GraniteMoe: granite_moe,
+    GraniteHybrid: granite_hybrid,
+    #[serde(rename = "nemotron_h")]
+    NemotronH: nemotron_h,
+    #[serde(rename = "nemotron_h_moe")]
+    NemotronHMoe: nemotron_h_moe,
+    /// DeepSeek V2, V3 and R1.
+    DeepSeek2: deepseek2,
+    DeepSeek4: deepseek4,
+    Mamba3: mamba3,
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{llama, qwen3};
-use crate::arch::config::{Config, layers_where};
+use crate::arch::config::{Config, Experts, layers_where};
 use crate::arch::gguf::{EXPERT_SIZE, GgufReader, GgufWriter, Keys};
 use crate::arch::hf::HfReader;
 use crate::arch::tensors::{Stored, Tensors, tensor};
@@ -23,7 +23,7 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     ..qwen3::ARCHITECTURE
 };
 
-const TENSORS: &[Stored] = &[
+pub(super) const TENSORS: &[Stored] = &[
     tensor("router", "ffn_gate_inp.weight", "mlp.gate.weight"),
     tensor("expert_gate", "ffn_gate_exps.weight", "mlp.experts.{expert}.gate_proj.weight"),
     tensor("expert_up", "ffn_up_exps.weight", "mlp.experts.{expert}.up_proj.weight"),
@@ -50,23 +50,29 @@ fn read_hf(hf: &HfReader) -> Result<Config> {
     let mut config = hf.transformer("rms_norm_eps")?;
     config.rope = hf.rope(&config)?;
     config.window = hf.window(config.layers, &config.rope, |_| true)?;
+    config.experts = read_hf_experts(hf, config.layers, hf.flag("norm_topk_prob")?)?;
+    Ok(config)
+}
 
-    let step = hf.count("decoder_sparse_step")?;
+pub(super) fn read_hf_experts(
+    hf: &HfReader,
+    layers: usize,
+    normalises: bool,
+) -> Result<Option<Experts>> {
+    let step = hf.own.count("decoder_sparse_step")?.unwrap_or(1);
     if step == 0 {
         return Err("`decoder_sparse_step` is 0, expected 1 or more".into());
     }
     let dense = hf.own.numbers("mlp_only_layers")?.unwrap_or_default();
     let has_experts = hf.expert_count()? > Some(0);
-    let layers = layers_where(config.layers, |layer| {
+    let layers = layers_where(layers, |layer| {
         has_experts && (layer + 1).is_multiple_of(step) && !dense.contains(&(layer as f32))
     });
-    config.experts =
-        hf.experts(layers, hf.count("moe_intermediate_size")?, hf.flag("norm_topk_prob")?)?;
-    Ok(config)
+    hf.experts(layers, hf.count("moe_intermediate_size")?, normalises)
 }
 
 /// Only the tensors may say how wide an expert is, and without dense layers their width may be 0.
-fn complete_gguf(keys: &mut Keys<'_>, tensors: &StoredTensors) -> Result<()> {
+pub(super) fn complete_gguf(keys: &mut Keys<'_>, tensors: &StoredTensors) -> Result<()> {
     let down = tensors.iter().find(|tensor| tensor.name.ends_with(".ffn_down_exps.weight"));
     if let Some(&size) = down.and_then(|tensor| tensor.shape.last()) {
         for setting in [EXPERT_SIZE, "feed_forward_length"] {

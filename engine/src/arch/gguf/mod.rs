@@ -13,8 +13,11 @@ use crate::format::gguf::settings::Settings;
 use crate::format::gguf::value::{Metadata, Value};
 use crate::format::stored::StoredTensors;
 use keys::CAPPED;
-pub(super) use keys::{EXPERT_SIZE, KV_HEADS, LAYER_NORM_EPSILON, RMS_EPSILON};
-pub(super) use reader::GgufReader;
+pub(super) use keys::{
+    EXPERT_SIZE, FFN_SIZE, KV_HEADS, LAYER_NORM_EPSILON, LOG_MULTIPLIER, RMS_EPSILON, SHARED_SIZE,
+    YARN_AMPLITUDE,
+};
+pub(super) use reader::{GgufReader, uniform};
 use rope::TakeVector;
 pub(crate) use rope::vectors as rope_vectors;
 pub(super) use vendors::Keys;

@@ -1,13 +1,16 @@
 //! Reads the GGUF keys that several families share.
 
-use super::keys::{ACTIVATION, EXPERT_SIZE, KV_HEADS, NORMALISES, WINDOW_PATTERN};
+use super::keys::{
+    ACTIVATION, EXPERT_SIZE, FFN_SIZE, GATING, GROUPS, KV_HEADS, NORMALISES, RMS_EPSILON, SCORINGS,
+    WEIGHTS_SCALE, WINDOW_PATTERN,
+};
 use super::rope::{self, TakeVector};
-use crate::arch::config::{Config, Experts, Window, inverse_root, periodic};
+use crate::arch::config::{Config, Experts, Window, inverse_root, layers_where, periodic};
 use crate::arch::{Family, Result};
 use crate::format::gguf::settings::Settings;
 use crate::format::gguf::value::Metadata;
 use crate::format::unimplemented;
-use crate::graph::{Function, Rope};
+use crate::graph::{Function, Rope, Routing, Scoring};
 
 /// A key that the family does not read is refused afterwards, unless it cannot change the logits.
 pub(crate) struct GgufReader<'a> {
@@ -25,6 +28,33 @@ impl GgufReader<'_> {
         self.settings.need(setting, Metadata::count)
     }
 
+    pub fn optional_count(&mut self, setting: &'static str) -> Result<Option<usize>> {
+        self.settings.get(setting, Metadata::count)
+    }
+
+    pub fn flag(&mut self, setting: &'static str) -> Result<Option<bool>> {
+        self.settings.get(setting, Metadata::flag)
+    }
+
+    /// Accepts keys that converters write, and that mean nothing in this family.
+    pub fn ignore(&mut self, settings: &[&'static str]) {
+        settings.iter().for_each(|setting| _ = self.settings.get(setting, Metadata::text));
+    }
+
+    /// A count for each layer, whether the file has one for all or a list.
+    pub fn by_layer(&mut self, setting: &'static str, layers: usize) -> Result<Option<Vec<usize>>> {
+        let Ok(Some(counts)) = self.settings.get(setting, Metadata::numbers) else {
+            return Ok(self.optional_count(setting)?.map(|count| vec![count; layers]));
+        };
+        if counts.len() != layers || counts.iter().any(|count| *count < 0.0 || count.fract() != 0.0)
+        {
+            return Err(format!(
+                "`{setting}` is a list of another form than expected: a whole number for each of {layers} layers"
+            ));
+        }
+        Ok(Some(counts.into_iter().map(|count| count as usize).collect()))
+    }
+
     /// The sizes that every model has.
     pub fn outline(&mut self, epsilon_key: &'static str) -> Result<Config> {
         let hidden_size = self.count("embedding_length")?;
@@ -37,18 +67,33 @@ impl GgufReader<'_> {
 
     /// The sizes of a transformer.
     pub fn transformer(&mut self, epsilon_key: &'static str) -> Result<Config> {
-        let outline = self.outline(epsilon_key)?;
-        let kv_heads = self.settings.get(KV_HEADS, Metadata::count)?;
-        self.transformer_from(outline, kv_heads)
+        let mut outline = self.outline(epsilon_key)?;
+        outline.ffn_size = self.count(FFN_SIZE)?;
+        let kv_heads = self.optional_count(KV_HEADS)?;
+        self.with_attention(outline, kv_heads)
+    }
+
+    /// The same where some layers have no attention, and those layers.
+    pub fn hybrid(&mut self) -> Result<(Config, Vec<usize>)> {
+        let mut outline = self.outline(RMS_EPSILON)?;
+        outline.ffn_size = self.count(FFN_SIZE)?;
+        self.with_attention_in_some(outline)
+    }
+
+    /// The file lists each layer's key-value heads. Also returns the layers that have none.
+    pub fn with_attention_in_some(&mut self, config: Config) -> Result<(Config, Vec<usize>)> {
+        let counts = self.by_layer(KV_HEADS, config.layers)?.unwrap_or_default();
+        let kv_heads = uniform(KV_HEADS, counts.iter().copied().filter(|&count| count > 0))?;
+        let others = layers_where(counts.len(), |layer| counts[layer] == 0);
+        Ok((self.with_attention(config, kv_heads)?, others))
     }
 
     /// Without `kv_heads`, there are as many as query heads.
-    pub fn transformer_from(
+    pub fn with_attention(
         &mut self,
         mut config: Config,
         kv_heads: Option<usize>,
     ) -> Result<Config> {
-        config.ffn_size = self.count("feed_forward_length")?;
         config.heads = self.count("attention.head_count")?;
         config.kv_heads = kv_heads.unwrap_or(config.heads);
         let head_dim = self.settings.get("attention.key_length", Metadata::count)?;
@@ -83,7 +128,7 @@ impl GgufReader<'_> {
         self.rope_over(channels.unwrap_or(config.head_dim), config)
     }
 
-    fn rope_over(&mut self, channels: usize, config: &Config) -> Result<Rope> {
+    pub fn rope_over(&mut self, channels: usize, config: &Config) -> Result<Rope> {
         let rope = rope::read(&mut self.settings, channels, config.context_length, self.take)?;
         rope.check(config.head_dim).map(|()| rope)
     }
@@ -131,17 +176,54 @@ impl GgufReader<'_> {
     /// The experts of the layers that have a router. Unless the file says otherwise, they are as
     /// wide as a dense block, and `normalises` holds.
     pub fn experts(&mut self, config: &Config, normalises: bool) -> Result<Option<Experts>> {
-        let experts = Experts {
-            count: self.settings.get("expert_count", Metadata::count)?.unwrap_or(0),
-            used: self.settings.get("expert_used_count", Metadata::count)?.unwrap_or(0),
-            ffn_size: self.expert_size()?.unwrap_or(config.ffn_size),
-            normalises: self.settings.get(NORMALISES, Metadata::flag)?.unwrap_or(normalises),
-            layers: self.routers.iter().copied().filter(|&layer| layer < config.layers).collect(),
+        let sizes = [
+            self.optional_count("expert_count")?.unwrap_or(0),
+            self.optional_count("expert_used_count")?.unwrap_or(0),
+            self.expert_size()?.unwrap_or(config.ffn_size),
+        ];
+        let layers = self.routers.iter().copied().filter(|&layer| layer < config.layers);
+        Ok(Experts::new(sizes, self.flag(NORMALISES)?.unwrap_or(normalises), layers.collect()))
+    }
+
+    /// The same with their groups and scale. `usual` says how they are scored if the file does not.
+    pub fn routed_experts(
+        &mut self,
+        config: &Config,
+        usual: Scoring,
+        normalises: bool,
+    ) -> Result<Option<Experts>> {
+        let number = self.optional_count(GATING)?.filter(|&number| number > 0);
+        let known = |number| SCORINGS.iter().find(|(known, _)| *known == number);
+        let scoring = match number {
+            Some(number) => known(number).ok_or_else(|| unimplemented(GATING, number))?.1,
+            None => usual,
         };
-        Ok(Some(experts).filter(|experts| !experts.layers.is_empty()))
+        let scale = self.settings.factor(WEIGHTS_SCALE)?.unwrap_or(1.0);
+        let [groups, used] = GROUPS.map(|key| self.optional_count(key));
+        // The routers say which layers are dense.
+        self.ignore(&["leading_dense_block_count"]);
+        let Some(mut experts) = self.experts(config, normalises)? else { return Ok(None) };
+        let like = if scoring == Scoring::Softmax { Routing::PLAIN } else { Routing::BIASED };
+        experts.routing = Routing { scoring, scale, ..like };
+        experts.set_groups(groups?, used?);
+        Ok(Some(experts))
     }
 
     pub fn expert_size(&mut self) -> Result<Option<usize>> {
         Ok(self.settings.get(EXPERT_SIZE, Metadata::count)?.filter(|&size| size > 0))
+    }
+}
+
+/// The one value that some layers have for a setting; `None` if there are no such layers.
+pub(crate) fn uniform(
+    setting: &str,
+    mut counts: impl Iterator<Item = usize>,
+) -> Result<Option<usize>> {
+    let Some(first) = counts.next() else { return Ok(None) };
+    match counts.find(|&count| count != first) {
+        None => Ok(Some(first)),
+        Some(other) => Err(format!(
+            "`{setting}` is a list of another form than expected: layers of one kind have both {first} and {other}"
+        )),
     }
 }

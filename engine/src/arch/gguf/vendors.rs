@@ -1,9 +1,13 @@
-//! Restates the keys of Ollama's converter, which Google's files share, as llama.cpp's writes them.
+//! Restates a file in its plainest form: with llama.cpp's keys in place of those of Ollama's
+//! converter, which Google's files share, and without blocks that predict further tokens.
 
 use super::keys::RMS_EPSILON;
 use crate::arch::Family;
+use crate::arch::tensors::layer_of;
 use crate::format::gguf::value::{Metadata, Value};
 use crate::format::stored::StoredTensors;
+
+const PREDICTION_BLOCKS: &str = "nextn_predict_layers";
 
 /// Ollama's name for a setting, and llama.cpp's.
 const RENAMED: [(&str, &str); 6] = [
@@ -18,7 +22,7 @@ const RENAMED: [(&str, &str); 6] = [
 pub(super) fn restate(
     metadata: &mut Metadata,
     family: Family,
-    tensors: &StoredTensors,
+    tensors: &mut StoredTensors,
 ) -> Result<(), String> {
     let mut keys = Keys { metadata, prefix: family.name() + ".", is_ollamas: false };
     keys.is_ollamas = !keys.has(RMS_EPSILON) || RENAMED[..2].iter().any(|(name, _)| keys.has(name));
@@ -28,6 +32,7 @@ pub(super) fn restate(
             keys.set_if_missing(usual, value);
         }
     }
+    keys.remove_prediction_blocks(tensors)?;
     (family.architecture().complete_gguf)(&mut keys, tensors)
 }
 
@@ -62,6 +67,26 @@ impl Keys<'_> {
 
     pub fn set_if_missing(&mut self, setting: &str, value: Value) {
         self.metadata.0.entry(self.key(setting)).or_insert(value);
+    }
+
+    /// They follow the model's own blocks, and count among them.
+    fn remove_prediction_blocks(&mut self, tensors: &mut StoredTensors) -> Result<(), String> {
+        let extra = self.count(PREDICTION_BLOCKS)?.unwrap_or(0);
+        let Some(all) = self.count("block_count")?.filter(|&all| (1..all).contains(&extra)) else {
+            return Ok(());
+        };
+        let layers = all - extra;
+        self.remove(PREDICTION_BLOCKS);
+        self.set("block_count", Value::u32(layers));
+        let own = self.metadata.0.iter_mut().filter(|(key, _)| key.starts_with(&self.prefix));
+        for (_, value) in own.filter(|(key, _)| !key.ends_with("_sections")) {
+            if let Some(shorter) = value.shortened(all, layers) {
+                *value = shorter;
+            }
+        }
+        tensors
+            .retain(|name| layer_of(name).is_none_or(|(layer, _)| !(layers..all).contains(&layer)));
+        Ok(())
     }
 
     fn remove_those_of_encoders(&mut self) {

@@ -1,6 +1,9 @@
 //! Writes the GGUF keys that several families share.
 
-use super::keys::{ACTIVATION, KV_HEADS, NORMALISES, WINDOW_PATTERN};
+use super::keys::{
+    ACTIVATION, EXPERT_SIZE, GATING, GROUPS, KV_HEADS, NORMALISES, SCORINGS, WEIGHTS_SCALE,
+    WINDOW_PATTERN,
+};
 use super::rope;
 use crate::arch::config::{Config, inverse_root, periodic};
 use crate::format::gguf::value::{Metadata, Value};
@@ -25,6 +28,21 @@ impl GgufWriter<'_> {
     /// Sets a key under the architecture's name.
     pub fn set(&mut self, setting: &str, value: Value) {
         self.metadata.set(&format!("{}.{setting}", self.config.family.name()), value);
+    }
+
+    pub fn count(&mut self, setting: &str, count: usize) {
+        self.set(setting, Value::u32(count));
+    }
+
+    pub fn by_layer(&mut self, setting: &str, count: impl Fn(usize) -> usize) {
+        let counts: Vec<_> = (0..self.config.layers).map(|layer| count(layer) as i32).collect();
+        self.set(setting, Value::i32s(&counts));
+    }
+
+    /// Lists no key-value heads for the other layers.
+    pub fn attending_layers(&mut self, attends: impl Fn(usize) -> bool) {
+        let kv_heads = self.config.kv_heads;
+        self.by_layer(KV_HEADS, |layer| if attends(layer) { kv_heads } else { 0 });
     }
 
     /// Has the user warned of a setting, if it `applies`.
@@ -115,6 +133,22 @@ impl GgufWriter<'_> {
         if experts.normalises != normalises {
             self.set(NORMALISES, Value::bool(experts.normalises));
             self.llama_cpp_ignores("way of weighting experts", true);
+        }
+    }
+
+    /// Experts with their own width, scoring, groups and scale.
+    pub fn routed_experts(&mut self) {
+        let Some(experts) = &self.config.experts else { return };
+        let routing = experts.routing;
+        self.experts(experts.normalises);
+        self.count(EXPERT_SIZE, experts.ffn_size);
+        self.set(NORMALISES, Value::bool(experts.normalises));
+        self.set(WEIGHTS_SCALE, Value::f32(routing.scale));
+        let gating = SCORINGS.iter().find(|(_, scoring)| *scoring == routing.scoring);
+        self.count(GATING, gating.expect("each has a number").0);
+        if routing.groups > 1 {
+            self.count(GROUPS[0], routing.groups);
+            self.count(GROUPS[1], routing.groups_used);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod reader;
 mod rope;
+mod wrappers;
 
 use std::path::{Path, PathBuf};
 
@@ -59,25 +60,21 @@ impl HfConfig {
         Self::read(&path, json::read(&path, json::SETTINGS_BYTES)?).in_file(&path)
     }
 
-    fn read(path: &Path, mut given: Fields) -> Result<Self, String> {
-        let model_type = given.need("model_type", Fields::text)?;
-        let family = family_of(model_type)?;
-        let defaults = (family.architecture().hf_defaults)(model_type);
-        let defaults = Fields(defaults.as_object().cloned().unwrap_or_default());
+    fn read(path: &Path, given: Fields) -> Result<Self, String> {
         unsupported::check_settings(&given)?;
         let mut stop_tokens = given.token_ids("eos_token_id")?;
         let weights_name = weights_name(&given)?;
-        let tied = given.flag("tie_word_embeddings")?.or(defaults.flag("tie_word_embeddings")?);
-        // A model that also sees images keeps the text model's settings apart.
-        if defaults.0.contains_key("text_config")
-            && let Some(mut text) = given.object("text_config")?
-        {
-            unsupported::check_settings(&text)?;
-            if let Some(ids) = given.0.remove("eos_token_id") {
-                text.0.entry("eos_token_id").or_insert(ids);
+        let (model_type, mut given) = wrappers::text_model(given)?;
+        unsupported::check_settings(&given)?;
+        let family = family_of(&model_type)?;
+        for (alias, usual) in family.architecture().hf_aliases {
+            if let Some(value) = given.0.remove(*alias) {
+                given.0.insert((*usual).into(), value);
             }
-            given = text;
         }
+        let defaults = (family.architecture().hf_defaults)(&model_type);
+        let defaults = Fields(defaults.as_object().cloned().unwrap_or_default());
+        let tied = given.flag("tie_word_embeddings")?.or(defaults.flag("tie_word_embeddings")?);
         let all = Fields(defaults.0.clone().into_iter().chain(given.0).collect());
         let own = defaults.0.keys().map(|key| (key.clone(), all.0[key].clone()));
         let settings = HfReader { family, own: Fields(own.collect()), all };

@@ -7,10 +7,11 @@ use crate::arch::config::{Config, Experts, Window, inverse_root};
 use crate::arch::{Family, Result};
 use crate::format::json::Fields;
 use crate::format::unimplemented;
-use crate::graph::{Function, Rope};
+use crate::graph::{Function, Rope, Routing};
 
 /// The names that transformers has for each activation.
-const ACTIVATIONS: [(Function, &[&str]); 3] = [
+const ACTIVATIONS: [(Function, &[&str]); 4] = [
+    (Function::ReluSquared, &["relu2"]),
     (Function::Silu, &["silu", "swish"]),
     (Function::GeluErf, &["gelu", "gelu_python"]),
     (
@@ -40,6 +41,25 @@ pub(crate) struct HfReader {
 impl HfReader {
     pub fn count(&self, key: &str) -> Result<usize> {
         self.all.need(key, Fields::count)
+    }
+
+    /// A copy with a setting that follows from others.
+    pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
+        let mut all = Fields(self.all.0.clone());
+        all.0.insert(key.into(), value.into());
+        Self { family: self.family, all, own: Fields(self.own.0.clone()) }
+    }
+
+    /// The settings in an object, with these defaults. Any other key in it is an error.
+    pub fn nested(&self, key: &str, defaults: Value) -> Result<Self> {
+        let mut all = defaults.as_object().cloned().unwrap_or_default();
+        for (name, value) in self.all.object(key)?.unwrap_or_default().0 {
+            match all.get_mut(&name) {
+                Some(known) => *known = value,
+                None => return Err(unimplemented(&format!("{key}.{name:.60}"), value)),
+            }
+        }
+        Ok(Self { family: self.family, own: Fields(all.clone()), all: Fields(all) })
     }
 
     /// False for a setting that the type lacks.
@@ -109,21 +129,38 @@ impl HfReader {
         layers: usize,
         slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<bool>> {
-        let Some(types) = self.own.get("layer_types") else {
-            return Ok((0..layers).map(slides).collect());
-        };
-        let is_sliding = |kind: &Value| match kind.as_str()? {
-            "full_attention" | "attention" => Some(false),
-            "sliding_attention" => Some(true),
-            _ => None,
-        };
-        let listed = types.as_array().filter(|types| types.len() == layers);
-        listed.and_then(|types| types.iter().map(is_sliding).collect()).ok_or_else(|| {
-            format!(
-                "`layer_types` is {:.60}, expected {layers} of full_attention or sliding_attention",
-                types.to_string()
-            )
+        let kinds = [("full_attention", false), ("sliding_attention", true), ("attention", false)];
+        let listed = self.layer_kinds("layer_types", layers, &kinds)?;
+        Ok(listed.unwrap_or_else(|| (0..layers).map(slides).collect()))
+    }
+
+    /// What each layer is, if `key` lists them by these names.
+    pub fn layer_kinds<T: Copy>(
+        &self,
+        key: &str,
+        layers: usize,
+        kinds: &[(&str, T)],
+    ) -> Result<Option<Vec<T>>> {
+        let Some(names) = self.own.get(key) else { return Ok(None) };
+        let kind = |name: &Value| Some(kinds.iter().find(|(known, _)| name == known)?.1);
+        let listed = names.as_array().filter(|names| names.len() == layers);
+        listed.and_then(|names| names.iter().map(kind).collect()).map(Some).ok_or_else(|| {
+            let known = Vec::from_iter(kinds.iter().map(|(name, _)| *name)).join(" or ");
+            format!("`{key}` is {:.60}, expected {layers} of {known}", names.to_string())
         })
+    }
+
+    /// A setting that the type has, which may be null.
+    pub fn factor(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.own.number(key)?.map(|number| number as f32))
+    }
+
+    /// Refuses a setting that transformers does not read, if it says something else than this.
+    pub fn expect(&self, key: &str, expected: impl Into<Value>) -> Result<()> {
+        match self.all.get(key) {
+            Some(found) if *found != expected.into() => Err(unimplemented(key, found)),
+            _ => Ok(()),
+        }
     }
 
     /// `None` for a type without experts.
@@ -141,6 +178,23 @@ impl HfReader {
     ) -> Result<Option<Experts>> {
         let Some(count) = self.expert_count()? else { return Ok(None) };
         let used = self.count("num_experts_per_tok")?;
-        Ok((!layers.is_empty()).then_some(Experts { count, used, ffn_size, normalises, layers }))
+        Ok(Experts::new([count, used, ffn_size], normalises, layers))
+    }
+
+    /// Experts under DeepSeek's keys, with their groups and scale.
+    pub fn routed_experts(&self, layers: Vec<usize>, routing: Routing) -> Result<Option<Experts>> {
+        if layers.is_empty() {
+            return Ok(None);
+        }
+        let count = self.expert_count()?.map_or_else(|| self.count("n_routed_experts"), Ok)?;
+        let sizes =
+            [count, self.count("num_experts_per_tok")?, self.count("moe_intermediate_size")?];
+        let mut experts = Experts::new(sizes, self.flag("norm_topk_prob")?, layers);
+        if let Some(experts) = &mut experts {
+            let scale = self.factor("routed_scaling_factor")?.unwrap_or(1.0);
+            experts.routing = Routing { scale, ..routing };
+            experts.set_groups(self.own.count("n_group")?, self.own.count("topk_group")?);
+        }
+        Ok(experts)
     }
 }

@@ -39,6 +39,8 @@ pub(crate) struct RopeReader<'a> {
     pub longrope_aliases: &'static [&'static str],
     /// Whether the parameters are those of one kind of layer.
     pub is_of_layer_type: bool,
+    /// Those of the parameters that most families refuse, and this one deals with.
+    pub known: &'static [&'static str],
 }
 
 impl<'a> RopeReader<'a> {
@@ -51,12 +53,18 @@ impl<'a> RopeReader<'a> {
             may_be_partial: false,
             longrope_aliases: &[],
             is_of_layer_type: false,
+            known: &[],
         }
     }
 
     pub fn read(self) -> Result<Rope, String> {
+        self.rope(&self.parameters()?)
+    }
+
+    /// The RoPE parameters, under either name.
+    pub fn parameters(&self) -> Result<Fields, String> {
         let parameters = self.fields.object("rope_parameters")?.unwrap_or_default();
-        self.rope(&self.older_scaling()?.unwrap_or(parameters))
+        Ok(self.older_scaling()?.unwrap_or(parameters))
     }
 
     /// The rotary embeddings of the layers without a window, and of the layers with one.
@@ -85,10 +93,11 @@ impl<'a> RopeReader<'a> {
         Ok(self.fields.object("rope_scaling")?.filter(|scaling| !scaling.0.is_empty()))
     }
 
-    fn rope(&self, given: &Fields) -> Result<Rope, String> {
+    pub fn rope(&self, given: &Fields) -> Result<Rope, String> {
         if let Some((key, _)) = given
             .0
             .iter()
+            .filter(|(key, _)| !self.known.contains(&key.as_str()))
             .find(|(key, value)| value.is_object() || UNIMPLEMENTED.contains(&key.as_str()))
         {
             return Err(unimplemented(key, "among the RoPE parameters"));

@@ -78,7 +78,7 @@ impl Cpu {
         let warnings = panel_store::prepare(&self.model, cache_dir, &self.thread_pool);
         // Experts are left out: a model that outgrows memory would read unused ones from disk.
         let nodes = self.model.graph().nodes().iter();
-        let matmuls = nodes.filter(|node| matches!(node.op, Op::Matmul { .. }));
+        let matmuls = nodes.filter(|node| matches!(node.op, Op::Matmul { .. } | Op::HeadMatmul));
         matmuls.flat_map(|node| &node.weights).for_each(Tensor::prefer_huge_pages);
         warnings
     }
@@ -110,6 +110,7 @@ impl Cpu {
         // The logits' buffer is kept apart between passes, so that no plan uses it for less.
         std::mem::swap(&mut self.logits, &mut buffers[plan::LOGITS]);
         buffers[plan::LOGITS].sized(0);
+        let fed: Vec<_> = feeds.iter().map(|feed| feed.tokens).collect();
         let outcome = self.thread_pool.scope(|workers| {
             let compute =
                 Compute { isa: self.kernels.0, workers, exact: self.exact, int16: self.int16 };
@@ -145,6 +146,14 @@ impl Cpu {
                         for &(buffer, width) in live {
                             keep_logit_rows(pass.feeds, &mut buffers[buffer], width);
                         }
+                        // Layers that share another's keys still need each row's place.
+                        for feed in pass.feeds.iter_mut() {
+                            feed.tokens =
+                                &feed.tokens[feed.tokens.len() - feed.rows_with_logits()..];
+                        }
+                        if plan.rotates_logit_rows {
+                            pass.scratch.begin_pass(&self.compiled.ropes, pass.feeds);
+                        }
                     }
                     &Step::Tap { node, buffer } => {
                         if let Some((_, listen)) = &mut listener {
@@ -155,6 +164,7 @@ impl Cpu {
             }
             Ok(())
         });
+        feeds.iter_mut().zip(fed).for_each(|(feed, tokens)| feed.tokens = tokens);
         std::mem::swap(&mut self.logits, &mut self.buffers[plan::LOGITS]);
         outcome
     }

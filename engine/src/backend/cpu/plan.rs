@@ -1,17 +1,15 @@
 //! Compiles a graph into steps: which nodes run as one job, in which buffers, and where it is tapped.
 
-use std::sync::Arc;
-
 #[cfg(not(feature = "planted-faults"))]
 use super::ops::compile;
-use super::ops::{self, Kernel, Slots};
+use super::ops::{self, Angles, Kernel, Slots};
 #[cfg(feature = "planted-faults")]
 use super::planted_faults::compile;
 use crate::backend::taps::Taps;
-use crate::graph::{Graph, Node, NodeId, Op, Rope};
+use crate::graph::{Graph, Node, NodeId, Op};
 
-pub(super) const MOST_INPUTS: usize = 5;
-pub(super) const MOST_OUTPUTS: usize = 3;
+pub(super) const MOST_INPUTS: usize = 8;
+pub(super) const MOST_OUTPUTS: usize = 6;
 /// The buffer of the last node, and of no other.
 pub(super) const LOGITS: usize = 0;
 
@@ -47,7 +45,7 @@ pub(super) struct Compiled {
     /// One for each job.
     pub kernels: Vec<Kernel>,
     /// The rotary embeddings whose angles a pass needs.
-    pub ropes: Vec<Arc<Rope>>,
+    pub ropes: Vec<Angles>,
 }
 
 impl Compiled {
@@ -61,13 +59,16 @@ impl Compiled {
 pub(super) struct Plan {
     pub steps: Vec<Step>,
     pub buffer_count: usize,
+    /// Whether a rotation follows [`Step::KeepLogitRows`].
+    pub rotates_logit_rows: bool,
 }
 
 impl Plan {
     pub fn new(graph: &Graph, taps: &Taps) -> Self {
         let mut steps = Vec::new();
         let mut buffers = Buffers::new(graph);
-        let mut cut = Some(first_for_logits_only(graph, taps));
+        let first_cut = first_for_logits_only(graph, taps);
+        let mut cut = Some(first_cut);
         for (kernel, job) in jobs(graph.nodes()).enumerate() {
             let first = &job[0];
             if cut.take_if(|cut| first.id.index() >= *cut).is_some() {
@@ -95,7 +96,9 @@ impl Plan {
             );
             buffers.release_after(job[job.len() - 1].id);
         }
-        Self { steps, buffer_count: buffers.holders.len() }
+        let rotates_logit_rows =
+            graph.nodes()[first_cut..].iter().any(|node| matches!(node.op, Op::Rope { .. }));
+        Self { steps, buffer_count: buffers.holders.len(), rotates_logit_rows }
     }
 }
 

@@ -79,7 +79,7 @@ fn rewritten(mut node: Node) -> Node {
         Op::Rope { rope, .. } if is_planted(Fault::RopeReversed) => {
             Arc::make_mut(rope).scaling = RopeScaling::Linear(-1.0);
         }
-        Op::RmsNorm { epsilon } if is_planted(Fault::EpsilonIgnored) => *epsilon = 1e-5,
+        Op::RmsNorm { epsilon, .. } if is_planted(Fault::EpsilonIgnored) => *epsilon = 1e-5,
         Op::Matmul { .. } if is_q_or_k && is_planted(Fault::RowOrderIgnored) => {
             let matrix = &node.weights[0];
             node.weights[0] = matrix.part(matrix.name(), 0, matrix.rows(), RowOrder::Natural);

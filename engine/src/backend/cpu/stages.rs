@@ -74,7 +74,7 @@ impl StageRunner {
             let compute = Compute::new(Kernels::default(), workers, self.exact);
             for Activations { tokens, hooks } in sequences {
                 let mut cache = empty.clone();
-                cache.is_long = compiled.ropes.iter().any(|rope| rope.is_long(tokens.len()));
+                cache.is_long = compiled.ropes.iter().any(|it| it.rope.is_long(tokens.len()));
                 cache.append(tokens, None);
                 let feeds = &mut [Feed::new(&mut cache, tokens)];
                 scratch.begin_pass(&compiled.ropes, feeds);

@@ -100,6 +100,14 @@ impl Value {
         self.each_string()?.map(|text| str::from_utf8(text).ok()).collect()
     }
 
+    /// The first `kept` items, if it is a list of `len` numbers or flags.
+    pub fn shortened(&self, len: usize, kept: usize) -> Option<Self> {
+        let (kind, bytes) = self.items()?;
+        let items: Vec<_> = bytes.chunks_exact(scalar_size(kind)?).collect();
+        (items.len() == len)
+            .then(|| Self::array(kind, &items[..kept], |item, out| out.extend(*item)))
+    }
+
     pub fn as_numbers(&self) -> Option<Vec<f64>> {
         let (kind, items) = self.items()?;
         items.chunks_exact(scalar_size(kind)?).map(|item| number(kind, item)).collect()

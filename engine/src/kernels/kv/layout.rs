@@ -16,9 +16,10 @@ use half::slice::HalfFloatSliceExt;
 use super::codec::{Codec, Coded, Part};
 use super::integers::{self, IntegerGemms};
 use super::{KvType, PAGE_TOKENS};
+use crate::format::tensor::Rows;
 use crate::kernels::buffer::Buffer;
 use crate::kernels::int16::Int16Kernels;
-use crate::kernels::isa::{Gemm, Isa, KvDequantization, Strided};
+use crate::kernels::isa::{Gemm, Isa, KvDequantization, Strided, TILE_TOKENS};
 use crate::kernels::prefetch::prefetch_all;
 use crate::kernels::tile::Tile;
 
@@ -30,6 +31,13 @@ pub(crate) struct KvShape {
     pub heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+}
+
+impl KvShape {
+    /// Room for an entry of f32 values for each `rate` tokens. It has no keys.
+    pub fn of_entries(channels: usize, rate: usize) -> Self {
+        Self { heads: 1, key_dim: 0, value_dim: channels.div_ceil(rate) }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,8 +97,10 @@ impl Layout {
         let mut layout = Self { kv_type, layers: Vec::new(), page_words: 0 };
         for shape in shapes {
             let dims = [shape.key_dim, shape.value_dim];
+            let kv_type = if shape.key_dim == 0 { KvType::F32 } else { kv_type };
             let codecs = dims.map(|dim| {
-                known_codecs.entry(dim).or_insert_with(|| kv_type.codec(dim).map(Arc::new)).clone()
+                let known = known_codecs.entry((kv_type, dim));
+                known.or_insert_with(|| kv_type.codec(dim).map(Arc::new)).clone()
             });
             let lens = [Side::Keys, Side::Values].map(|side| match &codecs[side as usize] {
                 Some(codec) => codec.parts.iter().map(|part| part.words(side)).sum(),
@@ -197,32 +207,73 @@ impl Layout {
                 _ => isa.gemm_f32(recast(gemm, first_row)),
             };
         };
-        let Gemm { left, right: Strided { values: mut words, stride }, depth, upcoming, out } =
-            gemm;
+        let Gemm { left, right, depth, upcoming, out } = gemm;
         prefetch_all(upcoming);
-        DEQUANTIZED.with_borrow_mut(|dequantized| {
-            let mut free = Tile::new(dequantized.sized(depth * stride), stride);
-            for part in &codec.parts {
-                let (scales, codes) = words
-                    .split_off(..part.words(side))
-                    .expect("it has every part")
-                    .split_at(SCALE_WORDS);
-                let len = part.channels.len();
-                let scales_rows = side == Side::Values;
-                isa.dequantize_kv(KvDequantization {
-                    words: codes,
-                    bits: part.bits,
-                    levels: &part.levels,
-                    scales: cast_slice(scales).try_into().expect("there is one for each token"),
-                    scales_rows,
-                    first_row,
-                    out: if scales_rows { free.take_columns(len) } else { free.take_rows(len) },
-                });
-            }
-            let right = Strided { values: &dequantized[..], stride };
-            isa.gemm_f32(Gemm { left, right, depth, upcoming: dequantized, out });
+        with_dequantized(isa, codec, side, right, first_row..first_row + depth, |values| {
+            let right = Strided { values, stride: right.stride };
+            isa.gemm_f32(Gemm { left, right, depth, upcoming: values, out });
         });
     }
+
+    /// `out = queries × valuesᵀ`, for the first tokens of a page: latent attention's scores.
+    pub fn score_values(
+        &self,
+        isa: &dyn Isa,
+        layer: usize,
+        queries: Strided<'_, f32>,
+        values: &[u32],
+        mut out: Tile<'_>,
+    ) {
+        let (dim, tokens) = (queries.stride, 0..out.columns());
+        let mut each_tile = |run: &dyn Fn(&[f32], Tile<'_>)| {
+            let tiles = queries.values.chunks(TILE_TOKENS * dim);
+            tiles.for_each(|queries| run(queries, out.take_rows(TILE_TOKENS)));
+        };
+        let mut in_f32 = |values: &[f32]| {
+            each_tile(&|queries, out| isa.matmul_f32(Rows::of_f32(values, dim), queries, out));
+        };
+        match &self.layers[layer].codecs[Side::Values as usize] {
+            Some(codec) => {
+                let words = Strided { values, stride: dim };
+                with_dequantized(isa, codec, Side::Values, words, tokens, in_f32);
+            }
+            None if self.kv_type == KvType::F32 => in_f32(cast_slice(values)),
+            None => {
+                let rows = Rows::of::<f16>(cast_slice(values), dim);
+                each_tile(&|queries, out| isa.matmul_f16(rows, queries, out));
+            }
+        }
+    }
+}
+
+/// Calls `run` with some rows of one side of a head, as floats.
+fn with_dequantized(
+    isa: &dyn Isa,
+    codec: &Codec,
+    side: Side,
+    Strided { values: mut words, stride }: Strided<'_, u32>,
+    rows: Range<usize>,
+    run: impl FnOnce(&[f32]),
+) {
+    DEQUANTIZED.with_borrow_mut(|dequantized| {
+        let mut free = Tile::new(dequantized.sized(rows.len() * stride), stride);
+        for part in &codec.parts {
+            let own = words.split_off(..part.words(side)).expect("it has every part");
+            let (scales, codes) = own.split_at(SCALE_WORDS);
+            let len = part.channels.len();
+            let scales_rows = side == Side::Values;
+            isa.dequantize_kv(KvDequantization {
+                words: codes,
+                bits: part.bits,
+                levels: &part.levels,
+                scales: cast_slice(scales).try_into().expect("there is one for each token"),
+                scales_rows,
+                first_row: rows.start,
+                out: if scales_rows { free.take_columns(len) } else { free.take_rows(len) },
+            });
+        }
+        run(dequantized);
+    });
 }
 
 fn recast<T: bytemuck::Pod>(gemm: Gemm<'_, u32>, first_row: usize) -> Gemm<'_, T> {

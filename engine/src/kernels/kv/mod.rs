@@ -11,6 +11,8 @@ mod rotation;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::cast_slice;
+
 use super::page_counter::PageCounter;
 pub use kv_type::KvType;
 pub(crate) use layout::{KvShape, Layout};
@@ -133,6 +135,31 @@ impl Pages {
                 key_writer.store_key(key, slot % PAGE_TOKENS, &mut page[keys]);
                 value_writer.store_value(value, slot % PAGE_TOKENS, &mut page[values]);
             }
+        }
+    }
+
+    /// Stores floats over the slots from `first` on, in a layer [for entries](KvShape::of_entries).
+    pub fn store_entry(&mut self, layer: usize, first: usize, entry: &[f32]) {
+        let (home, per_slot) = (self.homes[layer], self.layout.shape(layer).value_dim);
+        let [_, place] = home.places(&self.layout, layer, 0);
+        for (slot, part) in (first..).zip(entry.chunks(per_slot)) {
+            let page = &mut self.tables[home.table].page_mut(slot / PAGE_TOKENS)[place.clone()];
+            page[slot % PAGE_TOKENS * per_slot..][..part.len()].copy_from_slice(cast_slice(part));
+        }
+    }
+
+    pub fn load_entry(&self, layer: usize, first: usize, mut out: &mut [f32]) {
+        let per_slot = self.layout.shape(layer).value_dim;
+        let mut start = first % PAGE_TOKENS * per_slot;
+        for page in first / PAGE_TOKENS.. {
+            let [_, words] = self.head(page, layer, 0);
+            let len = out.len().min(words.len() - start);
+            let part = out.split_off_mut(..len).expect("it is no longer");
+            part.copy_from_slice(cast_slice(&words[start..][..len]));
+            if out.is_empty() {
+                return;
+            }
+            start = 0;
         }
     }
 

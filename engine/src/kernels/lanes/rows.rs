@@ -34,6 +34,22 @@ macro_rules! rowwise_kernels {
                 fn soft_cap(values: &mut [f32], cap: f32) {
                     $crate::kernels::lanes::rows::soft_cap(lanes, values, cap);
                 }
+
+                fn scale(values: &mut [f32], factor: f32) {
+                    $crate::kernels::rowwise::plain::scale(values, factor);
+                }
+
+                fn multiply(values: &mut [f32], factors: &[f32]) {
+                    $crate::kernels::rowwise::plain::multiply(values, factors);
+                }
+
+                fn add_products(sums: &mut [f32], values: &[f32], factors: &[f32]) {
+                    $crate::kernels::rowwise::plain::add_products(sums, values, factors);
+                }
+
+                fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
+                    $crate::kernels::rowwise::plain::add_scaled(sums, values, factor);
+                }
             }
         }
     };
@@ -102,6 +118,15 @@ pub fn activation<L: Lanes>(lanes: L, function: Function, input: &[f32], out: &m
             Function::Silu => activate::<L, false>(lanes, x),
             Function::GeluTanh => activate::<L, true>(lanes, x),
             Function::GeluErf => gelu_erf(lanes, x),
+            Function::Sigmoid => {
+                let negative = lanes.min(lanes.splat(88.0), lanes.mul(x, lanes.splat(-1.0)));
+                lanes.div(lanes.splat(1.0), lanes.add(lanes.splat(1.0), exp(lanes, negative)))
+            }
+            Function::ReluSquared => {
+                let positive = lanes.max(lanes.zero(), x);
+                lanes.mul(positive, positive)
+            }
+            Function::Identity => x,
         };
         lanes.store(activated, out);
     }

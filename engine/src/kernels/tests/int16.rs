@@ -64,7 +64,7 @@ fn matmuls_equal_exact_arithmetic_on_the_rounded_operands_in_any_batch() {
     for dtype in [F16, BF16] {
         let whole = matrix(dtype, &random_values(75 * COLUMNS, 1));
         assert_right(&whole, &input);
-        for order in [RowOrder::InterleavedHalves(10), RowOrder::EveryThirdHead(10)] {
+        for order in [RowOrder::InterleavedHalves(10), RowOrder::Spaced { run: 10, period: 30 }] {
             assert_right(&whole.part("part", 10, 20, order), &input);
         }
     }

@@ -119,7 +119,7 @@ impl LogitSource for EngineSource {
         let mut noise = self.noise(precision);
         let mut change = |node: &Node, token, position, row: &mut [f32]| {
             // A choice of experts is a list of whole numbers.
-            if node.op != Op::TopK {
+            if !node.op.is_choice() {
                 noise.add(node, token, position, row);
             }
         };

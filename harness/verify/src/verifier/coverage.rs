@@ -102,7 +102,10 @@ impl<'a> Coverage<'a> {
                     found.extend(window.and_then(|it| unreached_window(sequence, it, context)));
                 }
                 State::Conv { history, .. } => remembered = remembered.max(history + 1),
-                State::Recurrent { .. } => remembered = remembered.max(2),
+                State::Recurrent { .. } | State::Matrices(_) => remembered = remembered.max(2),
+                State::Entries { rate, history, .. } => {
+                    remembered = remembered.max(rate.max(history + 2))
+                }
             }
         }
         if sequence.len() < remembered {
@@ -110,7 +113,7 @@ impl<'a> Coverage<'a> {
                 "the trace is too short to show a fault in the convolution's history or the scan's state; it takes {remembered} tokens"
             ));
         }
-        for choice in self.graph.nodes().iter().filter(|node| node.op == Op::TopK) {
+        for choice in self.graph.nodes().iter().filter(|node| matches!(node.op, Op::TopK(_))) {
             let (reached, count) =
                 (sequence.len() * choice.width, self.graph[choice.inputs[0]].width);
             found.extend((reached < count).then(|| format!(

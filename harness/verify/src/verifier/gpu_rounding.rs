@@ -52,6 +52,6 @@ pub fn coarser_precision(
         Precision::F16 if is_attention || op.is_matmul() => Some(Precision::F16Accumulate),
         _ => None,
     };
-    let quantized = (declared != Precision::Fp8 && *op != Op::TopK).then_some(Precision::Fp8);
+    let quantized = (declared != Precision::Fp8 && !op.is_choice()).then_some(Precision::Fp8);
     in_sums.into_iter().chain(quantized).find(|&precision| passes(precision))
 }

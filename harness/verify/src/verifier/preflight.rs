@@ -123,7 +123,7 @@ fn first_touched<'a>(model: &'a Model, setting: &str, suspect: Option<NodeId>) -
         }
         "attention_scale" | "score_cap" | "window" => is_attention(node),
         "experts" => matches!(node.op, Op::ExpertWeights { .. }),
-        "state_space" => node.role() == "ssm_in",
+        "state_space" => matches!(node.role(), "ssm_in" | "ssm_q"),
         "logit_cap" => node.id == graph.logits().id,
         _ => suspect.map_or(node.is_for_logits, |id| id == node.id),
     };

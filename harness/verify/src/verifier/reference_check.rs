@@ -58,10 +58,9 @@ impl<'a> ReferenceCheck<'a> {
     /// What a reader should know about choices of experts that rounding could tip.
     pub fn near_ties(&self) -> impl Iterator<Item = String> {
         let mut tipped = Vec::new();
-        for (node, theirs) in
-            recorded(self.model.graph(), self.trace).filter(|(node, _)| node.op == Op::TopK)
-        {
-            let (site, choice) = (self.plain_site(node), Choice::new(theirs.width));
+        for (node, theirs) in recorded(self.model.graph(), self.trace) {
+            let Some(choice) = Choice::of(node) else { continue };
+            let site = self.plain_site(node);
             tipped.extend((0..self.trace.sequence.len()).filter_map(|token| {
                 let regret = choice
                     .regret(site.input(0, &[token]).row(0), rows_of(theirs, &[token]).row(0))?;

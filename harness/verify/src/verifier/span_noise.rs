@@ -62,11 +62,11 @@ impl SpanNoise {
         }
         let values = Values { trace, fallback: isolated };
         let mut noise = Noise::new(graph, precision, tolerance);
-        let choices = graph.nodes().iter().filter(|node| node.op == Op::TopK);
+        let choices = graph.nodes().iter().filter(|node| matches!(node.op, Op::TopK(_)));
         let choice_by_scores: BTreeMap<_, _> =
             choices.map(|node| (node.inputs[0], node.id)).collect();
         let largest = disturb(exact, values, &ends, DRAWS, |node, token, row| {
-            if node.op == Op::TopK {
+            if node.op.is_choice() {
                 return values.table(node).read(token, row);
             }
             noise.add(node, token, trace.sequence.positions[token], row);
@@ -87,7 +87,7 @@ impl SpanNoise {
             found.allowances.insert(hook, allowed.collect());
         }
         found.allow_for_hidden_ties(exact, values, &ends, tolerance)?;
-        found.allowances.retain(|&id, _| graph[id].op != Op::TopK);
+        found.allowances.retain(|&id, _| !graph[id].op.is_choice());
         Ok(found)
     }
 
@@ -109,17 +109,14 @@ impl SpanNoise {
             |id: &&NodeId| !values.trace.has(&graph[**id].name) && ends.last() > Some(id);
         let mut other_choices = BTreeMap::new();
         for &hook in self.moved_scores.keys().filter(is_hidden) {
-            let choice = Choice::new(graph[hook].width);
+            let Some(choice) = Choice::of(&graph[hook]) else { continue };
             for token in 0..values.sequence().len() {
                 let scores = rows_of(values.table(&graph[graph[hook].inputs[0]]), &[token]);
-                let (scores, mut ranking) = (scores.row(0), choice.ranking(scores.row(0)));
-                let doubt = Choice::doubt(tolerance, scores) + self.doubt(hook, token);
-                if let Some(&[last, next]) = ranking.get(choice.used - 1..=choice.used)
-                    && scores[last] - scores[next] <= doubt
+                let doubt = Choice::doubt(tolerance, scores.row(0)) + self.doubt(hook, token);
+                if let Some((other, _)) =
+                    choice.runner_up(scores.row(0)).filter(|(_, gap)| *gap <= doubt)
                 {
-                    ranking[choice.used - 1] = next;
-                    ranking[..choice.used].sort_unstable();
-                    other_choices.insert((hook, token), ranking);
+                    other_choices.insert((hook, token), other);
                 }
             }
         }

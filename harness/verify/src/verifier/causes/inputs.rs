@@ -14,8 +14,12 @@ use crate::verifier::oracle::{Operation, Rows, Site, gaps, rows_of};
 pub(super) fn infer(site: &Site<'_>, case: &Case<'_>) -> Option<Fit> {
     // The inputs of which a token reads only its own row.
     let count = match site.operation {
-        Operation::Convolve(_) | Operation::Scan(_) => 0,
-        Operation::Gate(_) | Operation::Add(_) => site.inputs.len(),
+        Operation::Convolve(_)
+        | Operation::Scan(_)
+        | Operation::Recur(_)
+        | Operation::Compress(_)
+        | Operation::AttendSparsely(_) => 0,
+        Operation::Gate(_) | Operation::Clamp(_) | Operation::Add(_) => site.inputs.len(),
         _ => site.inputs.len().min(1),
     };
     (0..count).find_map(|index| {

@@ -79,13 +79,13 @@ pub(super) fn wrong_parts(case: &Case<'_>, size: usize) -> Vec<usize> {
 pub(super) fn at(site: &Site<'_>, case: &Case<'_>) -> String {
     let Sample { tokens, healthy, observed } = &case.failing;
     match &site.operation {
-        &Operation::Choose(choice) if case.failing.is_finite() => {
+        Operation::Choose(choice) if case.failing.is_finite() => {
             let tokens = listed("token", &case.score.failing_tokens(), case.len());
             let choice = super::experts::describe_choice(site, &case.failing, choice);
             [tokens].into_iter().chain(choice).collect::<Vec<_>>().join("; ")
         }
-        Operation::Route(routed) => {
-            let (chosen, size) = (site.input(1, tokens), routed.0[0].weights.rows());
+        Operation::Route(routed) if site.inputs.len() > 1 => {
+            let (chosen, size) = (site.chosen(tokens), routed.0[0].weights.rows());
             let mut misses = vec![0.0; routed.0.len()];
             for ((row, channel), miss) in (observed - healthy).pow2().indexed_iter() {
                 misses[(chosen[(row, channel / size)] as usize).min(routed.0.len() - 1)] += miss;

@@ -13,6 +13,7 @@ mod generic;
 mod hypothesis;
 mod inputs;
 pub mod layouts;
+mod linear_attention;
 mod location;
 mod misreadings;
 mod norm;
@@ -24,7 +25,9 @@ mod positions;
 mod projection;
 mod recurrence;
 mod rotation;
+mod sparse_attention;
 mod stale;
+mod streams;
 mod strides;
 mod values;
 mod zeros;
@@ -96,16 +99,30 @@ impl<'a> Evidence<'a> {
                 pointwise::other_activations(self, *activation, Operation::Activate)
             }
             Operation::Gate(activation) => pointwise::for_gate(self, *activation),
+            &Operation::Clamp(bounds) => pointwise::for_clamp(self, bounds),
+            &Operation::Scale(factor, weight) => pointwise::for_scale(self, factor, weight),
+            Operation::Gather(stretches) => pointwise::for_gather(self, stretches),
             Operation::Add(_) => pointwise::for_sum(self),
             Operation::Project(projection) => projection::hypotheses(self, projection),
             Operation::Rotate(rotation) => rotation::hypotheses(self, rotation),
             Operation::Attend(attention) => attention::hypotheses(self, attention),
             Operation::Convolve(convolution) => recurrence::for_convolution(self, convolution),
             Operation::Scan(scan) => recurrence::for_scan(self, scan),
-            Operation::Choose(choice) => experts::for_choice(self, *choice),
-            Operation::Weigh(weighting) => experts::for_weights(self, *weighting),
+            Operation::Recur(recurrence) => linear_attention::hypotheses(self, recurrence),
+            Operation::Choose(choice) => experts::for_choice(self, choice),
+            Operation::LookupExperts(_) => experts::for_lookup(),
+            Operation::Weigh(weighting) => experts::for_weights(self, weighting),
             Operation::Route(routed) => experts::for_matmul(self, routed),
             Operation::Combine(_) => experts::for_sum(self),
+            Operation::WeighStreams(weights) => streams::for_weights(self, weights),
+            Operation::SumStreams(_) => streams::for_sum(self),
+            Operation::Compress(compression) => {
+                sparse_attention::for_compression(self, compression)
+            }
+            &Operation::Select(selection) => sparse_attention::for_selection(self, selection),
+            Operation::AttendSparsely(attention) => {
+                sparse_attention::for_attention(self, attention)
+            }
         }
     }
 }
@@ -149,7 +166,7 @@ fn cause<'a>(
     search: Search,
 ) -> Option<String> {
     // Numbers of experts are not scaled, offset or rounded.
-    let has_values = !matches!(site.operation, Operation::Choose(_));
+    let has_values = !site.node.op.is_choice();
     let listed = |sample: &'a Sample| {
         let Sample { tokens, healthy, observed } = sample;
         let first_failing = case.failing.tokens[0];

@@ -103,7 +103,7 @@ fn look_alikes<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<&'a Node> {
         other.id != site.node.id
             && other.kind() == site.node.kind()
             && other.layer.is_some_and(|other| other.abs_diff(layer) <= 1)
-            && other.weights[0].columns() == norm.weight.len()
+            && other.weights.first().is_some_and(|it| it.columns() == norm.weight.len())
     };
     site.graph().nodes().iter().filter(is_alike).collect()
 }

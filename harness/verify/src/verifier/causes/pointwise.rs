@@ -1,6 +1,6 @@
 //! Hypotheses about the embeddings, the activations and the sums.
 
-use tokscope_engine::internal::Op;
+use tokscope_engine::internal::{Factor, Op, Stretch};
 use tokscope_engine::{Node, Tensor};
 
 use super::{Evidence, Freedom, Hypothesis, best_factor, tidy, twice};
@@ -66,6 +66,7 @@ pub(super) fn other_activations<'a>(
         (Activation::GeluErf, "the exact GELU"),
         (Activation::GeluSigmoid, "GELU in its sigmoid form"),
         (Activation::Relu, "ReLU"),
+        (Activation::ReluSquared, "the square of ReLU"),
         (Activation::Sigmoid, "a plain sigmoid"),
         (Activation::Identity, "left out"),
     ];
@@ -85,6 +86,65 @@ pub(super) fn for_gate<'a>(evidence: &Evidence<'a>, right: Activation) -> Vec<Hy
         ),
     );
     all
+}
+
+pub(super) fn for_clamp<'a>(
+    evidence: &Evidence<'a>,
+    [gate, up]: [[f64; 2]; 2],
+) -> Vec<Hypothesis<'a>> {
+    let clamped = |text: &str, bounds| evidence.changed(text, Operation::Clamp(bounds));
+    let free = [f64::MIN, f64::MAX];
+    vec![
+        clamped("gate and up are not clamped", [free, free]),
+        clamped("the gate is not clamped", [free, up]),
+        clamped("up is not clamped", [gate, free]),
+        clamped("the gate is clamped from below too", [up, up]),
+    ]
+}
+
+pub(super) fn for_scale<'a>(
+    evidence: &Evidence<'a>,
+    right: Factor,
+    weight: f64,
+) -> Vec<Hypothesis<'a>> {
+    let scaled =
+        |text: &str, weight| evidence.changed(text, Operation::Scale(Factor::Learned, weight));
+    let mut all = vec![scaled("the multiplier is left out", 1.0)];
+    all.extend(
+        match right {
+            Factor::Fixed(factor) => Some(f64::from(factor)),
+            Factor::Learned => Some(weight),
+            Factor::ByPosition { .. } => None,
+        }
+        .map(|factor| scaled("the row is divided by its multiplier", factor.recip())),
+    );
+    all
+}
+
+pub(super) fn for_gather<'a>(evidence: &Evidence<'a>, right: &[Stretch]) -> Vec<Hypothesis<'a>> {
+    let gathered = |text: &str, stretches| evidence.changed(text, Operation::Gather(stretches));
+    let (inputs, width) = (&evidence.site.inputs, evidence.site.node.width);
+    let whole = |input, start, len| Stretch { input, start, len };
+    match inputs[..] {
+        [input] if input.width == width => {
+            vec![gathered("the heads are left in their order", vec![whole(0, 0, width)])]
+        }
+        [input] if input.width > width => vec![
+            gathered(
+                "the start of the row is taken, not a part of each head",
+                vec![whole(0, 0, width)],
+            ),
+            gathered(
+                "the end of the row is taken, not a part of each head",
+                vec![whole(0, input.width - width, width)],
+            ),
+        ],
+        [_, _] => vec![gathered(
+            "the two parts of each head are in the other order",
+            right.chunks(2).flat_map(|head| head.iter().rev()).copied().collect(),
+        )],
+        _ => Vec::new(),
+    }
 }
 
 pub(super) fn for_sum<'a>(evidence: &Evidence<'a>) -> Vec<Hypothesis<'a>> {

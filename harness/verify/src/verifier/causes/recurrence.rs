@@ -8,7 +8,7 @@ use crate::verifier::oracle::pointwise::Activation;
 use crate::verifier::oracle::recurrence::{Convolution, Scan};
 
 /// The tokens before which memory may have been lost, each way with its description.
-fn losses(evidence: &Evidence<'_>) -> Vec<(String, Vec<usize>, Freedom)> {
+pub(super) fn losses(evidence: &Evidence<'_>) -> Vec<(String, Vec<usize>, Freedom)> {
     let (first, len) = (evidence.first_failing, evidence.site.values.sequence().len());
     let mut all = vec![("at every token".into(), (0..len).collect(), Freedom::None)];
     if first > 1 {
@@ -44,6 +44,9 @@ pub(super) fn for_convolution<'a>(
         changed("the bias is dropped", &|it| it.bias.fill(0.0)),
         changed("SiLU is left out after the convolution", &|it| {
             it.activation = Activation::Identity
+        }),
+        changed("SiLU is applied after the convolution, which this model does not do", &|it| {
+            it.activation = Activation::Silu
         }),
         changed("the convolution lags one token behind", &|it| it.lookahead = -1),
     ];

@@ -20,8 +20,15 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<H
     let (base, pairs) = (f64::from(right.declared.base), right.frequencies.len());
     let mut all = vec![
         changed(
-            "neighbouring channels are rotated instead of halves",
-            Rotation { neighbours: true, ..right.clone() },
+            match right.neighbours {
+                false => "neighbouring channels are rotated instead of halves",
+                true => "halves are rotated instead of neighbouring channels",
+            },
+            Rotation { neighbours: !right.neighbours, ..right.clone() },
+        ),
+        changed(
+            "the first channels of each head are rotated instead of the last",
+            Rotation { first: 0, ..right.clone() },
         ),
         changed(
             "halves are rotated, though the channels are interleaved and neighbours should be",

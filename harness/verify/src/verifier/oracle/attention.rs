@@ -24,6 +24,8 @@ pub struct Attention {
     /// How far past itself a token sees; −1 hides itself.
     pub lookahead: isize,
     pub score_cap: Option<f64>,
+    /// The cache holds the start of a key only as its value.
+    pub is_latent: bool,
     /// One of the engine's types, and after it a rounding that only hypotheses have.
     pub cache: KvType,
     pub cache_rounding: Rounding,
@@ -57,6 +59,7 @@ impl Attention {
             window: settings.window.unwrap_or(usize::MAX),
             lookahead: 0,
             score_cap: settings.score_cap.map(f64::from),
+            is_latent: settings.is_latent,
             cache: KvType::F32,
             cache_rounding: Rounding::None,
             is_int16: false,
@@ -133,7 +136,15 @@ impl Attention {
                 (rows, _) = int16_attention::cached(&rows, self.cache, dim);
             } else if self.cache != KvType::F32 {
                 let mut stored = rows.mapv(|value| value as f32);
-                self.cache.round(stored.as_slice_mut().expect("rows are contiguous"), dim);
+                let heads = stored.as_slice_mut().expect("rows are contiguous");
+                if self.is_latent && index == 1 {
+                    let parts = heads
+                        .chunks_mut(dim)
+                        .flat_map(|key| <[_; 2]>::from(key.split_at_mut(self.value_dim)));
+                    parts.for_each(|part| self.cache.round(part, part.len()));
+                } else {
+                    self.cache.round(heads, dim);
+                }
                 rows = stored.mapv(f64::from);
             }
             rows.mapv_into(|value| self.cache_rounding.value(value))

@@ -21,11 +21,11 @@ pub struct Norm {
 }
 
 impl Norm {
-    pub fn rms(weight: &Tensor, epsilon: f32) -> Self {
+    pub fn rms(weight: Option<&Tensor>, span: usize, epsilon: f32) -> Self {
         Self {
-            weight: vector_of(weight),
+            weight: weight.map_or_else(|| Array1::ones(span), vector_of),
             bias: None,
-            span: weight.columns(),
+            span,
             epsilon: epsilon.into(),
             epsilon_outside_root: false,
             subtracts_mean: false,
@@ -34,7 +34,11 @@ impl Norm {
     }
 
     pub fn layer(weight: &Tensor, bias: Option<&Tensor>, epsilon: f32) -> Self {
-        Self { bias: bias.map(vector_of), subtracts_mean: true, ..Self::rms(weight, epsilon) }
+        Self {
+            bias: bias.map(vector_of),
+            subtracts_mean: true,
+            ..Self::rms(Some(weight), weight.columns(), epsilon)
+        }
     }
 
     /// The rows without their means, if those are subtracted.
@@ -100,11 +104,16 @@ pub enum Activation {
     GeluErf,
     GeluSigmoid,
     Relu,
+    ReluSquared,
     Sigmoid,
     Identity,
 }
 
-fn sigmoid(x: f64) -> f64 {
+pub fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+pub fn sigmoid(x: f64) -> f64 {
     (1.0 + (-x).exp()).recip()
 }
 
@@ -114,6 +123,9 @@ impl From<Function> for Activation {
             Function::Silu => Self::Silu,
             Function::GeluTanh => Self::GeluTanh,
             Function::GeluErf => Self::GeluErf,
+            Function::Sigmoid => Self::Sigmoid,
+            Function::ReluSquared => Self::ReluSquared,
+            Function::Identity => Self::Identity,
         }
     }
 }
@@ -129,6 +141,7 @@ impl Activation {
             Self::GeluErf => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
             Self::GeluSigmoid => x * sigmoid(1.702 * x),
             Self::Relu => x.max(0.0),
+            Self::ReluSquared => x.max(0.0).powi(2),
             Self::Sigmoid => sigmoid(x),
             Self::Identity => x,
         }

@@ -6,7 +6,7 @@ use ndarray::{Array1, Axis};
 use rayon::prelude::*;
 use tokscope_engine::Tensor;
 
-use super::pointwise::Activation;
+use super::pointwise::{Activation, softplus};
 use super::projection::matrix_rows;
 use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
 use super::{Rows, Site, vector_of};
@@ -28,15 +28,9 @@ pub struct Convolution {
 }
 
 impl Convolution {
-    pub fn new(taps: &Tensor, bias: Option<&Tensor>) -> Self {
+    pub fn new(taps: &Tensor, bias: Option<&Tensor>, activation: Activation) -> Self {
         let bias = bias.map_or_else(|| Array1::zeros(taps.rows()), vector_of);
-        Self {
-            taps: whole(taps),
-            bias,
-            activation: Activation::Silu,
-            lookahead: 0,
-            restarts: Vec::new(),
-        }
+        Self { taps: whole(taps), bias, activation, lookahead: 0, restarts: Vec::new() }
     }
 
     /// The sum of `term` of the bias and of each tap's product.
@@ -159,7 +153,7 @@ impl Scan {
                 states.fill([0.0; 3]);
             }
             let [value, raw, gate] = [input, steps, gate].map(|rows| rows[(token, channel)]);
-            let step = if self.softplus { raw.max(0.0) + (-raw.abs()).exp().ln_1p() } else { raw };
+            let step = if self.softplus { softplus(raw) } else { raw };
             let (step_error, skipped) = (2.0 - raw.min(0.0), self.skip[channel] * value);
             let (mut sum, mut of_values, mut of_state, mut terms) =
                 (skipped, 0.0, 0.0, skipped * skipped);

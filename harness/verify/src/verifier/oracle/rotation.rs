@@ -1,6 +1,7 @@
 //! The rotary embedding.
 
 use ndarray::{Array1, ArrayViewMut1};
+use tokscope_engine::internal::Placement;
 use tokscope_engine::{Rope, RopeScaling};
 use tokscope_trace::Sequence;
 
@@ -13,6 +14,10 @@ pub struct Rotation {
     /// The model's settings, which the other fields follow unless a hypothesis changes them.
     pub declared: Rope,
     pub head_dim: usize,
+    /// The first channel of a head that turns.
+    pub first: usize,
+    /// −1 undoes a rotation.
+    pub direction: f64,
     /// One for each pair of channels that turns; the rest of the head is left alone.
     pub frequencies: Vec<f64>,
     /// Channel `2i` turns with `2i + 1`, not `i` with `i + pairs`.
@@ -65,13 +70,15 @@ pub fn scaled_frequencies(rope: &Rope, reach: usize) -> Vec<f64> {
 }
 
 impl Rotation {
-    pub fn new(rope: &Rope, head_dim: usize, sequence: &Sequence) -> Self {
+    pub fn new(rope: &Rope, head_dim: usize, placement: Placement, sequence: &Sequence) -> Self {
         Self {
             declared: rope.clone(),
             head_dim,
             frequencies: scaled_frequencies(rope, sequence.reach()),
             amplitude: rope.amplitude.into(),
-            neighbours: false,
+            first: placement.first,
+            direction: if placement.is_inverse { -1.0 } else { 1.0 },
+            neighbours: placement.pairs_neighbours,
             halves_of_interleaved: false,
             position_offset: 0.0,
             position_rounding: Rounding::None,
@@ -93,7 +100,7 @@ impl Rotation {
         } else {
             (pair, pair + self.frequencies.len())
         };
-        (0..width).step_by(self.head_dim).map(move |head| (head + first, head + second))
+        (self.first..width).step_by(self.head_dim).map(move |head| (head + first, head + second))
     }
 
     pub fn apply(&self, mut rows: Rows, positions: &[f64]) -> Rows {
@@ -107,7 +114,7 @@ impl Rotation {
         let position = self.position_rounding.value(position + self.position_offset);
         for (pair, frequency) in self.frequencies.iter().enumerate() {
             let (sin, cos) = self.angle_rounding.value(position * frequency).sin_cos();
-            let (sin, cos) = (sin * self.amplitude, cos * self.amplitude);
+            let (sin, cos) = (sin * self.direction * self.amplitude, cos * self.amplitude);
             for (x, y) in self.channels(pair, row.len()) {
                 (row[x], row[y]) = (row[x] * cos - row[y] * sin, row[y] * cos + row[x] * sin);
             }

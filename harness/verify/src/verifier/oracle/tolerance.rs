@@ -71,6 +71,12 @@ impl Tolerance {
             rows.map_axis(Axis(1), |row| row.fold(0.0, |peak: f64, value| peak.max(value.abs())));
         (lengths(rows) * count.sqrt() + peaks * (count - count.sqrt())) * self.unit
     }
+
+    /// For terms that are each a weight times a row: each is rounded, and so is each partial sum.
+    pub fn weighted_sum(self, terms: &[Rows], sum: &Rows) -> Array1<f64> {
+        let of_terms = terms.iter().map(|term| self.roundings(3.0, term));
+        of_terms.fold(self.roundings(terms.len() as f64, sum), |all, term| all + term)
+    }
 }
 
 /// The relative error of adding `terms` numbers one after another, rounding each sum by `unit`.
