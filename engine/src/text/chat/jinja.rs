@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, Value, from_args};
+use minijinja::value::{Serde, Value, ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State};
 use serde_json::Map;
 
@@ -62,6 +62,11 @@ fn environment<'a>() -> Result<Environment<'a>, Error> {
     environment.set_unknown_method_callback(python_method);
     environment.add_filter("tojson", super::json::tojson);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    // For Jinja it is anything with a length and items.
+    environment.add_test("sequence", |value: &Value| {
+        use ValueKind::*;
+        matches!(value.kind(), Undefined | String | Seq | Iterable | Map)
+    });
     environment.add_function("raise_exception", |reason: String| Err::<(), _>(invalid(reason)));
     environment.add_function("strftime_now", |format: &str| {
         if format.len() > LONGEST_DATE_FORMAT {
