@@ -27,6 +27,31 @@ GPT_4O = (
 )
 GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+QWEN_3_5 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The letters that have a case, as DeepSeek V2 lists them.
+CASED = (
+    "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
+    "\u0370-\u0373\u0376\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1"
+    "\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd"
+    "\u1c90-\u1cba\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d"
+    "\u1f20-\u1f45\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4"
+    "\u1fb6-\u1fbc\u1fbe\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec"
+    "\u1ff2-\u1ff4\u1ff6-\u1ffc\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128"
+    "\u212a-\u212d\u212f-\u2134\u2139\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b"
+    "\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787"
+    "\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a"
+    "\U00010400-\U0001044f\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2"
+    "\U00010cc0-\U00010cf2\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+PUNCTUATION = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+DEEPSEEK_3 = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*"
+    "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+)
 PATTERNS = {
     "gpt-2": [GPT_2],
     "olmo": [GPT_2],
@@ -37,6 +62,9 @@ PATTERNS = {
     "tekken": [GPT_4O.replace("{1,3}", "").replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "")],
     "gpt-4o": [GPT_4O],
     "deepseek-coder": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, r"\p{N}"],
+    "qwen35": [QWEN_3_5],
+    "deepseek-llm": ["[\r\n]", rf"\s?[{CASED}]+", rf"\s?{PUNCTUATION}", r"\s+$", ASIAN, r"\p{N}"],
+    "deepseek-v3": [r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", DEEPSEEK_3],
 }
 ALIASES = {
     "phi-2": "gpt-2",
@@ -57,13 +85,17 @@ ALIASES = {
     "pixtral": "tekken",
     "llama4": "gpt-4o",
     "kanana2": "gpt-4o",
+    "granite-docling": "gpt-2",
+    "lfm2": "llama-bpe",
+    "joyai-llm": "deepseek-v3",
+    "hunyuan-dense": "deepseek-v3",
 }
 # For files that name no family: the architecture if it matters, tokens that tell, and the family.
 SIGNS: list[tuple[str | None, set[str], str]] = [
-    *((architecture, set(), "qwen2") for architecture in ("qwen2", "qwen3", "qwen3moe")),
+    *((it, set(), "qwen2") for it in ("qwen2", "qwen3", "qwen3moe", "qwen3next")),
+    *((it, set(), "qwen35") for it in ("qwen35", "qwen35moe")),
     ("gpt2", {"<|endoftext|>"}, "gpt-2"),
-    ("gptneox", {"<|padding|>"}, "olmo"),
-    ("mamba", {"<|padding|>"}, "olmo"),
+    *((it, {"<|padding|>"}, "olmo") for it in ("gptneox", "mamba", "mamba2")),
     ("phi3", {"<|endofprompt|>", "<|tool_call|>"}, "gpt-4o"),
     (None, {"<|im_sep|>", "<|dummy_0|>"}, "dbrx"),
     (None, {"<|begin_of_text|>", "<|start_header_id|>"}, "llama-bpe"),
@@ -73,6 +105,7 @@ SIGNS: list[tuple[str | None, set[str], str]] = [
 # These are special whatever type the file gives them.
 ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 ENDS |= {"<end_of_turn>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+ENDS |= {"<turn|>", "<|tool_response>"}
 PHI_3 = {"<|assistant|>", "<|end|>", "<|placeholder1|>"}
 # These take a word whole if it is a token, and begin each text with a token.
 WHOLE_WORDS = ("llama-bpe", "tekken")
@@ -82,13 +115,15 @@ def encoder(path: Path, get: Getter) -> Encoder:
     if embedded := get("tokenizer.huggingface.json"):
         return lambda text: list(Tokenizer.from_str(embedded).encode(text).ids)
     kind, family = get("tokenizer.ggml.model"), family_of(get)
-    if kind != "llama" and (kind != "gpt2" or family not in PATTERNS):
+    has_pieces = kind in ("llama", "gemma4")
+    if not has_pieces and (kind != "gpt2" or family not in PATTERNS):
         raise InputError(
             f"{path}: the tokenizer ({kind}, {family}) is not implemented; "
             "pass --tokenizer tokenizer.json, or --tokens"
         )
-    encode = sentence_pieces(get) if kind == "llama" else byte_level(get, family)
-    adds_bos = get("tokenizer.ggml.add_bos_token", kind == "llama" or family in WHOLE_WORDS)
+    read = sentence_pieces if kind == "llama" else merged_pieces
+    encode = read(get) if has_pieces else byte_level(get, family)
+    adds_bos = get("tokenizer.ggml.add_bos_token", has_pieces or family in WHOLE_WORDS)
     first = [end_id(get, "bos", ["<bos>", "<|begin_of_text|>", "<s>"], 1)] if adds_bos else []
     adds_eos = get("tokenizer.ggml.add_eos_token", False)
     last = [end_id(get, "eos", ["<eos>", "</s>"], 2)] if adds_eos else []
@@ -120,16 +155,28 @@ def markers(get: Getter) -> list[str]:
     return [token for token, kind in typed if token and (kind in whole or token in ENDS)]
 
 
-def byte_level(get: Getter, family: str) -> Encoder:
+def merging(get: Getter, **options: Any) -> Tokenizer:
     vocabulary = {token: index for index, token in enumerate(get("tokenizer.ggml.tokens"))}
     merges = [tuple(merge.split(" ")) for merge in get("tokenizer.ggml.merges", [])]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=family in WHOLE_WORDS))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, **options))
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in markers(get)])
+    return tokenizer
+
+
+def merged_pieces(get: Getter) -> Encoder:
+    """Gemma 4's: SentencePiece's spelling, with merges in place of scores."""
+    tokenizer = merging(get, byte_fallback=True, unk_token="<unk>", fuse_unk=True)
+    tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+    return lambda text: list(tokenizer.encode(text).ids)
+
+
+def byte_level(get: Getter, family: str) -> Encoder:
+    tokenizer = merging(get, ignore_merges=family in WHOLE_WORDS)
     steps: list[Any] = [pre_tokenizers.Split(Regex(it), "isolated") for it in PATTERNS[family]]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if family in ("qwen2", "olmo"):
+    if family in ("qwen2", "qwen35", "olmo"):
         tokenizer.normalizer = normalizers.NFC()
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in markers(get)])
     return lambda text: list(tokenizer.encode(text).ids)
 
 

@@ -1,5 +1,6 @@
 """Tiny tokenizers in GGUF files, and what other libraries make of awkward texts and templates."""
 
+import base64
 import io
 import json
 import random
@@ -12,7 +13,7 @@ from typing import Any
 import gguf
 import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GemmaTokenizer, Qwen3_5Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gguf_model import GgufModel
@@ -101,6 +102,37 @@ def make_tokenizers(folder: Path) -> None:
         token_scores=[pieces.get_score(id) for id in ids],
         token_types=[next(kind for kind, test in kinds.items() if test(id)) for id in ids],
     )
+    make_gemma_4(folder / "gemma4.gguf", corpus)
+
+
+def make_gemma_4(path: Path, corpus: list[str]) -> None:
+    tokenizer = Tokenizer(models.BPE())
+    # As in the real vocabulary, no token has both a newline and another character.
+    tokenizer.pre_tokenizer = pre_tokenizers.Split("\n", "contiguous")
+    fallback = [f"<0x{byte:02X}>" for byte in range(256)]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=[*MARKERS, "<unk>", *fallback])
+    seen = (text.replace(" ", "▁") for text in corpus if not {"🦊", "京"} & set(text))
+    tokenizer.train_from_iterator(seen, trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    kinds = dict.fromkeys([*MARKERS, "<unk>"], 3) | dict.fromkeys(fallback, 6)
+    write_vocabulary(
+        path,
+        tokenizer_model="gemma4",
+        token_list=tokens,
+        token_types=[kinds.get(token, 1) for token in tokens],
+        token_merges=[" ".join(pair) for pair in model["merges"]],
+        bos_token_id=0,
+    )
+
+
+def gemma(tokens: list[str], merges: list[str], **special: Any) -> Any:
+    """The tokenizer that transformers builds for Gemma."""
+    pairs: Any = [tuple(merge.split(" ")) for merge in merges]
+    vocabulary = {token: id for id, token in enumerate(tokens)}
+    usual: dict[str, Any] = {"bos_token": "<s>", "add_bos_token": True}
+    usual |= dict.fromkeys(["eos_token", "pad_token", "mask_token"], "</s>")
+    return GemmaTokenizer(vocabulary, pairs, **usual, **special)
 
 
 def expected_tokens(folder: Path) -> dict[str, Any]:
@@ -115,9 +147,13 @@ def expected_tokens(folder: Path) -> dict[str, Any]:
 
     paths = {family: folder / f"{family}.gguf" for family in PATTERNS}
     encoders = {name: encoder(path, GgufModel(path).get) for name, path in paths.items()}
+    get = GgufModel(folder / "gemma4.gguf").get
+    lists = get("tokenizer.ggml.tokens"), get("tokenizer.ggml.merges")
+    encoders["sentencepiece"] = by_sentencepiece
+    encoders["gemma4"] = gemma(*lists, extra_special_tokens=MARKERS[2:]).encode
     checksums = {
         name: "".join(f"{zlib.crc32(str(encode(text)).encode()) % 4096:03x}" for text in texts)
-        for name, encode in (encoders | {"sentencepiece": by_sentencepiece}).items()
+        for name, encode in encoders.items()
     }
     return {"texts": texts, "checksums": checksums, "folders": expected_folders()}
 
@@ -157,6 +193,15 @@ def saved_folders() -> dict[str, dict[str, Any]]:
 
     whole: dict[str, Any] = {"added_tokens_decoder": listed, **ends}
     whole |= {"unk_token": None, "pad_token": None}
+    turns = ["<|turn>", "<turn|>"]
+    pieces = ["<s>", "</s>", "<unk>", *turns, *"abc<>1▁", "<0xC3>", "<0xA9>", "ab", "11", "▁a"]
+    gemma_4 = gemma(pieces, ["a b", "1 1", "▁ a"], extra_special_tokens=turns)
+    qwen_class: Any = Qwen3_5Tokenizer
+    qwen = qwen_class(vocabulary, merges)
+
+    def saved(built: Any) -> dict[str, Any]:
+        return {"tokenizer.json": json.loads(built.backend_tokenizer.to_str())}
+
     return {
         "listed": folder(fast, **whole),
         "listed with a gap": folder(fast, added_tokens_decoder={20: listed[15], 17: listed[14]}),
@@ -169,6 +214,26 @@ def saved_folders() -> dict[str, dict[str, Any]]:
         "GPT-2": folder(slow, "GPT2Tokenizer", add_bos_token=True, add_prefix_space=True, **whole),
         "GPT-NeoX": folder(slow, "GPTNeoXTokenizer", add_eos_token=True, **whole),
         "Qwen2": folder(slow, "Qwen2Tokenizer", **whole | {"bos_token": None}),
+        "Qwen3.5": folder(saved(qwen), **ends),
+        "Gemma 4": folder(saved(gemma_4), **ends),
+        "Tekken": folder({"tekken.json": tekken()}, add_bos_token=True, **ends),
+    }
+
+
+def tekken() -> dict[str, Any]:
+    """Its last token lies beyond the size of the vocabulary, as many do in Mistral's files."""
+    words = [*(bytes([byte]) for byte in "abc<>1 é".encode()), b" <", b"ab", b"11", b" a"]
+    spelt = [base64.b64encode(word).decode() for word in words]
+    special = ["<unk>", "<s>", "</s>"]
+    return {
+        "config": {
+            "pattern": PATTERNS["tekken"][0],
+            "default_vocab_size": len(words) + 4,
+            "default_num_special_tokens": 5,
+            "version": "v13",
+        },
+        "vocab": [{"rank": rank, "token_bytes": it} for rank, it in enumerate(spelt)],
+        "special_tokens": [{"rank": rank, "token_str": it} for rank, it in enumerate(special)],
     }
 
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokscope_engine::{ChatTemplate, Message, Model, Quant, Tokenizer};
 
-use crate::{converted, fixture, json_fixture, scratch_copy};
+use crate::{converted, fixture, json_fixture, patched, scratch_copy};
 
 /// A model with these files beside it.
 fn folder_with(model: &str, files: &Value) -> TempDir {
@@ -192,4 +192,118 @@ fn a_merge_that_makes_no_token_is_refused() {
     for merge in ["b a", "ab ab", "ab"] {
         assert!(open(merge).unwrap_err().to_string().contains("damaged"), "{merge}");
     }
+}
+
+/// The GGUF file of a model with these files beside it, which must need no embedded tokenizer.
+fn exactly_converted(files: &Value) -> Vec<u8> {
+    let folder = folder_with("llama3", files);
+    let out = folder.path().join("out.gguf");
+    let model = Model::open(folder.path()).unwrap();
+    let warnings = model.write_gguf(Quant::F32, &out, |_, _| {}).unwrap();
+    assert!(!warnings.iter().any(|it| it.contains("embedded")), "{warnings:?}");
+    std::fs::read(out).unwrap()
+}
+
+fn has_setting(file: &[u8], key: &str, value: &str) -> bool {
+    let len = (value.len() as u64).to_le_bytes();
+    let entry =
+        [b"tokenizer.ggml.", key.as_bytes(), &[8, 0, 0, 0], &len, value.as_bytes()].concat();
+    file.windows(entry.len()).any(|window| window == entry)
+}
+
+fn saved_files(name: &str) -> Value {
+    json_fixture("tokenizers/expected.json")["folders"][name]["files"].take()
+}
+
+#[test]
+fn a_converted_tokenizer_has_the_name_that_llama_cpp_knows() {
+    for (name, key, value) in
+        [("Qwen3.5", "pre", "qwen35"), ("Gemma 4", "model", "gemma4"), ("Tekken", "pre", "tekken")]
+    {
+        assert!(has_setting(&exactly_converted(&saved_files(name)), key, value), "{name}");
+    }
+    // As DeepSeek V3 and LFM2.5-8B-A1B spell their patterns.
+    let deepseek = [
+        r"\p{N}{1,3}",
+        "[一-龥぀-ゟ゠-ヿ]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ];
+    let lfm = [
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s",
+    ];
+    for (patterns, name) in [(&deepseek[..], "deepseek-v3"), (&lfm, "dbrx")] {
+        let split = |it| json!({"type": "Split", "pattern": {"Regex": it}, "behavior": "Isolated", "invert": false});
+        let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+        let steps: Vec<_> = patterns.iter().map(split).chain([bytes]).collect();
+        let mut files = saved_files("named");
+        files["tokenizer.json"]["pre_tokenizer"] =
+            json!({"type": "Sequence", "pretokenizers": steps});
+        assert!(has_setting(&exactly_converted(&files), "pre", name), "{name}");
+    }
+}
+
+#[test]
+fn a_converted_gemma_4_shows_the_markers_of_its_thoughts() {
+    let mut files = saved_files("Gemma 4");
+    files["tokenizer_config.json"]["soc_token"] = json!("<|channel>");
+    let model = Model::from_gguf_bytes("m", exactly_converted(&files)).unwrap();
+    let tokenizer = model.tokenizer().unwrap();
+    let tokens = tokenizer.encode("<|turn><|channel> a<turn|>").unwrap();
+    assert_eq!(tokenizer.decode(&tokens).unwrap(), "<|channel> a");
+}
+
+#[test]
+fn ends_that_a_file_does_not_declare_are_known_by_their_names() {
+    for (name, ends) in [("Gemma 4", "<turn|>"), ("Tekken", "</s>")] {
+        let mut files = saved_files(name);
+        files["tokenizer_config.json"]["eos_token"] = json!("<s>");
+        // As llama.cpp's converter writes it, without our list.
+        let file = patched(exactly_converted(&files), b"eos_token_ids", b"eos_token_idz");
+        let file = patched(file, b"eot_token_id", b"eot_token_iz");
+        let model = Model::from_gguf_bytes("m", file).unwrap();
+        let id = model.tokenizer().unwrap().id_of(ends).unwrap();
+        assert!(model.stop_tokens().contains(&id), "{name}");
+    }
+}
+
+#[test]
+fn a_tekken_file_needs_no_settings_and_a_damaged_one_is_refused() {
+    let whole = saved_files("Tekken")["tekken.json"].take();
+    let template = "{{ bos_token }}{{ eos_token }}";
+    let folder =
+        folder_with("llama3", &json!({"tekken.json": whole, "chat_template.jinja": template}));
+    assert_eq!(ChatTemplate::open(folder.path()).unwrap().render(&[]).unwrap(), "<s></s>");
+    for (pointer, value) in [
+        ("/config/default_vocab_size", json!(1)),
+        ("/config/default_vocab_size", json!(u64::MAX)),
+        ("/config/default_num_special_tokens", json!(2)),
+        ("/config/pattern", json!("(")),
+        ("/vocab/0/token_bytes", json!("")),
+        ("/vocab/0/token_bytes", json!("é")),
+        ("/vocab/0/token_bytes", whole["vocab"][1]["token_bytes"].clone()),
+        ("/vocab", Value::Null),
+    ] {
+        let mut damaged = whole.clone();
+        *damaged.pointer_mut(pointer).unwrap() = value;
+        let folder = folder_with("llama3", &json!({"tekken.json": damaged}));
+        let message = Tokenizer::open(folder.path()).unwrap_err().to_string();
+        assert!(message.contains("tekken.json") && message.contains("damaged"), "{message}");
+    }
+}
+
+#[test]
+fn a_vocab_json_is_cut_as_its_model_is_and_not_as_its_class_says() {
+    let tokens = |model_type: &str| {
+        let files = json!({
+            "config.json": {"model_type": model_type},
+            "tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer"},
+            // The letter x, and the two bytes of a combining accent.
+            "vocab.json": {"x": 0, "Ì": 1, "ģ": 2, "xÌ": 3},
+            "merges.txt": "x Ì",
+        });
+        Tokenizer::open(folder_with("llama3", &files).path())?.encode("x\u{301}")
+    };
+    assert_eq!(tokens("qwen3_next").unwrap(), [0, 1, 2]);
+    assert_eq!(tokens("qwen3_5").unwrap(), [3, 2]);
+    assert!(tokens("granite").unwrap_err().to_string().contains("tokenizer.json"));
 }

@@ -39,7 +39,7 @@ fn pieces_stream_back_whole_characters_and_every_space() {
 #[test]
 fn the_bytes_of_tokens_join_into_their_text() {
     let expected = json_fixture("tokenizers/expected.json");
-    for (name, prefix) in [("sentencepiece", " "), ("llama-bpe", "")] {
+    for (name, prefix) in [("sentencepiece", " "), ("llama-bpe", ""), ("gemma4", "")] {
         let tokenizer = tokenizer(name);
         for text in texts(&expected).filter(|text| !text.contains('<')).take(300) {
             let tokens = tokenizer.encode_plain(text).unwrap().into_iter();

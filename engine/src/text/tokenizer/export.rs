@@ -9,7 +9,7 @@ use tokscope_base::error::{Error, InFile, Result};
 use super::keys::architecture;
 use super::pieces::{SPACE, byte_of};
 use super::splitters::{self, Splitter};
-use super::{EMBEDDED_JSON, FILE_NAME, Inner, Tokenizer, token_type};
+use super::{EMBEDDED_JSON, FILE_NAME, Inner, Tokenizer, gemma4, token_type};
 use crate::format::gguf::value::{Metadata, Value};
 use crate::format::json::Fields;
 
@@ -47,18 +47,29 @@ pub(crate) fn write(
     let merges = model["merges"].as_array().into_iter().flatten();
     let merges = merges.map(|pair| [0, 1].map(|part| pair[part].as_str().unwrap_or_default()));
 
+    let has_pieces = model["type"] == "BPE" && model["byte_fallback"] == true;
     let outcome = if let Some(splitter) = splitter_of(&canonical) {
         metadata.set(KIND, Value::string("gpt2"));
         metadata.set("tokenizer.ggml.pre", Value::string(splitter.names[0]));
-        metadata.set(
-            "tokenizer.ggml.merges",
-            Value::strings(&merges.map(|pair| pair.join(" ")).collect::<Vec<_>>()),
-        );
+        write_merges(merges, metadata);
         if is_framed && is_just_like(&canonical, &splitter) {
             return Ok(None);
         }
         "may cut some texts differently"
-    } else if model["type"] == "BPE" && model["byte_fallback"] == true {
+    } else if has_pieces && gemma4::is_its_vocabulary(library) {
+        metadata.set(KIND, Value::string(gemma4::KIND));
+        metadata.set("tokenizer.ggml.add_space_prefix", Value::bool(false));
+        write_merges(merges, metadata);
+        if is_framed && agree(&tokenizer, metadata, &tokens) {
+            return Ok(tokenizer.first_token().is_none().then(|| {
+                format!(
+                    "{} puts no token before a text, but llama.cpp always does for Gemma 4; chats are alike",
+                    path.display()
+                )
+            }));
+        }
+        "cuts some texts differently"
+    } else if has_pieces {
         write_pieces(library, merges, vocab_size, metadata);
         if architecture(metadata) == Ok("phi3") {
             // Only by this name does llama.cpp know that the markers take the space after them.
@@ -84,15 +95,7 @@ fn splitter_of(tokenizer: &Json) -> Option<Splitter> {
     let first = &tokenizer["pre_tokenizer"];
     let mut steps =
         first["pretokenizers"].as_array().cloned().unwrap_or_else(|| vec![first.clone()]);
-    for step in &mut steps {
-        if step["type"] == "ByteLevel" {
-            // It only affects offsets.
-            step["trim_offsets"] = true.into();
-        } else if step["behavior"] == "Removed" && step["invert"] == true {
-            // The same for a pattern that matches every character, as those that are spelt so do.
-            (step["behavior"], step["invert"]) = ("Isolated".into(), false.into());
-        }
-    }
+    steps.iter_mut().for_each(splitters::respell);
     let fitting =
         splitters::known().into_iter().filter(|it| model["type"] == "BPE" && it.steps == steps);
     let composes = tokenizer["normalizer"]["type"] == "NFC";
@@ -118,6 +121,11 @@ fn is_just_like(tokenizer: &Json, splitter: &Splitter) -> bool {
             &["continuing_subword_prefix", "end_of_word_suffix", "dropout", "byte_fallback"],
         )
         && added.all(|token| lacks(token, &["lstrip", "rstrip", "single_word"]))
+}
+
+fn write_merges<'a>(merges: impl Iterator<Item = [&'a str; 2]>, metadata: &mut Metadata) {
+    let merges: Vec<_> = merges.map(|pair| pair.join(" ")).collect();
+    metadata.set("tokenizer.ggml.merges", Value::strings(&merges));
 }
 
 /// An earlier merge is a higher score.
@@ -172,12 +180,13 @@ fn write_vocabulary(
         (0..vocab_size).map(|id| (format!("[PAD{id}]"), token_type::UNUSED)).collect();
     let added = library.get_added_tokens_decoder();
     let model = &canonical["model"];
+    let shown: &[_] = if gemma4::is_its_vocabulary(library) { &gemma4::SHOWN } else { &[] };
     for (token, id) in library.get_vocab(true) {
         let kind = match added.get(&id) {
             _ if model["byte_fallback"] == true && model["unk_token"] == token => {
                 token_type::UNKNOWN
             }
-            Some(added) if added.special => token_type::CONTROL,
+            Some(added) if added.special && !shown.contains(&token.as_str()) => token_type::CONTROL,
             Some(_) => token_type::USER_DEFINED,
             None if model["byte_fallback"] == true && byte_of(&token).is_some() => token_type::BYTE,
             None => token_type::NORMAL,

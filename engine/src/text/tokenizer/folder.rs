@@ -10,31 +10,34 @@ use tokscope_base::error::{Error, InFile, Result};
 use super::import;
 use super::keys::Framing;
 use super::settings::Settings;
-use super::{FILE_NAME, outline, sentencepiece, splitters};
+use super::{FILE_NAME, outline, sentencepiece, splitters, tekken};
 use crate::format::json::{self, Fields};
 
 const SENTENCEPIECE: &str = "tokenizer.model";
 /// It comes with `merges.txt`.
 const VOCABULARY: &str = "vocab.json";
+/// Each file that may hold the vocabulary, the preferred first.
+const FORMS: [&str; 4] = [FILE_NAME, SENTENCEPIECE, tekken::FILE_NAME, VOCABULARY];
 /// The largest real files of the two older forms have about 5 MB.
 const OLDER_FORM_BYTES: usize = 16 << 20;
 
 /// The file that holds the vocabulary.
 pub(super) fn vocabulary_file(folder: &Path) -> Option<PathBuf> {
-    let paths = [FILE_NAME, SENTENCEPIECE, VOCABULARY].map(|name| folder.join(name));
+    let paths = FORMS.map(|name| folder.join(name));
     paths.into_iter().find(|path| path.exists())
 }
 
 /// Whether the files beside this one say more about its tokenizer.
 pub(super) fn is_part(file: &Path) -> bool {
-    [FILE_NAME, SENTENCEPIECE, VOCABULARY].iter().any(|name| file.ends_with(name))
+    FORMS.iter().any(|name| file.ends_with(name))
 }
 
 pub(super) fn read(file: &Path) -> Result<Tokenizer> {
     let folder = file.parent().unwrap_or(file);
     let settings = Settings::read(folder)?;
-    if file.ends_with(FILE_NAME) {
-        let mut tokenizer = json::read_with(file, json::TOKENIZER_BYTES, outline::parse)?;
+    if file.ends_with(FILE_NAME) || file.ends_with(tekken::FILE_NAME) {
+        let parse = if file.ends_with(FILE_NAME) { outline::parse } else { tekken::parse };
+        let mut tokenizer = json::read_with(file, json::TOKENIZER_BYTES, parse)?;
         return settings.add_to(&mut tokenizer, folder).map(|()| tokenizer);
     }
     let mut tokenizer = match file.ends_with(SENTENCEPIECE) {
@@ -70,8 +73,16 @@ fn byte_level(file: &Path, folder: &Path, settings: &Settings) -> Result<Tokeniz
     let config = Fields::read_optional(&config_path)?;
     let model_type = config.text("model_type").in_file(&config_path)?.unwrap_or_default();
     let family = match (settings.class.as_str(), model_type) {
-        ("Qwen2Tokenizer", _) | (_, "qwen2") | ("", "qwen3" | "qwen3_moe") => "qwen2",
-        ("GPTNeoXTokenizer", _) | ("", "mamba") => "olmo",
+        // Qwen3.5 and Granite name the classes of other families.
+        (class, _) if class == "Qwen3_5Tokenizer" || model_type.starts_with("qwen3_5") => "qwen35",
+        _ if model_type.starts_with("granite") => {
+            let problem = "Granite's versions cut words differently, and this file does not say how; name a tokenizer.json instead";
+            return Err(Error::file(file, problem));
+        }
+        ("Qwen2Tokenizer", _) | (_, "qwen2") | ("", "qwen3" | "qwen3_moe" | "qwen3_next") => {
+            "qwen2"
+        }
+        ("GPTNeoXTokenizer", _) | ("", "mamba" | "mamba2") => "olmo",
         ("GPT2Tokenizer", _) => "gpt-2",
         (class, _) => {
             let problem = format!(
@@ -91,5 +102,5 @@ fn byte_level(file: &Path, folder: &Path, settings: &Settings) -> Result<Tokeniz
         .map_err(|_| Error::file(&path, "found text that is not UTF-8; download it again"))?;
     let lines = text.trim_start_matches('\u{feff}').lines();
     let merges = lines.filter(|line| !line.is_empty() && !line.starts_with("#version"));
-    import::byte_level_of(vocab, merges, &splitter).in_file(&path)
+    import::byte_level_of(import::model_of(vocab, merges).in_file(&path)?, &splitter).in_file(&path)
 }

@@ -1,7 +1,7 @@
 //! Builds a tokenizer from GGUF metadata.
 
 use serde_json::json;
-use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
@@ -9,7 +9,7 @@ use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
 use super::keys::{Framing, architecture, damaged, kind_of};
 use super::pieces::Pieces;
 use super::splitters::{self, Splitter};
-use super::{EMBEDDED_JSON, Inner, outline, token_type};
+use super::{EMBEDDED_JSON, Inner, gemma4, outline, token_type};
 use crate::format::gguf::value::Metadata;
 
 pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
@@ -18,10 +18,11 @@ pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
     }
     match metadata.text("tokenizer.ggml.model")? {
         Some("gpt2") => byte_level(metadata).map(Inner::library),
+        Some(gemma4::KIND) => gemma_4(metadata).map(Inner::library),
         Some("llama") => Pieces::read(metadata).map(|pieces| Inner::Pieces(pieces.into())),
         None | Some("none" | "no_vocab") => Err("the file has no tokenizer".into()),
         Some(other) => Err(format!(
-            "the tokenizer is of kind {other:.60?}, and only \"gpt2\" and \"llama\" are implemented"
+            "the tokenizer is of kind {other:.60?}, and only \"gpt2\", \"gemma4\" and \"llama\" are implemented"
         )),
     }
 }
@@ -29,10 +30,27 @@ pub(super) fn read(metadata: &Metadata) -> Result<Inner, String> {
 fn byte_level(metadata: &Metadata) -> Result<Tokenizer, String> {
     let tokens = metadata.need("tokenizer.ggml.tokens", Metadata::strings)?;
     let splitter = splitter(metadata, &tokens)?;
+    let tokenizer = byte_level_of(model(metadata, &tokens)?, &splitter)?;
+    with_special_tokens(tokenizer, metadata, &tokens, splitter.adds_bos)
+}
+
+fn gemma_4(metadata: &Metadata) -> Result<Tokenizer, String> {
+    let tokens = metadata.need("tokenizer.ggml.tokens", Metadata::strings)?;
+    with_special_tokens(gemma4::tokenizer(model(metadata, &tokens)?)?, metadata, &tokens, true)
+}
+
+fn model(metadata: &Metadata, tokens: &[&str]) -> Result<BpeBuilder, String> {
     let vocab: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
-    let merges = metadata.need("tokenizer.ggml.merges", Metadata::strings)?;
-    let mut tokenizer = byte_level_of(vocab, merges.into_iter(), &splitter)?;
-    tokenizer.with_post_processor(Some(Framing::read(metadata, splitter.adds_bos)?.processor()?));
+    model_of(vocab, metadata.need("tokenizer.ggml.merges", Metadata::strings)?.into_iter())
+}
+
+fn with_special_tokens(
+    mut tokenizer: Tokenizer,
+    metadata: &Metadata,
+    tokens: &[&str],
+    adds_bos: bool,
+) -> Result<Tokenizer, String> {
+    tokenizer.with_post_processor(Some(Framing::read(metadata, adds_bos)?.processor()?));
 
     let types = metadata.numbers("tokenizer.ggml.token_type")?.into_iter().flatten();
     let types = types.chain(std::iter::repeat(token_type::NORMAL.into()));
@@ -46,11 +64,10 @@ fn byte_level(metadata: &Metadata) -> Result<Tokenizer, String> {
 }
 
 /// Each merge is two tokens with a space between them.
-pub(super) fn byte_level_of<'a>(
+pub(super) fn model_of<'a>(
     vocab: Vocab,
     merges: impl Iterator<Item = &'a str>,
-    splitter: &Splitter,
-) -> Result<Tokenizer, String> {
+) -> Result<BpeBuilder, String> {
     let longest = vocab.keys().map(String::len).max().unwrap_or(0);
     let merges = merges.map(|merge| match merge.split_once(' ') {
         // The library looks a merge's result up, but trusts that it is no longer than that.
@@ -60,8 +77,11 @@ pub(super) fn byte_level_of<'a>(
         _ => Err(damaged(format!("the merge {merge:.60?} makes no token"))),
     });
     let merges = merges.collect::<Result<_, _>>()?;
-    let model =
-        BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(splitter.ignore_merges);
+    Ok(BPE::builder().vocab_and_merges(vocab, merges))
+}
+
+pub(super) fn byte_level_of(model: BpeBuilder, splitter: &Splitter) -> Result<Tokenizer, String> {
+    let model = model.ignore_merges(splitter.ignore_merges);
     let mut tokenizer = Tokenizer::new(model.build().map_err(damaged)?);
 
     let steps = json!({"type": "Sequence", "pretokenizers": splitter.steps});

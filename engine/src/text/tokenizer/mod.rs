@@ -3,6 +3,7 @@
 
 pub(crate) mod export;
 mod folder;
+mod gemma4;
 mod import;
 mod keys;
 mod outline;
@@ -14,6 +15,7 @@ mod splitters;
 pub(crate) mod stop_tokens;
 mod stream;
 mod support;
+mod tekken;
 mod vocabulary;
 mod windows;
 
@@ -55,9 +57,9 @@ impl Inner {
 impl Tokenizer {
     /// Reads the tokenizer in a GGUF file, a Hugging Face folder or a JSON file.
     ///
-    /// A folder has `tokenizer.json`, or else `tokenizer.model`, or `vocab.json` and `merges.txt`.
-    /// Tokens that only its `tokenizer_config.json` and the like list are added, as in
-    /// transformers. Naming one of the first three files stands for its folder.
+    /// A folder has `tokenizer.json`, or else `tokenizer.model`, `tekken.json`, or `vocab.json` and
+    /// `merges.txt`. Tokens that only its `tokenizer_config.json` and the like list are added, as
+    /// in transformers. Naming one of the first four files stands for its folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let named = if path.is_dir() { path.join(FILE_NAME) } else { path.to_owned() };
@@ -224,6 +226,18 @@ fn not_encoded(cause: impl std::fmt::Display) -> Error {
 fn byte_spelt_as(character: char) -> Option<u8> {
     let mut invisible = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
     u8::try_from(character).ok().or_else(|| invisible.nth(character as usize - 0x100))
+}
+
+/// The character that stands for each byte.
+fn byte_spellings() -> [char; 256] {
+    let mut spellings = ['\0'; 256];
+    // A byte's stand-in comes after its Latin-1 character, and replaces it.
+    for character in '\0'..'\u{200}' {
+        if let Some(byte) = byte_spelt_as(character) {
+            spellings[usize::from(byte)] = character;
+        }
+    }
+    spellings
 }
 
 impl std::fmt::Debug for Tokenizer {

@@ -114,7 +114,9 @@ impl Settings {
             splits_special_tokens: config.split_special_tokens == Some(true),
             ..Self::default()
         };
-        settings.implied = implied_by(&settings.class);
+        // Mistral's own form comes with no settings, and names these tokens as Llama does.
+        let is_tekken = class.is_empty() && folder.join(super::tekken::FILE_NAME).exists();
+        settings.implied = implied_by(if is_tekken { "LlamaTokenizer" } else { &settings.class });
         let decoder = config.added_tokens_decoder.take();
         let mut map: File = optional(&folder.join("special_tokens_map.json"))?;
         if let Some(decoder) = decoder {
@@ -208,7 +210,9 @@ fn implied_by(class: &str) -> Vec<(&'static str, &'static str)> {
             ("unk_token", "<unk>"),
             ("pad_token", "<pad>"),
         ],
-        "Qwen2Tokenizer" => vec![("eos_token", END), ("unk_token", END), ("pad_token", END)],
+        "Qwen2Tokenizer" | "Qwen3_5Tokenizer" => {
+            vec![("eos_token", END), ("unk_token", END), ("pad_token", END)]
+        }
         "GPT2Tokenizer" | "GPTNeoXTokenizer" => {
             vec![("bos_token", END), ("eos_token", END), ("unk_token", END)]
         }

@@ -1,5 +1,6 @@
 //! The ids of a GGUF file's special tokens, which older converters and Ollama may leave out.
 
+use super::gemma4;
 use crate::format::gguf::value::{Metadata, Value};
 
 /// The token with this role: `bos`, `eos`, `unknown` or `padding`.
@@ -9,7 +10,7 @@ pub(crate) fn special_id(metadata: &Metadata, role: &str) -> Result<Option<usize
     if metadata.number(&key)?.is_some_and(|id| id >= 0.0 && id != f64::from(u32::MAX)) {
         return metadata.count(&key);
     }
-    let is_pieces = metadata.text("tokenizer.ggml.model")? == Some("llama");
+    let is_pieces = matches!(metadata.text("tokenizer.ggml.model")?, Some("llama" | gemma4::KIND));
     let (names, usual): (&[&str], _) = match (role, is_pieces) {
         ("bos", true) => (&["<bos>", "<s>"], Some(1)),
         ("eos", true) => (&["<eos>", "</s>"], Some(2)),

@@ -9,7 +9,7 @@ const KEYS: [&str; 3] =
 /// The whole list, which our files and Ollama's have.
 const LIST_KEY: &str = "tokenizer.ggml.eos_token_ids";
 /// Other files leave these to be known by their names.
-pub(crate) const NAMES: [&str; 9] = [
+pub(crate) const NAMES: [&str; 11] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -18,6 +18,8 @@ pub(crate) const NAMES: [&str; 9] = [
     "<|end|>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
 ];
 
@@ -29,7 +31,11 @@ pub(crate) fn read(metadata: &Metadata) -> Result<Vec<u32>, String> {
         ["eos", "eot", "eom"].iter().filter_map(|role| special_id(metadata, role).transpose());
     let mut ids = ids.map(|id| Ok(id? as u32)).collect::<Result<Vec<_>, String>>()?;
     let tokens = metadata.0.get("tokenizer.ggml.tokens").and_then(Value::each_string);
-    let is_end = |text: &[u8]| NAMES.iter().any(|name| name.as_bytes() == text);
+    // Nemotron declares only the end of its turns. In other vocabularies `</s>` may be HTML.
+    let is_tekken = matches!(metadata.text("tokenizer.ggml.pre"), Ok(Some("tekken" | "pixtral")));
+    let is_end = |text: &[u8]| {
+        NAMES.iter().any(|name| name.as_bytes() == text) || (is_tekken && text == b"</s>")
+    };
     ids.extend(
         tokens.into_iter().flatten().zip(0..).filter(|(text, _)| is_end(text)).map(|(_, id)| id),
     );

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{EMBEDDED_JSON, FILE_NAME, folder, import};
+use super::{EMBEDDED_JSON, FILE_NAME, folder, gemma4, import};
 use crate::format::gguf::value::Metadata;
 
 /// What is known of a model's tokenizer before it is read.
@@ -30,7 +30,7 @@ impl TokenizerSupport {
         match metadata.text("tokenizer.ggml.model").ok().flatten() {
             _ if metadata.0.contains_key(EMBEDDED_JSON) => Self::Implemented,
             None | Some("none" | "no_vocab") => Self::Absent,
-            Some("llama") => Self::Implemented,
+            Some("llama" | gemma4::KIND) => Self::Implemented,
             Some("gpt2") if import::splitter(metadata, &tokens).is_ok() => Self::Implemented,
             Some(_) => Self::Doubtful,
         }
