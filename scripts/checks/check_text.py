@@ -4,11 +4,12 @@ import argparse
 import importlib
 import importlib.util
 import json
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
@@ -39,8 +40,20 @@ IN_CHECKOUT = {
     "gpt-2": ["<|endoftext|>", "<|end"],
     "mpt": ["<|endoftext|>", "<|padding|>"],
     "starcoder": ["<|endoftext|>", "<fim_prefix>"],
+    "refact": ["<|endoftext|>", "<fim_prefix>"],
     "deepseek-coder": ["<｜end▁of▁sentence｜>", "<｜begin▁of▁sentence｜>"],
+    "deepseek-llm": ["<｜end▁of▁sentence｜>", "<｜begin▁of▁sentence｜>"],
 }
+# llama.cpp only approximates these families' patterns, and may cut texts with these differently.
+MISREAD = {"tekken": "[\u0900-\u097f]", "deepseek-llm": "\u3000"}
+# Each conversation, and the variables that go with it.
+CHATS: list[tuple[list[tuple[str, str]], dict[str, bool]]] = [
+    *((turns, {}) for turns in CONVERSATIONS),
+    (CONVERSATIONS[1], {"enable_thinking": True, "thinking": True}),
+    (CONVERSATIONS[1][1:], {"enable_thinking": False, "thinking": False}),
+    ([("system", ""), ("user", "/no_think"), ("assistant", ""), ("user", "")], {}),
+    ([("user", "1"), ("assistant", "<|channel>x<channel|>2"), ("tool", "3"), ("user", "4")], {}),
+]
 
 # From a GGUF file and a text file to ids.
 Encoder = Callable[[Path, Path], list[int]]
@@ -49,10 +62,13 @@ Encoder = Callable[[Path, Path], list[int]]
 @dataclass
 class Vocabulary:
     name: str
+    family: str
     file: Path
     separator: str
     markers: list[str]
     original: Tokenizer | None = None
+    # What the file puts before a text, which the original need not.
+    first: list[int] = field(default_factory=list)
 
 
 def by_program(program: Path | str) -> Encoder:
@@ -88,26 +104,32 @@ def download(repository: str) -> Path | None:
     return folder if (folder / "tokenizer.json").exists() else None
 
 
-def converted(repository: str, source: Path, folder: Path) -> Vocabulary:
-    """A byte-level BPE tokenizer as a GGUF file, written by the gguf package."""
+def converted(name: str, family: str, source: Path, folder: Path) -> Vocabulary:
+    """A BPE tokenizer as a GGUF file, written by the gguf package."""
     original = Tokenizer.from_file(str(source / "tokenizer.json"))
     added = original.get_added_tokens_decoder()
     types = {
         index: TokenType.CONTROL if token.special else TokenType.USER_DEFINED
         for index, token in added.items()
     }
-    ids, file = range(original.get_vocab_size()), folder / f"{Path(repository).name}.gguf"
+    ids, file = range(original.get_vocab_size()), folder / f"{Path(name).name}.gguf"
+    is_gemma = family == "gemma4"
+    beginning = {"bos_token_id": original.get_vocab()["<bos>"]} if is_gemma else {}
     write_vocabulary(
         file,
-        tokenizer_model="gpt2",
-        tokenizer_pre=ON_HUB[repository],
+        tokenizer_model=family if is_gemma else "gpt2",
+        tokenizer_pre=family,
         token_list=[original.id_to_token(index) for index in ids],
         token_types=[types.get(index, TokenType.NORMAL) for index in ids],
         token_merges=[" ".join(pair) for pair in json.loads(original.to_str())["model"]["merges"]],
-        add_bos_token=False,
+        add_bos_token=is_gemma,
+        **beginning,
     )
     separator, *others = [token.content for token in added.values() if token.special]
-    return Vocabulary(repository, file, separator, [*others[:3], separator[:5]], original)
+    unfinished = separator[:-1][:5]
+    return Vocabulary(
+        name, family, file, separator, [*others[:3], unfinished], original, [*beginning.values()]
+    )
 
 
 def template_in(source: Path) -> str | None:
@@ -129,7 +151,7 @@ def compare_vocabulary(
         f"[{run(tokscope, 'tokenize', '--tokenizer', vocabulary.file, '-f', prompt)}]"
     )
 
-    def count_differing(theirs: list[int]) -> int:
+    def count_differing(theirs: list[int], excused: str | None = None) -> int:
         found, expected = (
             [list(ids) for is_end, ids in groupby(all_ids, theirs[-1].__eq__) if not is_end]
             for all_ids in [ours, theirs]
@@ -137,13 +159,18 @@ def compare_vocabulary(
         if len(expected) != COUNT:
             raise SystemExit(f"{vocabulary.name}: {vocabulary.separator} does not separate texts")
         differing = [text for text, a, b in zip(texts, found, expected, strict=True) if a != b]
+        differing = [text for text in differing if not (excused and re.search(excused, text))]
         print(vocabulary.name, *map(repr, differing[:5]), file=sys.stderr)
         return len(differing)
 
     original = vocabulary.original
     return [
-        count_differing(llama_cpp(vocabulary.file, prompt)) if llama_cpp else None,
-        count_differing(original.encode(whole, add_special_tokens=False).ids) if original else None,
+        count_differing(llama_cpp(vocabulary.file, prompt), MISREAD.get(vocabulary.family))
+        if llama_cpp
+        else None,
+        count_differing(vocabulary.first + original.encode(whole, add_special_tokens=False).ids)
+        if original
+        else None,
     ]
 
 
@@ -152,13 +179,14 @@ def renders_alike(tokscope: Path, name: str, source: str, folder: Path) -> bool:
     tokens, file = {"bos_token": "<s>", "eos_token": "</s>"}, folder / "messages.json"
     template = folder / "template.jinja"
     template.write_bytes(source.encode())
-    options = [f"--template-var={variable}={token}" for variable, token in tokens.items()]
-    for turns in CONVERSATIONS:
+    for turns, flags in CHATS:
+        variables = tokens | {flag: json.dumps(value) for flag, value in flags.items()}
+        options = [f"--template-var={variable}={value}" for variable, value in variables.items()]
         file.write_text(json.dumps([{"role": role, "content": text} for role, text in turns]))
         command = ["tokenize", "--template", template, "--messages", file, *options, "--json"]
         ours = json.loads(run(tokscope, *command, allowed=(0, 2)) or "{}").get("text")
         try:
-            theirs = render(source, turns, **tokens)
+            theirs = render(source, turns, **tokens, **flags)
         except TemplateError:
             theirs = None
         except TypeError:
@@ -184,8 +212,22 @@ def parse_arguments() -> argparse.Namespace:
         nargs="?",
         help="a checkout's models/, for more vocabularies and templates",
     )
+    parser.add_argument(
+        "--folder",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("FAMILY", "FOLDER"),
+        help="llama.cpp's name for a pre-tokenizer, or gemma4, and a folder with a tokenizer.json",
+    )
+    parser.add_argument("--templates", type=Path, help="a folder of more .jinja files")
     parser.add_argument("-o", "--output", type=Path, help="also write the report here")
     arguments = parser.parse_args()
+    for _, source in arguments.folder:
+        if not Path(source, "tokenizer.json").is_file():
+            parser.error(f"{source}: expected a folder with a tokenizer.json")
+    if arguments.templates and not arguments.templates.is_dir():
+        parser.error(f"{arguments.templates}: expected a folder of .jinja files")
     if arguments.models and not (arguments.models / "templates").is_dir():
         parser.error(f"{arguments.models}: expected the models/ folder of a llama.cpp checkout")
     if not arguments.models and arguments.llama_cpp and (arguments.llama_cpp / "models").is_dir():
@@ -200,17 +242,22 @@ def main() -> int:
     unavailable = [] if encoder else ["llama.cpp (name it, or install llama-cpp-python)"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for repository in ON_HUB:
+        for repository, family in ON_HUB.items():
             if (source := download(repository)) is None:
                 unavailable.append(repository)
                 continue
-            vocabularies.append(converted(repository, source, folder))
+            vocabularies.append(converted(repository, family, source, folder))
             if template := template_in(source):
                 templates[repository] = template
+        for family, source in arguments.folder:
+            vocabularies.append(converted(Path(source).name, family, Path(source), folder))
+        if arguments.templates:
+            files = sorted(arguments.templates.glob("*.jinja"))
+            templates |= {str(file): file.read_text("utf-8") for file in files}
         if arguments.models:
             for name, (separator, *markers) in IN_CHECKOUT.items():
                 if (file := arguments.models / f"ggml-vocab-{name}.gguf").exists():
-                    vocabularies.append(Vocabulary(name, file, separator, markers))
+                    vocabularies.append(Vocabulary(name, name, file, separator, markers))
                 else:
                     unavailable.append(file.name)
             files = sorted(arguments.models.glob("templates/*.jinja"))
@@ -231,14 +278,19 @@ def main() -> int:
     named = " LLAMA_TOKENIZE" * bool(arguments.llama_cpp) + " LLAMA_CHECKOUT/models" * bool(
         arguments.models
     )
+    named += "".join(f" --folder {family} {Path(it).name}" for family, it in arguments.folder)
+    named += " --templates TEMPLATES" * bool(arguments.templates)
     text = f"""# Tokenizers and chat templates
 
 `python -m scripts.checks.check_text{named}`. tokscope and llama.cpp read each vocabulary
-from a GGUF file, and the tokenizers library reads the hub's `tokenizer.json`.
+from a GGUF file, and the tokenizers library reads the original `tokenizer.json`.
 
 {markdown_table(header, rows)}
-Of {len(templates)} chat templates, {len(templates) - len(unlike)} render one turn and several as
-transformers does, except where they crash it. Unlike it: {", ".join(unlike) or "none"}.
+Against llama.cpp, texts with Devanagari are not counted for `tekken`, nor those with U+3000 for
+`deepseek-llm`: its patterns for these two are not the original ones.
+
+Of {len(templates)} chat templates, {len(templates) - len(unlike)} render {len(CHATS)} conversations
+as transformers does, except where they crash it. Unlike it: {", ".join(unlike) or "none"}.
 
 Unavailable: {"; ".join(unavailable) or "nothing"}.
 """
