@@ -108,7 +108,7 @@ pub mod internal {
 
     pub use crate::backend::cpu::stages::{Activations, StageRunner};
     pub use crate::engine::rounding::rounding_at;
-    pub use crate::format::blocks::{CODEBOOK, Scales, Scheme, Unpacked};
+    pub use crate::format::blocks::{CODEBOOK, Scales, Scheme, StandIn, Unpacked};
     pub use crate::format::imatrix::{ImatrixFile, Importance};
     pub use crate::format::packed::is_packed;
     pub use crate::format::sniff::describe as describe_unexpected;

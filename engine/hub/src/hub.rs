@@ -215,7 +215,7 @@ impl Hub {
             self.write_gguf(&base.model, quant, &path)?;
             file.record()?;
             note_source(&path, &format!("{}:{quant}", base.name));
-        } else if base.model.tensors().any(|tensor| tensor.dtype().block_len() > 1) {
+        } else if base.model.tensors().any(|tensor| !tensor.dtype().is_float()) {
             let source = base.title();
             self.events
                 .warn(format_args!("this {quant} was made from {source}, whose losses stay"));

@@ -54,7 +54,7 @@ impl Stream {
 pub fn runner_for(model: &Model) -> Result<StageRunner> {
     // In a quantized original, any change would draw all later int8 rounding anew, and that noise
     // is more than most tensors cost.
-    let exact = model.tensors().any(|tensor| tensor.dtype().scheme().is_some());
+    let exact = model.tensors().any(|tensor| !tensor.dtype().is_float());
     StageRunner::new(model.graph(), rayon::current_num_threads(), exact)
 }
 

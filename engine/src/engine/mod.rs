@@ -75,7 +75,8 @@ impl Engine {
         let kv_type = rounding::kv_type(options);
         let may_use_int16 = rounding::may_use_int16(options);
         let cpu = Cpu::new(model, options.kernels, options.threads, options.exact, may_use_int16)?;
-        let warnings = cpu.prepare_weights(options.cache_dir.as_deref());
+        let mut warnings = model.notes_on_weights(options.exact);
+        warnings.extend(cpu.prepare_weights(options.cache_dir.as_deref()));
         let page_counter = PageCounter::default();
         Ok(Self {
             model: model.clone(),
@@ -121,7 +122,8 @@ impl Engine {
         rounding_at(node, &self.options, self.options.kernels.0.int16().is_some())
     }
 
-    /// Reasons why this engine is slower than it could be, for the user's eyes.
+    /// Reasons why this engine is slower than it could be, or does not compute just what the
+    /// model's files ask for, for the user's eyes.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

@@ -7,6 +7,7 @@ pub(crate) mod imatrix;
 pub(crate) mod json;
 pub(crate) mod packed;
 pub(crate) mod safetensors;
+pub(crate) mod scaled;
 pub(crate) mod sniff;
 pub(crate) mod source_file;
 pub(crate) mod stored;

@@ -68,6 +68,7 @@ fn read_file(
             shape: info.shape.clone(),
             data,
             packed: Vec::new(),
+            scaled: None,
         })?;
     }
     Ok(())

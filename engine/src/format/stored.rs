@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tokscope_base::bytes::Bytes;
 use tokscope_base::{Error, Result};
 
 use super::blocks::DType;
 use super::packed::Piece;
+use super::scaled::Scaled;
 use super::tensor::Tensor;
 
 pub(crate) struct StoredTensor {
@@ -16,21 +18,45 @@ pub(crate) struct StoredTensor {
     /// The type's name if we cannot read it.
     pub dtype: std::result::Result<DType, String>,
     pub shape: Vec<usize>,
-    /// Empty if it is packed.
+    /// Empty if it is packed or scaled.
     pub data: Bytes,
     /// In a packed model, the matrices that it consists of, if they are stored as panels.
     pub packed: Vec<Piece>,
+    /// In a quantized checkpoint, the tensors that it is decoded from.
+    pub scaled: Option<Arc<Scaled>>,
+}
+
+impl StoredTensor {
+    /// Its values, whose type is `dtype`, in this shape.
+    pub fn matrix(&self, dtype: DType, rows: usize, columns: usize) -> Tensor {
+        let Some(scaled) = &self.scaled else {
+            return Tensor::new(&self.name, dtype, rows, columns, self.data.clone());
+        };
+        let matrix = Tensor::from_scaled(&self.name, scaled);
+        if scaled.columns == columns {
+            return matrix;
+        }
+        // A column that is wanted as a row, or the reverse.
+        let values = bytemuck::cast_slice(&matrix.to_vec()).to_vec();
+        Tensor::new(&self.name, DType::F32, rows, columns, Bytes::aligned(values))
+    }
+
+    fn is_zero(&self) -> bool {
+        self.data.iter().all(|&byte| byte == 0)
+    }
 }
 
 pub(crate) struct StoredTensors {
     /// What to name when a tensor is missing.
     pub origin: PathBuf,
     by_name: BTreeMap<String, StoredTensor>,
+    /// The names of those that may stay unclaimed.
+    optional: HashSet<String>,
 }
 
 impl StoredTensors {
     pub fn new(origin: &Path) -> Self {
-        Self { origin: origin.to_owned(), by_name: BTreeMap::new() }
+        Self { origin: origin.to_owned(), by_name: BTreeMap::new(), optional: HashSet::new() }
     }
 
     pub fn insert(&mut self, tensor: StoredTensor) -> Result<()> {
@@ -39,7 +65,7 @@ impl StoredTensors {
 
     /// The same tensors, each found under `key` of its name.
     pub fn keyed_by(self, key: impl Fn(&str) -> String) -> Result<Self> {
-        let mut keyed = Self::new(&self.origin);
+        let mut keyed = Self { optional: self.optional, ..Self::new(&self.origin) };
         self.by_name
             .into_iter()
             .try_for_each(|(name, tensor)| keyed.insert_as(key(&name), tensor))?;
@@ -48,7 +74,25 @@ impl StoredTensors {
 
     /// A tensor whose key is not among these.
     pub fn first_besides(&self, keys: &HashSet<String>) -> Option<&StoredTensor> {
-        self.by_name.iter().find(|(key, _)| !keys.contains(*key)).map(|(_, tensor)| tensor)
+        let others = self.by_name.iter().filter(|(key, _)| !keys.contains(*key));
+        others.map(|(_, tensor)| tensor).find(|tensor| !self.optional.contains(&tensor.name))
+    }
+
+    pub fn remove(&mut self, name: &str) -> Option<StoredTensor> {
+        self.by_name.remove(name)
+    }
+
+    pub fn remove_if_zero(&mut self, name: &str) {
+        if self.get(name).is_some_and(StoredTensor::is_zero) {
+            self.remove(name);
+        }
+    }
+
+    /// A bias of zeros is the same as none, so the model need not have a place for it.
+    pub fn make_optional_if_zero(&mut self, name: &str) {
+        if self.get(name).is_some_and(StoredTensor::is_zero) {
+            self.optional.insert(name.into());
+        }
     }
 
     fn insert_as(&mut self, key: String, tensor: StoredTensor) -> Result<()> {

@@ -4,7 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use tokscope_base::bytes::Bytes;
 
-use super::blocks::DType;
+use super::blocks::{DType, StandIn};
+use super::scaled::{Scaled, ScaledRows};
 
 /// The order in which a file stores the rows (or, for a vector, the elements) of a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,9 +98,11 @@ pub struct Tensor {
     pub(crate) panels: Arc<OnceLock<Bytes>>,
     /// What the int16 kernels round each block of float weights to, once they have been used.
     pub(crate) int16_exponents: Arc<OnceLock<Vec<u8>>>,
-    /// Only in a matrix that is stored as panels, and has no `data`: the rows, once
+    /// Only in a matrix that is stored as panels or is scaled, and has no `data`: the rows, once
     /// [`row`](Self::row) has had to lend one.
     unpacked: Option<Arc<OnceLock<Vec<u8>>>>,
+    /// Only in a quantized checkpoint's matrix.
+    scaled: Option<ScaledRows>,
 }
 
 impl Tensor {
@@ -118,7 +121,51 @@ impl Tensor {
             panels,
             int16_exponents: Arc::default(),
             unpacked: None,
+            scaled: None,
         }
+    }
+
+    pub(crate) fn from_scaled(name: &str, whole: &Arc<Scaled>) -> Self {
+        let scaled = Some(ScaledRows { whole: Arc::clone(whole), first: 0 });
+        Self { scaled, ..Self::without_rows(name, whole.dtype, whole.rows, whole.columns) }
+    }
+
+    pub(crate) fn scaled(&self) -> Option<&Scaled> {
+        self.scaled.as_ref().map(|rows| &*rows.whole)
+    }
+
+    /// If it is scaled, the whole that it is part of, and a row's number there.
+    fn in_scaled(&self, row: usize) -> Option<(&Scaled, usize)> {
+        assert!(row < self.rows);
+        self.scaled.as_ref().map(|rows| (&*rows.whole, rows.first + self.order.stored(row)))
+    }
+
+    /// Whether it exists only as panels.
+    pub(crate) fn is_packed(&self) -> bool {
+        self.unpacked.is_some() && self.scaled.is_none()
+    }
+
+    /// What it is converted to for the fast path, if its own type has no kernel.
+    #[doc(hidden)]
+    pub fn stand_in(&self) -> Option<StandIn> {
+        self.scaled().map_or_else(|| StandIn::of(self.dtype), |scaled| scaled.stand_in)
+    }
+
+    /// Bytes that the fast path reads.
+    #[doc(hidden)]
+    pub fn multiplied_bytes(&self) -> usize {
+        let converted = |stand_in: StandIn| self.rows * stand_in.dtype.bytes_for(self.columns);
+        self.stand_in().map_or_else(|| self.size_bytes(), converted)
+    }
+
+    /// A row in the type of its stand-in.
+    pub(crate) fn converted_row(&self, row: usize, stand_in: StandIn) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(stand_in.dtype.bytes_for(self.columns));
+        match self.in_scaled(row) {
+            Some((scaled, row)) => scaled.convert(row, stand_in, &mut bytes),
+            None => stand_in.convert(self.dtype, self.row(row), &mut bytes),
+        }
+        bytes
     }
 
     /// A matrix like this one, from `rows` of another type.
@@ -167,7 +214,7 @@ impl Tensor {
 
     /// Bytes in the file.
     pub fn size_bytes(&self) -> usize {
-        self.rows * self.row_bytes
+        self.scaled().map_or(self.rows * self.row_bytes, |scaled| scaled.size_bytes(self.rows))
     }
 
     /// Dequantizes one row.
@@ -178,8 +225,11 @@ impl Tensor {
         if self.unpacked.is_none() {
             return self.dtype.decode(self.row(row), values);
         }
-        assert!(row < self.rows && values.len() == self.columns);
-        self.read_resident_row(row, values);
+        assert_eq!(values.len(), self.columns);
+        match self.in_scaled(row) {
+            Some((scaled, row)) => scaled.decode(row, values),
+            None => self.read_resident_row(row, values),
+        }
     }
 
     /// Dequantizes the whole tensor, row after row.
@@ -193,24 +243,29 @@ impl Tensor {
 
     /// One row as the file stores it. In a [packed](crate::Model::pack) model it is the row of the
     /// GGUF file, and the first call copies the whole matrix; [`read_row`](Self::read_row) does not.
+    /// So it does in a quantized checkpoint, where a row is its codes, one in each byte.
     ///
     /// # Panics
     /// If `row` is out of range.
     #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
-        let rows: &[u8] = match &self.unpacked {
-            None => &self.data,
-            Some(rows) => {
-                rows.get_or_init(|| (0..self.rows).flat_map(|it| self.copy_row(it)).collect())
-            }
+        let (rows, index): (&[u8], _) = match &self.unpacked {
+            None => (&self.data, self.order.stored(row)),
+            Some(rows) => (
+                rows.get_or_init(|| (0..self.rows).flat_map(|it| self.copy_row(it)).collect()),
+                row,
+            ),
         };
-        &rows[self.order.stored(row) * self.row_bytes..][..self.row_bytes]
+        &rows[index * self.row_bytes..][..self.row_bytes]
     }
 
     /// [`row`](Self::row), without a copy of the rest.
     pub(crate) fn copy_row(&self, row: usize) -> Vec<u8> {
         if self.unpacked.is_none() {
             return self.row(row).to_vec();
+        }
+        if let Some((scaled, row)) = self.in_scaled(row) {
+            return scaled.codes(row);
         }
         let mut bytes = vec![0; self.row_bytes];
         self.unpack_row(row, &mut bytes);
@@ -256,8 +311,9 @@ impl Tensor {
     #[doc(hidden)]
     pub fn release(&self) {
         self.data.release();
+        self.scaled().inspect(|scaled| scaled.release());
         // A packed matrix has nothing else.
-        self.panels.get().filter(|_| self.unpacked.is_some()).inspect(|panels| panels.release());
+        self.panels.get().filter(|_| self.is_packed()).inspect(|panels| panels.release());
     }
 
     /// The transpose of a matrix of floats, on the heap.
@@ -294,6 +350,14 @@ impl Tensor {
 
     /// `count` rows of a matrix, which lie in `order` from `first` on.
     pub(crate) fn part(&self, name: &str, first: usize, count: usize, order: RowOrder) -> Self {
+        if let Some(ScaledRows { whole, first: before }) = &self.scaled {
+            let scaled = Some(ScaledRows { whole: Arc::clone(whole), first: before + first });
+            return Self {
+                order,
+                scaled,
+                ..Self::without_rows(name, self.dtype, count, self.columns)
+            };
+        }
         let spanned = if let RowOrder::EveryThirdHead(_) = order {
             order.stored(count - 1) + 1
         } else {
@@ -309,6 +373,7 @@ impl Tensor {
             panels: Arc::default(),
             int16_exponents: Arc::default(),
             unpacked: None,
+            scaled: None,
             ..*self
         }
     }

@@ -1,24 +1,24 @@
-//! Recognizes adapters and quantized checkpoints, and says what to use instead.
+//! Recognizes adapters and the quantized checkpoints that do not run, and says what to use instead.
 
 use std::path::Path;
 
 use tokscope_base::{Error, Result};
 
 use super::json::{self, Fields};
+use super::scaled::Method;
 
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_FILES: [&str; 3] = [ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"];
 const MERGE: &str = "adapters are not implemented, so merge it into its base model with PEFT's \
     `merge_and_unload()` and save the result in a new folder";
 
-/// The last parts of the names of tensors that only a quantized checkpoint has, and whose they are.
-const QUANTIZED_TENSORS: [(&[&str], &str); 6] = [
-    (&["weight_scale_inv"], "FP8"),
-    (&["qweight", "qzeros", "g_idx"], "GPTQ or AWQ"),
+/// The last parts of the names of tensors that only such a checkpoint has, and whose they are.
+const QUANTIZED_TENSORS: [(&[&str], &str); 5] = [
     (&["absmax", "quant_map", "SCB"], "bitsandbytes"),
     (&["trellis", "q_weight"], "ExLlama"),
     (&["biases"], "MLX"),
-    (&["weight_scale", "weight_packed", "scales", "W_q"], "weights with scales"),
+    (&["weight_scale_2", "weight_global_scale"], "NVFP4"),
+    (&["W_q"], "HQQ"),
 ];
 
 /// Refuses a folder with a PEFT adapter, which transformers would apply.
@@ -44,40 +44,22 @@ pub(crate) fn check_for_adapter(folder: &Path) -> Result<()> {
     Err(Error::file(&path, problem))
 }
 
-/// Refuses the `config.json` of a quantized checkpoint.
-pub(crate) fn check_settings(fields: &Fields) -> std::result::Result<(), String> {
-    // MLX writes the first two.
-    for key in ["quantization", "quantization_config", "compression_config"] {
-        let Some(value) = fields.get(key) else { continue };
-        let settings = fields.object(key).ok().flatten();
-        if settings.as_ref().is_some_and(|it| it.0.is_empty()) {
-            continue;
+/// Refuses the `config.json` of a checkpoint that is quantized in a way that is not implemented.
+pub(crate) fn check_settings(fields: &Fields) -> std::result::Result<Option<Method>, String> {
+    for (key, method) in
+        [("quantization", "MLX"), ("compression_config", "early compressed-tensors")]
+    {
+        if fields.get(key).is_some_and(|it| it.as_object().is_none_or(|it| !it.is_empty())) {
+            return Err(quantized(&format!("{method}, as `{key}` says")));
         }
-        let method = match settings {
-            Some(_) if key == "quantization" => "MLX".into(),
-            Some(settings) => method(&settings),
-            None => format!("{:.60}", value.to_string()),
-        };
-        return Err(quantized(&format!("{method}, as `{key}` says")));
     }
-    for key in ["dtype", "torch_dtype"] {
+    let method = Method::of_config(fields)?;
+    for key in ["dtype", "torch_dtype"].into_iter().filter(|_| method.is_none()) {
         if fields.text(key).is_ok_and(|it| it.is_some_and(|name| name.starts_with("float8"))) {
-            return Err(quantized(&format!("FP8, as `{key}` says")));
+            return Err(quantized(&format!("FP8 without scales, as `{key}` says")));
         }
     }
-    Ok(())
-}
-
-fn method(settings: &Fields) -> String {
-    let text = |key| settings.text(key).ok().flatten();
-    let is_bitsandbytes =
-        ["load_in_4bit", "load_in_8bit"].iter().any(|it| settings.get(it).is_some());
-    match text("quant_method").or(text("quant_algo")) {
-        Some(name @ ("fp8" | "gptq" | "awq")) => name.to_uppercase(),
-        Some(name) => format!("{:.60}", name.escape_debug().to_string()),
-        None if is_bitsandbytes => "bitsandbytes".into(),
-        None => "an unnamed method".into(),
-    }
+    Ok(method)
 }
 
 /// Refuses a tensor whose name shows an adapter or a quantization that `config.json` is silent about.

@@ -41,7 +41,7 @@ enum Input<'a> {
 
 /// Whether matmuls with `weights` quantize their input to int8.
 pub(crate) fn quantizes_input(weights: &Tensor, exact: bool) -> bool {
-    !exact && weights.dtype().scheme().is_some()
+    !exact && weights.panel_dtype().scheme().is_some()
 }
 
 /// Some tokens' rows, and the matrices to multiply them by, each with room for its output.
@@ -207,7 +207,7 @@ impl Task<'_> {
         let panel_bytes = weights.panel_bytes();
         if let Some(panels) = weights.panels() {
             return isa.matmul_panels(
-                weights.dtype(),
+                weights.panel_dtype(),
                 &panels[first * panel_bytes..],
                 quantized,
                 out,
@@ -217,7 +217,12 @@ impl Task<'_> {
         let mut panel = vec![0; panel_bytes];
         for index in first..first + out.columns().div_ceil(PANEL_ROWS) {
             weights.pack_panels(index, &mut panel);
-            isa.matmul_panels(weights.dtype(), &panel, quantized, out.take_columns(PANEL_ROWS));
+            isa.matmul_panels(
+                weights.panel_dtype(),
+                &panel,
+                quantized,
+                out.take_columns(PANEL_ROWS),
+            );
         }
     }
 

@@ -10,10 +10,11 @@
 //! prefill agree to the bit.
 
 use std::array::from_fn;
+use std::borrow::Cow;
 
 use tokscope_base::bytes::Bytes;
 
-use crate::format::blocks::{Block, GROUP, Scales, Scheme, Unpacked, with_block};
+use crate::format::blocks::{Block, DType, GROUP, Scales, Scheme, Unpacked, with_block};
 use crate::format::tensor::Tensor;
 
 /// Part of the name of cached panel files. Change it with the layout. Packed models store the
@@ -99,11 +100,11 @@ impl Scheme {
 }
 
 /// Lays up to sixteen stored rows out as one panel. Missing rows read as zero.
-pub(crate) fn pack<'a, B: Block>(rows: impl Iterator<Item = &'a [u8]>, panel: &mut [u8]) {
+pub(crate) fn pack<B: Block>(rows: impl Iterator<Item = impl AsRef<[u8]>>, panel: &mut [u8]) {
     panel.fill(0);
     let mut unpacked = Unpacked::default();
     for (lane, row) in rows.enumerate() {
-        let blocks: &[B] = bytemuck::cast_slice(row);
+        let blocks: &[B] = bytemuck::cast_slice(row.as_ref());
         for (block, out) in blocks.iter().zip(panel.chunks_exact_mut(B::SCHEME.panel_block_bytes()))
         {
             block.unpack(&mut unpacked);
@@ -203,9 +204,27 @@ pub(crate) fn decode_lane<B: Block>(panel: &[u8], lane: usize, values: &mut [f32
 }
 
 impl Tensor {
+    /// The type that its panels hold.
+    pub(crate) fn panel_dtype(&self) -> DType {
+        self.stand_in().map_or(self.dtype(), |stand_in| stand_in.dtype)
+    }
+
+    /// The weights that the fast path multiplies. They differ only where a stand-in rounds.
+    #[doc(hidden)]
+    pub fn as_multiplied(&self) -> Self {
+        let Some(stand_in) = self.stand_in() else { return self.clone() };
+        let matrix = Self::without_rows(self.name(), stand_in.dtype, self.rows(), self.columns());
+        matrix.attach_panels(self.panels.get().cloned().unwrap_or_else(|| {
+            let mut panels = vec![0; self.panel_count() * self.panel_bytes()];
+            self.pack_panels(0, &mut panels);
+            Bytes::aligned(panels)
+        }));
+        matrix
+    }
+
     /// Bytes in one panel; 0 for a type without integer kernels.
     pub(crate) fn panel_bytes(&self) -> usize {
-        self.dtype().scheme().map_or(0, |scheme| scheme.panel_bytes(self.columns()))
+        self.panel_dtype().scheme().map_or(0, |scheme| scheme.panel_bytes(self.columns()))
     }
 
     pub(crate) fn panel_count(&self) -> usize {
@@ -215,8 +234,12 @@ impl Tensor {
     /// Fills `out` with panels, starting at panel `first`.
     pub(crate) fn pack_panels(&self, first: usize, out: &mut [u8]) {
         for (index, out) in (first..).zip(out.chunks_exact_mut(self.panel_bytes())) {
-            let rows = (index * PANEL_ROWS..self.rows()).take(PANEL_ROWS).map(|row| self.row(row));
-            with_block!(self.dtype(), B => pack::<B>(rows, out), _ => unreachable!());
+            let rows = (index * PANEL_ROWS..self.rows()).take(PANEL_ROWS);
+            let rows = rows.map(|row| match self.stand_in() {
+                Some(stand_in) => Cow::Owned(self.converted_row(row, stand_in)),
+                None => Cow::Borrowed(self.row(row)),
+            });
+            with_block!(self.panel_dtype(), B => pack::<B>(rows, out), _ => unreachable!());
         }
     }
 
@@ -230,9 +253,10 @@ impl Tensor {
     }
 
     /// `read_row` from the panels where there are any, which keeps a second copy of a tied
-    /// embedding out of memory.
+    /// embedding out of memory. A stand-in's panels may hold other values.
     pub(crate) fn read_resident_row(&self, row: usize, values: &mut [f32]) {
-        let Some(panels) = self.panels() else { return self.read_row(row, values) };
+        let panels = self.panels().filter(|_| self.stand_in().is_none());
+        let Some(panels) = panels else { return self.read_row(row, values) };
         let panel = &panels[row / PANEL_ROWS * self.panel_bytes()..];
         let lane = row % PANEL_ROWS;
         with_block!(self.dtype(), B => decode_lane::<B>(panel, lane, values), _ => unreachable!());

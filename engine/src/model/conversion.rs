@@ -293,7 +293,11 @@ fn encode_row(
         values = in_stored_order(values.len(), order).into_iter().map(|i| values[i]).collect();
     }
     let mut encoded = Vec::with_capacity(dtype.bytes_for(values.len()));
-    dtype.encode(&values, &mut encoded);
+    match tensor.stand_in().filter(|it| it.dtype == dtype && !it.rounds_codes) {
+        // Choosing scales anew would round codes that already fit.
+        Some(stand_in) => encoded = tensor.converted_row(row, stand_in),
+        None => dtype.encode(&values, &mut encoded),
+    }
     dtype.decode(&encoded, &mut values);
     if !all_finite(&values) {
         return Err(format!(

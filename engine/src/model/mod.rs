@@ -4,6 +4,7 @@
 pub(crate) mod conversion;
 pub(crate) mod header;
 mod metadata;
+mod notes;
 mod pack;
 pub(crate) mod recipe;
 mod stable_hash;
@@ -29,7 +30,7 @@ use crate::format::packed::is_packed;
 use crate::format::sniff::describe;
 use crate::format::source_file::SourceFile;
 use crate::format::tensor::Tensor;
-use crate::format::{safetensors, weight_files};
+use crate::format::{safetensors, scaled, weight_files};
 use crate::graph::{Graph, Node, Op};
 use crate::text::chat::ChatTemplate;
 use crate::text::tokenizer::{Tokenizer, TokenizerSupport, stop_tokens};
@@ -57,7 +58,7 @@ impl Model {
     /// `.safetensors` file with `config.json` beside it, or a folder that holds those two.
     ///
     /// This checks every tensor's shape and type, but reads no matrix, unless it is of F64 and
-    /// has to be narrowed, or is stored transposed, as in GPT-2's checkpoints. A folder with a LoRA adapter, or a quantized checkpoint, is an error.
+    /// has to be narrowed, or is stored transposed, as in GPT-2's checkpoints. A folder with a LoRA adapter, or a quantization that is not implemented, is an error.
     ///
     /// # The files must not change
     ///
@@ -120,6 +121,7 @@ impl Model {
         let names = &hf.config.family.architecture().tensors;
         let (tensors, files) =
             safetensors::read(chosen.unwrap_or(folder), &paths, &|name| names.usual_hf_name(name))?;
+        let tensors = scaled::assemble(tensors, hf.quantization.as_ref(), folder)?;
         let graph =
             weights::load(&hf.config, Some(&hf), tensors.keyed_by(|name| names.respelt(name))?)?;
         Ok(Self::new(hf.config, graph, Origin::Folder(folder.to_owned()), files, stop_tokens))
@@ -241,6 +243,9 @@ impl Model {
         if self.folder().is_some() {
             let settings = serde_json::to_value(self.config()).expect("it has only plain fields");
             stable_hash::update(&mut hasher, &settings);
+            for scaled in self.tensors().filter_map(Tensor::scaled) {
+                hasher.update(scaled.reading().as_bytes());
+            }
         }
         format!("{:032x}", hasher.digest128())
     }

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::Model;
 use super::conversion::in_stored_order;
+use crate::format::blocks::StandIn;
 use crate::format::gguf::reader;
 use crate::format::packed::{self, Entry, Matrix, Packed, Piece, damaged};
 use crate::format::source_file::SourceFile;
@@ -108,9 +109,15 @@ impl Model {
         const REWRITE: &str = "write it as one GGUF file with `tokscope quantize`, and pack that";
         let matmuls = self.graph().nodes().iter().filter(|node| node.op.is_matmul());
         let matrices = matmuls.flat_map(|node| &node.weights);
+        let stand_in = matrices.clone().find_map(Tensor::stand_in);
         let matrices = matrices.filter(|matrix| matrix.dtype().scheme().is_some()).collect_vec();
         if self.is_packed() {
             return Err("this model is packed already".into());
+        } else if let Some(StandIn { dtype, .. }) = stand_in.filter(|_| matrices.is_empty()) {
+            return Err(format!(
+                "found only weights that are converted for the kernels, and a packed model holds \
+                 GGUF's own; append :{dtype} to the model's name, the type that they run as"
+            ));
         } else if matrices.is_empty() {
             return Err(
                 "found no quantized matrix, so there is nothing to pack; name a quantized \

@@ -109,6 +109,12 @@ impl Loader<'_> {
         };
         let is_output = node.id == graph.logits().id;
         let (stored, dtype) = match form {
+            HfForm::Transposed
+                if self.stored.get(&place.name).is_some_and(|it| it.scaled.is_some()) =>
+            {
+                let how = format!("tensor {:?} is both quantized and transposed", place.name);
+                return Err(Error::file(&self.stored.origin, unsupported::quantized(&how)));
+            }
             HfForm::Transposed => self.find(&place.name, &reversed(&place.shape), false)?,
             _ => self.find(&place.name, &place.shape, is_output)?,
         };
@@ -159,8 +165,7 @@ impl Loader<'_> {
             return Err(self.missing(key, is_output));
         };
         let dtype = dtype.clone().map_err(|found| {
-            let kind = if found.starts_with("F8") { "FP8: " } else { "" };
-            let how = format!("{kind}tensor {name:?} has type {found}");
+            let how = format!("tensor {name:?} has type {found}");
             Error::file(file, unsupported::quantized(&how))
         })?;
         let significant =
@@ -201,7 +206,7 @@ fn reversed(shape: &[usize]) -> Vec<usize> {
 /// As rows of its last dimension.
 fn whole(stored: &StoredTensor, dtype: DType, shape: &[usize]) -> Tensor {
     let (&columns, rows) = shape.split_last().expect("shapes are not empty");
-    Tensor::new(&stored.name, dtype, rows.iter().product(), columns, stored.data.clone())
+    stored.matrix(dtype, rows.iter().product(), columns)
 }
 
 /// The panels of `matrix`, which starts at row `first` of a packed tensor.

@@ -270,14 +270,12 @@ fn a_quantized_checkpoint_is_named_by_its_settings_alone() {
     let method = |name| json!({"quantization_config": {"quant_method": name}});
     let mlx = json!({"group_size": 64, "bits": 4});
     for (settings, expected) in [
-        (method("fp8"), "FP8"),
-        (method("gptq"), "GPTQ"),
-        (method("awq"), "AWQ"),
+        (method("hqq"), "hqq"),
         (method("compressed-tensors"), "compressed-tensors"),
         (json!({"quantization_config": {"load_in_8bit": true}}), "bitsandbytes"),
         (json!({"quantization": mlx, "quantization_config": mlx}), "MLX"),
         (json!({"dtype": "float8_e4m3fn"}), "FP8"),
-        (json!({"model_type": "gemma3", "text_config": method("fp8")}), "FP8"),
+        (json!({"model_type": "gemma3", "text_config": method("hqq")}), "hqq"),
     ] {
         let folder = with_settings("llama3", settings);
         fs::remove_file(folder.path().join("model.safetensors")).unwrap();
@@ -289,14 +287,13 @@ fn a_quantized_checkpoint_is_named_by_its_settings_alone() {
 #[test]
 fn a_quantized_checkpoint_is_named_by_its_tensors_alone() {
     let stem = "model.layers.0.mlp.up_proj";
-    let unscaled = with_tensors("llama3", |tensors| {
-        tensors[0].1 = Dtype::F8_E4M3;
+    let bytes = with_tensors("llama3", |tensors| {
+        tensors[0].1 = Dtype::U8;
         tensors[0].3 = vec![0; tensors[0].2.iter().product()];
     });
     for (folder, expected) in [
-        (unscaled, "FP8"),
-        (with_extra_tensor(&format!("{stem}.weight_scale_inv")), "FP8"),
-        (with_extra_tensor(&format!("{stem}.qweight")), "GPTQ or AWQ"),
+        (bytes, "has type U8"),
+        (with_extra_tensor(&format!("{stem}.weight_scale_2")), "NVFP4"),
         (with_extra_tensor(&format!("{stem}.weight.absmax")), "bitsandbytes"),
     ] {
         let message = refusal(folder);

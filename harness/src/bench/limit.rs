@@ -80,7 +80,7 @@ pub fn of(
         let rows = if node.id.index() >= for_logits { passes } else { tokens };
         // With experts, a token's row holds the outputs of several matrices.
         let uses = rows * (node.width / matrix.rows()) as f64;
-        bytes += uses.min(passes * node.weights.len() as f64) * matrix.size_bytes() as f64;
+        bytes += uses.min(passes * node.weights.len() as f64) * matrix.multiplied_bytes() as f64;
         arithmetic += uses * (matrix.rows() * matrix.columns()) as f64 / peak;
     }
     let bytes_per_value = config.kv_bytes_per_token(options.kv_type) as f64 / stored.max(1.0);

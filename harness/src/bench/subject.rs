@@ -161,7 +161,7 @@ impl Subject {
     }
 
     fn is_unquantized(&self) -> bool {
-        self.located.model.tensors().all(|tensor| tensor.dtype().block_len() == 1)
+        self.located.model.tensors().all(|tensor| tensor.dtype().is_float())
     }
 
     /// What it was quantized from, or itself if it is not quantized.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tokscope_engine::Tensor;
 use tokscope_hub::internal::{named_in_config, settings_in};
 
 use super::deadline::Deadlines;
@@ -89,11 +90,10 @@ fn small_files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The engine keeps quantized weights a second time, in its kernels' layout, unless they are packed.
 fn panel_bytes(located: &Located) -> u64 {
-    if located.model.is_packed() {
-        return 0;
-    }
-    let quantized = located.model.tensors().filter(|tensor| tensor.dtype().block_len() > 1);
-    quantized.map(|tensor| tensor.size_bytes() as u64).sum()
+    let is_cached = |tensor: &&Tensor| {
+        tensor.stand_in().is_some() || !(tensor.dtype().is_float() || located.model.is_packed())
+    };
+    located.model.tensors().filter(is_cached).map(|tensor| tensor.multiplied_bytes() as u64).sum()
 }
 
 /// Asks how much of each file is on the board.

@@ -246,7 +246,7 @@ fn an_adapter_or_a_quantized_checkpoint_is_not_handed_to_pytorch() {
     sandbox.write("m/adapter_config.json", "{}");
     sandbox.run(&verify).refused_for("merge it");
     std::fs::remove_file(sandbox.path("m/adapter_config.json")).unwrap();
-    config["quantization_config"] = json!({"quant_method": "awq"});
+    config["quantization_config"] = json!({"quant_method": "hqq"});
     sandbox.write("m/config.json", config.to_string());
     sandbox.run(&verify).refused_for("quantized checkpoint");
     config["model_type"] = json!("novel");

@@ -35,7 +35,9 @@ fn screen_safetensors(start: &[u8]) -> Result<bool> {
     let is_matrix = |name: &str| name.starts_with("model.layers.") && name.ends_with("proj.weight");
     for (name, tensor) in tensors.iter().filter(|(name, _)| is_matrix(name)) {
         let dtype = tensor["dtype"].as_str().unwrap_or_default();
-        if ["F8", "F6", "F4", "I", "U"].iter().any(|kind| dtype.starts_with(kind)) {
+        // The scales of these may be in another shard.
+        let may_run = ["F8_E4M3", "F8_E5M2", "F4", "I8"].contains(&dtype);
+        if !may_run && ["F8", "F6", "I", "U"].iter().any(|kind| dtype.starts_with(kind)) {
             bail!(
                 "tensor {name:?} has type {}, so the checkpoint is quantized in a way that is not \
                  implemented; name the original BF16 model, or a GGUF file of it",

@@ -86,9 +86,8 @@ pub fn is_last_label(path: &str, quant: &str) -> bool {
 pub fn unsupported_label(path: &str) -> Option<String> {
     let name = file_name(split(path).map_or(path, |(stem, ..)| stem));
     let last = words(name.trim_end_matches(".GGUF")).next_back()?;
-    // Not MXFP4_MOE, which is all Q8_0 in a model without experts.
-    let is_unsupported = ["MXFP4", "NVFP4"].contains(&last)
-        || ["IQ1_", "IQ2_", "IQ3_", "TQ1_", "TQ2_", "Q1_0", "Q4_0_4_", "Q4_0_8_"]
+    let is_unsupported = last == "NVFP4"
+        || ["IQ1_", "TQ1_", "TQ2_", "Q1_0", "Q4_0_4_", "Q4_0_8_"]
             .iter()
             .any(|start| last.starts_with(start));
     is_unsupported.then(|| last.to_owned())

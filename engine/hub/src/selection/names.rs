@@ -29,6 +29,8 @@ pub const LONGEST_SETTINGS: usize = 128 << 20;
 pub fn settings_among(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
     let mut names = SETTINGS.to_vec();
     names.push("additional_chat_templates/default.jinja");
+    // Early GPTQ and AWQ checkpoints have their settings in these.
+    names.extend(["quantize_config.json", "quant_config.json"]);
     if !has(TOKENIZER) {
         names.extend(VOCABULARIES.into_iter().chain(["merges.txt"]));
     }

@@ -65,10 +65,11 @@ fn side_files_are_not_the_model() {
 #[test]
 fn only_types_that_never_run_are_refused_by_name() {
     let refused = |name: &String| unsupported_label(name).is_some();
-    let never = "m-IQ2_XXS.gguf m.i1-iq3_m.gguf m-mxfp4.gguf m-TQ1_0.gguf m-Q4_0_4_8.gguf \
+    let never = "m.i1-iq1_m.gguf m-nvfp4.gguf m-TQ1_0.gguf m-Q4_0_4_8.gguf \
                  x/m-UD-IQ1_S-00001-of-00002.gguf";
     assert!(listed(never).iter().all(refused));
-    let may = "m-IQ4_XS.gguf m-Q4_0.gguf m-MXFP4_MOE.gguf m-mxfp4-Q8_0.gguf m-Q2_K.gguf m.gguf";
+    let may = "m-IQ4_XS.gguf m-Q4_0.gguf m-MXFP4_MOE.gguf m-mxfp4-Q8_0.gguf m-Q2_K.gguf m.gguf \
+               m-IQ2_XXS.gguf m.i1-iq3_m.gguf m-mxfp4.gguf";
     assert!(!listed(may).iter().any(refused));
 }
 

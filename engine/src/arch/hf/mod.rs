@@ -11,6 +11,7 @@ use tokscope_base::error::{self, Error, InFile};
 use super::Family;
 use super::config::Config;
 use crate::format::json::{self, Fields};
+use crate::format::scaled::Method;
 use crate::format::{unimplemented, unsupported, weight_files};
 use crate::graph::Function;
 pub(crate) use reader::HfReader;
@@ -28,6 +29,7 @@ pub(crate) struct HfConfig {
     pub tied: bool,
     /// The weights file or index, if it is not the usual one.
     pub weights_name: Option<String>,
+    pub quantization: Option<Method>,
 }
 
 /// A family's defaults, which are another's with some changed or added.
@@ -41,7 +43,7 @@ pub(super) fn overriding(mut defaults: Value, changes: Value) -> Value {
 impl Config {
     /// Reads and checks the `config.json` in a folder, whether or not the weights are there yet.
     ///
-    /// A quantized checkpoint, or an adapter in the folder, is an error.
+    /// A quantization that is not implemented, or an adapter in the folder, is an error.
     pub fn of_folder(folder: &Path) -> error::Result<Self> {
         Ok(HfConfig::open(folder)?.config)
     }
@@ -64,7 +66,7 @@ impl HfConfig {
         let family = family_of(model_type)?;
         let defaults = (family.architecture().hf_defaults)(model_type);
         let defaults = Fields(defaults.as_object().cloned().unwrap_or_default());
-        unsupported::check_settings(&given)?;
+        let mut quantization = unsupported::check_settings(&given)?;
         let mut stop_tokens = given.token_ids("eos_token_id")?;
         let weights_name = weights_name(&given)?;
         let tied = given.flag("tie_word_embeddings")?.or(defaults.flag("tie_word_embeddings")?);
@@ -72,7 +74,7 @@ impl HfConfig {
         if defaults.0.contains_key("text_config")
             && let Some(mut text) = given.object("text_config")?
         {
-            unsupported::check_settings(&text)?;
+            quantization = quantization.or(unsupported::check_settings(&text)?);
             if let Some(ids) = given.0.remove("eos_token_id") {
                 text.0.entry("eos_token_id").or_insert(ids);
             }
@@ -98,6 +100,7 @@ impl HfConfig {
             stop_tokens,
             tied: tied.unwrap_or(false),
             weights_name,
+            quantization,
         })
     }
 }

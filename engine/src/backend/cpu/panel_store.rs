@@ -29,8 +29,9 @@ pub(crate) fn prepare(
     thread_pool: &ThreadPool,
 ) -> Vec<String> {
     let matmuls = model.graph().nodes().iter().filter(|node| node.op.is_matmul());
-    let matrices: Vec<_> =
-        matmuls.flat_map(|node| &node.weights).filter(|matrix| matrix.panel_bytes() > 0).collect();
+    let matrices = matmuls.flat_map(|node| &node.weights);
+    // A packed model may still have matrices that need a stand-in.
+    let matrices: Vec<_> = matrices.filter(|it| it.panel_bytes() > 0 && !it.is_packed()).collect();
     let Some(cache_dir) = cache_dir else { return Vec::new() };
     if matrices.iter().all(|matrix| matrix.panels().is_some()) {
         return Vec::new();
@@ -97,7 +98,7 @@ impl Layout<'_> {
     /// Changes with the matrices' order, which the file's name and length do not show.
     fn order_id(&self) -> u64 {
         let line = |matrix: &&Tensor| {
-            let (name, dtype) = (matrix.name(), matrix.dtype());
+            let (name, dtype) = (matrix.name(), matrix.panel_dtype());
             format!("{name} {dtype} {} {}\n", matrix.rows(), size_of_panels(matrix))
         };
         xxh3_64(self.matrices.iter().map(line).collect::<String>().as_bytes())

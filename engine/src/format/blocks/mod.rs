@@ -1,11 +1,15 @@
 //! How weights are stored: float types and GGUF's block formats.
 #![forbid(unsafe_code)]
 
+mod codebooks;
 mod fields;
 mod fit;
 mod flat;
+mod iq;
+mod minifloats;
 mod quantize;
 mod scheme;
+mod stand_ins;
 mod super_blocks;
 #[cfg(test)]
 mod tests;
@@ -15,12 +19,19 @@ use half::{bf16, f16};
 
 pub(crate) use fit::nearest;
 pub(crate) use flat::{Iq4Nl, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+use iq::IqBlock;
+pub(crate) use minifloats::{DOUBLED_E2M1, e8m0};
 pub(crate) use scheme::{Block, GROUP};
 pub use scheme::{CODEBOOK, Scales, Scheme, Unpacked};
+pub use stand_ins::StandIn;
 use super_blocks::Q8K;
 pub(crate) use super_blocks::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 
 /// The storage type of a tensor.
+///
+/// Those from `F8_E4M3` on are the codes of a quantized checkpoint, whose scales and zero points are
+/// other tensors. As bytes they are one code each; [`Tensor::read_row`](crate::Tensor::read_row)
+/// gives the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[allow(non_camel_case_types, missing_docs)]
 #[non_exhaustive]
@@ -41,6 +52,19 @@ pub enum DType {
     Q8_K,
     IQ4_NL,
     IQ4_XS,
+    MXFP4,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
+    F8_E4M3,
+    F8_E5M2,
+    F4_E2M1,
+    INT2,
+    INT3,
+    INT4,
+    INT8,
 }
 
 /// Evaluates `$body` with `$B` naming the [`Block`] of `$dtype`, or `$other` if it has none.
@@ -63,6 +87,7 @@ macro_rules! with_block {
 pub(crate) use with_block;
 
 impl DType {
+    /// The types that are multiplied as they are stored.
     #[doc(hidden)]
     pub const ALL: [Self; 16] = {
         use DType::*;
@@ -74,7 +99,12 @@ impl DType {
 
     /// Weights in one block; 1 for the float types.
     pub fn block_len(self) -> usize {
-        with_block!(self, B => B::SCHEME.len(), _ => if self == Self::Q8_K { Q8K::LEN } else { 1 })
+        with_block!(self, B => B::SCHEME.len(), _ => match self {
+            Self::Q8_K => Q8K::LEN,
+            Self::MXFP4 => GROUP,
+            _ if iq::block_bytes(self).is_some() => iq::LEN,
+            _ => 1,
+        })
     }
 
     /// Bytes in one block.
@@ -82,13 +112,20 @@ impl DType {
         with_block!(self, B => size_of::<B>(), _ => match self {
             Self::Q8_K => size_of::<Q8K>(),
             Self::F32 => 4,
-            _ => 2,
+            Self::F16 | Self::BF16 => 2,
+            Self::MXFP4 => minifloats::MXFP4_BYTES,
+            _ => iq::block_bytes(self).unwrap_or(1),
         })
     }
 
     /// Bits in one weight, not counting its share of any scales.
     pub fn bits(self) -> usize {
-        self.scheme().map_or(self.block_bytes() / self.block_len() * 8, |scheme| scheme.bits)
+        match self {
+            Self::IQ2_XXS | Self::IQ2_XS | Self::IQ2_S | Self::INT2 => 2,
+            Self::IQ3_XXS | Self::IQ3_S | Self::INT3 => 3,
+            Self::MXFP4 | Self::F4_E2M1 | Self::INT4 => 4,
+            _ => self.scheme().map_or(self.block_bytes() / self.block_len() * 8, |it| it.bits),
+        }
     }
 
     /// Bytes that `len` weights take. `len` is a multiple of the block length.
@@ -96,8 +133,9 @@ impl DType {
         len / self.block_len() * self.block_bytes()
     }
 
-    pub(crate) fn is_float(self) -> bool {
-        self.block_len() == 1
+    /// Whether it is F32, F16 or BF16, which need no scales.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
     /// The integer form that the fast kernels multiply, for types that have one.
@@ -119,7 +157,16 @@ impl DType {
                 Ok(halves) => halves.convert_to_f32_slice(values),
                 Err(_) => widen(bytes, values, half_value),
             },
-            _ => widen(bytes, values, |pair| f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16)),
+            Self::BF16 => widen(bytes, values, |pair| f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16)),
+            Self::MXFP4 => minifloats::decode_mxfp4(bytes, values),
+            Self::F8_E4M3 => widen(bytes, values, |[code]| minifloats::E4M3[usize::from(code)]),
+            Self::F8_E5M2 => widen(bytes, values, |[code]| minifloats::e5m2(code)),
+            Self::F4_E2M1 => widen(bytes, values, |[code]| minifloats::e2m1(code)),
+            Self::INT2 | Self::INT3 | Self::INT4 | Self::INT8 => widen(bytes, values, |[code]| code.into()),
+            _ => {
+                let blocks = bytes.chunks_exact(self.block_bytes()).zip(values.chunks_mut(iq::LEN));
+                blocks.for_each(|(block, values)| IqBlock::read(self, block).decode(values));
+            }
         })
     }
 
@@ -152,8 +199,8 @@ fn to_half(value: f32) -> Half {
     f16::from_f32_const(value).to_le_bytes()
 }
 
-fn widen(bytes: &[u8], values: &mut [f32], convert: impl Fn([u8; 2]) -> f32) {
-    for (value, pair) in values.iter_mut().zip(bytes.as_chunks().0) {
-        *value = convert(*pair);
+fn widen<const N: usize>(bytes: &[u8], values: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
+    for (value, stored) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = convert(*stored);
     }
 }

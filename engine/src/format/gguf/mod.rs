@@ -10,7 +10,7 @@ use crate::format::blocks::DType;
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: usize = 32;
 
-const TYPE_IDS: [(u32, DType); 16] = [
+const TYPE_IDS: [(u32, DType); 22] = [
     (0, DType::F32),
     (1, DType::F16),
     (2, DType::Q4_0),
@@ -24,9 +24,15 @@ const TYPE_IDS: [(u32, DType); 16] = [
     (13, DType::Q5_K),
     (14, DType::Q6_K),
     (15, DType::Q8_K),
+    (16, DType::IQ2_XXS),
+    (17, DType::IQ2_XS),
+    (18, DType::IQ3_XXS),
     (20, DType::IQ4_NL),
+    (21, DType::IQ3_S),
+    (22, DType::IQ2_S),
     (23, DType::IQ4_XS),
     (30, DType::BF16),
+    (39, DType::MXFP4),
 ];
 
 pub(crate) fn dtype_from_id(id: u32) -> Result<DType, String> {
@@ -34,12 +40,10 @@ pub(crate) fn dtype_from_id(id: u32) -> Result<DType, String> {
         return Ok(*dtype);
     }
     let name = match id {
-        16 | 17 | 22 => "IQ2",
-        18 | 21 => "IQ3",
         19 | 29 => "IQ1",
         31..=33 => "Q4_0 repacked for ARM",
         34 | 35 => "TQ1 or TQ2",
-        39 => "MXFP4",
+        40 => "NVFP4",
         _ => &format!("number {id}"),
     };
     let known: Vec<_> = TYPE_IDS.iter().map(|(_, dtype)| dtype.to_string()).collect();
@@ -51,5 +55,5 @@ pub(crate) fn dtype_from_id(id: u32) -> Result<DType, String> {
 }
 
 pub(crate) fn id_of(dtype: DType) -> u32 {
-    TYPE_IDS.iter().find(|(_, known)| *known == dtype).expect("every type has an id").0
+    TYPE_IDS.iter().find(|(_, known)| *known == dtype).expect("no checkpoint's codes are written").0
 }

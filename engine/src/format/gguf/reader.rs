@@ -228,6 +228,7 @@ impl<'a> Cursor<'a> {
             shape,
             data,
             packed,
+            scaled: None,
         })
     }
 
