@@ -9,6 +9,7 @@ import transformers
 
 from loading import Checkpoint, find_checkpoint, read_tokenizer
 from problems import InputError, reading
+from scaled_weights import settings_in
 
 
 @dataclass
@@ -38,6 +39,11 @@ class AnyModel:
 
     def check_kind(self) -> None:
         settings, place = self.files.settings(), self.files.location
+        if isinstance(settings, dict) and settings_in(self.files.json("config.json")):
+            raise InputError(
+                f"{place}: found a quantized checkpoint, which is read only in the engine's "
+                "families; use the unquantized original"
+            )
         kind = settings.get("model_type") if isinstance(settings, dict) else None
         known = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         has_code = isinstance(settings, dict) and bool(settings.get("auto_map"))

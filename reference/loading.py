@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
+import scaled_weights
 from families import FAMILIES, LLAMA
 from gguf_model import GgufModel
 from problems import InputError, reading
@@ -72,6 +73,8 @@ class Checkpoint:
                 "its base model, or move it away"
             )
         settings = self.json("config.json")
+        if isinstance(settings, dict):
+            settings = scaled_weights.without_quantization(settings)
         if isinstance(settings, dict) and any(map(settings.get, QUANTIZATION_KEYS)):
             raise InputError(
                 f"{self.location}: found a quantized checkpoint; use the unquantized original or "
@@ -109,6 +112,11 @@ class Checkpoint:
         for path in self.weight_files():
             with reading(path, "safetensors weights"):
                 state |= read_pickle(path) if path.suffix == ".bin" else load_file(path)
+        with reading(self.location, "the quantized weights"):
+            older = filter(self.has, scaled_weights.OLDER_FILES)
+            state = scaled_weights.decoded(
+                state, self.json("config.json"), lambda: self.json(next(older))
+            )
         inner = {WRAPPERS.sub("", name): tensor for name, tensor in state.items()}
         # GPT-NeoX's checkpoints have their own name for the output matrix.
         if "embed_out.weight" in inner:
@@ -165,6 +173,7 @@ class Source:
         )
         if isinstance(self.files, GgufModel):
             follow_stored_biases(model, state, report)
+        scaled_weights.forgive_zero_biases(state, report)
         for kind in ["missing", "unexpected", "mismatched"]:
             if names := sorted(report[f"{kind}_keys"]):
                 raise InputError(

@@ -124,7 +124,7 @@ def test_bad_input_is_status_2_and_writes_nothing(run, capsys, arguments, reason
     ("name", "settings", "reason"),
     [
         ("adapter_config.json", {"peft_type": "LORA"}, "LoRA adapter"),
-        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "quantized checkpoint"),
+        ("config.json", {"quantization_config": {"quant_method": "hqq"}}, "quantized checkpoint"),
     ],
 )
 def test_adapters_and_quantized_checkpoints_are_named(

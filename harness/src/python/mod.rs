@@ -38,6 +38,7 @@ static SCRIPTS: &[(&str, &str)] = &embedded![
     "recording.py",
     "replay.py",
     "replaying.py",
+    "scaled_weights.py",
     "steps.py",
     "trace_file.py",
     "unpickle.py"

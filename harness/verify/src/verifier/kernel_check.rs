@@ -12,6 +12,7 @@ use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
 use super::oracle::{Site, Values};
 use super::span::recorded;
+use super::stand_ins;
 use crate::record::{DEFAULT_CHUNK, precision_of, replay, steps};
 use crate::verdict::score::NOT_FINITE;
 use crate::verdict::{Check, Failure};
@@ -90,7 +91,9 @@ fn judge_run(
         if node.inputs.iter().any(|input| broken.contains(input)) {
             continue;
         }
-        let site = declared_site(engine, node, run);
+        let multiplied = stand_ins::as_multiplied(engine, node);
+        findings.failures.extend(stand_ins::check(node, &multiplied).map(|it| (node.id, it)));
+        let site = declared_site(engine, &multiplied, run);
         let score = site.score(|tokens| site.judge(tolerance, tokens, output));
         if let Some(failure) = score.failure(&node.name) {
             let mut failure = Failure { check: Some(Check::Kernel), ..failure };

@@ -17,6 +17,7 @@ mod reference_check;
 mod rope_coverage;
 mod span;
 pub(crate) mod span_noise;
+mod stand_ins;
 
 use std::collections::BTreeMap;
 

@@ -95,7 +95,7 @@ impl Comparison {
     }
 
     fn of_row(expected: &[f32], found: &[f32], [from, to]: [DType; 2]) -> Self {
-        let is_quantized = to.block_len() > 1;
+        let is_quantized = !to.is_float();
         let allowed = rounding_bound(to, expected)
             + rounding_bound(from, expected).min(rounding_bound(DType::F16, expected));
         let (mut all, mut unclipped, mut excusable) =
@@ -177,6 +177,8 @@ fn rounding_bound(dtype: DType, row: &[f32]) -> f64 {
         DType::F32 => (Precision::F32.unit(), 0.0),
         DType::F16 => (Precision::F16.unit(), 2f64.powi(-25)),
         DType::BF16 => (Precision::BF16.unit(), 0.0),
+        DType::F8_E4M3 => (2f64.powi(-4), 0.0),
+        DType::F8_E5M2 => (2f64.powi(-3), 0.0),
         _ => {
             let levels = 2f64.powi(dtype.bits() as i32 - 1);
             // A block's scale is an f16, which loses precision near zero.
@@ -187,7 +189,10 @@ fn rounding_bound(dtype: DType, row: &[f32]) -> f64 {
         }
     };
     let block_error = |block: &[f32]| share * f64::from(peak(block)) + floor;
-    row.chunks(dtype.block_len())
+    // These types do not say how long a group is, and it may be the whole row.
+    let is_grouped =
+        matches!(dtype, DType::INT2 | DType::INT3 | DType::INT4 | DType::INT8 | DType::F4_E2M1);
+    row.chunks(if is_grouped { row.len() } else { dtype.block_len() })
         .map(|block| block_error(block).powi(2) * block.len() as f64)
         .sum::<f64>()
         .sqrt()

@@ -1,0 +1,1 @@
+../../reference/scaled_weights.py
