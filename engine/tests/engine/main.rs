@@ -13,6 +13,7 @@ mod packed;
 mod panicking_hooks;
 mod published_tokenizers;
 mod saved_forms;
+mod scaled;
 mod sessions;
 mod speculation;
 mod taps;

@@ -141,11 +141,11 @@ fn f16_finds_fp16_and_leaves_side_files_alone() {
 #[test]
 fn an_unsupported_label_or_quantized_checkpoint_costs_no_weights() {
     let hub = MockHub::with_checkpoint();
-    hub.put("tiny-IQ2_XXS.gguf", gguf_with_type(16));
-    hub.run("pull -m owner/tiny:IQ2_XXS").refused_for("IQ2_XXS, which is not implemented");
+    hub.put("tiny-IQ1_S.gguf", gguf_with_type(19));
+    hub.run("pull -m owner/tiny:IQ1_S").refused_for("IQ1_S, which is not implemented");
     hub.run("pull -m owner/tiny:TQ1_0").refused_for("none can be made");
     let mut config: Value = serde_json::from_slice(&hub.state().files["config.json"]).unwrap();
-    config["quantization_config"] = json!({"quant_method": "fp8"});
+    config["quantization_config"] = json!({"quant_method": "hqq"});
     hub.put("config.json", config.to_string());
     hub.run("pull -m owner/tiny").refused_for("quantization_config");
     assert_eq!(hub.downloads(), ["config.json"]);
@@ -156,13 +156,13 @@ fn a_header_is_refused_without_the_rest_of_its_file() {
     let mut bloom = gguf();
     let at = end_of("general.architecture", &bloom) + 4 + 8;
     bloom[at..at + 5].copy_from_slice(b"bloom");
-    let header = json!({"model.layers.0.mlp.up_proj.weight": {"dtype": "F8_E4M3"}}).to_string();
-    let fp8 = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    let header = json!({"model.layers.0.mlp.up_proj.weight": {"dtype": "U8"}}).to_string();
+    let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
     for (name, quant, bytes, reason) in [
-        ("tiny-Q2_K.gguf", ":Q2_K", gguf_with_type(21), "has type IQ3"),
-        ("tiny-F16.gguf", ":F16", gguf_with_type(39), "has type MXFP4"),
+        ("tiny-Q2_K.gguf", ":Q2_K", gguf_with_type(29), "has type IQ1"),
+        ("tiny-F16.gguf", ":F16", gguf_with_type(40), "has type NVFP4"),
         ("tiny-Q8_0.gguf", ":Q8_0", bloom, "\"bloom\", which is not implemented"),
-        ("model.safetensors", "", fp8, "has type F8_E4M3"),
+        ("model.safetensors", "", bytes, "has type U8"),
     ] {
         let hub = MockHub::with_checkpoint();
         hub.put(name, bytes);
@@ -235,4 +235,19 @@ fn an_older_form_of_tokenizer_is_fetched_only_where_there_is_no_other() {
     let hub = MockHub::empty();
     hub.put("tokenizer.model", older);
     hub.run("tokenize --tokenizer owner/tiny -p a").with_status(0);
+}
+
+#[test]
+fn a_quantized_checkpoint_is_downloaded_with_its_settings() {
+    for form in ["fp8-blocks", "fp8-fp4", "awq", "packed-4", "gptq-4"] {
+        let hub = MockHub::empty();
+        let read = |name| std::fs::read(fixture(&format!("scaled/{form}/{name}"))).unwrap();
+        let mut config: Value = serde_json::from_slice(&read("config.json")).unwrap();
+        if form == "gptq-4" {
+            hub.put("quantize_config.json", config["quantization_config"].take().to_string());
+        }
+        hub.put("config.json", config.to_string());
+        hub.put("model.safetensors", read("model.safetensors"));
+        hub.run(INSPECT).with_status(0);
+    }
 }
