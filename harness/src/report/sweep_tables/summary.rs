@@ -19,7 +19,11 @@ pub(super) fn recommended(all: &[Configuration<'_>]) -> Section {
     let each = if total > MOST_ROWS { (MOST_ROWS / boards.len()).clamp(1, 10) } else { total };
     table.skip(boards.iter().map(|rows| rows.len().saturating_sub(each)).sum());
     for (index, row) in boards.iter().flat_map(|rows| rows.iter().take(each).enumerate()) {
-        let model = shell_word(&format!("{}:{}", row.model, row.quant));
+        // A quantized checkpoint's own type is nothing that `:QUANT` can ask for.
+        let model = match ["INT", "F8_", "F4_"].iter().any(|it| row.quant.starts_with(it)) {
+            true => shell_word(&row.model),
+            false => shell_word(&format!("{}:{}", row.model, row.quant)),
+        };
         table.push([
             row.board.clone(),
             if index == 0 { "recommended" } else { "or" }.into(),
