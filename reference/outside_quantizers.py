@@ -34,7 +34,7 @@ def blocks_of(weight: Tensor, height: int, width: int) -> Tensor:
     """[..., blocks down, blocks across, values], where zeros fill short blocks."""
     rows, columns = weight.shape[-2:]
     padded = torch.nn.functional.pad(weight, (0, -columns % width, 0, -rows % height))
-    tiles = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+    tiles: Tensor = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
     return tiles.transpose(-3, -2).flatten(-2)
 
 

@@ -118,7 +118,8 @@ def take_qweight(module: str, state: State, settings: Settings) -> Tensor:
     size = settings.get("q_group_size") or settings.get("group_size") or 128
     in_order = torch.arange(len(codes)) // (size if size > 0 else len(codes))
     groups = state.pop(f"{module}.g_idx", in_order).long()
-    return ((codes - zeros[groups, : codes.shape[1]]) * as_scales(scales)[groups]).T.contiguous()
+    weights: Tensor = (codes - zeros[groups, : codes.shape[1]]) * as_scales(scales)[groups]
+    return weights.T.contiguous()
 
 
 def take_packed(module: str, state: State, settings: Settings) -> Tensor:

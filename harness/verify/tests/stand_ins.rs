@@ -16,6 +16,9 @@ fn every_published_form_is_verified() -> Result<()> {
         let model = Model::open(&path)?;
         let report = Verifier::new(&model).check(&oracle_trace(&model, &[3, 1, 4, 1, 5], None)?)?;
         assert!(report.failed_hooks().is_empty(), "{}: {report}", path.display());
+        let mut stand_ins = model.tensors().filter_map(|tensor| tensor.stand_in());
+        let has_note = report.notes().iter().any(|note| note.contains("rounds weights"));
+        assert_eq!(has_note, stand_ins.any(|it| it.rounds_codes), "{}", path.display());
     }
     Ok(())
 }

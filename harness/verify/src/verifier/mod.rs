@@ -196,6 +196,7 @@ impl<'a> Verifier<'a> {
             drift::of_run(graph, &prefill, trace, expected)
         };
 
+        report.notes.extend(stand_ins::note(&fast));
         let has_half_cache = fast.options().kv_type == KvType::F16;
         if has_half_cache && matches!(precision_of(&fast), Precision::F16Cache | Precision::Int16) {
             report.view.fast_path_note = drift::of_half_cache(graph, &exact_drift, &fast_drift);

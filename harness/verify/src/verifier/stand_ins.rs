@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 
+use itertools::Itertools;
 use rayon::prelude::*;
 use tokscope_engine::{DType, Engine, Node, Rounding, Tensor};
 
@@ -24,6 +25,23 @@ pub fn as_multiplied<'a>(engine: &Engine, node: &'a Node) -> Cow<'a, Node> {
     let mut copy = node.clone();
     copy.weights = node.weights.iter().map(Tensor::as_multiplied).collect();
     Cow::Owned(copy)
+}
+
+/// Says what the kernels were judged on, if that is not the weights themselves.
+pub fn note(engine: &Engine) -> Option<String> {
+    let nodes = engine.model().graph().nodes().iter();
+    let nodes = nodes.filter(|node| engine.rounding_at(node) == Rounding::Int8Input);
+    let describe = |matrix: &Tensor| {
+        let to = matrix.stand_in().filter(|it| it.rounds_codes)?.dtype;
+        Some(format!("{} to {to}", matrix.dtype()))
+    };
+    let kinds = nodes.flat_map(|node| &node.weights).filter_map(describe).unique().join(", ");
+    (!kinds.is_empty()).then(|| {
+        format!(
+            "the fast path rounds weights ({kinds}); that rounding and the kernels are judged \
+             apart, and the fast drift includes both"
+        )
+    })
 }
 
 /// Finds a weight that its conversion has moved further than rounding can.
