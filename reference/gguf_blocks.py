@@ -42,14 +42,6 @@ def routing_of(file: GgufFile, is_normalized: bool) -> dict[str, Any]:
     }
 
 
-def require_group_scores(file: GgufFile, routing: dict[str, Any], count: int) -> None:
-    file.require(
-        routing["topk_group"] == routing["n_group"]
-        or file.setting("expert_group_score_count", 2) == count,
-        f"groups of experts that are scored by their best {count}",
-    )
-
-
 def require_plain_routing(file: GgufFile, is_always_normalized: bool = True) -> None:
     routing = routing_of(file, True)
     file.require(routing["n_group"] == 1, "one group of experts")

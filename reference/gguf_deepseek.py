@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gguf_blocks import layers_with, require_group_scores, routing_of
+from gguf_blocks import layers_with, routing_of
 from gguf_file import GgufFile
 from gguf_rope import require_usual_scale, rope_of, with_amplitude, yarn_gain
 
@@ -44,7 +44,6 @@ def second(file: GgufFile, usual: dict[str, Any]) -> dict[str, Any]:
     if not has_experts:
         return own
     routing = routing_of(file, False)
-    require_group_scores(file, routing, 2 if is_third else 1)
     file.require(
         is_third or not routing["norm_topk_prob"], "a softmax that is not normalized again"
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gguf_blocks import layers_with, require_group_scores, require_plain_routing, routing_of
+from gguf_blocks import layers_with, require_plain_routing, routing_of
 from gguf_file import EPSILON, GgufFile
 from gguf_rope import require_usual_scale, rope_of
 
@@ -27,7 +27,6 @@ def expansion_of(file: GgufFile) -> int:
 
 def latent_experts_of(file: GgufFile) -> dict[str, Any]:
     routing = routing_of(file, False)
-    require_group_scores(file, routing, 2)
     return routing | {
         "moe_shared_expert_intermediate_size": file.columns("ffn_down_shexp.weight"),
         "moe_latent_size": file.columns("ffn_latent_up.weight") or None,

@@ -47,7 +47,7 @@ OWN_KEYS = [
         {"norm_topk_prob": False},
         {"expert_weights_scale": 1.5, "expert_weights_norm": False},
     ),
-    ("deepseek2", {}, {"expert_group_score_count": 1}),
+    ("deepseek2", {}, {}),
     ("deepseek3", {"rope_interleave": False}, {"rope.neighbours": False}),
     ("deepseek3", {"n_shared_experts": 0}, {}),
     (
@@ -78,8 +78,6 @@ def test_tokscopes_own_keys_restore_what_the_converter_drops(tmp_path, name, cha
 @pytest.mark.parametrize(
     ("name", "own", "reason"),
     [
-        ("deepseek2", {}, "scored by their best 1"),
-        ("deepseek3", {"expert_group_score_count": 1}, "scored by their best 2"),
         ("deepseek4", {}, "one ratio for each kind"),
         ("qwen35-moe", {"expert_weights_scale": 2.0}, "unscaled weights"),
         ("qwen35", {"nextn_predict_layers": 4}, "nextn_predict_layers 4 in 4 blocks"),

@@ -174,8 +174,15 @@ impl Tensors {
         };
         let table = self.tables.iter().find(|table| table.iter().any(|row| holds_it(&row)));
         let table = table.unwrap_or_else(|| panic!("the family's tables lack {wanted:?}"));
-        let rows =
-            table.iter().filter(holds_it).filter(move |row| !row.names[format as usize].is_empty());
+        // A layer that shares another's keys has no stack of Q, K and V.
+        let is_whole = move |row: &Stored| {
+            let has = |role| graph.node(&name_in(node.layer, role)).is_some();
+            !row.roles.contains('+') || row.roles().all(has)
+        };
+        let rows = table
+            .iter()
+            .filter(holds_it)
+            .filter(move |row| !row.names[format as usize].is_empty() && is_whole(row));
         let head_dim = move || head_size(graph, node).expect("attention reads it");
         rows.map(move |row| {
             let mut place = stacked(graph, node, slot, row);

@@ -2,11 +2,13 @@
 //! quantized in. Nothing here knows a model family.
 
 pub(crate) mod blocks;
+pub(crate) mod expert_table;
 pub(crate) mod gguf;
 pub(crate) mod imatrix;
 pub(crate) mod json;
 pub(crate) mod packed;
 pub(crate) mod safetensors;
+pub(crate) mod scaled;
 pub(crate) mod sniff;
 pub(crate) mod source_file;
 pub(crate) mod stored;

@@ -9,7 +9,7 @@ use tokscope_base::error::{Error, InFile, Result};
 
 use super::sniff::describe;
 use super::stored::{StoredTensor, StoredTensors};
-use super::{json, unsupported};
+use super::{expert_table, json, unsupported};
 use crate::format::blocks::DType;
 use crate::format::source_file::SourceFile;
 
@@ -59,6 +59,10 @@ fn read_file(
                 data = narrowed(&data);
                 Ok(DType::F32)
             }
+            Dtype::I32 | Dtype::I64 if expert_table::is_named(&name) => {
+                data = expert_table::to_floats(&data, info.dtype.bitsize() / 8);
+                Ok(DType::F32)
+            }
             other => Err(other.to_string()),
         };
         tensors.insert(StoredTensor {
@@ -68,6 +72,7 @@ fn read_file(
             shape: info.shape.clone(),
             data,
             packed: Vec::new(),
+            scaled: None,
         })?;
     }
     Ok(())

@@ -4,14 +4,14 @@ use tokscope_base::Result;
 
 use super::cold::ColdPool;
 use super::operations::{
-    Operation, attention, experts, matmul, quantize_activations, recurrence, rows, short_jobs,
-    without_int16,
+    Operation, attention, experts, linear_attention, matmul, quantize_activations, recurrence,
+    rows, short_jobs, without_int16,
 };
 use super::prepared::PreparedCase;
 use super::whole_model;
 use crate::engine::EngineOptions;
 use crate::format::blocks::DType;
-use crate::graph::Function;
+use crate::graph::{Function, Rule};
 use crate::kernels::Compute;
 use crate::kernels::kv::KvType;
 use crate::kernels::thread_pool::ThreadPool;
@@ -80,6 +80,12 @@ impl KernelCase {
             for (name, scans) in [("convolution", false), ("scan", true)] {
                 cases.push(Self::single_threaded(format!("{name}/{phase}"), move |divisor| {
                     recurrence(scans, tokens.min(ATTENTION_TOKENS).div_ceil(divisor))
+                }));
+            }
+            let mamba2 = Rule::Mamba2 { step_limits: [0.0, f32::INFINITY] };
+            for (name, rule) in [("gated_delta", Rule::GatedDelta), ("mamba2_scan", mamba2)] {
+                cases.push(Self::single_threaded(format!("{name}/{phase}"), move |divisor| {
+                    linear_attention(rule, tokens.div_ceil(divisor))
                 }));
             }
             // The unbiased forms run these kernels twice.

@@ -5,13 +5,14 @@ use bytemuck::Zeroable;
 use super::cold::ColdPool;
 use super::inputs::{random_matrix, random_values, with_panels};
 use crate::format::blocks::{DType, GROUP};
-use crate::graph::{Function, State};
+use crate::graph::{Function, Matrices, Rule, State};
 use crate::kernels::Compute;
 use crate::kernels::attention::{Heads, Sequence, attend};
 use crate::kernels::buffer::Buffer;
 use crate::kernels::int16;
 use crate::kernels::isa::{Int8Group, Isa};
 use crate::kernels::kv::{KvShape, KvType, Layout, Pages};
+use crate::kernels::linear_attention::Recurrence;
 use crate::kernels::matmul::{Batch, QuantizedInput, matmul_quantized};
 use crate::kernels::moe::Routes;
 use crate::kernels::page_counter::PageCounter;
@@ -138,5 +139,21 @@ pub(super) fn short_jobs() -> Operation {
         let isa = compute.isa;
         let tasks = out.sized(8 * COLUMNS).chunks_mut(COLUMNS);
         compute.workers.for_each(tasks, |out| isa.rowwise().swiglu(&first, &second, out));
+    })
+}
+
+/// Heads of Qwen3.5's size, or of Mamba-2's. Each run starts from an empty memory.
+pub(super) fn linear_attention(rule: Rule, tokens: usize) -> Operation {
+    let (key_heads, value_dim) = if rule == Rule::GatedDelta { (4, 128) } else { (1, 64) };
+    let sizes = Matrices { heads: 4, key_heads, key_dim: 128, value_dim, rank: 1, angles: 0 };
+    let parameter = |name: &str| matches!(name, "a" | "dt_bias").then(|| vec![-0.5; sizes.heads]);
+    let recurrence = Recurrence::new(sizes, rule, parameter);
+    let inputs = [18, 19, 20, 21, 22].map(|seed| random_values(tokens * 512, seed));
+    let mut states = States::new([State::Matrices(sizes)], 0, &PageCounter::default());
+    Box::new(move |compute, out| {
+        states.clear();
+        let rows = inputs.each_ref().map(|all| &all[..]);
+        let out = out.sized(tokens * sizes.heads * value_dim);
+        recurrence.run(compute, &mut [states.memory(0, tokens)], &rows, out);
     })
 }

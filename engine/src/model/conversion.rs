@@ -14,6 +14,7 @@ use super::recipe::{Quant, may_be_quantized};
 use crate::arch;
 use crate::arch::tensors::{Format, Place, Slot, dims_of};
 use crate::format::blocks::DType;
+use crate::format::expert_table;
 use crate::format::gguf::value::{Metadata, Value};
 use crate::format::gguf::writer::{self, TensorEntry};
 use crate::format::tensor::{RowOrder, Tensor};
@@ -294,11 +295,18 @@ fn encode_row(
     if tensor.dtype() == dtype && !is_vector {
         return Ok(tensor.copy_row(row));
     }
+    if expert_table::is_named(tensor.name()) {
+        return Ok(expert_table::to_integers(&values));
+    }
     if is_vector {
         values = in_stored_order(values.len(), order).into_iter().map(|i| values[i]).collect();
     }
     let mut encoded = Vec::with_capacity(dtype.bytes_for(values.len()));
-    dtype.encode(&values, &mut encoded);
+    match tensor.stand_in().filter(|it| it.dtype == dtype && !it.rounds_codes) {
+        // Choosing scales anew would round codes that already fit.
+        Some(stand_in) => encoded = tensor.converted_row(row, stand_in),
+        None => dtype.encode(&values, &mut encoded),
+    }
     dtype.decode(&encoded, &mut values);
     if !all_finite(&values) {
         return Err(format!(

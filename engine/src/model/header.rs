@@ -3,7 +3,7 @@
 use tokscope_base::bytes::Bytes;
 
 use crate::arch;
-use crate::format::gguf::{MAGIC, dtype_from_id, reader};
+use crate::format::gguf::{MAGIC, dtype_of, reader};
 
 /// Refuses an architecture or a tensor type that is not implemented, given a file's first bytes.
 /// False if they do not hold a whole header.
@@ -17,7 +17,7 @@ pub fn check_gguf_header(start: &Bytes) -> Result<bool, String> {
         arch::gguf::family(&metadata)?;
     }
     for (name, id) in types {
-        dtype_from_id(id).map_err(|problem| format!("tensor {name:?} {problem}"))?;
+        dtype_of(&name, id)?;
     }
     Ok(true)
 }

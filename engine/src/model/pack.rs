@@ -13,10 +13,11 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::Model;
 use super::conversion::in_stored_order;
+use crate::format::blocks::StandIn;
 use crate::format::gguf::reader;
 use crate::format::packed::{self, Entry, Matrix, Packed, Piece, damaged};
 use crate::format::source_file::SourceFile;
-use crate::format::tensor::Tensor;
+use crate::format::tensor::{RowOrder, Tensor};
 
 /// A cache line.
 const ALIGNMENT: usize = 64;
@@ -108,9 +109,15 @@ impl Model {
         const REWRITE: &str = "write it as one GGUF file with `tokscope quantize`, and pack that";
         let matmuls = self.graph().nodes().iter().filter(|node| node.op.is_matmul());
         let matrices = matmuls.flat_map(|node| &node.weights);
+        let stand_in = matrices.clone().find_map(Tensor::stand_in);
         let matrices = matrices.filter(|matrix| matrix.dtype().scheme().is_some()).collect_vec();
         if self.is_packed() {
             return Err("this model is packed already".into());
+        } else if let Some(StandIn { dtype, .. }) = stand_in.filter(|_| matrices.is_empty()) {
+            return Err(format!(
+                "found only weights that are converted for the kernels, and a packed model holds \
+                 GGUF's own; append :{dtype} to the model's name, the type that they run as"
+            ));
         } else if matrices.is_empty() {
             return Err(
                 "found no quantized matrix, so there is nothing to pack; name a quantized \
@@ -119,6 +126,12 @@ impl Model {
             );
         } else if self.0.files.len() > 1 {
             return Err(format!("found a model in {} parts; {REWRITE}", self.0.files.len()));
+        }
+        // Older converters stacked some matrices in ways that panels cannot follow.
+        let is_spaced = |matrix: &&Tensor| matches!(matrix.order(), RowOrder::Spaced { .. });
+        let is_older = |matrix: &&&Tensor| is_spaced(matrix) || matrix.name().contains("attn_kv_b");
+        if let Some(matrix) = matrices.iter().find(is_older) {
+            return Err(format!("tensor {:?} has an older layout; {REWRITE}", matrix.name()));
         }
         let file = &self.0.files[0].bytes;
         let placed = matrices.into_iter().enumerate();

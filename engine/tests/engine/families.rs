@@ -1,5 +1,5 @@
 use serde_json::json;
-use tokscope_engine::{Feed, Hook, Kernels, Logits, Model, Point, Quant, Tap};
+use tokscope_engine::{Feed, Hook, Kernels, KvType, Logits, Model, Point, Quant, Tap};
 
 use crate::{all_logits, converted, edit_json, engine, families, fixture, open, scratch_copy};
 
@@ -29,7 +29,9 @@ fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f3
             for (found, expected) in rows.chunks(width).zip(expected[first * width..].chunks(width))
             {
                 let gap: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-                let error = (gap / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+                // Rows of zeros are right only as zeros.
+                let size = expected.iter().map(|value| value * value).sum::<f32>();
+                let error = (gap / size.max(f32::MIN_POSITIVE)).sqrt();
                 worst = std::cmp::max_by(worst, error.abs(), f32::total_cmp);
             }
             Ok(())
@@ -58,9 +60,19 @@ fn every_family_matches_transformers_from_both_formats() {
 /// The `gguf` package wrote these as llama.cpp's converter does.
 #[test]
 fn converted_files_of_other_writers_match_transformers() {
-    for (name, trace) in [("gpt2", "gpt2"), ("gpt-neox", "gpt-neox"), ("smollm3", "smollm3-gguf")] {
-        let error = worst_error(&open(&format!("gguf/{name}.gguf")), trace, Kernels::default(), 7);
-        assert!(error < 1e-4, "{name}: {error}");
+    let files: Vec<_> = fixture("gguf").read_dir().unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(files.len() >= 21);
+    for file in files {
+        let name = file.file_stem().unwrap().to_str().unwrap();
+        // Where the converter drops a setting, the file has a trace of its own.
+        let own = format!("{name}-gguf");
+        let trace =
+            if fixture(&format!("traces/{own}.safetensors")).exists() { &own } else { name };
+        let original = Model::open(&file).unwrap();
+        for model in [converted(&original, Quant::F32), original] {
+            let error = worst_error(&model, trace, Kernels::default(), 7);
+            assert!(error < 1e-4, "{name}: {error}");
+        }
     }
 }
 
@@ -72,9 +84,10 @@ fn a_configuration_is_a_view_of_the_graph_even_after_a_change() {
             model.graph().nodes().iter().filter(|it| it.hook.is_some()).collect();
         assert_eq!(config.hooks(), Vec::from_iter(with_points.iter().filter_map(|it| it.hook)));
         assert!(config.hooks().is_sorted());
-        for node in with_points {
+        for node in &with_points {
             let hook = node.hook.unwrap();
-            assert!(config.has(hook) && config.width(hook.point()) == node.width, "{hook}");
+            let first = with_points.iter().find(|it| it.role() == node.role()).unwrap();
+            assert!(config.has(hook) && config.width(hook.point()) == first.width, "{hook}");
         }
         assert!(model.weight(Hook::EMBED).is_some_and(|it| it.rows() == config.vocab_size));
     }
@@ -96,11 +109,9 @@ fn learned_positions_end_with_the_table() {
 }
 
 #[test]
-fn windows_experts_and_scans_give_the_same_bits_in_any_chunks() {
+fn every_family_gives_the_same_bits_in_any_chunks() {
     let tokens: Vec<u32> = (0..270).map(|i| (i * i + 3) % 101).collect();
-    for model in
-        ["mistral", "gemma2", "gemma3", "qwen3-moe", "mamba", "jamba", "gpt2", "gpt-neox"].map(open)
-    {
+    for model in families().iter().map(|name| open(name)) {
         let whole = all_logits(&mut engine(&model, Kernels::default(), 1, false), &tokens, 999);
         for (threads, chunk) in [(2, 1), (3, 50)] {
             assert!(
@@ -113,6 +124,31 @@ fn windows_experts_and_scans_give_the_same_bits_in_any_chunks() {
             );
         }
     }
+}
+
+#[test]
+fn the_last_logits_are_the_same_when_layers_that_share_keys_skip_the_other_tokens() {
+    let tokens: Vec<u32> = (0..150).map(|i| (i * i + 3) % 101).collect();
+    let mut engine = engine(&open("gemma4"), Kernels::default(), 2, false);
+    let all = all_logits(&mut engine, &tokens, 999);
+    let (mut first, mut second) = (engine.new_cache(), engine.new_cache());
+    let silent = Feed::new(&mut first, &tokens[..70]).logits(Logits::None);
+    let last = engine.step(&mut [silent, Feed::new(&mut second, &tokens)]).unwrap().to_vec();
+    assert!(all.ends_with(&last) && last.len() == 101);
+    assert_eq!(engine.forward(&mut first, &tokens[70..]).unwrap(), last);
+}
+
+#[test]
+fn caches_hold_a_latent_once_and_shared_keys_not_at_all() {
+    let per_token = |model: &Model| model.config().kv_bytes_per_token(KvType::F32) / 4;
+    let widths = |model: &Model, roles: &[&str]| -> usize {
+        let nodes = model.graph().nodes().iter();
+        nodes.filter(|node| roles.contains(&node.role())).map(|node| node.width).sum()
+    };
+    let (latent, shared) = (open("deepseek3"), open("gemma4"));
+    assert_eq!(per_token(&latent), widths(&latent, &["kv_norm", "k_rope"]));
+    assert_eq!(per_token(&shared), widths(&shared, &["v_norm", "k_rope"]));
+    assert!(shared.config().attention_layers() < shared.config().layers);
 }
 
 #[test]
@@ -203,6 +239,23 @@ fn a_familys_unimplemented_settings_are_named() {
         ("smollm3", json!({"no_rope_layers": null, "no_rope_layer_interval": 0}), "interval` is 0"),
         ("smollm3-window", json!({"use_sliding_window": false}), "the window is off"),
         ("qwen3", json!({"model_type": "llama"}), "has no place"),
+        ("qwen35-moe", json!({"attn_output_gate": false}), "`attn_output_gate`"),
+        ("qwen3-next", json!({"linear_num_key_heads": 0}), "a multiple of the 0 groups"),
+        ("qwen3-next", json!({"layer_types": ["mamba"]}), "`layer_types`"),
+        ("gemma4-moe", json!({"use_bidirectional_attention": "all"}), "`use_bidirectional"),
+        ("gemma4-moe", json!({"num_kv_shared_layers": 99}), "cannot run alone"),
+        ("gemma4-moe", json!({"per_layer_config": {"0": {"skip": true}}}), "`per_layer_config`"),
+        ("lfm2", json!({"block_multiple_of": 0}), "feed-forward size is 0"),
+        ("mamba2", json!({"time_step_limit": [2, 1]}), "in rising order"),
+        ("mamba2", json!({"time_step_limit": 3}), "`time_step_limit`"),
+        ("granite", json!({"logits_scaling": 0}), "multiplier"),
+        ("nemotron-h", json!({"mlp_hidden_act": "silu"}), "`mlp_hidden_act`"),
+        ("nemotron-h-moe", json!({"n_group": 7}), "7 groups of experts"),
+        ("deepseek2", json!({"norm_topk_prob": true}), "`norm_topk_prob`"),
+        ("deepseek2", json!({"topk_method": "noaux_tc"}), "`topk_method`"),
+        ("deepseek3", json!({"scoring_func": "softmax"}), "`scoring_func`"),
+        ("deepseek4", json!({"hc_mult": 0}), "residual streams is 0"),
+        ("mamba3", json!({"ssm_cfg": {"layer": "Mamba3", "d_conv": 4}}), "`ssm_cfg.d_conv`"),
     ] {
         let message = with_settings(name, settings).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");

@@ -40,6 +40,10 @@ fn requests_get_their_own_tokens_through_sharing_preemption_and_cancelling() {
         ("phi3", 540, 9),
         ("mamba", 150, 3),
         ("jamba", 150, 12),
+        ("gemma4", 150, 6),
+        ("deepseek3", 150, 6),
+        ("deepseek4", 150, 12),
+        ("qwen35", 150, 30),
     ] {
         let (model, mut random) = (open(name), Pcg64::seed_from_u64(1));
         let page_bytes = session(&model, false, |_| {}).usage().page_bytes;
@@ -73,8 +77,8 @@ fn requests_get_their_own_tokens_through_sharing_preemption_and_cancelling() {
         }
         let usage = session.usage();
         assert!(open.is_empty() && usage.used_pages == 0, "{name} {usage:?}");
-        // A state does not grow, and only its very end can be shared.
-        let (grows, shares) = (name != "mamba", model.config().state_space.is_none());
+        // A state does not grow, and these budgets leave little room for copies of it.
+        let (grows, shares) = (name != "mamba", model.config().state_bytes() == 0);
         assert!((usage.preemptions > 0 || !grows) && (cached > 0 || !shares), "{name} {usage:?}");
     }
 }
@@ -117,7 +121,7 @@ fn a_state_is_reused_by_a_prompt_that_continues_it() {
         let mut write =
             |prompt: &[u32]| session.generate(prompt, &options(9, 0), |_| Continue(())).unwrap();
         let longer = [vec![7; 30], write(&[7; 30]).tokens, vec![3, 4]].concat();
-        for (prompt, cached) in [(&longer[..], 38), (&longer[..35], 0)] {
+        for (prompt, cached) in [(&longer[..], 38), (&longer[..35], 29)] {
             let found = write(prompt);
             assert_eq!(
                 (found.tokens, found.cached_tokens),
@@ -125,6 +129,53 @@ fn a_state_is_reused_by_a_prompt_that_continues_it() {
             );
         }
     }
+}
+
+const RECURRENT: [&str; 6] = ["mamba", "qwen35", "lfm2", "granite-hybrid", "mamba3", "deepseek4"];
+
+/// None of them is a stop token.
+fn text(len: usize, seed: u32) -> Vec<u32> {
+    (0..len as u32).map(|index| 3 + (index * index * 7 + seed * (index + 1)) % 97).collect()
+}
+
+#[test]
+fn a_recurrent_model_goes_on_from_a_checkpoint() {
+    for model in RECURRENT.map(open) {
+        let mut session = session(&model, false, |_| {});
+        let mut cached = |prompt: &[u32]| {
+            let found = session.generate(prompt, &options(5, 0), |_| Continue(())).unwrap();
+            assert_eq!(found.tokens, alone(&model, prompt, &options(5, 0)));
+            found.cached_tokens
+        };
+        let first = text(300, 1);
+        assert_eq!(cached(&first), 0);
+        assert_eq!(cached(&first), 284, "the same prompt");
+        assert_eq!(cached(&[&first[..295], &text(40, 2)].concat()), 284, "a retold turn");
+        assert_eq!(cached(&[&first[..200], &text(40, 3)].concat()), 128, "a shared prefix");
+        assert_eq!(cached(&[&first[..200], &text(40, 4)].concat()), 200, "its fork");
+
+        let Some(&end) = model.stop_tokens().first() else { continue };
+        let system = [text(40, 5), vec![end]].concat();
+        assert_eq!(cached(&[&system[..], &text(40, 6)].concat()), 0);
+        assert_eq!(cached(&[&system[..], &text(40, 7)].concat()), 41, "a system prompt");
+    }
+}
+
+#[test]
+fn prompts_that_arrive_together_compute_a_shared_state_once() {
+    let model = open("qwen35");
+    let mut session = session(&model, false, |_| {});
+    let prompts = [2, 3, 4].map(|seed| [text(90, 1), text(30, seed)].concat());
+    prompts.iter().for_each(|it| _ = session.submit(&it[..], &options(5, 0)).unwrap());
+    let mut cached = Vec::new();
+    while !session.is_idle() {
+        for (_, event) in session.step() {
+            let Event::Finished(Ok(found)) = event else { continue };
+            assert_eq!(found.tokens, alone(&model, &found.prompt_tokens, &options(5, 0)));
+            cached.push(found.cached_tokens);
+        }
+    }
+    assert_eq!(cached, [0, 90, 90]);
 }
 
 #[test]

@@ -40,9 +40,16 @@ fn no_draft_changes_a_token_in_any_family() {
     let mut penalised = Sampling::default();
     (penalised.top_k, penalised.repetition_penalty, penalised.seed) = (3, 1.1, 5);
     // Phi-3 changes its rotation at 512 tokens.
-    for (name, len) in
-        [("mistral", 50), ("phi3", 490), ("mixtral", 50), ("mamba", 50), ("jamba", 50)]
-    {
+    for (name, len) in [
+        ("mistral", 50),
+        ("phi3", 490),
+        ("mixtral", 50),
+        ("mamba", 50),
+        ("jamba", 50),
+        ("qwen35", 50),
+        ("gemma4", 50),
+        ("deepseek4", 50),
+    ] {
         let (model, prompt) = (open(name), Vec::from_iter((0..len).map(|i| i * i % 101)));
         let drafts = [
             Draft::Lookup,

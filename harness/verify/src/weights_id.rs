@@ -3,6 +3,7 @@
 use anyhow::Result;
 use rayon::prelude::*;
 use tokscope_base::bytes::Bytes;
+use tokscope_engine::internal::Op;
 use tokscope_engine::{Model, Tensor};
 
 pub const VALUES_KEY: &str = "weights_hash";
@@ -17,8 +18,10 @@ pub fn of_values(model: &Model) -> String {
     let graph = model.graph();
     let [embedding, output] =
         [graph.token_embedding(), graph.logits()].map(|node| sums(&node.weights[0]));
-    let in_layers = graph.nodes().iter().filter(|node| node.layer.is_some() && node.op.is_matmul());
-    let matrices = in_layers.flat_map(|node| &node.weights);
+    let between = graph.nodes()[1..graph.logits().id.index()].iter();
+    let matrices = between
+        .filter(|node| node.op.is_matmul() || matches!(node.op, Op::Embedding { .. }))
+        .flat_map(|node| &node.weights);
     let ends = [embedding].into_iter().chain((output != embedding).then_some(output));
     let (total, squares) = matrices.map(sums).chain(ends).fold((0, 0), add);
     format!("{total:016x}{squares:016x}")

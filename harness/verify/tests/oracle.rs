@@ -66,11 +66,19 @@ fn model_of_unlike_layers() -> Model {
         let side = g.matmul("side", normed, 32);
         let turned = g.rope("q_rope", q, &rope, key_dim);
         let both = g.add("q_sum", &[turned, q, turned]);
-        let settings =
-            Attention { heads, kv_heads, key_dim, value_dim, scale: 40.0, window, score_cap: None };
+        let settings = Attention {
+            heads,
+            kv_heads,
+            key_dim,
+            value_dim,
+            scale: 40.0,
+            window,
+            score_cap: None,
+            is_latent: false,
+        };
         let attended = g.attention("attn", [both, k, v], settings);
         let attended = g.matmul("attn_out", attended, 32);
-        let convolved = g.conv("conv", side, layer + 2);
+        let convolved = g.conv("conv", side, layer + 2, Function::Silu);
         let gated = g.gated("gated", Function::GeluErf, convolved, side);
         x = g.add("resid_post", &[x, attended, gated]);
     }

@@ -21,7 +21,7 @@ pub const SETTINGS: [&str; 8] = [
 ];
 
 /// Each may hold the vocabulary, in the order in which the engine prefers them.
-pub const VOCABULARIES: [&str; 3] = [TOKENIZER, "tokenizer.model", "vocab.json"];
+pub const VOCABULARIES: [&str; 4] = [TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json"];
 /// The largest is a `tokenizer.json`. The engine refuses a longer one, or sooner.
 pub const LONGEST_SETTINGS: usize = 128 << 20;
 
@@ -29,6 +29,8 @@ pub const LONGEST_SETTINGS: usize = 128 << 20;
 pub fn settings_among(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
     let mut names = SETTINGS.to_vec();
     names.push("additional_chat_templates/default.jinja");
+    // Early GPTQ and AWQ checkpoints have their settings in these.
+    names.extend(["quantize_config.json", "quant_config.json"]);
     if !has(TOKENIZER) {
         names.extend(VOCABULARIES.into_iter().chain(["merges.txt"]));
     }

@@ -141,7 +141,7 @@ fn attend(
     let kv = g.rms_norm("kv_norm", kv, c.norm_epsilon);
     let mut inputs = vec![q, g.placed_rope("kv_rope", kv, rope, dim, placement(rope, dim))];
     if let Some(compression) = compression {
-        inputs.push(entries(g, c, ["entry", "entry"], compression, dim, x));
+        inputs.push(entries(g, c, ["entry"; 2], compression, dim, x));
         inputs.extend(compression.overlaps.then(|| select(g, c, own, compression, x, low)));
     }
     let rate = compression.map(|it| it.rate);

@@ -15,7 +15,7 @@ use crate::arch::hf::{HfReader, RopeReader};
 use crate::arch::layers::{self, Middle};
 use crate::arch::tensors::{Stored, Tensors, layer_of, tensor};
 use crate::arch::{Architecture, Result, mixture};
-use crate::format::gguf::value::Value as GgufValue;
+use crate::format::gguf::value::{Metadata, Value as GgufValue};
 use crate::format::stored::StoredTensors;
 use crate::format::unimplemented;
 use crate::graph::{Attention, Builder, Factor, Function, NodeId, Rope};
@@ -367,7 +367,8 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     finish(&mut config, own, &slides)?;
     config.attention_scale = gguf.attention_scale(1.0)?;
     config.rope = gguf.rope(&config)?;
-    config.logit_cap = gguf.settings.factor(LOGIT_CAP)?;
+    let cap = gguf.settings.get(LOGIT_CAP, Metadata::number)?.unwrap_or(30.0) as f32;
+    config.logit_cap = Some(cap).filter(|&cap| cap != 0.0);
     config.experts = gguf.experts(&config, true)?;
     Ok(config)
 }

@@ -163,6 +163,9 @@ pub(super) fn read_gguf_sizes(
 
 fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.outline(RMS_EPSILON);
+    // Some versions of llama.cpp look for the state space's heads here.
+    let heads = config.state_space.as_ref().map_or(0, |space| space.step_rank);
+    gguf.count("attention.head_count", heads);
     write_gguf_sizes(gguf, config);
 }
 

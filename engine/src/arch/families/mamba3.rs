@@ -269,9 +269,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
         gguf.attention(inverse_root(config.head_dim as f64));
         gguf.attending_layers(|layer| config.state_space_at(layer).is_none());
     }
-    if !config.rope.is_none() {
-        gguf.rope(RopeFactors::None);
-    }
+    gguf.rope(RopeFactors::None);
     nemotron_h::write_gguf_experts(gguf, config);
     config.state_space.iter().for_each(|space| mamba::write_gguf_sizes(gguf, space));
     gguf.count(ANGLES, own.angles);

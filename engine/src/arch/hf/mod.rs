@@ -12,6 +12,7 @@ use tokscope_base::error::{self, Error, InFile};
 use super::Family;
 use super::config::Config;
 use crate::format::json::{self, Fields};
+use crate::format::scaled::Method;
 use crate::format::{unimplemented, unsupported, weight_files};
 use crate::graph::Function;
 pub(crate) use reader::HfReader;
@@ -29,6 +30,7 @@ pub(crate) struct HfConfig {
     pub tied: bool,
     /// The weights file or index, if it is not the usual one.
     pub weights_name: Option<String>,
+    pub quantization: Option<Method>,
 }
 
 /// A family's defaults, which are another's with some changed or added.
@@ -42,7 +44,7 @@ pub(super) fn overriding(mut defaults: Value, changes: Value) -> Value {
 impl Config {
     /// Reads and checks the `config.json` in a folder, whether or not the weights are there yet.
     ///
-    /// A quantized checkpoint, or an adapter in the folder, is an error.
+    /// A quantization that is not implemented, or an adapter in the folder, is an error.
     pub fn of_folder(folder: &Path) -> error::Result<Self> {
         Ok(HfConfig::open(folder)?.config)
     }
@@ -61,11 +63,11 @@ impl HfConfig {
     }
 
     fn read(path: &Path, given: Fields) -> Result<Self, String> {
-        unsupported::check_settings(&given)?;
+        let outer = unsupported::check_settings(&given)?;
         let mut stop_tokens = given.token_ids("eos_token_id")?;
         let weights_name = weights_name(&given)?;
         let (model_type, mut given) = wrappers::text_model(given)?;
-        unsupported::check_settings(&given)?;
+        let quantization = outer.or(unsupported::check_settings(&given)?);
         let family = family_of(&model_type)?;
         for (alias, usual) in family.architecture().hf_aliases {
             if let Some(value) = given.0.remove(*alias) {
@@ -95,6 +97,7 @@ impl HfConfig {
             stop_tokens,
             tied: tied.unwrap_or(false),
             weights_name,
+            quantization,
         })
     }
 }

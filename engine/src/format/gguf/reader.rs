@@ -6,7 +6,8 @@ use tokscope_base::bytes::Bytes;
 use tokscope_base::error::{Error, InFile, Result};
 
 use super::value::{ARRAY, Metadata, STRING, Value, scalar_size};
-use super::{DEFAULT_ALIGNMENT, MAGIC, dtype_from_id};
+use super::{DEFAULT_ALIGNMENT, MAGIC, dtype_of};
+use crate::format::expert_table;
 use crate::format::packed::{Packed, damaged, is_packed};
 use crate::format::sniff::describe;
 use crate::format::source_file::SourceFile;
@@ -196,8 +197,7 @@ impl<'a> Cursor<'a> {
         packed: Option<&Packed>,
     ) -> Parsed<StoredTensor> {
         let Entry { name, shape, type_id, offset } = entry;
-        let dtype =
-            dtype_from_id(type_id).map_err(|problem| format!("tensor {name:?} {problem}"))?;
+        let dtype = dtype_of(name, type_id)?;
         let (columns, block) = (shape.last().copied().unwrap_or(1), dtype.block_len());
         if !columns.is_multiple_of(block) {
             return Err(format!(
@@ -210,6 +210,9 @@ impl<'a> Cursor<'a> {
         let start = data_start.saturating_add(usize::try_from(offset).unwrap_or(usize::MAX));
         let plain = packed.map_or_else(|| self.bytes.slice(start, len), |it| it.plain(start, len));
         let (data, packed) = match (plain, packed) {
+            (Some(data), _) if type_id == expert_table::GGUF_TYPE => {
+                (expert_table::to_floats(&data, size_of::<i32>()), Vec::new())
+            }
             (Some(data), _) => (data, Vec::new()),
             (None, Some(packed)) => {
                 let matrices = packed.matrices(start, len).filter(|_| shape.len() > 1);
@@ -228,6 +231,7 @@ impl<'a> Cursor<'a> {
             shape,
             data,
             packed,
+            scaled: None,
         })
     }
 

@@ -3,6 +3,7 @@
 use super::value::{Metadata, push_string};
 use super::{DEFAULT_ALIGNMENT, MAGIC, id_of};
 use crate::format::blocks::DType;
+use crate::format::expert_table;
 
 pub(crate) struct TensorEntry {
     pub name: String,
@@ -38,7 +39,10 @@ pub(crate) fn header(metadata: &Metadata, tensors: &[TensorEntry]) -> Vec<u8> {
         push_string(&tensor.name, &mut out);
         out.extend((tensor.shape.len() as u32).to_le_bytes());
         out.extend(tensor.shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-        out.extend(id_of(tensor.dtype).to_le_bytes());
+        let is_table = expert_table::is_named(&tensor.name);
+        out.extend(
+            if is_table { expert_table::GGUF_TYPE } else { id_of(tensor.dtype) }.to_le_bytes(),
+        );
         out.extend((offset as u64).to_le_bytes());
         offset += tensor.size_bytes().next_multiple_of(DEFAULT_ALIGNMENT);
     }

@@ -35,6 +35,7 @@ impl AttentionCase {
             scale: 0.3,
             window: usize::MAX,
             score_cap: None,
+            is_latent: false,
         };
         Self {
             heads,

@@ -2,6 +2,7 @@
 
 mod attention;
 mod int16;
+mod linear_attention;
 mod recurrence;
 
 use approx::assert_relative_eq;
@@ -246,17 +247,30 @@ fn activations_match_their_formulas_and_pass_nan_on() {
     input.extend([1e-20, -1e-20, 3e4, -3e4, f32::NAN]);
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     for Kernels(isa) in Kernels::available() {
-        for function in [Function::Silu, Function::GeluTanh, Function::GeluErf] {
+        for function in [
+            Function::Silu,
+            Function::GeluTanh,
+            Function::GeluErf,
+            Function::Sigmoid,
+            Function::ReluSquared,
+        ] {
             let mut out = vec![0.0; input.len()];
             isa.rowwise().activation(function, &input, &mut out);
             assert!(out.pop().unwrap().is_nan(), "{} {function:?}", isa.name());
             for (x, found) in input.iter().copied().map(f64::from).zip(out) {
                 let gate = match function {
-                    Function::Silu => sigmoid(x),
+                    Function::Silu | Function::Sigmoid => sigmoid(x),
+                    Function::ReluSquared => f64::from(x > 0.0),
+                    Function::Identity => unreachable!(),
                     Function::GeluTanh => {
                         sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)))
                     }
                     Function::GeluErf => 0.5 * libm::erfc(-x * FRAC_1_SQRT_2),
+                };
+                let x = match function {
+                    Function::Sigmoid => 1.0,
+                    Function::ReluSquared => x * x,
+                    _ => x,
                 };
                 // An exponential magnifies the rounding of its argument by that argument's size.
                 let max_relative = 4e-7 * (1.0 - gate.max(1e-30).ln());

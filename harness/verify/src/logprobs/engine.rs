@@ -3,7 +3,6 @@
 use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
-use tokscope_engine::internal::Op;
 use tokscope_engine::{DType, Engine, EngineOptions, Feed, Logits, Model, Node};
 use tokscope_trace::Precision;
 
