@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::graph::{Node, State, keepers};
-use crate::kernels::kv::{KvShape, KvType, Layout, Pages, REWIND_TOKENS};
+use crate::kernels::kv::{KvShape, KvType, Layout, PAGE_TOKENS, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
 use crate::kernels::recurrence::States;
 
@@ -22,6 +22,8 @@ pub struct KvCache {
     tokens: Vec<u32>,
     pub(crate) positions: Vec<u32>,
     limit: usize,
+    /// Pages before a token's own that its entry may be written to.
+    earlier_pages: usize,
     /// The length that the sequence is known to reach.
     pub(crate) reach: usize,
     /// Whether the keys were rotated as LongRoPE rotates a long sequence's.
@@ -51,6 +53,11 @@ impl KvCache {
             State::Conv { .. } | State::Recurrent { .. } | State::Matrices(_) => None,
         });
         let (shapes, windows): (Vec<_>, Vec<_>) = layers.unzip();
+        let earlier_pages = states.iter().map(|state| match state {
+            State::Entries { rate, .. } => (rate - 1).div_ceil(PAGE_TOKENS),
+            _ => 0,
+        });
+        let earlier_pages = earlier_pages.max().unwrap_or(0);
         let layout = Layout::new(shapes, kv_type);
         Self {
             states: States::new(states, layout.page_bytes(), page_counter),
@@ -58,6 +65,7 @@ impl KvCache {
             tokens: Vec::new(),
             positions: Vec::new(),
             limit,
+            earlier_pages,
             reach: 0,
             is_long: false,
             is_stale: false,
@@ -171,7 +179,8 @@ impl KvCache {
     /// The most bytes that at least one more token, and up to `len` in all, would add or copy, in
     /// steps of up to `step`.
     pub(crate) fn growth(&self, len: usize, step: usize) -> usize {
-        self.pages.growth(self.len()..len, step) + self.states.growth()
+        let copied = self.earlier_pages.min(self.len() / PAGE_TOKENS) * self.page_bytes();
+        self.pages.growth(self.len()..len, step) + copied + self.states.growth()
     }
 
     pub(crate) fn is_like(&self, other: &Self) -> bool {

@@ -11,11 +11,13 @@ pub enum Operand {
     Values,
 }
 
-/// The attention that reads a node, at once or after norms and rotations, and as what.
+/// The attention that reads a node, at once or after norms, rotations and scaling, and as what.
 pub fn operand_of(graph: &Graph, node: &Node) -> Option<(Attention, Operand)> {
     let leads_to = |end: &Node| {
         let mut step = end;
-        while step.id != node.id && (step.op.is_norm() || matches!(step.op, Op::Rope { .. })) {
+        while step.id != node.id
+            && (step.op.is_norm() || matches!(step.op, Op::Rope { .. } | Op::Scale(_)))
+        {
             step = &graph[step.inputs[0]];
         }
         step.id == node.id

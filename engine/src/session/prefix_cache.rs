@@ -41,14 +41,17 @@ impl PrefixCache {
         self.0.pop_front().is_some()
     }
 
-    /// Keeps a running sequence's fork and the end of its prompt, if its next step would slide a
-    /// window too far to go back to them; and a recurrent state, if it is at one of its pauses.
-    pub fn checkpoint(&mut self, sequence: &Sequence) {
-        if let Some(&(_, end)) =
-            sequence.pauses.iter().find(|(len, _)| *len == sequence.cache.len())
-        {
-            self.keep(sequence.cache.clone(), end);
+    /// Keeps a recurrent state, if it is at one of its pauses.
+    pub fn keep_paused(&mut self, Sequence { cache, pauses, .. }: &Sequence) {
+        for &(_, end) in pauses.iter().filter(|(len, _)| *len == cache.len() && *len > 0) {
+            self.keep(cache.clone(), end);
         }
+    }
+
+    /// Also keeps a running sequence's fork and the end of its prompt, if its next step would slide
+    /// a window too far to go back to them.
+    pub fn checkpoint(&mut self, sequence: &Sequence) {
+        self.keep_paused(sequence);
         for (len, end) in [(sequence.fork, End::Fork), (sequence.prompt_len, End::Prompt)] {
             if len > 0 && sequence.cache.is_about_to_lose(len) {
                 let mut cache = sequence.cache.clone();

@@ -118,6 +118,7 @@ impl Scheduler {
                 return self.requeue(sequence);
             }
             self.running[place].note_start();
+            self.prefix_cache.keep_paused(&self.running[place]);
         }
     }
 

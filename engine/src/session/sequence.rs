@@ -113,7 +113,11 @@ impl Sequence {
             .min(self.cache.limit().saturating_add(1) - self.tokens.len())
     }
 
-    pub fn with_cache(self, cache: KvCache) -> Self {
+    /// If the cache is past the pause near the prompt's end, its own end stands in for that.
+    pub fn with_cache(mut self, cache: KvCache) -> Self {
+        for (len, _) in self.pauses.iter_mut().filter(|(_, end)| *end == End::Prompt) {
+            *len = cache.len().max(*len);
+        }
         Self { cache, ..self }
     }
 

@@ -121,7 +121,9 @@ fn a_state_is_reused_by_a_prompt_that_continues_it() {
         let mut write =
             |prompt: &[u32]| session.generate(prompt, &options(9, 0), |_| Continue(())).unwrap();
         let longer = [vec![7; 30], write(&[7; 30]).tokens, vec![3, 4]].concat();
-        for (prompt, cached) in [(&longer[..], 38), (&longer[..35], 29)] {
+        for (prompt, cached) in
+            [(&longer[..], 38), (&[&longer[..39], &[5]].concat()[..], 38), (&longer[..35], 0)]
+        {
             let found = write(prompt);
             assert_eq!(
                 (found.tokens, found.cached_tokens),

@@ -63,12 +63,12 @@ impl HfConfig {
     }
 
     fn read(path: &Path, given: Fields) -> Result<Self, String> {
-        let outer = unsupported::check_settings(&given)?;
+        let outer = unsupported::check_settings(&given);
         let mut stop_tokens = given.token_ids("eos_token_id")?;
         let weights_name = weights_name(&given)?;
         let (model_type, mut given) = wrappers::text_model(given)?;
-        let quantization = outer.or(unsupported::check_settings(&given)?);
         let family = family_of(&model_type)?;
+        let quantization = outer?.or(unsupported::check_settings(&given)?);
         for (alias, usual) in family.architecture().hf_aliases {
             if let Some(value) = given.0.remove(*alias) {
                 given.0.insert((*usual).into(), value);
