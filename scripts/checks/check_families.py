@@ -4,6 +4,8 @@ import argparse
 import json
 import sys
 import tempfile
+from fnmatch import fnmatch
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -28,6 +30,19 @@ NOT_FOR_LLAMA_CPP = {
     "gpt2-scaled": "it has no scale by layer",
     "gpt-neox-sequential": "it needs attention biases and an output matrix",
     "smollm3": "it leaves RoPE out of every fourth layer, whatever the file says",
+    "mamba2.gguf": "b9222 refuses its own converter's head count of 0",
+    "deepseek4": "b9222 lacks the family",
+    "deepseek4.gguf": "b9222 lacks the family",
+    "mamba3": "it lacks the family",
+    "mamba3-hybrid": "it lacks the family",
+}
+# The fixture has a setting that llama.cpp lacks, and its wider model does not.
+ONLY_WIDER_FOR_LLAMA_CPP = {
+    "qwen3-next-F32.gguf": "it needs keys and values of one size",
+    "lfm2-F32.gguf": "it has no biases here",
+    "lfm2-moe-F32.gguf": "it ignores the experts' scale",
+    "mamba2-F32.gguf": "it has no biases here",
+    "deepseek2-F32.gguf": "it ranks groups of experts as V3 does",
 }
 # llama.cpp runs these with GELU's tanh form. verify must find that, and nothing else.
 WITH_ERF_GELU = ["gpt-neox", "gpt-neox.gguf"]
@@ -46,7 +61,8 @@ def worst_error(tokscope: Path, model: Path, expected: Path, folder: Path) -> fl
         run(tokscope, "trace", "-m", model, *options, "-o", trace)
         ours = load_file(trace)
         errors += [
-            ((ours[hook] - it).norm(dim=1) / it.norm(dim=1)).max() for hook, it in theirs.items()
+            ((ours[hook] - it).norm(dim=1) / it.norm(dim=1).clamp(min=1e-30)).max()
+            for hook, it in theirs.items()
         ]
     return float(torch.stack(errors).max())
 
@@ -78,8 +94,8 @@ def against_pytorch(tokscope: Path, model: Path, base: Path, folder: Path) -> st
 
 
 def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, folder: Path) -> str:
-    if name in NOT_FOR_LLAMA_CPP:
-        return f"not run: {NOT_FOR_LLAMA_CPP[name]}"
+    if reason := NOT_FOR_LLAMA_CPP.get(name) or ONLY_WIDER_FOR_LLAMA_CPP.get(model.name):
+        return f"not run: {reason}"
     # It ignores the windows of these, so the text stays inside them.
     tokens = TOKENS[:8] if name in ("mistral", "phi3", "smollm3-window") else TOKENS
     dump = Path(tempfile.mkdtemp(dir=folder), "dump")
@@ -92,13 +108,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, nargs="?", help="llama.cpp, with lib/ and include/")
     parser.add_argument("-o", "--output", type=Path, help="also write the table here")
+    parser.add_argument("--only", default="*", help="a glob of the fixtures to check")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     tokscope, rows, passed = build(), [], True
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         adapter = arguments.prefix and build_adapter(arguments.prefix.resolve(), folder)
-        for name, quant in zip(FAMILIES, QUANTS, strict=True):
+        for name, quant in zip(FAMILIES, cycle(QUANTS)):
+            if not fnmatch(name, arguments.only):
+                continue
             expected, row = FIXTURES / f"traces/{name}.safetensors", [name]
             for source, recipe in [(FIXTURES / name, "F32"), (wide_model(name, folder), quant)]:
                 file = folder / f"{name}-{recipe}.gguf"
@@ -117,6 +136,8 @@ def main() -> int:
             rows.append(row)
             print(*row, sep=" | ", file=sys.stderr)
         for name, (_, trace) in CONVERTED.items():
+            if not fnmatch(name, arguments.only):
+                continue
             file = FIXTURES / f"gguf/{name}.gguf"
             expected = FIXTURES / f"traces/{trace}.safetensors"
             error = worst_error(tokscope, file, expected, folder)

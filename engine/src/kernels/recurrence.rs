@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::Compute;
 use super::buffer::Buffer;
 use super::isa::{SCAN_LANES, Scan, Strided};
@@ -34,7 +36,16 @@ pub(crate) struct States {
     pub counted_bytes: usize,
     page_counter: PageCounter,
     /// `None` before the first token.
-    held: Option<Arc<Counted<f32>>>,
+    held: Option<Arc<Counted<Line>>>,
+}
+
+/// A cache line of values. A vector that straddles two takes twice as long to load.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; Line::LEN]);
+
+impl Line {
+    const LEN: usize = 16;
 }
 
 /// One sequence's memory in one operation, and how many rows of the batch it has.
@@ -95,10 +106,11 @@ impl States {
 
     /// The memory of one operation, by its index in `places`.
     pub fn memory(&mut self, index: usize, tokens: usize) -> Memory<'_> {
-        let len = self.bytes() / size_of::<f32>();
-        let blank = || self.page_counter.count(vec![0.0; len], self.counted_bytes).into();
+        let len = self.bytes().div_ceil(size_of::<Line>());
+        let blank =
+            || self.page_counter.count(vec![Line::zeroed(); len], self.counted_bytes).into();
         let all = &mut Arc::make_mut(self.held.get_or_insert_with(blank)).values;
-        Memory { tokens, values: &mut all[self.places[index].clone()] }
+        Memory { tokens, values: &mut bytemuck::cast_slice_mut(all)[self.places[index].clone()] }
     }
 }
 

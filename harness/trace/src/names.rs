@@ -8,10 +8,10 @@ use serde_json::{Map, Value};
 use tokscope_base::Hook;
 use tokscope_base::bytes::Bytes;
 
-use crate::Precision;
 use crate::format::INPUTS;
 use crate::known::Known;
 use crate::view::View;
+use crate::{Precision, family_names};
 
 pub const LAYER: &str = "{N}";
 const MAX_BYTES: usize = 4 << 20;
@@ -200,6 +200,12 @@ impl NameMap {
         if known.interleaves_heads == Some(false) {
             self.interleaved.clear();
         }
+        let hooks = if known.hooks.is_empty() { &known.peer_names } else { &known.hooks };
+        let family = known.family.as_deref();
+        if let Some(rules) = family.and_then(|it| family_names::rules(it, &self.names, hooks)) {
+            self.names = rules;
+            return;
+        }
         // Where positions are added to it, the lookup is not yet the input of layer 0.
         if known.has_role("position_embed").unwrap_or(found.contains(&"pos_embd")) {
             self.forget("embed");
@@ -209,7 +215,6 @@ impl NameMap {
                 view: View::default(),
             }));
         }
-        let family = known.family.as_deref();
         // With a parallel residual, its last node of that name has the layer's input added.
         if known.has_role("resid_mid").map_or(family == Some("gptneox"), |has| !has) {
             self.forget("ffn_out");
