@@ -82,7 +82,7 @@ def attention_settings(config: Any) -> dict[str, Any]:
     return {
         "heads": heads,
         "kv_heads": getattr(config, "num_key_value_heads", heads) if has_one_count else None,
-        "rope_base": rope.get("full_attention", rope.get("main", rope)).get("rope_theta"),
+        "rope_base": rope.get("full_attention", rope.get("compress", rope)).get("rope_theta"),
     }
 
 

@@ -169,6 +169,7 @@ def main() -> int:
   lays them out.
 - llama.cpp ignores the sliding windows of Mistral, Phi-3 and SmolLM3, so its text stays inside
   them.
+- Mamba-3's reference is our own PyTorch model.
 - llama.cpp runs GPT-NeoX with GELU's tanh form, where the model has the erf form. `verify` must
   fail each `ffn_act` with that cause, and nothing else.
 """

@@ -161,7 +161,7 @@ impl KvCache {
     /// A page of all layers. Without attention, a sequence's state is its one page.
     pub(crate) fn page_bytes(&self) -> usize {
         match self.pages.layout.page_bytes() {
-            0 => self.states.bytes(),
+            0 => self.states.bytes().max(1),
             bytes => bytes,
         }
     }
@@ -179,8 +179,12 @@ impl KvCache {
     /// The most bytes that at least one more token, and up to `len` in all, would add or copy, in
     /// steps of up to `step`.
     pub(crate) fn growth(&self, len: usize, step: usize) -> usize {
+        self.page_growth(len, step) + self.states.growth()
+    }
+
+    pub(crate) fn page_growth(&self, len: usize, step: usize) -> usize {
         let copied = self.earlier_pages.min(self.len() / PAGE_TOKENS) * self.page_bytes();
-        self.pages.growth(self.len()..len, step) + copied + self.states.growth()
+        self.pages.growth(self.len()..len, step) + copied
     }
 
     pub(crate) fn is_like(&self, other: &Self) -> bool {

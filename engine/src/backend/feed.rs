@@ -21,12 +21,13 @@ pub struct Feed<'a> {
     pub(crate) tokens: &'a [u32],
     pub(crate) positions: Option<&'a [u32]>,
     logits: Logits,
+    pub(crate) is_disposable: bool,
 }
 
 impl<'a> Feed<'a> {
     /// Appends `tokens` to `cache`, asking for the last one's logits.
     pub fn new(cache: &'a mut KvCache, tokens: &'a [u32]) -> Self {
-        Self { cache, tokens, positions: None, logits: Logits::Last }
+        Self { cache, tokens, positions: None, logits: Logits::Last, is_disposable: false }
     }
 
     /// Chooses which tokens get logits.
@@ -37,6 +38,13 @@ impl<'a> Feed<'a> {
     /// Gives each token a position for the rotary or the learned embedding, in place of its index in the cache.
     pub fn positions(self, positions: &'a [u32]) -> Self {
         Self { positions: Some(positions), ..self }
+    }
+
+    /// A step with taps copies a recurrent state first, in case a hook fails. This spares that copy,
+    /// and such a failure then has the cache computed again.
+    #[doc(hidden)]
+    pub fn disposable(self) -> Self {
+        Self { is_disposable: true, ..self }
     }
 
     /// Where the tokens go in the cache, once it has grown for them.

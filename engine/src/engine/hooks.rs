@@ -187,7 +187,9 @@ impl Engine {
     }
 
     fn savepoint(&self, feed: &Feed<'_>) -> Savepoint {
-        match feed.cache.can_go_back() && self.is_long(feed) == feed.cache.is_long {
+        match (feed.cache.can_go_back() || feed.is_disposable)
+            && self.is_long(feed) == feed.cache.is_long
+        {
             true => Savepoint::Length(feed.cache.len()),
             false => Savepoint::Clone(Box::new(feed.cache.clone())),
         }

@@ -19,3 +19,12 @@ pub(crate) fn to_floats(integers: &[u8], size: usize) -> Bytes {
 pub(crate) fn to_integers(floats: &[f32]) -> Vec<u8> {
     floats.iter().flat_map(|&expert| (expert as i32).to_le_bytes()).collect()
 }
+
+pub(crate) fn check(table: &[f32], experts: usize) -> Result<(), String> {
+    match table.iter().find(|&it| !(0.0..experts as f32).contains(it)) {
+        None => Ok(()),
+        Some(found) => Err(format!(
+            "a `tid2eid` table names expert {found}, but there are {experts}; the file is damaged, or the configuration belongs to other weights"
+        )),
+    }
+}

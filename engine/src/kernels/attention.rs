@@ -18,6 +18,9 @@ use super::tile::Tile;
 const SEGMENT: usize = 2 * PAGE_TOKENS;
 /// Queries that share each load of a key, roughly.
 const TILE_QUERIES: usize = 24;
+/// Segments are shared out in rounds, whose partial results have about this many values.
+/// Unit tests have few, so that they take several rounds.
+const MOST_PARTIAL_VALUES: usize = if cfg!(test) { 1 } else { 1 << 22 };
 
 #[derive(Clone, Copy)]
 pub(crate) struct Heads {
@@ -150,41 +153,55 @@ fn attend_as_stored(
 
 /// With few queries, a task is a chunk of segments, so that every thread has work.
 fn attend_by_segments(compute: Compute<'_>, tasks: Vec<(Queries<'_>, Tile<'_>)>) {
-    let isa = compute.isa;
-    let mut partials: Vec<Vec<f32>> = tasks
-        .iter()
-        .map(|(queries, _)| vec![0.0; queries.segments().len() * queries.partial_len()])
+    let (isa, threads) = (compute.isa, compute.workers.threads());
+    let all = || tasks.iter().map(|(queries, _)| queries);
+    let per_round = (MOST_PARTIAL_VALUES / all().map(Queries::partial_len).sum::<usize>().max(1))
+        .max(threads.div_ceil(tasks.len().max(1)));
+    // The first partial of each takes in the others.
+    let mut partials: Vec<Vec<f32>> = all()
+        .map(|it| vec![0.0; it.segments().len().min(per_round + 1) * it.partial_len()])
         .collect();
-    let mut left: usize = tasks.iter().map(|(queries, _)| queries.segments().len()).sum();
-    let mut chunks = Vec::new();
-    for ((queries, _), partials) in tasks.iter().zip(&mut partials) {
-        let mut first = queries.segments().start;
-        let mut rest = &mut partials[..];
-        while first < queries.segments().end {
-            // Each segment prefetches the next, so chunks start long, and shorten to even out the
-            // finish.
-            let count =
-                left.div_ceil(compute.workers.threads()).min(queries.segments().end - first);
-            let chunk;
-            (chunk, rest) = rest.split_at_mut(count * queries.partial_len());
-            chunks.push((queries, first, chunk));
-            first += count;
-            left -= count;
+    let longest = all().map(|it| it.segments().len()).max().unwrap_or(0);
+    for done in (0..longest).step_by(per_round) {
+        let round = |queries: &Queries<'_>| {
+            let Range { start, end } = queries.segments();
+            end.min(start + done)..end.min(start + done + per_round)
+        };
+        let mut left: usize = all().map(|it| round(it).len()).sum();
+        let mut chunks = Vec::new();
+        for (queries, partials) in all().zip(&mut partials) {
+            let Range { start: mut first, end } = round(queries);
+            let mut rest = &mut partials[done.min(1) * queries.partial_len()..];
+            while first < end {
+                // Each segment prefetches the next, so chunks start long, and shorten to even out
+                // the finish.
+                let count = left.div_ceil(threads).min(end - first);
+                let chunk;
+                (chunk, rest) = rest.split_at_mut(count * queries.partial_len());
+                chunks.push((queries, first, chunk));
+                first += count;
+                left -= count;
+            }
+        }
+        compute.workers.for_each(chunks.into_iter(), |(queries, first, chunk)| {
+            queries.with_operand(isa, |operand| {
+                for (segment, partial) in
+                    (first..).zip(chunk.chunks_exact_mut(queries.partial_len()))
+                {
+                    queries.attend_segment(operand, segment, partial);
+                }
+            });
+        });
+        for (queries, partials) in all().zip(&mut partials) {
+            let (merged, rest) = partials.split_at_mut(queries.partial_len());
+            let later = round(queries).skip(usize::from(done == 0));
+            for (segment, partial) in later.zip(rest.chunks_exact(merged.len())) {
+                queries.merge(segment, merged, partial);
+            }
         }
     }
-    compute.workers.for_each(chunks.into_iter(), |(queries, first, chunk)| {
-        queries.with_operand(isa, |operand| {
-            for (segment, partial) in (first..).zip(chunk.chunks_exact_mut(queries.partial_len())) {
-                queries.attend_segment(operand, segment, partial);
-            }
-        });
-    });
-    for ((queries, out), partials) in tasks.into_iter().zip(&mut partials) {
-        let (merged, rest) = partials.split_at_mut(queries.partial_len());
-        for (segment, partial) in queries.segments().skip(1).zip(rest.chunks_exact(merged.len())) {
-            queries.merge(segment, merged, partial);
-        }
-        queries.finish(merged, out);
+    for ((queries, out), partials) in tasks.into_iter().zip(&partials) {
+        queries.finish(&partials[..queries.partial_len()], out);
     }
 }
 

@@ -105,16 +105,10 @@ pub(crate) fn select(
 ) {
     entries.store(slots.clone(), new_entries);
     let (isa, wanted) = (compute.isa, out.len() / slots.len());
-    compute.workers.for_each(out.chunks_exact_mut(wanted).enumerate(), |(token, out)| {
-        let seen = entries.seen_from(slots.start + token);
-        if seen <= wanted {
-            out.fill(-1.0);
-            return out.iter_mut().zip(0..seen).for_each(|(out, entry)| *out = entry as f32);
-        }
+    let rate = |token: usize, start: usize, merits: &mut [f32]| {
         let queries = &queries[token * heads * dim..][..heads * dim];
-        let mut merits = vec![0.0; seen];
         KEYS_AND_SCORES.with_borrow_mut(|(keys, scores)| {
-            for (first, merits) in (0..).step_by(BLOCK).zip(merits.chunks_mut(BLOCK)) {
+            for (first, merits) in (start..).step_by(BLOCK).zip(merits.chunks_mut(BLOCK)) {
                 let keys = keys.sized(merits.len() * dim);
                 (first..)
                     .zip(keys.chunks_exact_mut(dim))
@@ -129,8 +123,28 @@ pub(crate) fn select(
                 }
             }
         });
+    };
+    let choose = |token: usize, out: &mut [f32], rate_all: &dyn Fn(&mut [f32])| {
+        let seen = entries.seen_from(slots.start + token);
+        if seen <= wanted {
+            out.fill(-1.0);
+            return out.iter_mut().zip(0..seen).for_each(|(out, entry)| *out = entry as f32);
+        }
+        let mut merits = vec![0.0; seen];
+        rate_all(&mut merits);
         top_k(&merits, out);
-    });
+    };
+    let (tokens, workers) = (out.chunks_exact_mut(wanted).enumerate(), compute.workers);
+    if slots.len() >= workers.threads() {
+        return workers
+            .for_each(tokens, |(token, out)| choose(token, out, &|all| rate(token, 0, all)));
+    }
+    for (token, out) in tokens {
+        choose(token, out, &|all| {
+            let blocks = all.chunks_mut(BLOCK).enumerate();
+            workers.for_each(blocks, |(block, merits)| rate(token, block * BLOCK, merits));
+        });
+    }
 }
 
 /// `inputs` are the node's, and `history` has the rows of the window before them.

@@ -57,8 +57,10 @@ impl Model {
     /// Opens a `.gguf` file (the first part of a split one), a [packed](Self::pack) one, a
     /// `.safetensors` file with `config.json` beside it, or a folder that holds those two.
     ///
-    /// This checks every tensor's shape and type, but reads no matrix, unless it is of F64 and
-    /// has to be narrowed, or is stored transposed, as in GPT-2's checkpoints. A folder with a LoRA adapter, or a quantization that is not implemented, is an error.
+    /// This checks every tensor's shape and type, and reads a quantized checkpoint's scales. It
+    /// reads a matrix only to narrow it from F64, or to rearrange it, as with some in the
+    /// checkpoints of GPT-2, Qwen3.5 and DeepSeek. A folder with a LoRA adapter, or a quantization
+    /// that is not implemented, is an error.
     ///
     /// # The files must not change
     ///

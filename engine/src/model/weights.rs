@@ -7,12 +7,13 @@ use tokscope_base::{Error, Result};
 
 use crate::arch::config::Config;
 use crate::arch::hf::HfConfig;
+use crate::arch::tensors::layer_of;
 use crate::arch::tensors::{Bias, Format, HfForm, Place, Slot, Tensors, dims_of};
 use crate::format::blocks::DType;
 use crate::format::packed::{Matrix, damaged};
 use crate::format::stored::{StoredTensor, StoredTensors};
 use crate::format::tensor::{RowOrder, Tensor};
-use crate::format::unsupported;
+use crate::format::{expert_table, unsupported};
 use crate::graph::{Graph, Node};
 
 /// The model's graph with its weights. `hf` is `None` for a GGUF file. A tensor that no node claims
@@ -25,6 +26,7 @@ pub(super) fn load(
     let mut graph = config.graph();
     let tensors = &config.family.architecture().tensors;
     stored.retain(|name| !(tensors.is_unused)(config, name));
+    remove_prediction_layers(config, &mut stored);
     let mut loader =
         Loader { config, tensors, hf, stored, claimed: HashSet::new(), transposed: None };
     if hf.is_some_and(|hf| hf.tied) {
@@ -38,6 +40,9 @@ pub(super) fn load(
         let parameters = parameters.map(|index| loader.take(&graph, node, Slot::Parameter(index)));
         graph.nodes[index].parameters = parameters.collect::<Result<_>>()?;
         let node = &graph.nodes[index];
+        if let (Some(table), Some(experts)) = (node.parameter("table"), &config.experts) {
+            expert_table::check(&table, experts.count).in_file(&loader.stored.origin)?;
+        }
         let Some(shape) = node.shape else { continue };
         let is_tied = loader.is_tied(&graph, node);
         let weights = match is_tied {
@@ -64,6 +69,14 @@ pub(super) fn load(
             ),
         )),
     }
+}
+
+/// DeepSeek V3's checkpoints number the blocks that predict further tokens as more layers.
+fn remove_prediction_layers(config: &Config, stored: &mut StoredTensors) {
+    let predicts =
+        |layer: &usize| stored.get(&format!("model.layers.{layer}.eh_proj.weight")).is_some();
+    let extra: Vec<_> = (config.layers..).take_while(predicts).collect();
+    stored.retain(|name| layer_of(name).is_none_or(|(layer, _)| !extra.contains(&layer)));
 }
 
 struct Loader<'a> {

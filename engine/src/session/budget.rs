@@ -3,6 +3,7 @@
 use tokscope_base::{Error, Result};
 
 use super::SessionOptions;
+use super::prefix_cache::most_entries;
 use crate::engine::Engine;
 
 pub(super) struct Budget {
@@ -24,7 +25,8 @@ impl Budget {
         step_tokens: usize,
     ) -> Result<Self> {
         let cache = engine.new_cache();
-        let states = cache.states.counted_bytes.saturating_mul(options.max_batch);
+        let copies = options.max_batch.saturating_add(most_entries(&cache));
+        let states = cache.states.counted_bytes.saturating_mul(copies);
         let usual = cache.pages.peak_bytes(context, context).saturating_add(states);
         let bytes = options.cache_bytes.unwrap_or(usual) / cache.page_bytes() * cache.page_bytes();
         // Steps beyond the usual length give way before the context does.

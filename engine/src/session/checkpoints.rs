@@ -23,6 +23,6 @@ pub(super) fn plan(prompt: &[u32], turn_ends: &[u32], step: usize) -> Vec<(usize
     let first_turn = prompt.iter().skip(1).position(|token| turn_ends.contains(token));
     pauses.extend(first_turn.map(|at| (at + 2, End::Fork)));
     pauses.retain(|(len, _)| (WORTH_KEEPING..=end.saturating_sub(WORTH_KEEPING)).contains(len));
-    pauses.push((end, End::Prompt));
+    pauses.extend((end >= WORTH_KEEPING).then_some((end, End::Prompt)));
     pauses
 }

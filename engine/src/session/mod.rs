@@ -37,8 +37,8 @@ pub struct SessionOptions {
     /// The most tokens in one sequence. The default is the model's context length.
     pub context: Option<usize>,
     /// The most memory for keys and values. The default is what one full context would take without
-    /// sliding windows. Less than [`Config::cache_bytes`](crate::Config::cache_bytes) shortens the
-    /// context.
+    /// sliding windows, and a recurrent state for each request and checkpoint. Less than
+    /// [`Config::cache_bytes`](crate::Config::cache_bytes) shortens the context.
     pub cache_bytes: Option<usize>,
     /// The most requests in one step; the rest wait. The default is 16.
     pub max_batch: usize,
@@ -51,6 +51,9 @@ pub struct SessionOptions {
     pub draft: Option<Draft>,
     /// Always draft this many tokens. By default the number adapts to what drafting gains.
     pub draft_tokens: Option<usize>,
+    /// Whether a recurrent model pauses in a prompt to keep its state for later ones. The default
+    /// is true. A session for one prompt is a little quicker without.
+    pub checkpoints: bool,
 }
 
 impl Default for SessionOptions {
@@ -63,6 +66,7 @@ impl Default for SessionOptions {
             template: None,
             draft: None,
             draft_tokens: None,
+            checkpoints: true,
         }
     }
 }
@@ -102,6 +106,7 @@ pub struct Session {
     context: usize,
     /// The most tokens that the memory lets a sequence feed at once.
     longest_step: usize,
+    checkpoints: bool,
     scheduler: Scheduler,
     speculator: Option<Speculator>,
     hooks: OwnedHooks,
@@ -125,6 +130,7 @@ impl Session {
         Ok(Self {
             context,
             longest_step,
+            checkpoints: options.checkpoints,
             speculator: options.draft.as_ref().map(speculator).transpose()?,
             template: options.template.clone(),
             scheduler: Scheduler::new(max_batch, step_tokens.min(longest_step), bytes),
@@ -284,7 +290,7 @@ impl Session {
         }
         let id = RequestId(self.submitted);
         let mut sequence = Sequence::new(id, tokens, cache, options, &self.tokenizer)?;
-        if sequence.cache.is_recurrent() && taps.is_none() {
+        if self.checkpoints && sequence.cache.is_recurrent() && taps.is_none() {
             let (turn_ends, step) =
                 (self.engine.model().stop_tokens(), self.engine.prefill_chunk());
             sequence.pauses = checkpoints::plan(&sequence.tokens, turn_ends, step);

@@ -10,6 +10,10 @@ const MOST_ENTRIES: usize = 32;
 const STATE_BYTES: usize = 256 << 20;
 const FEWEST_STATES: usize = 4;
 
+pub(super) fn most_entries(like: &KvCache) -> usize {
+    (STATE_BYTES / like.states.bytes().max(1)).clamp(FEWEST_STATES, MOST_ENTRIES)
+}
+
 /// The oldest first.
 #[derive(Default)]
 pub(super) struct PrefixCache(VecDeque<Entry>);
@@ -84,10 +88,15 @@ impl PrefixCache {
     }
 
     fn push(&mut self, entry: Entry) {
-        let fitting = STATE_BYTES / entry.cache.states.bytes().max(1);
+        let most = most_entries(&entry.cache);
         self.0.push_back(entry);
-        if self.0.len() > fitting.clamp(FEWEST_STATES, MOST_ENTRIES) {
-            let interval = self.0.iter().position(|old| old.end == End::Interval);
+        if self.0.len() > most {
+            // The oldest goes, unless it is the start of a prompt that has a less useful entry.
+            let oldest = self.0[0].cache.tokens();
+            let interval = self
+                .0
+                .iter()
+                .position(|it| it.end == End::Interval && it.cache.tokens().starts_with(oldest));
             self.0.remove(interval.unwrap_or(0));
         }
     }

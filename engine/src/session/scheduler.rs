@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use itertools::Itertools;
+
 use super::common_prefix_len;
 use super::prefix_cache::PrefixCache;
 use super::request::RequestId;
@@ -26,12 +28,13 @@ pub(super) struct Scheduler {
     pub preemptions: u64,
 }
 
-/// A shared page counts once.
+/// A shared allocation counts once.
+fn total(allocations: impl Iterator<Item = (usize, usize)>) -> usize {
+    allocations.sorted_unstable().dedup().map(|(_, bytes)| bytes).sum()
+}
+
 fn bytes_of<'a>(caches: impl Iterator<Item = &'a KvCache>) -> usize {
-    let mut allocations: Vec<_> = caches.flat_map(KvCache::allocations).collect();
-    allocations.sort_unstable();
-    allocations.dedup();
-    allocations.iter().map(|(_, bytes)| bytes).sum()
+    total(caches.flat_map(KvCache::allocations))
 }
 
 /// Empties a cache that LongRoPE has made stale, so that it is computed again a chunk at a time.
@@ -80,12 +83,15 @@ impl Scheduler {
         {}
     }
 
-    /// A lone sequence always fits, since the context is no longer than the budget.
+    /// A lone sequence always fits, since the context is no longer than the budget. Each books one
+    /// state: a checkpoint that shares it is evicted if there is no room for a copy.
     fn exceeds_limit(&self) -> bool {
         let booked = || {
-            let growth = |it: &Sequence| it.cache.growth(it.tokens.len(), self.step_tokens);
-            bytes_of(self.running.iter().map(|it| &it.cache))
-                + self.running.iter().map(growth).sum::<usize>()
+            let more = |Sequence { cache, tokens, .. }: &Sequence| {
+                cache.page_growth(tokens.len(), self.step_tokens) + cache.states.counted_bytes
+            };
+            total(self.running.iter().flat_map(|it| it.cache.pages.allocations()))
+                + self.running.iter().map(more).sum::<usize>()
         };
         self.running.len() > 1 && booked() > self.byte_limit
     }

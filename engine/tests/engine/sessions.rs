@@ -164,6 +164,36 @@ fn a_recurrent_model_goes_on_from_a_checkpoint() {
 }
 
 #[test]
+fn checkpoints_give_way_to_running_requests() {
+    let model = open("mamba");
+    let mut session = session(&model, false, |options| {
+        options.max_batch = 3;
+        options.cache_bytes = Some(3 * model.config().cache_bytes(Default::default(), 99));
+    });
+    let prompts = (2..14).map(|seed| [text(40, 1), text(40, seed)].concat());
+    prompts.for_each(|it| _ = session.submit(&it[..], &options(9, 0)).unwrap());
+    let mut most_running = 0;
+    while !session.is_idle() {
+        session.step();
+        let usage = session.usage();
+        assert!(usage.used_pages + usage.cached_pages <= usage.page_limit, "{usage:?}");
+        most_running = most_running.max(usage.running);
+    }
+    assert_eq!((most_running, session.usage().preemptions), (3, 0));
+}
+
+#[test]
+fn new_checkpoints_replace_old_ones() {
+    let mut session = session(&open("mamba"), false, |_| {});
+    let mut cached = |prompt: &[u32]| {
+        session.generate(prompt, &options(2, 0), |_| Continue(())).unwrap().cached_tokens
+    };
+    (2..30).for_each(|seed| _ = cached(&text(40, seed)));
+    cached(&text(300, 1));
+    assert_eq!(cached(&[text(200, 1), text(40, 2)].concat()), 128);
+}
+
+#[test]
 fn prompts_that_arrive_together_compute_a_shared_state_once() {
     let model = open("qwen35");
     let mut session = session(&model, false, |_| {});

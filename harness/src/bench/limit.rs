@@ -69,15 +69,15 @@ pub fn of(
             (Rounding::Int16 | Rounding::Int16Cache(_), Some(peak)) => peak,
             _ => ceilings.f32_macs_per_s,
         };
+        let rows = if node.id.index() >= for_logits { passes } else { tokens };
         if let Op::Attention(attention) = node.op {
             let past = keys_seen(attention.window);
             let head = (attention.key_dim + attention.value_dim) as f64;
-            arithmetic += tokens * past * attention.heads as f64 * head / peak;
+            arithmetic += rows * past * attention.heads as f64 * head / peak;
             stored += attention.kv_heads as f64 * head;
             read += past * attention.kv_heads as f64 * head;
         }
         let Some(matrix) = node.weights.first().filter(|_| node.op.is_matmul()) else { continue };
-        let rows = if node.id.index() >= for_logits { passes } else { tokens };
         // With experts, a token's row holds the outputs of several matrices.
         let uses = rows * (node.width / matrix.rows()) as f64;
         bytes += uses.min(passes * node.weights.len() as f64) * matrix.multiplied_bytes() as f64;

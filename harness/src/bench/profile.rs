@@ -60,7 +60,8 @@ pub fn measure(
         let mut chunks = call.chunks(engine.prefill_chunk()).peekable();
         while let Some(chunk) = chunks.next() {
             let logits = if chunks.peek().is_some() { Logits::None } else { Logits::Last };
-            engine.step_with_taps(&mut [Feed::new(cache, chunk).logits(logits)], &taps, |tap| {
+            let feed = Feed::new(cache, chunk).logits(logits).disposable();
+            engine.step_with_taps(&mut [feed], &taps, |tap| {
                 let started = std::mem::replace(&mut last, Instant::now());
                 seconds[tap.node().id.index()] += (last - started).as_secs_f64();
                 Ok(())

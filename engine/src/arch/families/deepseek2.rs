@@ -14,7 +14,7 @@ use crate::arch::gguf::{
 };
 use crate::arch::hf::{HfReader, RopeReader, overriding};
 use crate::arch::tensors::Bias::InHfIf;
-use crate::arch::tensors::{Format, Place, Slot, Stored, Tensors, layer_of, tensor};
+use crate::arch::tensors::{Format, Place, Slot, Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
 use crate::format::gguf::value::Value as GgufValue;
 use crate::format::stored::StoredTensors;
@@ -33,7 +33,6 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
     tensors: Tensors {
         tables: &[TENSORS, qwen3_moe::TENSORS, llama::TENSORS],
         rearrange,
-        is_unused,
         ..llama::NAMING
     },
     build,
@@ -145,14 +144,6 @@ fn rearrange(c: &Config, _: Format, node: &Node, slot: Slot, place: &mut Place) 
     }
 }
 
-/// V3's checkpoints number the block that predicts a further token as one more layer.
-fn is_unused(c: &Config, name: &str) -> bool {
-    let is_v3 = c.experts.as_ref().is_some_and(|experts| experts.routing.has_bias);
-    is_v3
-        && name.starts_with("model.")
-        && layer_of(name).is_some_and(|(layer, _)| layer == c.layers)
-}
-
 fn hf_defaults(model_type: &str) -> Value {
     let common = json!({
         "kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
@@ -190,7 +181,7 @@ fn read_hf(hf: &HfReader) -> Result<Config> {
     {
         return Err(unimplemented("mscale_all_dim", "without YaRN"));
     }
-    let is_v2 = hf.own.0.contains_key("topk_method");
+    let is_v2 = hf.model_type == "deepseek_v2";
     let own = Own {
         q_rank: hf.own.count("q_lora_rank")?,
         kv_rank: hf.count("kv_lora_rank")?,

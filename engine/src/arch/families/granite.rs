@@ -134,7 +134,7 @@ fn hf_defaults(model_type: &str) -> Value {
 fn read_hf(hf: &HfReader) -> Result<Config> {
     let mut config = hf.transformer("rms_norm_eps")?;
     config.attention_scale = hf.factor("attention_multiplier")?.unwrap_or(config.attention_scale);
-    let is_hybrid = hf.own.0.contains_key("layer_types");
+    let is_hybrid = hf.model_type == "granitemoehybrid";
     if !is_hybrid || hf.own.text("position_embedding_type")? == Some("rope") {
         config.rope = hf.rope(&config)?;
     }

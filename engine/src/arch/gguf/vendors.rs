@@ -32,7 +32,7 @@ pub(super) fn restate(
             keys.set_if_missing(usual, value);
         }
     }
-    keys.remove_prediction_blocks(tensors)?;
+    keys.remove_prediction_blocks(family, tensors)?;
     (family.architecture().complete_gguf)(&mut keys, tensors)
 }
 
@@ -70,12 +70,26 @@ impl Keys<'_> {
     }
 
     /// They follow the model's own blocks, and count among them.
-    fn remove_prediction_blocks(&mut self, tensors: &mut StoredTensors) -> Result<(), String> {
+    fn remove_prediction_blocks(
+        &mut self,
+        family: Family,
+        tensors: &mut StoredTensors,
+    ) -> Result<(), String> {
         let extra = self.count(PREDICTION_BLOCKS)?.unwrap_or(0);
         let Some(all) = self.count("block_count")?.filter(|&all| (1..all).contains(&extra)) else {
             return Ok(());
         };
         let layers = all - extra;
+        let is_extra =
+            |name: &str| layer_of(name).is_some_and(|(layer, _)| (layers..all).contains(&layer));
+        let names = || tensors.iter().map(|it| &it.name).filter(|name| is_extra(name));
+        if names().next().is_some() && !names().any(|name| name.contains(".nextn.")) {
+            // They are real layers. Files of V4 have the key even so; for the rest it is refused later.
+            if family == Family::DeepSeek4 {
+                self.remove(PREDICTION_BLOCKS);
+            }
+            return Ok(());
+        }
         self.remove(PREDICTION_BLOCKS);
         self.set("block_count", Value::u32(layers));
         let own = self.metadata.0.iter_mut().filter(|(key, _)| key.starts_with(&self.prefix));
@@ -84,8 +98,7 @@ impl Keys<'_> {
                 *value = shorter;
             }
         }
-        tensors
-            .retain(|name| layer_of(name).is_none_or(|(layer, _)| !(layers..all).contains(&layer)));
+        tensors.retain(|name| !is_extra(name));
         Ok(())
     }
 

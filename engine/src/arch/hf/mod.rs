@@ -79,7 +79,8 @@ impl HfConfig {
         let tied = given.flag("tie_word_embeddings")?.or(defaults.flag("tie_word_embeddings")?);
         let all = Fields(defaults.0.clone().into_iter().chain(given.0).collect());
         let own = defaults.0.keys().map(|key| (key.clone(), all.0[key].clone()));
-        let settings = HfReader { family, own: Fields(own.collect()), all };
+        let settings =
+            HfReader { family, own: Fields(own.collect()), model_type: model_type.clone(), all };
 
         let mut config = (family.architecture().read_hf)(&settings)?;
         config.check()?;
@@ -105,7 +106,7 @@ impl HfConfig {
 fn family_of(model_type: &str) -> Result<Family, String> {
     let types = |family: &Family| family.architecture().model_types;
     Family::ALL.iter().copied().find(|family| types(family).contains(&model_type)).ok_or_else(|| {
-        let known = Vec::from_iter(Family::ALL.iter().flat_map(types).copied()).join(", ");
+        let known = Vec::from_iter(Family::ALL.iter().flat_map(types).copied().chain(wrappers::model_types())).join(", ");
         format!("`model_type` is {model_type:.60?}, which is not implemented; expected one of {known}")
     })
 }

@@ -33,6 +33,7 @@ impl Function {
 /// A model's settings, with its type's defaults filled in.
 pub(crate) struct HfReader {
     pub family: Family,
+    pub model_type: String,
     pub all: Fields,
     /// Those that the type has a default for. transformers ignores most others.
     pub own: Fields,
@@ -47,7 +48,11 @@ impl HfReader {
     pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
         let mut all = Fields(self.all.0.clone());
         all.0.insert(key.into(), value.into());
-        Self { family: self.family, all, own: Fields(self.own.0.clone()) }
+        self.reading(all, Fields(self.own.0.clone()))
+    }
+
+    fn reading(&self, all: Fields, own: Fields) -> Self {
+        Self { family: self.family, model_type: self.model_type.clone(), all, own }
     }
 
     /// The settings in an object, with these defaults. Any other key in it is an error.
@@ -59,7 +64,7 @@ impl HfReader {
                 None => return Err(unimplemented(&format!("{key}.{name:.60}"), value)),
             }
         }
-        Ok(Self { family: self.family, own: Fields(all.clone()), all: Fields(all) })
+        Ok(self.reading(Fields(all.clone()), Fields(all)))
     }
 
     /// False for a setting that the type lacks.

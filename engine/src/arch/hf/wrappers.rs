@@ -14,13 +14,18 @@ const WRAPPERS: [(&str, &str, bool); 7] = [
     ("qwen3_5_moe", "qwen3_5_moe_text", false),
 ];
 
+pub(super) fn model_types() -> impl Iterator<Item = &'static str> {
+    WRAPPERS.iter().map(|(name, ..)| *name)
+}
+
 /// The text model's type and settings.
 pub(super) fn text_model(mut given: Fields) -> Result<(String, Fields), String> {
     if given.get("model_type").is_none() && is_mamba3(&given) {
         return Ok(("mamba3".into(), given));
     }
     let model_type = given.need("model_type", Fields::text)?;
-    let Some(&(_, usual, ties)) = WRAPPERS.iter().find(|(name, ..)| *name == model_type) else {
+    let Some(&(wrapper, usual, ties)) = WRAPPERS.iter().find(|(name, ..)| *name == model_type)
+    else {
         return Ok((model_type.into(), given));
     };
     let Some(mut text) = given.object("text_config")? else { return Ok((usual.into(), given)) };
@@ -30,7 +35,7 @@ pub(super) fn text_model(mut given: Fields) -> Result<(String, Fields), String> 
     if let Some(ids) = given.0.remove("eos_token_id") {
         text.0.entry("eos_token_id").or_insert(ids);
     }
-    Ok((text.text("model_type")?.unwrap_or(usual).into(), text))
+    Ok((text.text("model_type")?.filter(|&it| it != wrapper).unwrap_or(usual).into(), text))
 }
 
 /// Its authors' checkpoints name no `model_type`.

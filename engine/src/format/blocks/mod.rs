@@ -87,7 +87,7 @@ macro_rules! with_block {
 pub(crate) use with_block;
 
 impl DType {
-    /// The types that are multiplied as they are stored.
+    /// The types that need no stand-in.
     #[doc(hidden)]
     pub const ALL: [Self; 16] = {
         use DType::*;

@@ -52,6 +52,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let tokenizer = arguments.prompt.text.tokenizer(&located)?;
     let mut settings = SessionOptions::default();
     settings.context = Some(arguments.context.of(&located.model));
+    settings.checkpoints = matches!(prompt, Prompt::Opening(_));
     arguments.draft.apply(&mut settings)?;
     if !matches!(prompt, Prompt::Text(_)) {
         settings.template = Some(arguments.prompt.text.template(&located, &tokenizer)?);

@@ -16,6 +16,8 @@ use crate::{console, models, shutdown};
 /// Where the free memory is unknown.
 const USUAL_CACHE_BYTES: usize = 1 << 30;
 const LEAST_CACHE_BYTES: usize = 32 << 20;
+/// Copies of a recurrent state that a session may keep beside its batch.
+const MOST_CHECKPOINTS: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -86,7 +88,8 @@ impl Arguments {
         let free = Linux::default().available_memory();
         let share = free.map(|free| free.saturating_sub(models::weight_bytes(model)) / 2);
         let one = model.config().cache_bytes(self.compute.options()?.kv_type, context);
-        let usable = one.saturating_mul(self.max_batch);
+        let checkpoints = if model.config().state_space.is_some() { MOST_CHECKPOINTS } else { 0 };
+        let usable = one.saturating_mul(self.max_batch + checkpoints);
         let usual = share.unwrap_or(USUAL_CACHE_BYTES).max(LEAST_CACHE_BYTES).min(usable);
         Ok(self.kv_memory.map_or(usual, |mib| mib << 20))
     }

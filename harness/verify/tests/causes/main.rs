@@ -1,6 +1,7 @@
 //! Plants engines' bugs in a healthy trace of `llama-biased`, and reads the causes that are given.
 
 mod attention;
+mod families;
 mod gpu;
 mod operations;
 mod values;
@@ -66,14 +67,18 @@ impl Recording {
         changed
     }
 
-    fn verify(&self, precision: Precision) -> Report {
+    fn trace(&self, precision: Precision) -> Trace {
         let mut builder = TraceBuilder::new(self.file.tokens(), precision).unwrap();
         builder.set_positions(self.file.positions()).unwrap();
         for (name, rows) in &self.hooks {
             builder.insert(name, &[rows.len(), rows[0].len()], &rows.concat()).unwrap();
         }
+        builder.build()
+    }
+
+    fn verify(&self, precision: Precision) -> Report {
         let model = Model::open(fixture("llama-biased")).unwrap();
-        Verifier::new(&model).check(&builder.build()).unwrap()
+        Verifier::new(&model).check(&self.trace(precision)).unwrap()
     }
 
     fn failure(&self, hook: &str) -> Failure {

@@ -58,8 +58,9 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Attention) -> Vec<
     }
     let usual = (right.dim as f64).sqrt().recip();
     if (right.scale / usual - 1.0).abs() > 1e-6 {
+        let name = if right.is_latent { "size of the cached keys" } else { "head size" };
         let text = format!(
-            "the attention scale comes from the head size, {}, instead of the model's own setting",
+            "the attention scale comes from the {name}, {}, instead of the model's own setting",
             right.dim
         );
         all.push(changed(&text, &|it| it.scale = usual));

@@ -4,8 +4,9 @@ use tokscope_engine::internal::Rule;
 
 use super::recurrence::losses;
 use super::{Evidence, Hypothesis};
-use crate::verifier::oracle::linear_attention::LinearAttention;
 use crate::verifier::oracle::linear_attention::Mistake::{self, *};
+use crate::verifier::oracle::linear_attention::{LinearAttention, Side};
+use crate::verifier::oracle::rounding::Rounding;
 use crate::verifier::oracle::{Operation, Site};
 
 type Listed = &'static [(Mistake, &'static str)];
@@ -16,6 +17,8 @@ const OF_ALL: Listed = &[
     (NoDecay, "the state does not decay"),
     (DecayAfterWrite, "the state decays after the token is written, not before"),
     (ReadBeforeWrite, "the state is read before the token is written to it"),
+    (StateIn(Rounding::BF16), "the state is kept in bf16"),
+    (StateIn(Rounding::F16), "the state is kept in f16"),
 ];
 
 const OF_FIXED_RATES: Listed = &[
@@ -30,6 +33,8 @@ const OF_DELTA: Listed = &[
     ),
     (NoQueryScale, "the queries are not divided by the root of their size"),
     (NoLengthNorm, "the queries and keys are not normalised"),
+    (NoLengthNormOf(Side::Queries), "the queries are not normalised"),
+    (NoLengthNormOf(Side::Keys), "the keys are not normalised"),
     (RmsForLength, "the queries and keys get an RMS norm, not an L2 norm"),
     (RawBeta, "beta does not go through a sigmoid"),
     (
@@ -55,6 +60,9 @@ const OF_MAMBA3: Listed = &[
     (TrapezoidSwapped, "the trapezoid's two weights are swapped"),
     (SoftplusRate, "A is made with softplus"),
     (NoKeyBias, "the biases of B and C are dropped"),
+    (NoBiasOf(Side::Keys), "the bias of B is dropped"),
+    (NoBiasOf(Side::Queries), "the bias of C is dropped"),
+    (UndecayedCarry, "the token before does not decay in the trapezoid"),
     (NoRotation, "the state does not turn"),
     (RotationReversed, "the state turns the wrong way"),
     (AnglesNotSummed, "B and C turn by their own token's angle, not by the sum so far"),

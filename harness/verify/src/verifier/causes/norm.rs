@@ -5,8 +5,8 @@ use tokscope_engine::Node;
 use tokscope_engine::internal::Op;
 
 use super::{Evidence, Freedom, Hypothesis, tidy};
-use crate::verifier::oracle::pointwise::Norm;
-use crate::verifier::oracle::{Operation, vector_of};
+use crate::verifier::oracle::pointwise::{Activation, Norm};
+use crate::verifier::oracle::{Operation, Site, vector_of};
 
 pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypothesis<'a>> {
     let changed = |text: &str, norm: Norm| evidence.changed(text, Operation::Norm(norm));
@@ -40,7 +40,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypoth
     }
     if norm.span < evidence.site.node.width {
         all.push(changed(
-            "the norm spans all heads together, not each alone",
+            "the norm spans all heads or groups together, not each alone",
             Norm { span: usize::MAX, ..norm.clone() },
         ));
     }
@@ -62,6 +62,7 @@ pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, norm: &Norm) -> Vec<Hypoth
     }
     all.push(evidence.changed("the norm is left out", Operation::Add(vec![1.0])));
     all.extend(other_residual(evidence));
+    all.extend(gated_late(evidence));
     let epsilon = fitted_epsilon(evidence, norm);
     if epsilon > 1e-3 * norm.epsilon {
         let text = format!(
@@ -124,6 +125,20 @@ fn other_residual<'a>(evidence: &Evidence<'a>) -> Option<Hypothesis<'a>> {
     })?;
     let text = "the norm reads the stream after attention, as with a sequential residual";
     Some(evidence.fed_by(text, vec![stream, &site.graph()[first_block]]))
+}
+
+/// Mamba-2 gates and then normalises. The delta rule's layers do it the other way round.
+fn gated_late<'a>(evidence: &Evidence<'a>) -> Option<Hypothesis<'a>> {
+    let (site, gated) = (evidence.site, evidence.site.inputs[0]);
+    let [gate, input] = site.graph().inputs(gated).collect_array()?;
+    let rows = |node| Site { inputs: vec![node], ..site.clone() };
+    let (gates, normed) = (rows(gate), rows(input));
+    let text = "the norm is taken before the gate, not after it";
+    (gated.role() == "ssm_gated").then(|| {
+        Hypothesis::predicting(text, move |tokens, _| {
+            gates.input(0, tokens).mapv(|it| Activation::Silu.apply(it)) * normed.evaluate(tokens)
+        })
+    })
 }
 
 /// Another epsilon scales each token's row, the smaller rows more.

@@ -1,5 +1,6 @@
 //! Hypotheses about the embeddings, the activations and the sums.
 
+use ndarray::{Array1, Axis};
 use tokscope_engine::internal::{Factor, Op, Stretch};
 use tokscope_engine::{Node, Tensor};
 
@@ -21,7 +22,10 @@ pub(super) fn for_lookup<'a>(
             "the embedding is scaled by the square root of the hidden size, as Gemma's is",
             root,
         ),
-        _ => scaled("the embedding is not scaled by the square root of the hidden size", 1.0),
+        _ if evidence.site.node.name == "embed" && (scale / root - 1.0).abs() < 0.01 => {
+            scaled("the embedding is not scaled by the square root of the hidden size", 1.0)
+        }
+        _ => scaled(&format!("the embedding is not scaled by its factor, {}", tidy(scale, 4)), 1.0),
     }];
     if scale != 1.0 {
         all.push(scaled("the embedding is scaled twice", scale * scale));
@@ -118,6 +122,15 @@ pub(super) fn for_scale<'a>(
         }
         .map(|factor| scaled("the row is divided by its multiplier", factor.recip())),
     );
+    if let Factor::ByPosition { strength, period } = right {
+        let site = evidence.site;
+        let text = "the count of periods in the position is not rounded down";
+        all.push(Hypothesis::predicting(text, move |tokens, _| {
+            let at = |position: f64| 1.0 + f64::from(strength) * (position / period as f64).ln_1p();
+            let factors = Array1::from(site.positions(tokens)).mapv_into(at);
+            site.input(0, tokens) * factors.insert_axis(Axis(1))
+        }));
+    }
     all
 }
 

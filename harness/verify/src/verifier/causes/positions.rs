@@ -72,7 +72,7 @@ fn position(
             cos += before[x] * after[x] + before[y] * after[y];
             sin += before[x] * after[y] - before[y] * after[x];
         }
-        (frequency, f64::atan2(sin, cos), f64::hypot(sin, cos))
+        (frequency, f64::atan2(sin, cos) * rotation.direction, f64::hypot(sin, cos))
     };
     let mut turns: Vec<_> = rotation.frequencies.iter().enumerate().map(turn).collect();
     turns.retain(|&(frequency, _, weight)| frequency > 0.0 && weight > 0.0);

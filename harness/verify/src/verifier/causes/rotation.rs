@@ -105,7 +105,7 @@ fn in_place<'a>(evidence: &Evidence<'a>, right: Rotation) -> Hypothesis<'a> {
         let input = site.input(0, tokens);
         for (row, position) in site.positions(tokens).into_iter().enumerate() {
             for (pair, frequency) in right.frequencies.iter().enumerate() {
-                let sin = (position * frequency).sin() * right.amplitude;
+                let sin = (position * frequency).sin() * right.direction * right.amplitude;
                 for (x, y) in right.channels(pair, input.ncols()) {
                     rows[(row, y)] += (rows[(row, x)] - input[(row, x)]) * sin;
                 }
@@ -148,9 +148,17 @@ fn of_family<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a
             right.amplitude,
         );
     }
-    if rope.channels < right.head_dim {
-        let text = format!("all of each head is rotated, not its first {} channels", rope.channels);
-        add(&text, frequencies(base, right.head_dim / 2), right.amplitude);
+    let turning = right.frequencies.iter().take_while(|&&frequency| frequency > 1e-20).count();
+    if turning < pairs {
+        let mut partial = frequencies(base, turning);
+        partial.resize(pairs, 0.0);
+        let text = "the frequencies are spread over the channels that turn, as in partial RoPE, not over the whole head";
+        add(text, partial, right.amplitude);
+        add(
+            "every pair turns, though the slowest should not",
+            frequencies(base, pairs),
+            right.amplitude,
+        );
     }
     if let Some(window) = config.window.as_ref().filter(|window| window.rope != config.rope) {
         let (other, kind) =
@@ -170,6 +178,17 @@ fn of_family<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a
                 mixed.amplitude.into(),
             );
         }
+    }
+    if rope.channels < right.head_dim {
+        let end = if right.first == 0 { "first" } else { "last" };
+        let text = format!("all of each head is rotated, not its {end} {} channels", rope.channels);
+        let frequencies = frequencies(base, right.head_dim / 2);
+        all.push(
+            evidence.changed(
+                text,
+                Operation::Rotate(Rotation { frequencies, first: 0, ..right.clone() }),
+            ),
+        );
     }
     if let Some(norm) = site.inputs.first().filter(|input| input.op.is_norm()) {
         all.push(evidence.fed_by(
@@ -195,7 +214,7 @@ fn measured_frequencies(evidence: &Evidence<'_>, right: &Rotation) -> Vec<f64> {
                 cos += before[x] * after[x] + before[y] * after[y];
                 sin += before[x] * after[y] - before[y] * after[x];
             }
-            let angle = f64::atan2(sin, cos);
+            let angle = f64::atan2(sin, cos) * right.direction;
             let angle = angle + TAU * ((frequency * positions[row] - angle) / TAU).round();
             (sum, total) = (sum + angle * positions[row], total + positions[row].powi(2));
             frequency = sum / total;

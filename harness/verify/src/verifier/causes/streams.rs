@@ -21,6 +21,12 @@ pub(super) fn for_weights<'a>(
             it.settings.iterations = 0
         }),
         changed("there is only one of Sinkhorn's iterations", &|it| it.settings.iterations = 1),
+        changed("there is one of Sinkhorn's iterations too few", &|it| {
+            it.settings.iterations = it.settings.iterations.saturating_sub(1)
+        }),
+        changed("there is one of Sinkhorn's iterations too many", &|it| {
+            it.settings.iterations += 1
+        }),
     ]
 }
 

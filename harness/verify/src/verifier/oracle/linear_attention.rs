@@ -10,6 +10,7 @@ use tokscope_engine::Node;
 use tokscope_engine::internal::{Mamba3, Matrices, Rule};
 
 use super::pointwise::{Activation, sigmoid, softplus};
+use super::rounding::Rounding;
 use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
 use super::{Rows, Site, parameter};
 
@@ -31,6 +32,7 @@ pub enum Mistake {
     NoSkip,
     NoQueryScale,
     NoLengthNorm,
+    NoLengthNormOf(Side),
     RmsForLength,
     RawBeta,
     NoCorrection,
@@ -41,11 +43,20 @@ pub enum Mistake {
     TrapezoidSwapped,
     SoftplusRate,
     NoKeyBias,
+    NoBiasOf(Side),
+    UndecayedCarry,
     NoRotation,
     RotationReversed,
     AnglesNotSummed,
     OtherPairs,
     NoGate,
+    StateIn(Rounding),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Queries,
+    Keys,
 }
 
 #[derive(Clone)]
@@ -186,7 +197,8 @@ impl Head<'_> {
             let step = self.step(token, &mut angles);
             let decay = if self.errs(Mistake::NoDecay) { 1.0 } else { step.log_decay.exp() };
             if let Some(last) = last.as_ref().filter(|_| step.carried != 0.0) {
-                add_outer(&mut matrix, &last.keys, &(&last.values * step.carried));
+                let undone = if self.errs(Mistake::UndecayedCarry) { decay } else { 1.0 };
+                add_outer(&mut matrix, &last.keys, &(&last.values * (step.carried / undone)));
                 add_spread(
                     &mut spread,
                     &last.keys,
@@ -197,6 +209,9 @@ impl Head<'_> {
             let of_history = sizes_read(&spread, &step.queries);
             let (answers, written) = self.advance(&mut matrix, &step, decay);
             add_spread(&mut spread, &step.keys, written * step.roundings);
+            if let Some(Mistake::StateIn(rounding)) = self.of.mistake {
+                matrix.mapv_inplace(|it| rounding.value(it));
+            }
 
             (age, turned) = (decay.min(1.0) * age + 1.0, decay.min(1.0) * (turned + step.turn));
             log_decays.push_back(step.log_decay.abs());
@@ -266,8 +281,8 @@ impl Head<'_> {
         let key_start = self.group(key_heads) * key_dim;
         let mut step = match self.of.rule {
             Rule::GatedDelta => {
-                let [queries, keys] =
-                    [0, 1].map(|input| self.of_length_one(row(input, key_start, key_dim)));
+                let [queries, keys] = [Side::Queries, Side::Keys]
+                    .map(|side| self.of_length_one(side, row(side as usize, key_start, key_dim)));
                 let (beta, scale) = (self.scalar(3, token), (key_dim as f64).sqrt().recip());
                 Step {
                     log_decay: dt * rate,
@@ -308,10 +323,11 @@ impl Head<'_> {
         step
     }
 
-    fn of_length_one(&self, row: Rows) -> Rows {
+    fn of_length_one(&self, side: Side, row: Rows) -> Rows {
         let squares = row.pow2().sum();
         match self.of.mistake {
             Some(Mistake::NoLengthNorm) => row,
+            Some(Mistake::NoLengthNormOf(of)) if of == side => row,
             Some(Mistake::RmsForLength) => &row / (squares / row.len() as f64 + 1e-6).sqrt(),
             _ => row / (squares + 1e-6).sqrt(),
         }
@@ -330,14 +346,14 @@ impl Head<'_> {
                 _ => *angle + own,
             };
         }
-        let [queries, keys] = [(3, &self.biases[0]), (2, &self.biases[1])].map(|(input, bias)| {
+        let [queries, keys] = [(3, Side::Queries), (2, Side::Keys)].map(|(input, side)| {
             let start =
                 |row: usize| (row * settings.groups + self.group(settings.groups)) * key_dim;
             let mut rows = Rows::from_shape_fn((rank, key_dim), |(row, at)| {
                 self.inputs[input][(token, start(row) + at)]
             });
-            if !self.errs(Mistake::NoKeyBias) {
-                rows += bias;
+            if !self.errs(Mistake::NoKeyBias) && !self.errs(Mistake::NoBiasOf(side)) {
+                rows += &self.biases[side as usize];
             }
             for (pair, angle) in angles.iter().enumerate() {
                 let (sin, cos) = angle.sin_cos();

@@ -86,7 +86,7 @@ impl Rotation {
         }
     }
 
-    /// The two channels of a pair in every head of a row.
+    /// The two channels of a pair in every head of a row. None if a hypothesis has more pairs than fit.
     pub fn channels(
         &self,
         pair: usize,
@@ -100,7 +100,8 @@ impl Rotation {
         } else {
             (pair, pair + self.frequencies.len())
         };
-        (self.first..width).step_by(self.head_dim).map(move |head| (head + first, head + second))
+        let end = if self.first + first.max(second) < self.head_dim { width } else { 0 };
+        (self.first..end).step_by(self.head_dim).map(move |head| (head + first, head + second))
     }
 
     pub fn apply(&self, mut rows: Rows, positions: &[f64]) -> Rows {

@@ -40,7 +40,13 @@ pub(super) fn closest(case: &Case<'_>, rules: impl Iterator<Item = Holding>) -> 
         match &found[..] {
             [] => found.push(next),
             [best, ..] if !best.is_final() && next.beats(best) => found = vec![next],
-            [best] if next.rivals(best) && next.kind != best.kind => found.push(next),
+            [best]
+                if next.rivals(best)
+                    && next.kind != best.kind
+                    && !next.text.starts_with(&best.text) =>
+            {
+                found.push(next)
+            }
             _ => {}
         }
         if found.len() == 2 && found[0].is_final() {
