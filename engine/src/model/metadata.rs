@@ -38,17 +38,27 @@ impl Model {
                     .retain(|key, _| !key.starts_with("split.") && key != "general.alignment");
             }
             Origin::Folder(folder) => {
-                let ignored = arch::gguf::write(self.config(), &mut metadata).in_file(folder)?;
-                warnings.extend(ignored.into_iter().map(|setting| {
-                    format!(
-                        "llama.cpp ignores this model's {setting}; tokscope reads it from the file"
-                    )
-                }));
+                warnings.extend(arch::gguf::write(self.config(), &mut metadata).in_file(folder)?);
+                warnings.extend(
+                    self.bias_that_llama_cpp_lacks()
+                        .map(|role| arch::gguf::refusal(&format!("a bias at {role}"))),
+                );
                 warnings.extend(text::write_gguf(folder, self.config().vocab_size, &mut metadata)?);
                 stop_tokens::write(self.stop_tokens(), &mut metadata).in_file(folder)?;
             }
         }
         metadata.set("general.quantization_version", Value::u32(2));
         Ok(metadata)
+    }
+
+    fn bias_that_llama_cpp_lacks(&self) -> Option<&str> {
+        let config = self.config();
+        let has_mamba2 = config.state_space.as_ref().is_some_and(|it| it.groups.is_some());
+        let biased = self.graph().nodes().iter().filter(|node| node.bias.is_some());
+        biased.map(|node| node.role()).find(|&role| match role {
+            "ssm_out" => has_mamba2,
+            "attn_out" => config.family == arch::Family::Gemma4,
+            _ => role == "conv_out",
+        })
     }
 }

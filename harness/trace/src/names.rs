@@ -190,22 +190,31 @@ impl NameMap {
         if self.is_transformers() && known.has_role("resid_mid") == Some(false) {
             self.forget("resid_mid");
         }
+        if self.is_transformers() {
+            self.adapt_to_family(family_names::OF_TRANSFORMERS, known);
+        }
         if self.preset == Some("llama.cpp") {
             self.adapt_llama_cpp(known, found);
         }
         Ok(self)
     }
 
+    /// Returns whether the table has the model's family.
+    fn adapt_to_family(&mut self, table: &str, known: &Known) -> bool {
+        let hooks = if known.hooks.is_empty() { &known.peer_names } else { &known.hooks };
+        let rules =
+            known.family.as_ref().and_then(|it| family_names::rules(table, it, &self.names, hooks));
+        rules.map(|rules| self.names = rules).is_some()
+    }
+
     fn adapt_llama_cpp(&mut self, known: &Known, found: &[&str]) {
         if known.interleaves_heads == Some(false) {
             self.interleaved.clear();
         }
-        let hooks = if known.hooks.is_empty() { &known.peer_names } else { &known.hooks };
-        let family = known.family.as_deref();
-        if let Some(rules) = family.and_then(|it| family_names::rules(it, &self.names, hooks)) {
-            self.names = rules;
+        if self.adapt_to_family(family_names::OF_LLAMA_CPP, known) {
             return;
         }
+        let family = known.family.as_deref();
         // Where positions are added to it, the lookup is not yet the input of layer 0.
         if known.has_role("position_embed").unwrap_or(found.contains(&"pos_embd")) {
             self.forget("embed");

@@ -387,8 +387,13 @@ fn read_hf_ropes(hf: &HfReader, head_dim: usize) -> Result<[Rope; 2]> {
         ..RopeReader::new(&hf.all, head_dim)
     };
     let mut given = reader.parameters()?;
-    if let (Some(plain), Some(compressed)) = (given.object("main")?, given.object("compress")?) {
-        return Ok([reader.rope(&plain)?, reader.rope(&compressed)?]);
+    let kinds = ["main", "compress"];
+    if kinds.iter().any(|kind| given.get(kind).is_some()) {
+        let [plain, compressed] = kinds.map(|kind| match given.object(kind)? {
+Some(own) if own.get("rope_theta").is_some() => reader.rope(&own),
+_ => Err(format!("`rope_parameters.{kind}.rope_theta` is missing; give the RoPE base of both kinds of layer")),
+});
+        return Ok([plain?, compressed?]);
     }
     given.0.retain(|key, _| key != "rope_theta" && key != "partial_rotary_factor");
     given.0.entry("attention_factor").or_insert(1.into());

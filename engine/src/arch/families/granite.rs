@@ -12,6 +12,7 @@ use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Family, Result, layers};
 use crate::format::gguf::value::Value as GgufValue;
+use crate::format::unimplemented;
 use crate::graph::{Builder, Factor, NodeId};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -135,7 +136,11 @@ fn read_hf(hf: &HfReader) -> Result<Config> {
     let mut config = hf.transformer("rms_norm_eps")?;
     config.attention_scale = hf.factor("attention_multiplier")?.unwrap_or(config.attention_scale);
     let is_hybrid = hf.model_type == "granitemoehybrid";
-    if !is_hybrid || hf.own.text("position_embedding_type")? == Some("rope") {
+    let positions = hf.own.text("position_embedding_type")?;
+    if let Some(other) = positions.filter(|it| !["rope", "nope"].contains(it)) {
+        return Err(unimplemented("position_embedding_type", format!("{other:.60?}")));
+    }
+    if !is_hybrid || positions == Some("rope") {
         config.rope = hf.rope(&config)?;
     }
     if is_hybrid {
@@ -171,11 +176,13 @@ fn read_hf(hf: &HfReader) -> Result<Config> {
 }
 
 fn with_multipliers(mut config: Config, found: [Result<Option<f32>>; 3]) -> Result<Config> {
-    let [embedding, residual, logits] = found.map(|it| {
-        let multiplier = it?.unwrap_or(1.0);
-        check_factor("multiplier of the embedding, the residual or the logits", multiplier)
-            .map(|()| multiplier)
-    });
+    let [embedding, residual, logits] = found.map(|it| it.map(|it| it.unwrap_or(1.0)));
+    let [embedding, residual, logits] = [
+        ("embedding multiplier", embedding),
+        ("residual multiplier", residual),
+        ("scaling of the logits", logits),
+    ]
+    .map(|(name, it)| it.and_then(|it| check_factor(name, it).map(|()| it)));
     config.set_own(Own {
         embedding_multiplier: embedding?,
         residual_multiplier: residual?,

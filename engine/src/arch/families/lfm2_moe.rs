@@ -73,6 +73,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     if !experts.routing.has_bias {
         gguf.set(HAS_BIAS, GgufValue::bool(false));
     }
-    let is_usual = experts.normalises && experts.routing == ROUTING;
+    gguf.llama_cpp_refuses("no bias for its choice of experts", !experts.routing.has_bias);
+    let is_usual = experts.normalises && Routing { has_bias: true, ..experts.routing } == ROUTING;
     gguf.llama_cpp_ignores("way of weighting experts", !is_usual);
 }

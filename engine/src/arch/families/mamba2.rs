@@ -176,4 +176,8 @@ pub(super) fn write_gguf_sizes(gguf: &mut GgufWriter<'_>, config: &Config) {
         gguf.set(key, GgufValue::f32(limit));
     }
     gguf.llama_cpp_ignores("limits of the time step", space.step_limits.is_some());
+    gguf.llama_cpp_refuses(
+        "an inner size that is no multiple of its state size",
+        !space.inner_size.is_multiple_of(space.state_size),
+    );
 }

@@ -86,7 +86,7 @@ fn with_growth(
 ) -> Result<Config> {
     if let Some(strength) = strength {
         let period = period()?;
-        check_factor("growth of the queries", strength)?;
+        check_factor("queries' growth (llama_4_scaling_beta)", strength)?;
         check_size("original context length", period, 1 << 31)?;
         config.set_own(Own { query_growth: Some((strength, period)) });
     }

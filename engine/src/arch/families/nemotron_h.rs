@@ -215,6 +215,10 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     };
     gguf.transformer(RMS_EPSILON);
     gguf.by_layer(FFN_SIZE, size);
+    gguf.llama_cpp_refuses(
+        "both plain MLPs and experts",
+        config.experts.is_some() && !own.mlp_layers.is_empty(),
+    );
     gguf.attending_layers(|layer| size(layer) == 0 && config.state_space_at(layer).is_none());
     mamba2::write_gguf_sizes(gguf, config);
     write_gguf_experts(gguf, config);

@@ -239,7 +239,14 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
         Some(interval) => gguf.count(INTERVAL, interval),
         None => gguf.set(RECURRENT_LAYERS, GgufValue::bools(&recurs)),
     }
-    config.state_space.iter().for_each(|space| mamba::write_gguf_sizes(gguf, space));
+    if let Some(space) = &config.state_space {
+        mamba::write_gguf_sizes(gguf, space);
+        let Matrices { key_dim, value_dim, .. } = space.matrices();
+        gguf.llama_cpp_refuses(
+            "keys and values of different sizes in its delta net",
+            key_dim != value_dim,
+        );
+    }
 
     gguf.experts(true);
     if let Some(experts) = &config.experts {

@@ -21,6 +21,7 @@ pub(super) use reader::{GgufReader, uniform};
 use rope::TakeVector;
 pub(crate) use rope::vectors as rope_vectors;
 pub(super) use vendors::Keys;
+pub(crate) use writer::refusal;
 pub(super) use writer::{GgufWriter, RopeFactors};
 
 pub(crate) fn family(metadata: &Metadata) -> Result<Family> {
@@ -75,11 +76,11 @@ fn read_settings(
     Ok(config)
 }
 
-/// Returns the settings that were written and that llama.cpp does not follow.
-pub(crate) fn write(config: &Config, metadata: &mut Metadata) -> Result<Vec<&'static str>> {
+/// Returns warnings of what llama.cpp does not follow.
+pub(crate) fn write(config: &Config, metadata: &mut Metadata) -> Result<Vec<String>> {
     let architecture = config.family.architecture();
     metadata.set("general.architecture", Value::string(architecture.name));
-    let mut writer = GgufWriter { config, metadata, ignored_by_llama_cpp: Vec::new() };
+    let mut writer = GgufWriter { config, metadata, warnings: Vec::new() };
     (architecture.write_gguf)(&mut writer, config);
 
     let vectors = rope::vectors(&config.rope);
@@ -93,7 +94,7 @@ pub(crate) fn write(config: &Config, metadata: &mut Metadata) -> Result<Vec<&'st
         writer.llama_cpp_ignores("cap on the context", true);
     }
     let lost = match read_back(writer.metadata)? {
-        found if found == *config => return Ok(writer.ignored_by_llama_cpp),
+        found if found == *config => return Ok(writer.warnings),
         found if found.kv_heads != config.kv_heads => {
             "key-value heads, since no layer has attention"
         }

@@ -13,7 +13,7 @@ use crate::graph::{Function, RopeScaling, USUAL_BETAS};
 pub(crate) struct GgufWriter<'a> {
     pub(super) config: &'a Config,
     pub(super) metadata: &'a mut Metadata,
-    pub(super) ignored_by_llama_cpp: Vec<&'static str>,
+    pub(super) warnings: Vec<String>,
 }
 
 /// The tensors of RoPE factors that llama.cpp reads for a family.
@@ -22,6 +22,10 @@ pub(crate) enum RopeFactors {
     None,
     LongRope,
     All,
+}
+
+pub(crate) fn refusal(feature: &str) -> String {
+    format!("llama.cpp will not load the file, since the model has {feature}; tokscope will")
 }
 
 impl GgufWriter<'_> {
@@ -47,7 +51,13 @@ impl GgufWriter<'_> {
 
     /// Has the user warned of a setting, if it `applies`.
     pub fn llama_cpp_ignores(&mut self, setting: &'static str, applies: bool) {
-        self.ignored_by_llama_cpp.extend(applies.then_some(setting));
+        let text =
+            || format!("llama.cpp ignores this model's {setting}; tokscope reads it from the file");
+        self.warnings.extend(applies.then(text));
+    }
+
+    pub fn llama_cpp_refuses(&mut self, feature: &str, applies: bool) {
+        self.warnings.extend(applies.then(|| refusal(feature)));
     }
 
     /// The sizes that every file has.

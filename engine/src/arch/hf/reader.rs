@@ -151,7 +151,15 @@ impl HfReader {
         let listed = names.as_array().filter(|names| names.len() == layers);
         listed.and_then(|names| names.iter().map(kind).collect()).map(Some).ok_or_else(|| {
             let known = Vec::from_iter(kinds.iter().map(|(name, _)| *name)).join(" or ");
-            format!("`{key}` is {:.60}, expected {layers} of {known}", names.to_string())
+            let found = match names.as_array() {
+                Some(names) if names.len() != layers => format!("has {} entries", names.len()),
+                Some(names) => format!(
+                    "has {:.60}",
+                    names.iter().find(|it| kind(it).is_none()).unwrap_or_default().to_string()
+                ),
+                None => format!("is {:.60}", names.to_string()),
+            };
+            format!("`{key}` {found}, expected {layers} of {known}")
         })
     }
 

@@ -109,6 +109,9 @@ impl<'a> RopeReader<'a> {
         let kind = given.text("rope_type")?.or(given.text("type")?).unwrap_or("default");
         let kind = if self.longrope_aliases.contains(&kind) { "longrope" } else { kind };
         let channels = match share {
+            Some(share) if !(0.0..=1.0).contains(&share) && kind == "proportional" => {
+                return Err(format!("`partial_rotary_factor` is {share:?}, expected 0 to 1"));
+            }
             _ if kind == "proportional" => self.head_dim,
             Some(share) if self.may_be_partial => (self.head_dim as f64 * share) as usize,
             Some(1.0) | None => self.head_dim,
@@ -174,6 +177,12 @@ impl<'a> RopeReader<'a> {
                 return Err(format!("{problem}. The types that run are {TYPES}"));
             }
         };
+        if rope.amplitude > MOST_AMPLITUDE {
+            return Err(format!(
+                "`attention_factor` or `mscale` makes RoPE's amplitude {:e}, expected at most {MOST_AMPLITUDE}",
+                rope.amplitude
+            ));
+        }
         Ok(Rope { scaling, ..rope })
     }
 }
@@ -189,6 +198,9 @@ fn llama3_divisor(frequency: f32, factor: f32, [low, high]: [f64; 2], context: u
         _ => frequency / ((1.0 - kept) * frequency / factor + kept * frequency),
     }
 }
+
+/// Real ones are under 2.
+const MOST_AMPLITUDE: f32 = 1e4;
 
 const UNIMPLEMENTED: [&str; 4] =
     ["mrope_section", "llama_4_scaling_beta", "short_mscale", "long_mscale"];

@@ -114,6 +114,8 @@ impl<'a> Evidence<'a> {
                 typical: found.typical,
             })
         });
+        // Any column resembles a single value for each token.
+        let best = best.filter(|it| it.basis == Basis::Values || self.steps[step].width > 1);
         let best =
             best.filter(|it| !self.is_logits(step) || !self.readings.is_normalised(&it.reading));
         let best =

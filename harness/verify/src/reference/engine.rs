@@ -54,7 +54,9 @@ fn step_of(graph: &Graph, node: &Node) -> Step {
         rotated: operand.and(rotated.or(head_size)).into_iter().collect(),
         scale: attention.map(|(it, _)| it.scale.into()),
         has_matrix: node.op.is_matmul(),
-        needs_a_name: node.role().starts_with("expert"),
+        // Other engines scale the logits, not their input; and the last mix has too few values.
+        needs_a_name: node.role().starts_with("expert")
+            || matches!(node.role(), "final_scaled" | "final_mix" | "final_mix_weights"),
         ..Step::default()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use itertools::Itertools;
-use tokscope_engine::internal::{Op, State};
+use tokscope_engine::internal::{Factor, Indexer, Op, State};
 use tokscope_engine::{Config, Engine, Graph, Model, Node, NodeId, RopeScaling};
 use tokscope_trace::Trace;
 use tokscope_trace::unmatched::Missing;
@@ -110,7 +110,7 @@ impl<'a> Coverage<'a> {
         }
         if sequence.len() < remembered {
             found.push(format!(
-                "the trace is too short to show a fault in the convolution's history or the scan's state; it takes {remembered} tokens"
+                "the trace is too short to show a fault in what a convolution, a scan or a compressor remembers; it takes {remembered} tokens"
             ));
         }
         for choice in self.graph.nodes().iter().filter(|node| matches!(node.op, Op::TopK(_))) {
@@ -120,6 +120,15 @@ impl<'a> Coverage<'a> {
                 "the trace's tokens go through at most {reached} of a layer's {count} experts, so a fault in the others cannot show; use more tokens"
             )));
         }
+        found.extend(self.graph.nodes().iter().filter_map(|node| match node.op {
+Op::Scale(Factor::ByPosition { period, .. }) if sequence.reach() <= period && period < self.config.context_length => Some(format!(
+"the queries are scaled only from position {period} on, so a fault in that cannot show; give some tokens a far position"
+)),
+Op::SelectEntries(Indexer { rate, .. }) if sequence.len() / rate <= node.width => Some(format!(
+"the indexer selects every entry until there are {} tokens, so a fault in its choice cannot show; use more tokens", (node.width + 1) * rate
+)),
+_ => None,
+}));
         found.into_iter().unique().collect()
     }
 

@@ -122,7 +122,10 @@ pub(super) fn from_fused(site: &Site<'_>, case: &Case<'_>) -> Option<Fit> {
 /// those of its role in the layers beside it and in the first.
 pub(super) fn look_alikes<'a>(site: &Site<'a>) -> Vec<&'a Node> {
     let node = site.node;
-    let Some(layer) = node.layer else { return vec![site.graph().token_embedding()] };
+    let Some(layer) = node.layer else {
+        let is_output = node.id == site.graph().logits().id;
+        return Vec::from_iter(is_output.then(|| site.graph().token_embedding()));
+    };
     let shape =
         |node: &Node| (node.weights.len(), node.weights[0].rows(), node.weights[0].columns());
     let is_near = |other: &Node| match other.layer {
