@@ -248,7 +248,7 @@ fn a_familys_unimplemented_settings_are_named() {
         ("lfm2", json!({"block_multiple_of": 0}), "feed-forward size is 0"),
         ("granite-hybrid", json!({"time_step_limit": [2, 1]}), "in rising order"),
         ("granite-hybrid", json!({"time_step_limit": 3}), "`time_step_limit`"),
-        ("granite", json!({"logits_scaling": 0}), "multiplier"),
+        ("granite", json!({"logits_scaling": 0}), "scaling of the logits"),
         ("deepseek3", json!({"n_group": 7}), "7 groups of experts"),
         ("deepseek2", json!({"norm_topk_prob": true}), "`norm_topk_prob`"),
         ("deepseek2", json!({"topk_method": "noaux_tc"}), "`topk_method`"),

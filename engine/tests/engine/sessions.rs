@@ -43,7 +43,7 @@ fn requests_get_their_own_tokens_through_sharing_preemption_and_cancelling() {
         ("gemma4", 150, 6),
         ("deepseek3", 150, 6),
         ("deepseek4", 150, 12),
-        ("qwen35", 150, 30),
+        ("qwen35", 150, 18),
     ] {
         let (model, mut random) = (open(name), Pcg64::seed_from_u64(1));
         let page_bytes = session(&model, false, |_| {}).usage().page_bytes;

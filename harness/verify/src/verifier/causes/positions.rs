@@ -12,7 +12,7 @@ use super::hypothesis::{Fit, Freedom};
 use super::pattern::{self, Mixup};
 use crate::verifier::oracle::Site;
 use crate::verifier::oracle::projection::matrix_rows;
-use crate::verifier::oracle::rotation::Rotation;
+use crate::verifier::oracle::rotation::{LEAST_FREQUENCY, Rotation};
 
 /// Whole turns of the slowest pair that are tried.
 const MOST_TURNS: usize = 64;
@@ -75,7 +75,7 @@ fn position(
         (frequency, f64::atan2(sin, cos) * rotation.direction, f64::hypot(sin, cos))
     };
     let mut turns: Vec<_> = rotation.frequencies.iter().enumerate().map(turn).collect();
-    turns.retain(|&(frequency, _, weight)| frequency > 0.0 && weight > 0.0);
+    turns.retain(|&(frequency, _, weight)| frequency > LEAST_FREQUENCY && weight > 0.0);
     turns.sort_by(|a, b| a.0.total_cmp(&b.0));
     let Some(&(slowest, ..)) = turns.first() else { return right };
     // Each pair settles the number of whole turns of the next, faster one.

@@ -6,7 +6,9 @@ use tokscope_engine::RopeScaling;
 
 use super::{Evidence, Freedom, Hypothesis, tidy};
 use crate::verifier::oracle::Operation;
-use crate::verifier::oracle::rotation::{Rotation, frequencies, scaled_frequencies};
+use crate::verifier::oracle::rotation::{
+    LEAST_FREQUENCY, Rotation, frequencies, scaled_frequencies,
+};
 use crate::verifier::oracle::rounding::Rounding;
 
 pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a>> {
@@ -148,7 +150,8 @@ fn of_family<'a>(evidence: &Evidence<'a>, right: &Rotation) -> Vec<Hypothesis<'a
             right.amplitude,
         );
     }
-    let turning = right.frequencies.iter().take_while(|&&frequency| frequency > 1e-20).count();
+    let turning =
+        right.frequencies.iter().take_while(|&&frequency| frequency > LEAST_FREQUENCY).count();
     if turning < pairs {
         let mut partial = frequencies(base, turning);
         partial.resize(pairs, 0.0);

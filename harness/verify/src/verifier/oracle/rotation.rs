@@ -9,6 +9,9 @@ use super::Rows;
 use super::rounding::Rounding;
 use super::tolerance::{F32_UNIT, Tolerance};
 
+/// A pair with a lower frequency is not meant to turn.
+pub const LEAST_FREQUENCY: f64 = 1e-12;
+
 #[derive(Clone)]
 pub struct Rotation {
     /// The model's settings, which the other fields follow unless a hypothesis changes them.
