@@ -205,3 +205,32 @@ fn diff_matches_by_values_too_and_follows_a_recorded_order() {
     assert_eq!(report["first_failure"]["hook"], opaque("layers.1.ffn_up"));
     assert!(report["names"].is_null());
 }
+
+#[test]
+fn value_heads_in_the_order_of_gguf_are_a_layout_and_a_fault_in_them_still_shows() {
+    let (sandbox, mut trace) = (Sandbox::new(), Edited::of("traces/qwen35.safetensors"));
+    // The later tokens have far positions, which the dump does not keep.
+    let (all, tokens) = (trace.tokens.len(), 24);
+    trace.tokens.truncate(tokens);
+    trace.hooks.retain(|hook, _| !hook.ends_with("ssm_tiled"));
+    let roles = ["v", "v_conv", "gate", "beta", "alpha", "scan", "norm", "gated"];
+    for (hook, values) in &mut trace.hooks {
+        values.truncate(values.len() / all * tokens);
+        if hook.split_once("ssm_").is_some_and(|(_, role)| roles.contains(&role)) {
+            let heads: Vec<_> = values.chunks(values.len() / tokens / 6).collect();
+            let tiled = heads.chunks(6).flat_map(|row| [0, 3, 1, 4, 2, 5].map(|head| row[head]));
+            *values = tiled.flatten().copied().collect();
+        }
+    }
+    let command = ["verify", "-m", &fixture("qwen35"), "-t", "1", "--reference", "dump"];
+    save_as(&trace, &sandbox, opaque);
+    let report = sandbox.json(&command, 0);
+    for role in roles {
+        let source = &matches(&report)[format!("layers.0.ssm_{role}").as_str()];
+        assert!(source.ends_with(".transpose(0, 2, 1, 3)"), "{role}: {source}");
+    }
+
+    trace.hooks.get_mut("layers.0.ssm_scan").unwrap().iter_mut().for_each(|it| *it *= 1.01);
+    save_as(&trace, &sandbox, opaque);
+    assert_eq!(sandbox.json(&command, 1)["failures"], json!(["layers.0.ssm_scan"]));
+}

@@ -22,6 +22,8 @@ pub struct Known {
     pub interleaves_heads: Option<bool>,
     /// The soft cap on the logits.
     pub logit_cap: Option<f64>,
+    /// What the model divides its logits by.
+    pub logit_divisor: Option<f64>,
     /// The family has a soft cap on its logits, of a size that nothing states.
     pub has_unknown_cap: bool,
     /// The embedding, in families where transformers 4 scales its rows outside the module.

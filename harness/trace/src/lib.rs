@@ -8,7 +8,6 @@ mod builder;
 #[doc(hidden)]
 pub mod dump;
 #[doc(hidden)]
-mod family_names;
 pub mod foreign;
 mod format;
 mod inputs;

@@ -1,5 +1,6 @@
 //! What a model, or a trace of it, can tell the reader of another engine's dump.
 
+use tokscope_engine::internal::{Factor, Op};
 use tokscope_engine::{Family, Model, Tensor};
 use tokscope_trace::Trace;
 use tokscope_trace::foreign::{Known, RowOfToken};
@@ -9,6 +10,10 @@ pub fn known_of_model(model: &Model, tokens: Option<Vec<u32>>) -> Known {
     let config = model.config();
     let is_scaled_later = matches!(config.family, Family::Gemma | Family::Gemma2);
     let embedding = model.graph().token_embedding().weights.first().filter(|_| is_scaled_later);
+    let logit_divisor = match model.graph().node("final_scaled").map(|node| &node.op) {
+        Some(&Op::Scale(Factor::Fixed(factor))) => Some(f64::from(factor).recip()),
+        _ => None,
+    };
     Known {
         hooks: model.graph().nodes().iter().map(|node| node.name.clone()).collect(),
         tokens,
@@ -16,6 +21,7 @@ pub fn known_of_model(model: &Model, tokens: Option<Vec<u32>>) -> Known {
         family: Some(config.family.name()),
         interleaves_heads: Some(config.family.interleaves_heads()),
         logit_cap: config.logit_cap.map(f64::from),
+        logit_divisor,
         embedding_scaled_later: embedding.cloned().map(row_of_token),
         ..Known::default()
     }

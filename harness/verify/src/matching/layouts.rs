@@ -10,12 +10,16 @@ const MOST_CUTS: usize = 12;
 /// With one KV head, a fused QKV is about as many times wider than K as there are heads.
 const WIDEST_FUSION: usize = 130;
 
+/// Turns `[tokens, members, groups, channels]` into heads by group.
+pub const UNTILE: [usize; 4] = [0, 2, 1, 3];
+
 /// What decides a step's layouts. Steps of one kind share them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kind {
     pub width: usize,
     head_size: Option<usize>,
     rotated: Vec<usize>,
+    tiled_heads: Option<[usize; 2]>,
     /// Factors of the attention scale that an engine may fold into the values.
     folded: Vec<f64>,
     /// Engines compute the end of the model only for the tokens whose logits they need.
@@ -37,7 +41,8 @@ impl Kind {
             _ => Vec::new(),
         };
         let (width, head_size, rotated) = (step.width, step.head_size, step.rotated.clone());
-        Self { width, head_size, rotated, folded, may_be_tail, is_narrow }
+        let tiled_heads = step.tiled_heads;
+        Self { width, head_size, rotated, tiled_heads, folded, may_be_tail, is_narrow }
     }
 
     /// Each gives `width` values for every token, or for the last few.
@@ -45,13 +50,21 @@ impl Kind {
         let by_rows = self.tokens_first(shape, tokens).into_iter();
         let cut = by_rows.flat_map(|view| self.columns(view, shape));
         let ordered = cut.flat_map(|view| {
-            self.pair_orders().map(|order| view.then(order)).chain([view.clone()]).collect_vec()
+            let paired = self.pair_orders().map(|order| view.then(order));
+            paired.chain(self.untiled(&view)).chain([view.clone()]).collect_vec()
         });
         let scaled = |view: View| {
             let divided = self.folded.iter().map(|&it| view.then(Change::Divide(it)));
             divided.chain([view.clone()]).collect_vec()
         };
         ordered.flat_map(scaled).collect()
+    }
+
+    fn untiled(&self, view: &View) -> Option<View> {
+        let [groups, members] = self.tiled_heads?;
+        let sizes = [members, groups, self.width / (groups * members)].map(|it| it as i64);
+        let by_head = view.then(Change::Reshape([&[-1], &sizes[..]].concat()));
+        Some(by_head.then(Change::Transpose(UNTILE.into())))
     }
 
     fn pair_orders(&self) -> impl Iterator<Item = Change> {

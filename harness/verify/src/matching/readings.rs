@@ -9,7 +9,7 @@ use tokscope_trace::dump::Dump;
 use tokscope_trace::table::{RawTensor, Table, rows_in};
 use tokscope_trace::view::{Change, Gather, Selection, View};
 
-use super::layouts::Kind;
+use super::layouts::{Kind, UNTILE};
 use super::probe::{Grid, Probe};
 use crate::reference::Step;
 
@@ -32,7 +32,10 @@ impl Layout {
     fn new(view: View, shape: &[usize], tokens: usize, width: usize, grid: &Grid) -> Option<Self> {
         let gather = view.on(shape).ok()?;
         let (rows, len) = (rows_in(&gather.shape, tokens)?, gather.shape.iter().product::<usize>());
-        let is_change = |it: &&Change| matches!(it, Change::Reorder(_) | Change::Divide(_));
+        let is_change = |it: &&Change| match it {
+            Change::Transpose(order) => *order == UNTILE,
+            _ => matches!(it, Change::Reorder(_) | Change::Divide(_)),
+        };
         let changes = view.changes().iter().filter(is_change).count();
         let is_whole = len == shape.iter().product::<usize>();
         let places = grid.tokens.iter().map(|token| {

@@ -54,10 +54,26 @@ fn step_of(graph: &Graph, node: &Node) -> Step {
         rotated: operand.and(rotated.or(head_size)).into_iter().collect(),
         scale: attention.map(|(it, _)| it.scale.into()),
         has_matrix: node.op.is_matmul(),
-        // Other engines scale the logits, not their input; and the last mix has too few values.
+        tiled_heads: tiled_heads(graph, node),
+        // Other engines scale the logits, not their input; the last mix has too few values; and
+        // tiled heads are a layout of the hook before them.
         needs_a_name: node.role().starts_with("expert")
-            || matches!(node.role(), "final_scaled" | "final_mix" | "final_mix_weights"),
+            || matches!(
+                node.role(),
+                "final_scaled" | "final_mix" | "final_mix_weights" | "ssm_tiled"
+            ),
         ..Step::default()
+    }
+}
+
+fn tiled_heads(graph: &Graph, node: &Node) -> Option<[usize; 2]> {
+    const BY_VALUE_HEAD: [&str; 8] =
+        ["v", "v_conv", "gate", "beta", "alpha", "scan", "norm", "gated"];
+    node.role().strip_prefix("ssm_").filter(|role| BY_VALUE_HEAD.contains(role))?;
+    let in_layer = |role| graph.node(&format!("layers.{}.{role}", node.layer?));
+    match in_layer("ssm_tiled").and(in_layer("ssm_scan"))?.op {
+        Op::LinearAttention(sizes, _) => Some([sizes.key_heads, sizes.heads / sizes.key_heads]),
+        _ => None,
     }
 }
 

@@ -25,6 +25,9 @@ pub struct Step {
     pub rotated: Vec<usize>,
     /// For queries and keys, the scale of their product.
     pub scale: Option<f64>,
+    /// The key heads and the value heads of each, where GGUF has the first of every group, then the
+    /// second of every group, and so on.
+    pub tiled_heads: Option<[usize; 2]>,
     /// Engines lay it out in too many ways for its values to identify it.
     pub needs_a_name: bool,
     /// It only selects some of its input's values.

@@ -20,6 +20,7 @@ pub struct RopeCoverage<'a> {
 
 /// The rotations that share one rotary embedding, each with the judged hook at which it shows.
 type Group = BTreeMap<NodeId, NodeId>;
+type Rotations = BTreeMap<NodeId, Rotation>;
 
 impl RopeCoverage<'_> {
     pub fn positions_too_near(
@@ -66,19 +67,24 @@ impl RopeCoverage<'_> {
         }
         let model = exact.model().clone();
         let sequence = self.check.values().sequence();
-        let first = group.keys().next().map(|&id| self.check.plain_site(&model.graph()[id]));
-        let Some(Operation::Rotate(right)) = first.map(|site| site.operation) else {
+        // The rotations differ in their heads and channels, as an indexer's do from attention's.
+        let rotation_of = |&id| match self.check.plain_site(&model.graph()[id]).operation {
+            Operation::Rotate(rotation) => Some((id, rotation)),
+            _ => None,
+        };
+        let rotations: Rotations = group.keys().filter_map(rotation_of).collect();
+        let Some(right) = rotations.values().next() else {
             return Ok(None);
         };
         let pairs = right.frequencies.len();
         let slowed = rotation::frequencies(2.0, pairs).into_iter().zip(&right.frequencies);
         let unscaled = rotation::frequencies(rope.base.into(), pairs);
-        let mut passes = |frequencies| {
-            let wrong = Rotation { frequencies, ..right.clone() };
-            match group.iter().find(|(hook, end)| hook == end) {
-                Some((&recorded, _)) => Ok(self.passes_at(&model.graph()[recorded], wrong)),
-                None => self.passes_over_spans(exact, group, &right, wrong),
+        let mut passes = |frequencies| match group.iter().find(|(hook, end)| hook == end) {
+            Some((&recorded, _)) => {
+                let wrong = Rotation { frequencies, ..rotations[&recorded].clone() };
+                Ok(self.passes_at(&model.graph()[recorded], wrong))
             }
+            None => self.passes_over_spans(exact, group, &rotations, &frequencies),
         };
         Ok(match rope.scaling {
             // A single pair turns at the same rate whatever the base.
@@ -115,14 +121,19 @@ impl RopeCoverage<'_> {
         &self,
         exact: &mut Engine,
         group: &Group,
-        right: &Rotation,
-        wrong: Rotation,
+        rotations: &Rotations,
+        wrong_frequencies: &[f64],
     ) -> Result<bool> {
-        let differences = wrong.frequencies.iter().zip(&right.frequencies).map(|(a, b)| a - b);
-        let further = Rotation { frequencies: differences.collect(), amplitude: 1.0, ..wrong };
+        let mut further = rotations.clone();
+        for rotation in further.values_mut() {
+            rotation.amplitude = 1.0;
+            for (frequency, wrong) in rotation.frequencies.iter_mut().zip(wrong_frequencies) {
+                *frequency = wrong - *frequency;
+            }
+        }
         let (values, ends) = (self.check.values(), Vec::from_iter(group.values().copied()));
         let strayed = disturb(exact, values, &ends, 1, |node, token, row| {
-            if group.contains_key(&node.id) {
+            if let Some(further) = further.get(&node.id) {
                 let rows = Rows::from_shape_fn((1, row.len()), |(_, at)| row[at].into());
                 let turned = further.apply(rows, &[values.sequence().positions[token].into()]);
                 row.iter_mut().zip(turned).for_each(|(value, turned)| *value = turned as f32);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::names::{LAYER, Rule};
+use super::{LAYER, Rule};
 use crate::view::View;
 
 pub const OF_LLAMA_CPP: &str = include_str!("presets/llama.cpp-families.json");

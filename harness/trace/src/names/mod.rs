@@ -1,5 +1,7 @@
 //! Maps another engine's tensor names to hooks.
 
+mod families;
+
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
@@ -8,10 +10,10 @@ use serde_json::{Map, Value};
 use tokscope_base::Hook;
 use tokscope_base::bytes::Bytes;
 
+use crate::Precision;
 use crate::format::INPUTS;
 use crate::known::Known;
-use crate::view::View;
-use crate::{Precision, family_names};
+use crate::view::{Change, View};
 
 pub const LAYER: &str = "{N}";
 const MAX_BYTES: usize = 4 << 20;
@@ -191,7 +193,8 @@ impl NameMap {
             self.forget("resid_mid");
         }
         if self.is_transformers() {
-            self.adapt_to_family(family_names::OF_TRANSFORMERS, known);
+            self.adapt_to_family(families::OF_TRANSFORMERS, known);
+            self.divide_head(known.logit_divisor, found);
         }
         if self.preset == Some("llama.cpp") {
             self.adapt_llama_cpp(known, found);
@@ -199,11 +202,20 @@ impl NameMap {
         Ok(self)
     }
 
+    /// Granite divides the logits after its last module.
+    fn divide_head(&mut self, divisor: Option<f64>, found: &[&str]) {
+        let Some(divisor) = divisor else { return };
+        self.names.retain(|rule| rule.theirs != "lm_head" || !found.contains(&"logits"));
+        for rule in self.names.iter_mut().filter(|rule| rule.theirs == "lm_head") {
+            rule.view = rule.view.then(Change::Divide(divisor));
+        }
+    }
+
     /// Returns whether the table has the model's family.
     fn adapt_to_family(&mut self, table: &str, known: &Known) -> bool {
         let hooks = if known.hooks.is_empty() { &known.peer_names } else { &known.hooks };
         let rules =
-            known.family.as_ref().and_then(|it| family_names::rules(table, it, &self.names, hooks));
+            known.family.as_ref().and_then(|it| families::rules(table, it, &self.names, hooks));
         rules.map(|rules| self.names = rules).is_some()
     }
 
@@ -211,7 +223,7 @@ impl NameMap {
         if known.interleaves_heads == Some(false) {
             self.interleaved.clear();
         }
-        if self.adapt_to_family(family_names::OF_LLAMA_CPP, known) {
+        if self.adapt_to_family(families::OF_LLAMA_CPP, known) {
             return;
         }
         let family = known.family.as_deref();
