@@ -44,8 +44,17 @@ ONLY_WIDER_FOR_LLAMA_CPP = {
     "mamba2-F32.gguf": "it has no biases here",
     "deepseek2-F32.gguf": "it ranks groups of experts as V3 does",
 }
-# llama.cpp runs these with GELU's tanh form. verify must find that, and nothing else.
-WITH_ERF_GELU = ["gpt-neox", "gpt-neox.gguf"]
+# Where llama.cpp computes something else: a label, the hook and the cause that verify must find.
+OTHER_GELU = ("another GELU", "ffn_act", "the activation is GELU in its tanh form")
+OTHER_EPSILON = ("another epsilon", "kv_norm", "the norm's epsilon is 3e-5 instead of 1e-6")
+DIFFERENCES = {
+    "gpt-neox": OTHER_GELU,
+    "gpt-neox.gguf": OTHER_GELU,
+    "deepseek2-lite-F32.gguf": OTHER_EPSILON,
+    "deepseek2-lite.gguf": OTHER_EPSILON,
+    "deepseek3-F32.gguf": OTHER_EPSILON,
+    "deepseek3.gguf": OTHER_EPSILON,
+}
 
 
 def listed(numbers: list[int]) -> str:
@@ -73,14 +82,17 @@ def verdict(tokscope: Path, model: Path, *options: object) -> str:
     return f"FAIL {json.dumps(failure)}" if failure else f"pass ({len(report['hooks'])} hooks)"
 
 
-def other_gelu(tokscope: Path, model: Path, *options: object) -> str:
+def only_difference(
+    tokscope: Path, model: Path, difference: tuple[str, str, str], *options: object
+) -> str:
+    label, role, change = difference
     report = run_json(tokscope, "verify", "-m", model, *options)
     found = [(failure["hook"], failure["cause"]) for failure in report["failure_details"]]
-    cause = "the trace matches when the activation is GELU in its tanh form"
-    expected = [(it["hook"], cause) for it in report["hooks"] if it["hook"].endswith("ffn_act")]
+    cause = f"the trace matches when {change}"
+    expected = [(it["hook"], cause) for it in report["hooks"] if it["hook"].endswith(role)]
     if not found or found != expected:
         return f"FAIL {json.dumps(found)}"
-    return f"another GELU; the other {len(report['hooks']) - len(found)} hooks pass"
+    return f"{label}; the other {len(report['hooks']) - len(found)} hooks pass"
 
 
 def against_pytorch(tokscope: Path, model: Path, base: Path, folder: Path) -> str:
@@ -101,7 +113,9 @@ def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, fol
     dump = Path(tempfile.mkdtemp(dir=folder), "dump")
     run(adapter, model, dump, f"--tokens={listed(tokens)}")
     options = ["--reference", dump, "--names", "llama.cpp"]
-    return (other_gelu if name in WITH_ERF_GELU else verdict)(tokscope, model, *options)
+    if difference := DIFFERENCES.get(name) or DIFFERENCES.get(model.name):
+        return only_difference(tokscope, model, difference, *options)
+    return verdict(tokscope, model, *options)
 
 
 def main() -> int:
@@ -172,6 +186,8 @@ def main() -> int:
 - Mamba-3's reference is our own PyTorch model.
 - llama.cpp runs GPT-NeoX with GELU's tanh form, where the model has the erf form. `verify` must
   fail each `ffn_act` with that cause, and nothing else.
+- The same holds for DeepSeek's `kv_norm`. llama.cpp gives it the model's epsilon, which is 3e-5 in
+  two tiny fixtures, and transformers always 1e-6.
 """
     publish(arguments.output, text)
     return 0 if passed else 1

@@ -232,5 +232,5 @@ fn value_heads_in_the_order_of_gguf_are_a_layout_and_a_fault_in_them_still_shows
 
     trace.hooks.get_mut("layers.0.ssm_scan").unwrap().iter_mut().for_each(|it| *it *= 1.01);
     save_as(&trace, &sandbox, opaque);
-    assert_eq!(sandbox.json(&command, 1)["failures"], json!(["layers.0.ssm_scan"]));
+    assert_eq!(sandbox.json(&command, 1)["first_failure"]["hook"], "layers.0.ssm_scan");
 }

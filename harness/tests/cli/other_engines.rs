@@ -253,3 +253,18 @@ fn an_adapter_or_a_quantized_checkpoint_is_not_handed_to_pytorch() {
     sandbox.write("m/config.json", config.to_string());
     sandbox.run(&verify).refused_for("`model_type` is");
 }
+
+#[test]
+fn gelus_tanh_form_is_named_though_its_table_rounds_by_more_than_the_forms_differ() {
+    let (sandbox, mut trace) = (Sandbox::new(), Edited::of("traces/gpt-neox.safetensors"));
+    let rounded = |x: f32| half::f16::from_f32(x).to_f32();
+    let gelu = |x: f32| 0.5 * x * (1.0 + (0.797_884_6 * (x + 0.044715 * x.powi(3))).tanh());
+    let looked_up = trace.hooks["layers.0.ffn_up"].iter().map(|&x| rounded(gelu(rounded(x))));
+    trace.hooks.insert("layers.0.ffn_act".into(), looked_up.collect());
+    trace.save(&sandbox, "dump");
+    let options = ["--reference", "dump", "--precision", "llama.cpp"];
+    let report = sandbox.json(&[&["verify", "-m", &fixture("gpt-neox")], &options[..]].concat(), 1);
+    let cause = "the trace matches when the activation is GELU in its tanh form";
+    let mut failures = report["failure_details"].as_array().unwrap().iter();
+    assert_eq!(failures.find(|it| it["hook"] == "layers.0.ffn_act").unwrap()["cause"], cause);
+}

@@ -75,7 +75,11 @@ pub(super) fn other_activations<'a>(
         (Activation::Identity, "left out"),
     ];
     let others = names.into_iter().filter(|(activation, _)| *activation != right);
+    // A table's rounding is larger than the difference between GELU's forms, and would hide it.
+    let has_table = evidence.tolerance.gelu_table_unit > 0.0;
     let replaced = |(activation, name)| {
+        let is_table = has_table && activation == Activation::GeluTanh;
+        let activation = if is_table { Activation::GeluTable } else { activation };
         evidence.changed(format!("the activation is {name}"), operation(activation))
     };
     others.map(replaced).collect()

@@ -4,6 +4,7 @@ use ndarray::{Array1, Zip};
 use tokscope_engine::Tensor;
 use tokscope_engine::internal::Function;
 
+use super::rounding::Rounding;
 use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
 use super::{Rows, vector_of};
 
@@ -101,6 +102,8 @@ impl Norm {
 pub enum Activation {
     Silu,
     GeluTanh,
+    /// The tanh form from a table of f16 values, as in llama.cpp.
+    GeluTable,
     GeluErf,
     GeluSigmoid,
     Relu,
@@ -138,6 +141,7 @@ impl Activation {
             Self::GeluTanh => {
                 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
             }
+            Self::GeluTable => Rounding::F16.value(Self::GeluTanh.apply(Rounding::F16.value(x))),
             Self::GeluErf => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
             Self::GeluSigmoid => x * sigmoid(1.702 * x),
             Self::Relu => x.max(0.0),
@@ -169,7 +173,8 @@ impl Activation {
         let units = if self == Self::GeluErf { 6.0 } else { 1.0 };
         let cancellation = lengths(&(gate * up)) * units * F32_UNIT;
         // A table has its argument and its result rounded.
-        let table_unit = if self == Self::GeluTanh { tolerance.gelu_table_unit } else { 0.0 };
+        let may_be_table = matches!(self, Self::GeluTanh | Self::GeluTable);
+        let table_unit = if may_be_table { tolerance.gelu_table_unit } else { 0.0 };
         lengths(&(gate * up)) * 2.0 * table_unit
             + tolerance.roundings(4.0, output)
             + tolerance.roundings(1.0, &through_exp)
