@@ -245,8 +245,9 @@ WIDENED: dict[str, Settings] = {
     "deepseek2": WIDE_DEEPSEEK | {"q_lora_rank": 256, "n_group": 1, "topk_group": 1},
     "deepseek3": WIDE_DEEPSEEK | {"q_lora_rank": 256},
     "deepseek4": WIDE_BASE | {
-        "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 256, "o_lora_rank": 128,
-        "index_head_dim": 32, "hc_mult": 4, "moe_intermediate_size": 32,
+        "head_dim": 128, "qk_rope_head_dim": 16, "q_lora_rank": 256, "o_lora_rank": 128,
+        "index_head_dim": 64, "hc_mult": 4, "moe_intermediate_size": 32,
+        "compress_rate_csa": 4, "compress_rate_hca": 128,
     },
     "mamba3": {"d_model": 256, "d_intermediate": 256,
                "ssm_cfg": CONFIGS["mamba3"]["ssm_cfg"] | WIDE_MAMBA_3},

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import tempfile
 from fnmatch import fnmatch
@@ -30,9 +31,7 @@ NOT_FOR_LLAMA_CPP = {
     "gpt2-scaled": "it has no scale by layer",
     "gpt-neox-sequential": "it needs attention biases and an output matrix",
     "smollm3": "it leaves RoPE out of every fourth layer, whatever the file says",
-    "mamba2.gguf": "b9222 refuses its own converter's head count of 0",
-    "deepseek4": "b9222 lacks the family",
-    "deepseek4.gguf": "b9222 lacks the family",
+    "deepseek4.gguf": "it needs an indexer of 64 channels or more",
     "mamba3": "it lacks the family",
     "mamba3-hybrid": "it lacks the family",
 }
@@ -43,11 +42,18 @@ ONLY_WIDER_FOR_LLAMA_CPP = {
     "lfm2-moe-F32.gguf": "it ignores the experts' scale",
     "mamba2-F32.gguf": "it has no biases here",
     "deepseek2-F32.gguf": "it ranks groups of experts as V3 does",
+    "deepseek4-F32.gguf": "it compresses only by 4 and 128",
 }
 # Where llama.cpp computes something else: a label, the hook and the cause that verify must find.
 OTHER_GELU = ("another GELU", "ffn_act", "the activation is GELU in its tanh form")
 OTHER_EPSILON = ("another epsilon", "kv_norm", "the norm's epsilon is 3e-5 instead of 1e-6")
+OTHER_L2_NORM = (
+    "another epsilon",
+    "ssm_scan",
+    "the L2 norm of the queries and keys takes the model's epsilon, not 1e-6",
+)
 DIFFERENCES = {
+    "qwen3-next.gguf": OTHER_L2_NORM,
     "gpt-neox": OTHER_GELU,
     "gpt-neox.gguf": OTHER_GELU,
     "deepseek2-lite-F32.gguf": OTHER_EPSILON,
@@ -118,6 +124,13 @@ def against_llama_cpp(tokscope: Path, adapter: Path, model: Path, name: str, fol
     return verdict(tokscope, model, *options)
 
 
+def version_of(prefix: Path | None) -> str:
+    if not prefix:
+        return "left out"
+    settings = (prefix / "lib/cmake/llama/llama-config.cmake").read_text()
+    return "at " + re.findall(r"LLAMA_BUILD_COMMIT\s+(\w+)", settings)[0]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, nargs="?", help="llama.cpp, with lib/ and include/")
@@ -172,7 +185,8 @@ def main() -> int:
     ]
     text = f"""# Families
 
-`python -m scripts.checks.check_families LLAMA_PREFIX`, on random weights.
+`python -m scripts.checks.check_families LLAMA_PREFIX`, on random weights, with
+llama.cpp {version_of(arguments.prefix)}.
 
 {markdown_table(header, rows)}
 - The worst error is against transformers, over every hook and token of a whole run in exact mode:
@@ -186,8 +200,8 @@ def main() -> int:
 - Mamba-3's reference is our own PyTorch model.
 - llama.cpp runs GPT-NeoX with GELU's tanh form, where the model has the erf form. `verify` must
   fail each `ffn_act` with that cause, and nothing else.
-- The same holds for DeepSeek's `kv_norm`. llama.cpp gives it the model's epsilon, which is 3e-5 in
-  two tiny fixtures, and transformers always 1e-6.
+- The same holds for DeepSeek's `kv_norm` and a delta net's L2 norm. llama.cpp gives them the
+  model's epsilon, which is 3e-5 in three tiny fixtures, and transformers always 1e-6.
 """
     publish(arguments.output, text)
     return 0 if passed else 1

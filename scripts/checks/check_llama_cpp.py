@@ -38,7 +38,9 @@ def build_adapter(prefix: Path, folder: Path) -> Path:
     adapter, libraries = folder / "llama_dump", prefix / "lib"
     flags = [f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
     source = ROOT / "adapters/llama_dump.c"
-    run("cc", "-Wall", "-Werror", source, *flags, "-lllama", "-lggml", "-lggml-base", "-o", adapter)
+    # Newer versions deprecate the only batch interface that older ones have.
+    flags += ["-Wall", "-Werror", "-Wno-deprecated-declarations"]
+    run("cc", source, *flags, "-lllama", "-lggml", "-lggml-base", "-o", adapter)
     return adapter
 
 

@@ -1,5 +1,6 @@
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use serde_json::json;
+use tokscope::engine::{Engine, EngineOptions, Feed, Logits, Model};
 
 use crate::support::{Edited, Sandbox, fixture};
 
@@ -267,4 +268,33 @@ fn gelus_tanh_form_is_named_though_its_table_rounds_by_more_than_the_forms_diffe
     let cause = "the trace matches when the activation is GELU in its tanh form";
     let mut failures = report["failure_details"].as_array().unwrap().iter();
     assert_eq!(failures.find(|it| it["hook"] == "layers.0.ffn_act").unwrap()["cause"], cause);
+}
+
+#[test]
+fn an_f16_cache_may_tip_an_indexers_selection_that_the_trace_lacks() {
+    let (sandbox, mut trace) = (Sandbox::new(), Edited::of("traces/deepseek4.safetensors"));
+    let mut options = EngineOptions::default();
+    (options.exact, options.threads) = (true, 1);
+    let mut engine = Engine::new(&Model::open(fixture("deepseek4")).unwrap(), &options).unwrap();
+    let ids: Vec<u32> = (0..600).map(|index| index * index * 7 % 101).collect();
+    (trace.tokens, trace.hooks) = (ids.iter().map(|&id| id.into()).collect(), Default::default());
+    let mut cache = engine.new_cache();
+    let feed = Feed::new(&mut cache, &ids).logits(Logits::All);
+    let outcome = engine.step_with_taps(&mut [feed], &["*"], |mut tap| {
+        let (name, role) = (tap.node().name.clone(), tap.node().role().to_owned());
+        if role != "attn" && role != "selected" {
+            trace.hooks.entry(name).or_default().extend(&*tap.values_mut());
+        }
+        if role == "kv_rope" || role.ends_with("entry_rope") {
+            tap.values_mut().iter_mut().for_each(|it| *it = half::f16::from_f32(*it).to_f32());
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+    trace.save(&sandbox, "dump");
+    let verify = ["verify", "-m", &fixture("deepseek4"), "--reference", "dump", "--precision"];
+    let report = sandbox.json(&[&verify[..], &["f16-cache"]].concat(), 0);
+    assert!(report["notes"].to_string().contains("layers.1.selected"), "{report}");
+    let report = sandbox.json(&[&verify[..], &["f32"]].concat(), 1);
+    assert_eq!(report["first_failure"]["hook"], "layers.0.attn_unrotated");
 }

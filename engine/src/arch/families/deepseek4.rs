@@ -509,6 +509,11 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     own.counts().into_iter().for_each(|(key, count)| gguf.count(key, *count));
     gguf.set(EPSILON, GgufValue::f32(own.hyper_connections.epsilon));
     gguf.by_layer(RATES, |layer| own.compress_rates[layer]);
+    let is_usual = |rate: &usize| [0, INDEXED, 128].contains(rate);
+    gguf.llama_cpp_refuses(
+        "compression by other rates than 4 and 128",
+        !own.compress_rates.iter().all(is_usual),
+    );
     if own.indexed_layers
         != layers_where(config.layers, |layer| own.compress_rates[layer] == INDEXED)
     {

@@ -14,6 +14,7 @@ use crate::arch::layers::{self, Middle};
 use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Family, Result, mixture};
+use crate::format::gguf::value::Value as GgufValue;
 use crate::format::stored::StoredTensors;
 use crate::graph::{Builder, Function, Routing, Scoring};
 
@@ -214,6 +215,8 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
         None => 0,
     };
     gguf.transformer(RMS_EPSILON);
+    // llama.cpp asks for both.
+    gguf.set(LAYER_NORM_EPSILON, GgufValue::f32(config.norm_epsilon));
     gguf.by_layer(FFN_SIZE, size);
     gguf.llama_cpp_refuses(
         "both plain MLPs and experts",

@@ -58,6 +58,7 @@ fn step_of(graph: &Graph, node: &Node) -> Step {
         // Other engines scale the logits, not their input; the last mix has too few values; and
         // tiled heads are a layout of the hook before them.
         needs_a_name: node.role().starts_with("expert")
+            || node.op.is_choice()
             || matches!(
                 node.role(),
                 "final_scaled" | "final_mix" | "final_mix_weights" | "ssm_tiled"

@@ -76,8 +76,9 @@ impl<'a> ReferenceCheck<'a> {
         });
         let hidden = self.noise.hidden_ties.first().map(|&(id, token)| {
             let hook = &self.model.graph()[id];
+            let chosen = if Choice::of(hook).is_some() { "experts" } else { "entries or experts" };
             format!(
-                "{} choices of experts that the trace does not record are near-ties, such as token {token} at {hook}; the limits allow for either choice, so record that hook to tighten them",
+                "{} choices of {chosen} that the trace does not record are near-ties, such as token {token} at {hook}; the limits allow for either choice, so record that hook to tighten them",
                 self.noise.hidden_ties.len()
             )
         });

@@ -1,7 +1,7 @@
 //! Limits for traces that skip hooks.
 //!
 //! No formula says how much a run of operations magnifies rounding, so it is measured: the engine
-//! runs again with noise of the producer's size added at every hook. Choices of experts are held
+//! runs again with noise of the producer's size added at every hook. Choices of experts and entries are held
 //! fixed meanwhile, and those that the noise could have tipped are then tipped in one more run.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,9 +13,8 @@ use tokscope_engine::internal::Op;
 use tokscope_engine::{DType, Engine, Graph, Node, NodeId};
 use tokscope_trace::{Precision, Trace};
 
-use super::oracle::experts::Choice;
 use super::oracle::tolerance::{F32_UNIT, Tolerance, summation};
-use super::oracle::{Values, rows_of};
+use super::oracle::{Site, Values};
 use super::span::{Span, recorded};
 use crate::record::{DEFAULT_CHUNK, replay, steps};
 use crate::statistics::median;
@@ -35,7 +34,8 @@ type ByToken<T> = BTreeMap<NodeId, Vec<T>>;
 pub struct SpanNoise {
     /// For hooks that end a span, the distance by which each token's row may be off.
     pub allowances: ByToken<f64>,
-    /// For `experts` hooks, how far the noise moved a score.
+    /// For `experts` hooks, how far the noise moved a score. For `selected`, by what share it moved
+    /// what the scores are made of.
     moved_scores: ByToken<f64>,
     /// Choices of experts that the trace lacks, and that could have gone another way.
     pub hidden_ties: BTreeSet<(NodeId, usize)>,
@@ -62,20 +62,26 @@ impl SpanNoise {
         }
         let values = Values { trace, fallback: isolated };
         let mut noise = Noise::new(graph, precision, tolerance);
-        let choices = graph.nodes().iter().filter(|node| matches!(node.op, Op::TopK(_)));
-        let choice_by_scores: BTreeMap<_, _> =
-            choices.map(|node| (node.inputs[0], node.id)).collect();
+        let choices = graph.nodes().iter().filter(|node| node.op.is_choice());
+        let choice_by_input: BTreeMap<_, _> =
+            choices.flat_map(|node| node.inputs.iter().map(move |&input| (input, node))).collect();
         let largest = disturb(exact, values, &ends, DRAWS, |node, token, row| {
             if node.op.is_choice() {
                 return values.table(node).read(token, row);
             }
             noise.add(node, token, trace.sequence.positions[token], row);
-            if let Some(&choice) = choice_by_scores.get(&node.id) {
-                let moved =
-                    &mut found.moved_scores.entry(choice).or_insert_with(|| vec![0.0; len])[token];
-                let before = values.table(node).row(token).into_iter();
-                let moves = before.zip(&*row).map(|(old, new)| f64::from(old - new).abs());
-                *moved = moves.fold(*moved, f64::max);
+            if let Some(&choice) = choice_by_input.get(&node.id) {
+                let moved = found.moved_scores.entry(choice.id).or_insert_with(|| vec![0.0; len]);
+                let before = values.table(node).row(token);
+                if matches!(choice.op, Op::TopK(_)) {
+                    let moves = before.iter().zip(&*row).map(|(old, new)| (old - new).abs().into());
+                    moved[token] = moves.fold(moved[token], f64::max);
+                } else {
+                    // An entry bears on the later tokens' selections too.
+                    let earlier = moved[token.saturating_sub(1)];
+                    moved[token] =
+                        moved[token].max(earlier).max(Gap::between(&before, row).error());
+                }
             }
         })?;
         for (hook, gaps) in largest {
@@ -109,15 +115,10 @@ impl SpanNoise {
             |id: &&NodeId| !values.trace.has(&graph[**id].name) && ends.last() > Some(id);
         let mut other_choices = BTreeMap::new();
         for &hook in self.moved_scores.keys().filter(is_hidden) {
-            let Some(choice) = Choice::of(&graph[hook]) else { continue };
+            let site = Site::new(&model, &graph[hook], values.into());
             for token in 0..values.sequence().len() {
-                let scores = rows_of(values.table(&graph[graph[hook].inputs[0]]), &[token]);
-                let doubt = Choice::doubt(tolerance, scores.row(0)) + self.doubt(hook, token);
-                if let Some((other, _)) =
-                    choice.runner_up(scores.row(0)).filter(|(_, gap)| *gap <= doubt)
-                {
-                    other_choices.insert((hook, token), other);
-                }
+                let other = site.tipped_choice(tolerance, token, self.doubt(hook, token));
+                other_choices.extend(other.map(|other| ((hook, token), other)));
             }
         }
         let tipped = disturb(
@@ -216,9 +217,13 @@ impl Noise {
                 let block = int8_blocks.entry(node.inputs[0]).or_insert(32);
                 *block = node.weights[0].dtype().block_len().max(*block);
             }
-            if matches!(node.op, Op::Attention(_)) {
-                attention_inputs.extend(node.inputs.iter().copied().zip([false, true, false]));
-            }
+            let are_keys: &[bool] = match node.op {
+                Op::Attention(_) => &[false, true, false],
+                Op::SparseAttention(_) => &[false, true, true],
+                Op::SelectEntries(_) => &[false, true],
+                _ => &[],
+            };
+            attention_inputs.extend(node.inputs.iter().copied().zip(are_keys.iter().copied()));
         }
         Self { random: Pcg64::seed_from_u64(0), tolerance, int8_blocks, narrowed, attention_inputs }
     }
@@ -233,7 +238,9 @@ impl Noise {
         let is_keys = self.attention_inputs.get(&node.id).copied();
         let mut size = summation(row.len(), F32_UNIT) / 4.0;
         size += match node.op {
-            Op::Attention(_) => attention_unit + summation(token + 1, attention_sum_unit) / 2.0,
+            Op::Attention(_) | Op::SparseAttention(_) => {
+                attention_unit + summation(token + 1, attention_sum_unit) / 2.0
+            }
             _ if is_keys.is_some() => attention_unit,
             _ => unit,
         };

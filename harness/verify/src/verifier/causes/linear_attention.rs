@@ -86,6 +86,9 @@ pub(super) fn hypotheses<'a>(
         |&(mistake, text): &(Mistake, &str)| changed(text, &|it| it.mistake = Some(mistake));
     let mut all: Vec<_> = listed.iter().copied().flatten().map(mistaken).collect();
     if right.rule == Rule::GatedDelta {
+        let epsilon = evidence.site.model.config().norm_epsilon.into();
+        let text = "the L2 norm of the queries and keys takes the model's epsilon, not 1e-6";
+        all.push(mistaken(&(LengthEpsilon(epsilon), text)));
         for (pair, text) in
             [([0, 1], "the queries and keys are swapped"), ([3, 4], "beta and alpha are swapped")]
         {

@@ -139,7 +139,7 @@ impl Choice {
 }
 
 /// The best first. Of equal ones, the earlier wins.
-fn ranked(merits: &[f64], among: impl Iterator<Item = usize>) -> Vec<usize> {
+pub(super) fn ranked(merits: &[f64], among: impl Iterator<Item = usize>) -> Vec<usize> {
     among.sorted_by(|&a, &b| merits[b].total_cmp(&merits[a])).collect()
 }
 

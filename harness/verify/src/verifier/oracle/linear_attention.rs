@@ -34,6 +34,7 @@ pub enum Mistake {
     NoLengthNorm,
     NoLengthNormOf(Side),
     RmsForLength,
+    LengthEpsilon(f64),
     RawBeta,
     NoCorrection,
     CorrectionBeforeDecay,
@@ -329,6 +330,7 @@ impl Head<'_> {
             Some(Mistake::NoLengthNorm) => row,
             Some(Mistake::NoLengthNormOf(of)) if of == side => row,
             Some(Mistake::RmsForLength) => &row / (squares / row.len() as f64 + 1e-6).sqrt(),
+            Some(Mistake::LengthEpsilon(epsilon)) => row / (squares + epsilon).sqrt(),
             _ => row / (squares + 1e-6).sqrt(),
         }
     }

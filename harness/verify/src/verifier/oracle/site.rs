@@ -118,13 +118,35 @@ impl<'a> Site<'a> {
                         .is_some_and(|regret| regret <= doubt)
                 }
                 Operation::Select(selection) => {
-                    selection.is_as_good(tolerance, self, token, found.row(row))
+                    let doubt = selection.doubt(tolerance) + more_doubt(token);
+                    selection.is_as_good(doubt, self, token, found.row(row))
                 }
                 _ => return,
             };
             if is_as_good {
                 expected.row_mut(row).assign(&found.row(row));
             }
+        }
+    }
+
+    /// What a near-tie could make of a token's choice of experts or entries.
+    pub fn tipped_choice(
+        &self,
+        tolerance: Tolerance,
+        token: usize,
+        more_doubt: f64,
+    ) -> Option<Vec<usize>> {
+        match &self.operation {
+            Operation::Choose(choice) => {
+                let scores = self.input(0, &[token]).remove_axis(Axis(0));
+                let doubt = Choice::doubt(tolerance, scores.view()) + more_doubt;
+                let (other, gap) = choice.runner_up(scores.view())?;
+                (gap <= doubt).then_some(other)
+            }
+            Operation::Select(selection) => {
+                selection.tipped(selection.doubt(tolerance) + more_doubt, self, token)
+            }
+            _ => None,
         }
     }
 

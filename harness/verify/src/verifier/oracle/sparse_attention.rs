@@ -4,7 +4,7 @@ use ndarray::{Array1, Axis, s};
 use tokscope_engine::Node;
 use tokscope_engine::internal::{self, Indexer};
 
-use super::experts::Choice;
+use super::experts::{Choice, ranked};
 use super::tolerance::{F32_UNIT, Tolerance, lengths, summation};
 use super::{Rows, Site, parameter};
 
@@ -139,17 +139,34 @@ impl Selection {
         stacked(tokens.iter().map(select), site.node.width)
     }
 
+    /// By what share of their terms rounding can reorder two scores. The entries come from a cache.
+    pub fn doubt(self, tolerance: Tolerance) -> f64 {
+        2.0 * (4.0 * tolerance.attention_unit + summation(self.indexer.dim, F32_UNIT))
+    }
+
+    /// The selection if every near-tie went the other way, where there is one.
+    pub fn tipped(self, doubt: f64, site: &Site<'_>, token: usize) -> Option<Vec<usize>> {
+        let (scores, size) = self.scores(site, token);
+        let ranking = ranked(&scores.to_vec(), 0..scores.len());
+        let (taken, others) = ranking.split_at_checked(site.node.width)?;
+        let pairs = taken.iter().rev().zip(others);
+        let swaps = pairs.take_while(|(a, b)| scores[**a] - scores[**b] <= doubt * size).count();
+        let mut tipped = [&taken[..taken.len() - swaps], &others[..swaps]].concat();
+        tipped.sort_unstable();
+        (swaps > 0).then_some(tipped)
+    }
+
     /// Whether `found` differs from the right selection by no more than rounding can reorder.
     pub fn is_as_good(
         self,
-        tolerance: Tolerance,
+        doubt: f64,
         site: &Site<'_>,
         token: usize,
         found: ndarray::ArrayView1<f64>,
     ) -> bool {
         let (scores, size) = self.scores(site, token);
         let used = scores.len().min(site.node.width);
-        let doubt = 2.0 * size * (4.0 * tolerance.unit + summation(self.indexer.dim, F32_UNIT));
+        let doubt = doubt * size;
         found.iter().filter(|&&entry| entry != -1.0).count() == used
             && Choice::new(used).regret(scores.view(), found).is_some_and(|regret| regret <= doubt)
     }
