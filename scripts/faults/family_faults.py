@@ -105,7 +105,7 @@ FAMILY_FAULTS = [
                rotary(lambda rope: setattr(rope, "attention_scaling", 1.0))),
     TorchFault("The norm of K left out", "qwen3", ["layers.0.k_norm"], "norm is left out",
                replaced(0, "self_attn.k_norm", lambda _, rows: rows)),
-    TorchFault("One norm over all heads", "qwen3", ["layers.1.q_norm"], "all heads or groups together",
+    TorchFault("One norm over all heads", "qwen3", ["layers.1.q_norm"], "groups together",
                replaced(1, "self_attn.q_norm", norm_of_all_heads)),
     TorchFault("LongRoPE's short factors throughout", "phi3", ROPES, "short factors are used",
                rotary(always_short)),

@@ -129,9 +129,10 @@ impl<'a> ReferenceCheck<'a> {
                 let mut failure = Failure { check: Some(Check::Reference), ..failure };
                 if findings.wants_causes() {
                     // Few engines save their rotated queries and keys, and attention's causes are
-                    // too particular to fit a fault in those.
-                    let is_rope = |id: &_| matches!(graph[*id].op, Op::Rope { .. });
-                    let search = if span.hidden.iter().all(is_rope) {
+                    // too particular to fit a fault in those. A wrong multiplier shows as a scale.
+                    let is_slight =
+                        |id: &_| matches!(graph[*id].op, Op::Rope { .. } | Op::Scale(_));
+                    let search = if span.hidden.iter().all(is_slight) {
                         findings.search_at(node, graph)
                     } else {
                         Search::None
