@@ -128,7 +128,8 @@ def version_of(prefix: Path | None) -> str:
     if not prefix:
         return "left out"
     settings = (prefix / "lib/cmake/llama/llama-config.cmake").read_text()
-    return "at " + re.findall(r"LLAMA_BUILD_COMMIT\s+(\w+)", settings)[0]
+    commits = re.findall(r"LLAMA_BUILD_COMMIT\s+(\w+)", settings)
+    return f"at {commits[0]}"
 
 
 def main() -> int:

@@ -17,7 +17,7 @@ pub fn check_gguf_header(start: &Bytes) -> Result<bool, String> {
         arch::gguf::family(&metadata)?;
     }
     for (name, id) in types {
-        dtype_of(&name, id)?;
+        dtype_of(name, id)?;
     }
     Ok(true)
 }
