@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use rayon::prelude::*;
 use tokscope_base::{Error, Result};
-use tokscope_engine::internal::FileTensor;
+use tokscope_engine::internal::{FileTensor, Op};
 use tokscope_engine::{DType, Model, Node, Tensor};
 
 use crate::divergence::{Probe, work_of};
@@ -51,8 +51,11 @@ pub fn predict(
     let layout = Layout::new(graph, tensors);
     let tensor_of =
         |node| layout.slot(node, 0).map(|it| it.tensor).filter(|it| wanted.contains(it));
-    let embedding = (!graph.logits().is_tied).then_some(&graph.nodes()[..1]);
-    let groups: Vec<_> = embedding.into_iter().chain(matmul_groups(graph)).collect();
+    // Gemma 4 has a second table. One that is tied is measured as the output matrix.
+    let tied = graph.logits().is_tied.then(|| graph.token_embedding().id);
+    let is_table = |node: &&Node| matches!(node.op, Op::Embedding { .. }) && tied != Some(node.id);
+    let tables = graph.nodes().iter().filter(is_table).map(std::slice::from_ref);
+    let groups: Vec<_> = tables.chain(matmul_groups(graph)).collect();
     let nodes = groups.iter().copied().flatten().filter(|node| tensor_of(node).is_some());
     meter.start(Phase::Measuring, nodes.map(|node| work_of(model, node)).sum());
     let mut probe = Probe::new(model, &text.sample(PROBE_WINDOWS, PROBE_TOKENS))?;
