@@ -44,7 +44,9 @@
 //! # Ok::<(), tokscope_engine::Error>(())
 //! ```
 //!
-//! [`Session::submit`] runs many requests together. [`Model::graph`] lists a model's operations, and
+//! [`Session::submit`] runs many requests together. A [`ConstraintCompiler`] holds an answer to a
+//! schema, and a [`ChatFormat`] adds tools and reasoning.
+//! [`Model::graph`] lists a model's operations, and
 //! [`Engine::step_with_taps`] and [`Session::generate_with_taps`] read and replace their outputs.
 
 #[cfg(target_endian = "big")]
@@ -90,11 +92,14 @@ pub use model::Model;
 pub use model::recipe::Quant;
 pub use sampler::{Sampler, Sampling};
 pub use session::{
-    Draft, Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId,
-    Session, SessionOptions, Token, Usage,
+    Draft, Event, Finish, GenerateOptions, Generation, LogProbabilities, Pooling, Prompt,
+    RequestId, Session, SessionOptions, Token, Usage,
 };
 pub use text::chat::{ChatTemplate, Message};
+pub use text::chat_format::{Chat, ChatFormat};
+pub use text::constraint::{Constraint, ConstraintCompiler, Grammar};
 pub use text::tokenizer::{TextStream, Tokenizer};
+pub use text::tools::{Part, Tool, ToolCall, ToolChoice};
 pub use tokscope_base::{Error, Hook, Point, Result, default_cache_dir};
 
 /// What tokscope's other crates share. Like `measure`, it is no part of the API: [`Op`](internal::Op)

@@ -36,6 +36,9 @@ pub enum Error {
         /// The cache's limit.
         limit: usize,
     },
+    /// A schema, regular expression or grammar cannot be enforced.
+    #[error("cannot constrain the output: {0}")]
+    Constraint(String),
     /// A hook's callback returned an error, which ended the step.
     #[error("the hook at {name} failed: {cause}")]
     Hook {

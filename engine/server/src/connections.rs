@@ -1,5 +1,6 @@
 //! Accepts connections, and bounds those that wait for their client.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,7 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Every request carries its own as an extension.
 pub struct Connection {
+    pub client: SocketAddr,
     budget: Arc<Budget>,
     accepted: Instant,
     eviction: Arc<Notify>,
@@ -60,12 +62,13 @@ pub async fn serve(listener: TcpListener, router: Router, stopper: Stopper) {
     let budget = Budget::new(MOST_WAITING, GRACE);
     let mut tasks = JoinSet::new();
     loop {
-        let stream = tokio::select! {
-            stream = accept(&listener, &budget) => stream,
+        let (stream, client) = tokio::select! {
+            accepted = accept(&listener, &budget) => accepted,
             () = stopper.stopped() => break,
         };
         while tasks.try_join_next().is_some() {}
         let connection = Connection {
+            client,
             budget: budget.clone(),
             accepted: Instant::now(),
             eviction: Arc::default(),
@@ -78,14 +81,14 @@ pub async fn serve(listener: TcpListener, router: Router, stopper: Stopper) {
     while tasks.join_next().await.is_some() {}
 }
 
-async fn accept(listener: &TcpListener, budget: &Budget) -> TcpStream {
+async fn accept(listener: &TcpListener, budget: &Budget) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => {
+            Ok(accepted) => {
                 while !budget.make_room(1) {
                     tokio::time::sleep(RETRY).await;
                 }
-                return stream;
+                return accepted;
             }
             Err(cause) if cause.kind() == std::io::ErrorKind::ConnectionAborted => {}
             // The limit on open files can be lower than ours.

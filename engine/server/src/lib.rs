@@ -32,12 +32,11 @@
 mod body;
 mod budget;
 mod connections;
-mod encoding;
-mod fields;
 mod guard;
-mod logprobs;
+mod log;
 mod metrics;
 mod origin;
+mod recent;
 mod refusal;
 mod reply;
 mod request;
@@ -48,6 +47,7 @@ mod settings;
 mod shared;
 mod stop;
 
+pub use log::{LogEntry, Logger};
 pub use origin::Origin;
 pub use server::Server;
 pub use settings::{SettingNames, Settings};

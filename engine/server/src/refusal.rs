@@ -15,6 +15,10 @@ pub struct Refusal {
     message: String,
 }
 
+/// A refusal's response carries its code for the log.
+#[derive(Clone, Copy)]
+pub struct Code(pub &'static str);
+
 impl Refusal {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, code, parameter: None, message: message.into() }
@@ -32,6 +36,10 @@ impl Refusal {
 
     pub fn about(self, parameter: &str) -> Self {
         Self { parameter: Some(parameter.into()), ..self }
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.code
     }
 
     pub fn body(&self) -> Value {
@@ -52,6 +60,7 @@ impl IntoResponse for Refusal {
             _ => None,
         };
         let mut response = (self.status, Json(self.body())).into_response();
+        response.extensions_mut().insert(Code(self.code));
         response
             .headers_mut()
             .extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));

@@ -8,18 +8,20 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{self, Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::connections::Connection;
+use crate::log::Record;
 use crate::origin::Origin;
-use crate::refusal::{Refusal, Result};
-use crate::reply::Reply;
+use crate::refusal::{Code, Refusal, Result};
+use crate::reply::{Progress, Reply};
 use crate::request::{Endpoint, Request};
 use crate::runner::Job;
 use crate::shared::Shared;
@@ -29,8 +31,8 @@ type App = State<Arc<Shared>>;
 
 pub fn router(shared: Arc<Shared>) -> Router {
     let completing = |endpoint| {
-        post(move |State(shared): App, Extension(connection), body| {
-            complete(shared, connection, endpoint, body)
+        post(move |State(shared): App, Extension(connection), Extension(record), body| {
+            complete(shared, connection, record, endpoint, body)
         })
     };
     let wrong_method =
@@ -40,6 +42,8 @@ pub fn router(shared: Arc<Shared>) -> Router {
         .route("/v1/models/{*name}", get(model))
         .route("/v1/completions", completing(Endpoint::Completions))
         .route("/v1/chat/completions", completing(Endpoint::Chat))
+        .route("/v1/responses", completing(Endpoint::Responses))
+        .route("/v1/embeddings", completing(Endpoint::Embeddings))
         .route("/metrics", get(metrics))
         .fallback(|method, uri, body| unknown(StatusCode::NOT_FOUND, method, uri, body))
         .method_not_allowed_fallback(wrong_method)
@@ -56,19 +60,33 @@ pub fn router(shared: Arc<Shared>) -> Router {
     router.layer(cors.allow_headers(AllowHeaders::mirror_request()))
 }
 
-async fn count(State(shared): App, request: extract::Request, next: Next) -> Response {
-    let counts = request.uri().path().starts_with("/v1/");
+/// Counts and logs every request but those for `/health`.
+async fn count(
+    State(shared): App,
+    Extension(connection): Extension<Arc<Connection>>,
+    mut request: extract::Request,
+    next: Next,
+) -> Response {
+    let path = request.uri().path();
+    let counts = path.starts_with("/v1/");
+    let route =
+        format!("{:.16} {:.80}", request.method().as_str(), path.escape_default().to_string());
+    let record = Record::new(connection.client, route, shared.settings.logger.clone());
+    request.extensions_mut().insert(record.clone());
     let response = next.run(request).await;
     if counts {
         shared.metrics.note_response(response.status());
     }
+    record.update(|entry| {
+        entry.status = Some(response.status().as_u16());
+        entry.outcome = response.extensions().get().map(|&Code(code)| code).or(entry.outcome);
+    });
     response
 }
 
 async fn unknown(status: StatusCode, method: Method, uri: Uri, body: Body) -> Refusal {
     body::discard(body);
-    let known =
-        "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics";
+    let known = "POST /v1/chat/completions, /v1/responses, /v1/completions or /v1/embeddings, or GET /v1/models, /health or /metrics";
     Refusal::new(
         status,
         "unknown_url",
@@ -109,10 +127,11 @@ fn check_name(Shared { settings, .. }: &Shared, name: &str) -> Result<()> {
 async fn complete(
     shared: Arc<Shared>,
     connection: Arc<Connection>,
+    record: Record,
     endpoint: Endpoint,
     body: Body,
 ) -> Result<Response> {
-    let mut request = Request::parse(endpoint, &shared.bodies.read(body).await?)?;
+    let request = Request::parse(endpoint, &shared.bodies.read(body).await?, &shared)?;
     // Only now, so that a stalled body cannot hold up the server's exit.
     let in_flight = shared.in_flight.subscribe();
     if let Some(name) = request.model.as_ref().filter(|_| shared.settings.requires_name) {
@@ -124,17 +143,23 @@ async fn complete(
         Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
     })?;
     let answering = connection.answering();
-    let encoding =
-        tokio::task::spawn_blocking(move || (request.encode(&shared), request, shared, slot));
-    let (prompts, request, shared, slot) = encoding.await.map_err(Refusal::internal)?;
-    let prompts = prompts?;
-    let (outbox, events) = tokio::sync::mpsc::unbounded_channel();
+    // The slot goes with the work, which a client cannot stop by leaving.
+    let theirs = shared.clone();
+    let encode = move || Ok((request.encode(&theirs)?, request, slot));
+    let (prompts, mut request, slot) = in_thread(&shared.tokenizing, encode).await?;
+    let threads = if request.is_constrained() { &shared.compiling } else { &shared.tokenizing };
+    let theirs = shared.clone();
+    let constrain = move || request.constrain(&prompts, &theirs).map(|()| (prompts, request, slot));
+    let (prompts, request, slot) = in_thread(threads, constrain).await?;
 
-    let reply = Reply::new(&shared, &request, prompts.len() * request.copies, events, slot);
+    let (outbox, events) = tokio::sync::mpsc::unbounded_channel();
+    let progress = Progress::new(&request, &prompts, events, slot, record);
+    let reply = Reply::new(&shared, &request, &prompts, progress);
     let job = Job {
         prompts,
         copies: request.copies,
         options: request.options,
+        pooling: (endpoint == Endpoint::Embeddings).then_some(shared.settings.pooling),
         outbox,
         _in_flight: in_flight.clone(),
     };
@@ -144,10 +169,22 @@ async fn complete(
             ([(header::CONTENT_TYPE, "application/json")], reply.whole().await?).into_response()
         );
     }
-    let lines = reply.chunks().chain(stream::iter(["[DONE]".into()]));
-    let events = lines.map(move |line| {
+    let events = reply.events().map(move |event| {
         let _held_by_the_stream = &answering;
-        Ok::<_, Infallible>(sse::Event::default().data(line))
+        Ok::<_, Infallible>(event)
     });
     Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
+}
+
+/// Waits for one of `threads`, and does the work there.
+async fn in_thread<T: Send + 'static>(
+    threads: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let permit = threads.clone().acquire_owned().await.map_err(Refusal::internal)?;
+    let working = tokio::task::spawn_blocking(move || {
+        let _held_meanwhile = permit;
+        work()
+    });
+    working.await.map_err(Refusal::internal)?
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
-use tokscope_engine::{Event, GenerateOptions, RequestId, Session};
+use tokscope_engine::{Event, GenerateOptions, Pooling, RequestId, Session};
 
 use crate::metrics::Metrics;
 
@@ -16,6 +16,8 @@ pub struct Job {
     pub prompts: Vec<Vec<u32>>,
     pub copies: usize,
     pub options: GenerateOptions,
+    /// Present if it wants embeddings, and no tokens.
+    pub pooling: Option<Pooling>,
     /// Takes each event with the index of its choice. It closes when the client leaves.
     pub outbox: UnboundedSender<(usize, Event)>,
     /// Keeps a draining server alive until the job is done.
@@ -57,12 +59,16 @@ pub fn run(session: Session, inbox: &Receiver<Job>, metrics: &Metrics, on_finish
 
 impl Runner<'_> {
     fn submit_next(&mut self, active: &Rc<ActiveJob>) {
-        let Job { prompts, copies, options, outbox, .. } = &active.job;
+        let Job { prompts, copies, options, pooling, outbox, .. } = &active.job;
         let index = active.next_choice.replace(active.next_choice.get() + 1);
         let Some(prompt) = prompts.get(index / copies) else { return };
         let mut options = options.clone();
         options.sampling.seed = options.sampling.seed.wrapping_add((index % copies) as u64);
-        match self.session.submit(&prompt[..], &options) {
+        let submitted = match pooling {
+            Some(pooling) => self.session.submit_embedding(&prompt[..], *pooling),
+            None => self.session.submit(&prompt[..], &options),
+        };
+        match submitted {
             Ok(id) => drop(
                 self.choices.insert(id, Choice { active: active.clone(), index, last_token: None }),
             ),
@@ -89,7 +95,8 @@ impl Runner<'_> {
                     self.choices.remove(&id);
                     self.submit_next(&active);
                 }
-                _ => metrics.note_token(choice.last_token.replace(Instant::now())),
+                Event::Token(_) => metrics.note_token(choice.last_token.replace(Instant::now())),
+                _ => {}
             }
             // A client that has left is noticed before the next step.
             let _ = active.job.outbox.send((index, event));

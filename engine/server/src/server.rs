@@ -5,14 +5,21 @@ use std::sync::{Arc, mpsc};
 use anyhow::{Result, bail};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot, watch};
-use tokscope_engine::{ChatTemplate, Session, Tokenizer};
+use tokscope_engine::{ChatFormat, ChatTemplate, Session, Tokenizer};
 
 use crate::body::BodyReader;
 use crate::metrics::Metrics;
+use crate::recent::RecentMessages;
 use crate::settings::{DRAIN_TIMEOUT, Settings};
 use crate::shared::{Shared, unix_seconds};
 use crate::stop::Stopper;
 use crate::{connections, routes, runner};
+
+/// A large prompt takes tens of times its size to tokenize.
+const TOKENIZING_THREADS: usize = 2;
+const COMPILING_THREADS: usize = 4;
+/// For answers that take long to write.
+const WRITING_THREADS: usize = 2;
 
 /// A session, ready to answer requests.
 pub struct Server {
@@ -37,6 +44,14 @@ impl Server {
             context: session.context(),
             context_can_grow: session.context_can_grow(),
             vocab_size: session.engine().model().config().vocab_size,
+            embedding_width: session.engine().model().config().hidden_size,
+            format: match settings.separates_reasoning {
+                true => ChatFormat::new(template, &tokenizer)?,
+                false => ChatFormat::new(template, &tokenizer)?.with_reasoning_as_content(),
+            },
+            recent: RecentMessages::default(),
+            tokenizing: Semaphore::new(TOKENIZING_THREADS).into(),
+            compiling: Semaphore::new(COMPILING_THREADS).into(),
             created: unix_seconds(),
             bodies: BodyReader::new(&settings),
             slots: Semaphore::new(settings.max_requests.min(Semaphore::MAX_PERMITS)).into(),
@@ -44,7 +59,6 @@ impl Server {
             metrics: Metrics::new()?,
             settings,
             tokenizer,
-            template,
             jobs,
         };
         let metrics = shared.metrics.clone();
@@ -76,8 +90,8 @@ impl Server {
     ) -> Result<()> {
         listener.set_nonblocking(true)?;
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        // They tokenize, and a large prompt takes tens of times its size.
-        let runtime = runtime.max_blocking_threads(2).enable_all().build()?;
+        let threads = TOKENIZING_THREADS + COMPILING_THREADS + WRITING_THREADS;
+        let runtime = runtime.max_blocking_threads(threads).enable_all().build()?;
         runtime.block_on(async {
             let listener = TcpListener::from_std(listener)?;
             prepare()?;

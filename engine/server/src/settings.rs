@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use tokscope_engine::{Pooling, Sampling};
+
+use crate::log::Logger;
 use crate::origin::Origin;
 
 /// How long a client may take to send its body, or leave its answer unread.
@@ -25,6 +28,17 @@ pub struct Settings {
     pub max_requests: usize,
     /// The largest request body. More gets 413.
     pub max_body_bytes: usize,
+    /// For whatever a request leaves out, but for the seed. The default is OpenAI's: a temperature
+    /// of 1, and no filter.
+    pub sampling: Sampling,
+    /// The longest answer, whatever a request asks for. The default is the context.
+    pub max_tokens: usize,
+    /// Which tokens make an embedding.
+    pub pooling: Pooling,
+    /// Whether reasoning is kept apart from a chat's content. The default is true.
+    pub separates_reasoning: bool,
+    /// Gets an entry for each request. The default is none.
+    pub logger: Option<Logger>,
     /// Called on the session's thread when a sequence ends, before its client is told.
     #[doc(hidden)]
     pub on_finish: fn(),
@@ -38,6 +52,10 @@ impl Settings {
 
     /// Serves the model under `name`, with no key, to at most 64 requests at once.
     pub fn new(name: impl Into<String>) -> Self {
+        let mut sampling = Sampling::default();
+        sampling.temperature = 1.0;
+        sampling.top_k = 0;
+        sampling.top_p = 1.0;
         Self {
             name: name.into(),
             requires_name: false,
@@ -45,6 +63,11 @@ impl Settings {
             origins: Vec::new(),
             max_requests: 64,
             max_body_bytes: Self::DEFAULT_BODY_BYTES,
+            sampling,
+            max_tokens: usize::MAX,
+            pooling: Pooling::default(),
+            separates_reasoning: true,
+            logger: None,
             on_finish: || (),
             names: SettingNames {
                 api_key: "an API key",

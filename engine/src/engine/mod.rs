@@ -158,9 +158,15 @@ impl Engine {
         Ok(self.logits())
     }
 
-    /// Gives each task its row of the last step's logits, on all threads.
-    pub(crate) fn with_each_row<T: Send>(&self, tasks: Vec<T>, run: impl Fn(T, &[f32]) + Sync) {
-        let pairs = tasks.into_iter().zip(self.logits().chunks(self.model.graph().logits().width));
+    /// Gives each task so many rows of the last step's logits, on all threads.
+    pub(crate) fn with_rows<T: Send>(
+        &self,
+        tasks: Vec<(T, usize)>,
+        run: impl Fn(T, &[f32]) + Sync,
+    ) {
+        let (mut logits, width) = (self.logits(), self.model.graph().logits().width);
+        let with_rows = |(task, rows): (T, usize)| Some((task, logits.split_off(..rows * width)?));
+        let pairs = tasks.into_iter().filter_map(with_rows).collect::<Vec<_>>().into_iter();
         let run = |(task, row)| run(task, row);
         match pairs.len() {
             0 | 1 => pairs.for_each(run),

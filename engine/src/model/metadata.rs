@@ -45,6 +45,7 @@ impl Model {
                 );
                 warnings.extend(text::write_gguf(folder, self.config().vocab_size, &mut metadata)?);
                 stop_tokens::write(self.stop_tokens(), &mut metadata).in_file(folder)?;
+                self.write_recommended_sampling(&mut metadata);
             }
         }
         metadata.set("general.quantization_version", Value::u32(2));

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod conversion;
+mod generation_config;
 pub(crate) mod header;
 mod metadata;
 mod notes;

@@ -5,6 +5,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use rand::{RngExt, SeedableRng};
@@ -49,9 +50,23 @@ impl Sampler {
 
     /// Picks a token. A logit of −∞ bans its token; NaN and +∞ are errors.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let token = self.pick(self.penalised(logits).as_deref().unwrap_or(logits))?;
-        self.history.push(token);
+        let token = self.pick(&self.adjusted(logits))?;
+        self.note(token);
         Ok(token)
+    }
+
+    /// Counts a token as picked, for the penalties.
+    pub(crate) fn note(&mut self, token: u32) {
+        self.history.push(token);
+    }
+
+    /// The logits after the penalties and the bias.
+    pub(crate) fn adjusted<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
+        let mut logits = self.penalised(logits).map_or(Cow::Borrowed(logits), Cow::Owned);
+        for &(token, bias) in &self.settings.logit_bias {
+            logits.to_mut().get_mut(token as usize).into_iter().for_each(|logit| *logit += bias);
+        }
+        logits
     }
 
     /// The logits after the penalties, or `None` if there are no penalties.
@@ -90,7 +105,8 @@ impl Sampler {
         Some(logits)
     }
 
-    fn pick(&mut self, logits: &[f32]) -> Result<u32> {
+    /// Draws from [adjusted](Self::adjusted) logits.
+    pub(crate) fn pick(&mut self, logits: &[f32]) -> Result<u32> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
         let broken = logits
             .iter()
@@ -109,7 +125,8 @@ impl Sampler {
         let last = self.candidates[self.candidates.len() - 1];
         let weight = |logit: f32| ((logit - max) / temperature).exp();
         self.candidates.iter_mut().for_each(|it| it.score = weight(it.score));
-        if is_unfiltered && let Some(token) = self.draw_from_tail(logits, last, weight) {
+        let has_tail = is_unfiltered && self.candidates.len() == HEAD;
+        if has_tail && let Some(token) = self.draw_from_tail(logits, last, weight) {
             return Ok(token);
         }
         if top_p < 1.0 {

@@ -2,6 +2,8 @@
 
 use tokscope_base::{Error, Result};
 
+use crate::model::Model;
+
 /// How tokens are picked. Start from the default, or from [`Sampling::greedy`], and set fields.
 ///
 /// As in transformers, the penalties apply first, then the temperature, `top_k`, `top_p` and `min_p`.
@@ -25,6 +27,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Taken off once for each time that it was picked. The default is 0.
     pub frequency_penalty: f32,
+    /// Added to the logits of these tokens, after the penalties. The default is none.
+    pub logit_bias: Vec<(u32, f32)>,
     /// The same seed gives the same picks from the same logits. The default is 0.
     pub seed: u64,
 }
@@ -40,6 +44,7 @@ impl Default for Sampling {
             repetition_window: usize::MAX,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
             seed: 0,
         }
     }
@@ -51,7 +56,29 @@ impl Sampling {
         Self { temperature: 0.0, ..Self::default() }
     }
 
+    /// These settings, but for those that `model` recommends in its `generation_config.json` or its
+    /// GGUF metadata: the temperature, `top_k`, `top_p`, `min_p` and the repetition penalty.
+    pub fn with_defaults_of(self, model: &Model) -> Result<Self> {
+        let [temperature, top_k, top_p, min_p, penalty] = model.recommended_sampling()?;
+        let or = |theirs: Option<f64>, ours| theirs.map_or(ours, |value| value as f32);
+        let sampling = Self {
+            temperature: or(temperature, self.temperature),
+            top_k: top_k.map_or(self.top_k, |count| count as usize),
+            top_p: or(top_p, self.top_p),
+            min_p: or(min_p, self.min_p),
+            repetition_penalty: or(penalty, self.repetition_penalty),
+            ..self
+        };
+        let blame = |cause| Error::Argument(format!("in the model's own defaults, {cause}"));
+        sampling.check().map_err(blame).map(|()| sampling)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        if let Some((token, bias)) = self.logit_bias.iter().find(|it| it.1.is_nan() || it.1 > 1e6) {
+            return Err(Error::Argument(format!(
+                "the bias of token {token} is {bias}, expected at most a million"
+            )));
+        }
         let Sampling { temperature, top_p, min_p, repetition_penalty, .. } = *self;
         if !(temperature.is_finite() && temperature >= 0.0) {
             return Err(Error::Argument(format!(

@@ -2,7 +2,10 @@
 
 mod budget;
 mod checkpoints;
+mod embedding;
+mod guide;
 mod hooks;
+mod output;
 mod prefix_cache;
 mod request;
 mod scheduler;
@@ -15,12 +18,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use tokscope_base::{Error, Result};
 
-use crate::backend::feed::{Feed, Logits};
+use crate::backend::feed::Feed;
 use crate::backend::taps::Taps;
 use crate::engine::Engine;
-use crate::text::chat::ChatTemplate;
+use crate::text::chat::{ChatTemplate, Message};
 use crate::text::tokenizer::Tokenizer;
 use budget::Budget;
+pub use embedding::Pooling;
 use hooks::{Dispatch, OwnedHooks};
 pub use request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Token,
@@ -201,15 +205,18 @@ impl Session {
         mut on_token: impl FnMut(&Token) -> ControlFlow<()>,
     ) -> Result<Generation> {
         let (mut tokens, mut text_len) = (0, 0);
+        let mut message = Message::new("assistant", "");
         loop {
             let mut is_cancelled = false;
             let mut outcome = None;
             for (_, event) in self.step_dispatching(dispatch) {
                 match event {
+                    Event::Prompt(_) => {}
                     Event::Token(_) if is_cancelled => {}
                     Event::Token(token) => {
                         tokens += 1;
                         text_len += token.text.len();
+                        token.parts.iter().for_each(|part| message.push(part));
                         is_cancelled = on_token(&token).is_break();
                     }
                     Event::Finished(finished) => outcome = Some(finished?),
@@ -219,10 +226,11 @@ impl Session {
             else {
                 continue;
             };
-            // A step that drafted may have gone on past the token that cancelled.
+            // A step that drafted or skipped ahead may have gone on past the token that cancelled.
             if generation.tokens.len() > tokens {
                 generation.tokens.truncate(tokens);
                 generation.text.truncate(text_len);
+                generation.message = message;
                 generation.finish = Finish::Cancelled;
             }
             return Ok(generation);
@@ -265,6 +273,7 @@ impl Session {
         taps: Option<Taps>,
     ) -> Result<RequestId> {
         options.check()?;
+        self.check_tokens_of(options)?;
         let mut options = options.clone();
         let tokens = match prompt {
             Prompt::Text(text) => self.tokenizer.encode_within(text, self.context)?,
@@ -295,10 +304,22 @@ impl Session {
                 (self.engine.model().stop_tokens(), self.engine.prefill_chunk());
             sequence.pauses = checkpoints::plan(&sequence.tokens, turn_ends, step);
         }
+        // Drafts are checked one token at a time.
+        sequence.skips_ahead &= self.speculator.is_none();
         sequence.taps = taps;
         self.scheduler.waiting.push_back(sequence);
         self.submitted += 1;
         Ok(id)
+    }
+
+    fn check_tokens_of(&self, options: &GenerateOptions) -> Result<()> {
+        let vocab_size = self.engine.model().config().vocab_size;
+        match options.sampling.logit_bias.iter().find(|(token, _)| *token as usize >= vocab_size) {
+            Some((token, _)) => Err(Error::Argument(format!(
+                "found a bias for token {token}, expected ids below {vocab_size}"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// [`step`](Self::step), with `dispatch` called for the requests that have taps.
@@ -325,10 +346,14 @@ impl Session {
         let running = &mut self.scheduler.running;
         let mut feeds = Vec::new();
         let mut requests = Vec::new();
-        for (sequence, &count) in running.iter_mut().zip(counts).filter(|(_, count)| **count > 0) {
+        let mut rows = vec![0; running.len()];
+        let fed =
+            running.iter_mut().zip(counts).zip(&mut rows).filter(|((_, count), _)| **count > 0);
+        for ((sequence, &count), rows) in fed {
             requests.push((sequence.id, sequence.taps.clone()));
+            let logits;
+            (logits, *rows) = sequence.wanted_logits(count);
             let unseen = &sequence.tokens[sequence.cache.len()..];
-            let logits = if count == unseen.len() { Logits::Last } else { Logits::None };
             feeds.push(Feed::new(&mut sequence.cache, &unseen[..count]).logits(logits));
         }
         if requests.iter().any(|(_, taps)| taps.is_some()) {
@@ -342,10 +367,11 @@ impl Session {
         } else {
             self.engine.step(&mut feeds).expect("the prompts were validated");
         }
-        let ready = running.iter_mut().filter(|sequence| sequence.pending() == 0).collect();
-        self.engine.with_each_row(ready, |sequence: &mut Sequence, logits| {
+        let ready = running.iter_mut().zip(rows).filter(|(_, rows)| *rows > 0).collect();
+        let vocab_size = self.engine.model().graph().logits().width;
+        self.engine.with_rows(ready, |sequence: &mut Sequence, logits| {
             if !sequence.is_finished() {
-                sequence.accept(logits);
+                sequence.accept_rows(logits, vocab_size);
             }
         });
     }

@@ -6,7 +6,11 @@ use tokscope_base::{Error, Result};
 
 use crate::sampler::Sampling;
 use crate::text::chat::{ChatTemplate, Message};
+use crate::text::chat_format::{Chat, ChatFormat};
+use crate::text::constraint::Constraint;
+use crate::text::response::parser::Reading;
 use crate::text::tokenizer::Tokenizer;
+use crate::text::tools::Part;
 
 /// What to continue. Text, messages and tokens each convert into it.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +59,13 @@ pub struct GenerateOptions {
     pub stop: Vec<String>,
     /// Give each token its log-probability, and those of this many of the likeliest tokens.
     pub log_probabilities: Option<usize>,
+    /// The same for the prompt's tokens. The whole prompt is then computed, whatever is cached.
+    pub prompt_log_probabilities: Option<usize>,
+    /// What the text must match. No end token comes before it does, and generation ends when it
+    /// allows nothing more.
+    pub constraint: Option<Constraint>,
+    /// Set by [`ChatFormat::apply`].
+    pub(crate) reading: Option<Reading>,
 }
 
 impl Default for GenerateOptions {
@@ -66,6 +77,9 @@ impl Default for GenerateOptions {
             end_tokens: Vec::new(),
             stop: Vec::new(),
             log_probabilities: None,
+            prompt_log_probabilities: None,
+            constraint: None,
+            reading: None,
         }
     }
 }
@@ -88,9 +102,26 @@ impl ChatTemplate {
         if let Some(stop) = self.built_in_stop() {
             match tokenizer.id_of(stop) {
                 Some(token) => options.end_tokens.push(token),
+                // A constraint says itself where the text ends.
+                None if options.constraint.is_some() => {}
                 None => options.stop.push(stop.to_string()),
             }
         }
+    }
+}
+
+impl ChatFormat {
+    /// Makes generation stop at the end of the turn, follow the chat's tools and grammar, and give
+    /// its reasoning, content and calls as separate [`Part`]s. `prompt` is what
+    /// [`encode`](Self::encode) gave. Compiling may take as long as
+    /// [`ConstraintCompiler::compile`](crate::ConstraintCompiler::compile).
+    pub fn apply(&self, chat: &Chat, prompt: &[u32], options: &mut GenerateOptions) -> Result<()> {
+        let (reading, constraint) = self.plan(chat, prompt)?;
+        options.constraint = constraint.clone().filter(|_| reading.regions.is_forced());
+        self.template.add_stops(&self.tokenizer, options);
+        options.constraint = constraint;
+        options.reading = Some(reading);
+        Ok(())
     }
 }
 
@@ -102,7 +133,10 @@ pub struct RequestId(pub(super) u64);
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// It got a token. With a draft, one step may bring several.
+    /// Its prompt has been read, and [has these](Generation::prompt_log_probabilities). Only a request
+    /// that asks for them gets this event, before any token.
+    Prompt(Vec<LogProbabilities>),
+    /// It got a token. With a draft or a constraint, one step may bring several.
     Token(Token),
     /// It is over, and has left the session.
     Finished(Result<Generation>),
@@ -117,6 +151,8 @@ pub struct Token {
     /// The text that it completes: empty for a special token, part of a character, or what may
     /// be the start of a stop string. The last token brings whatever was held back.
     pub text: String,
+    /// The same text without its markup. It is all content, unless [`ChatFormat::apply`] was used.
+    pub parts: Vec<Part>,
     /// Present if [`GenerateOptions::log_probabilities`] is set.
     pub log_probabilities: Option<LogProbabilities>,
 }
@@ -136,7 +172,7 @@ pub struct LogProbabilities {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model wrote an end token.
+    /// The model wrote an end token, or all that its constraint allows.
     EndToken,
     /// The text reached a stop string.
     StopString,
@@ -160,6 +196,12 @@ pub struct Generation {
     pub tokens: Vec<u32>,
     /// The text of the generated tokens.
     pub text: String,
+    /// All the tokens' [`parts`](Token::parts), as the assistant's turn.
+    pub message: Message,
+    /// If they were asked for: one for each prompt token but the first.
+    pub prompt_log_probabilities: Vec<LogProbabilities>,
+    /// From [`Session::submit_embedding`](crate::Session::submit_embedding), with a length of 1.
+    pub embedding: Option<Vec<f32>>,
     /// Why it stopped.
     pub finish: Finish,
     /// Draft tokens that were proposed.

@@ -132,7 +132,7 @@ impl Scheduler {
     /// if a longer start is on its way.
     fn cached_prefix(&self, sequence: &Sequence) -> Option<(KvCache, usize)> {
         let Sequence { tokens, cache, taps, .. } = sequence;
-        if taps.is_some() {
+        if taps.is_some() || sequence.needs_every_row() {
             return Some((cache.clone(), 0));
         }
         // The last token runs in any case, for its logits.

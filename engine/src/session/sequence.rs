@@ -5,17 +5,20 @@ use std::time::Instant;
 use tokscope_base::Result;
 
 use super::checkpoints::WORTH_KEEPING;
+use super::embedding::{Pool, Pooling};
+use super::guide::Guide;
+use super::output::Output;
 use super::prefix_cache::End;
 use super::request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, RequestId, Token,
 };
-use super::stop_strings::StopStrings;
+
 use crate::backend::cache::KvCache;
 use crate::backend::feed::{Feed, Logits};
 use crate::backend::taps::Taps;
 use crate::engine::Engine;
 use crate::sampler::{Sampler, ranking};
-use crate::text::tokenizer::{TextStream, Tokenizer};
+use crate::text::tokenizer::Tokenizer;
 
 pub(super) struct Sequence {
     pub id: RequestId,
@@ -34,10 +37,13 @@ pub(super) struct Sequence {
     pub pauses: Vec<(usize, End)>,
     options: GenerateOptions,
     pub sampler: Sampler,
-    tokenizer: Tokenizer,
-    stream: TextStream,
-    stops: StopStrings,
-    text: String,
+    guide: Option<Guide>,
+    /// Whether tokens that its constraint forces are taken at once, and fed like a prompt.
+    pub skips_ahead: bool,
+    output: Output,
+    prompt_logprobs: Vec<LogProbabilities>,
+    /// Present if it is for an embedding.
+    pub pool: Option<Pool>,
     submitted: Instant,
     /// When it first ran.
     started: Option<Instant>,
@@ -59,16 +65,20 @@ impl Sequence {
     ) -> Result<Self> {
         let mut sampler = Sampler::new(&options.sampling)?;
         sampler.note_prompt(&tokens);
+        let guide =
+            |constraint| Guide::new(constraint, options.reading.as_ref(), &options.end_tokens);
         Ok(Self {
-            tokenizer: tokenizer.clone(),
-            stream: TextStream::new(tokenizer, &tokens)?,
-            stops: StopStrings::new(&options.stop),
+            guide: options.constraint.as_ref().map(guide).transpose()?,
+            skips_ahead: options.log_probabilities.is_none(),
+            output: Output::new(tokenizer, &tokens, &options)?,
+            prompt_logprobs: Vec::new(),
+            pool: None,
             prompt_len: tokens.len(),
             fork: 0,
             pauses: Vec::new(),
             events: Vec::new(),
             taps: None,
-            text: String::new(),
+
             submitted: Instant::now(),
             started: None,
             cached_tokens: 0,
@@ -132,7 +142,45 @@ impl Sequence {
         matches!(self.events.last(), Some(Event::Finished(_)))
     }
 
-    pub fn accept(&mut self, logits: &[f32]) {
+    /// Whether its prompt's tokens still need logits, so that none may come from a cache.
+    pub fn needs_every_row(&self) -> bool {
+        let is_scoring =
+            self.options.prompt_log_probabilities.is_some() && self.prefilled.is_none();
+        is_scoring || self.pool.as_ref().is_some_and(|pool| pool.pooling == Pooling::Mean)
+    }
+
+    /// The logits that it needs from a step that feeds `count` of its tokens, and their rows.
+    pub fn wanted_logits(&self, count: usize) -> (Logits, usize) {
+        match count {
+            _ if self.needs_every_row() => (Logits::All, count),
+            _ if count == self.pending() => (Logits::Last, 1),
+            _ => (Logits::None, 0),
+        }
+    }
+
+    /// Takes those rows, after the step.
+    pub fn accept_rows(&mut self, logits: &[f32], vocab_size: usize) {
+        let rows = logits.chunks_exact(vocab_size);
+        // Each row predicts the token at this index.
+        let indices = self.cache.len() + 1 - rows.len()..;
+        let scoring = self.options.prompt_log_probabilities.filter(|_| self.prefilled.is_none());
+        for (row, index) in rows.zip(indices) {
+            match (self.tokens.get(index), scoring) {
+                // After a preemption, it has some of them already.
+                (Some(&token), Some(count)) if index > self.prompt_logprobs.len() => {
+                    self.prompt_logprobs.push(logprobs(row, token, count));
+                }
+                (Some(_), _) => {}
+                (None, _) => {
+                    self.events
+                        .extend(scoring.map(|_| Event::Prompt(self.prompt_logprobs.clone())));
+                    self.accept(row);
+                }
+            }
+        }
+    }
+
+    fn accept(&mut self, logits: &[f32]) {
         self.prefilled.get_or_insert_with(Instant::now);
         if let Some(end) = self.pick(logits).transpose() {
             self.events.push(Event::Finished(end.map(|finish| self.generation(finish))));
@@ -167,37 +215,44 @@ impl Sequence {
         if self.options.max_tokens == 0 {
             return Ok(Some(Finish::MaxTokens));
         }
-        let id = self.sampler.sample(logits)?;
+        let id = match &mut self.guide {
+            Some(guide) => guide.draw(&mut self.sampler, logits)?,
+            None => self.sampler.pick(&self.sampler.adjusted(logits))?,
+        };
+        let logprobs = self.options.log_probabilities.map(|count| logprobs(logits, id, count));
+        let mut finish = self.push(id, logprobs)?;
+        while finish.is_none()
+            && self.skips_ahead
+            && let Some(id) = self.guide.as_mut().and_then(Guide::forced_token)
+        {
+            finish = self.push(id, None)?;
+        }
+        Ok(finish)
+    }
+
+    fn push(
+        &mut self,
+        id: u32,
+        log_probabilities: Option<LogProbabilities>,
+    ) -> Result<Option<Finish>> {
         self.tokens.push(id);
+        self.sampler.note(id);
+        if let Some(guide) = &mut self.guide {
+            guide.advance(id)?;
+            if guide.is_in_calls() {
+                self.output.drop_stop_strings();
+            }
+        }
+        let is_end = self.options.end_tokens.contains(&id);
         let mut finish = [
-            (self.options.end_tokens.contains(&id), Finish::EndToken),
+            (is_end || self.guide.as_ref().is_some_and(Guide::is_complete), Finish::EndToken),
             (self.generated() == self.options.max_tokens, Finish::MaxTokens),
             (self.tokens.len() > self.cache.limit(), Finish::ContextFull),
         ]
         .into_iter()
         .find_map(|(holds, finish)| holds.then_some(finish));
-
-        let mut piece = match finish {
-            Some(Finish::EndToken) => String::new(),
-            _ => self.stream.push(id)?,
-        };
-        if finish.is_some() {
-            piece += &self.stream.held_back()?;
-        }
-        let name = match finish {
-            Some(Finish::EndToken) => None,
-            _ => self.tokenizer.special_name(id),
-        };
-        let (mut text, is_stopped) = self.stops.push(&piece, &name.unwrap_or_default());
-        if is_stopped {
-            finish = Some(Finish::StopString);
-        } else if finish.is_some() {
-            text += &self.stops.held();
-        }
-        self.text += &text;
-        let log_probabilities =
-            self.options.log_probabilities.map(|count| logprobs(logits, id, count));
-        self.events.push(Event::Token(Token { id, text, log_probabilities }));
+        let (text, parts) = self.output.push((!is_end).then_some(id), &mut finish)?;
+        self.events.push(Event::Token(Token { id, text, parts, log_probabilities }));
         Ok(finish)
     }
 
@@ -210,7 +265,10 @@ impl Sequence {
             prompt_tokens: prompt.into(),
             cached_tokens: self.cached_tokens,
             tokens: generated.into(),
-            text: self.text.clone(),
+            text: self.output.text.clone(),
+            message: self.output.message.clone(),
+            prompt_log_probabilities: self.prompt_logprobs.clone(),
+            embedding: self.pool.as_ref().map(Pool::normalized),
             finish,
             drafted_tokens: self.drafted_tokens,
             accepted_tokens: self.accepted_tokens,

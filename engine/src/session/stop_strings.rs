@@ -33,6 +33,11 @@ impl StopStrings {
         (text, stop.is_some())
     }
 
+    /// What is held back comes with the next text.
+    pub fn clear(&mut self) {
+        self.stops.clear();
+    }
+
     pub fn held(&self) -> String {
         self.shown(self.held.len())
     }

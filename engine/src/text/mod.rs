@@ -1,7 +1,19 @@
-//! Text in and out: tokenizers, and the chat templates that frame a conversation.
+//! Text in and out: tokenizers, chat templates, constraints on an answer, and the reading of its parts.
+
+// Each module uses only those above it.
+pub(crate) mod tokenizer;
+pub(crate) mod tools;
+
+pub(crate) mod markers;
 
 pub(crate) mod chat;
-pub(crate) mod tokenizer;
+pub(crate) mod constraint;
+
+pub(crate) mod response;
+
+mod tool_use;
+
+pub(crate) mod chat_format;
 
 use std::path::Path;
 
@@ -26,6 +38,7 @@ pub(crate) fn write_gguf(
             let source = template.standing_alone(&special.variables);
             metadata.set("tokenizer.chat_template", Value::string(&source));
         }
+        template.write_extras(&special.variables, metadata);
         Ok(special)
     })
 }

@@ -20,6 +20,7 @@ mod pull;
 mod quantize;
 mod report;
 mod run;
+mod sampling;
 mod serve;
 mod template;
 mod tokenize;

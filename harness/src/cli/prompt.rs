@@ -93,7 +93,7 @@ pub fn open_input(path: &Path) -> Result<(Box<dyn Read>, String)> {
 }
 
 /// Line ends become newlines.
-fn read_prompt(path: &Path) -> Result<String> {
+pub fn read_prompt(path: &Path) -> Result<String> {
     let (source, name) = open_input(path)?;
     let mut bytes = Vec::new();
     source.take(LONGEST_PROMPT as u64 + 1).read_to_end(&mut bytes).context(name.clone())?;

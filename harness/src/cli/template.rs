@@ -16,6 +16,9 @@ pub struct TextChoice {
     /// A variable for the template, such as enable_thinking=false; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     template_var: Vec<(String, serde_json::Value)>,
+    /// Encode the names of special tokens in messages as plain text, so that they cannot end a turn
+    #[arg(long)]
+    escape_special_tokens: bool,
     #[command(flatten)]
     tokenizer: TokenizerChoice,
 }
@@ -37,7 +40,7 @@ pub fn render(template: &ChatTemplate, messages: &[Message]) -> Result<String> {
 
 impl TextChoice {
     pub fn names_template(&self) -> bool {
-        self.template.is_some() || !self.template_var.is_empty()
+        self.template.is_some() || !self.template_var.is_empty() || self.escape_special_tokens
     }
 
     pub fn tokenizer(&self, model: &Located) -> Result<Tokenizer> {
@@ -57,6 +60,9 @@ impl TextChoice {
             None => {}
         }
         self.template_var.iter().for_each(|(name, value)| template.set(name, value.clone()));
+        if self.escape_special_tokens {
+            template.escape_special_tokens(true);
+        }
         Ok(template)
     }
 }

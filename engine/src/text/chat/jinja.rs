@@ -7,14 +7,14 @@ use minijinja::value::{Serde, Value, ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State};
 use serde_json::Map;
 
-use super::{Message, limits};
+use super::limits;
 
 const MOST_MESSAGES: usize = 1 << 16;
 const LONGEST_DATE_FORMAT: usize = 1 << 10;
 
 pub(super) fn render(
     source: &str,
-    messages: &[Message],
+    messages: &[serde_json::Value],
     variables: &Map<String, serde_json::Value>,
 ) -> Result<String, String> {
     if messages.len() > MOST_MESSAGES {
@@ -45,13 +45,11 @@ pub(super) fn render(
     }
 }
 
-fn context(messages: &[Message], variables: &Map<String, serde_json::Value>) -> Value {
+fn context(messages: &[serde_json::Value], variables: &Map<String, serde_json::Value>) -> Value {
     let usual =
         [("tools", ().into()), ("documents", ().into()), ("add_generation_prompt", true.into())];
     let given = variables.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-    let messages = messages.iter().map(|Message { role, content }| {
-        Value::from_pairs([("role", role.as_str()), ("content", content.as_str())])
-    });
+    let messages = messages.iter().map(|turn| Value::from(Serde(turn)));
     Value::from_pairs(usual.into_iter().chain(given).chain([("messages", messages.collect())]))
 }
 

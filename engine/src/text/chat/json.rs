@@ -27,6 +27,13 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(Style { indent, between_items, after_key, is_ascii }.text(&json, 0))
 }
 
+/// As `json.dumps` writes it by default, which is what models have seen most.
+pub(crate) fn spaced(json: &Json) -> String {
+    let style =
+        Style { indent: None, between_items: ", ".into(), after_key: ": ".into(), is_ascii: false };
+    style.text(json, 0)
+}
+
 impl Style {
     fn text(&self, json: &Json, depth: usize) -> String {
         let entry = |(key, value): (&String, _)| {

@@ -2,9 +2,11 @@
 #![forbid(unsafe_code)]
 
 mod built_in;
+mod escape;
 mod jinja;
 mod json;
 mod limits;
+mod message;
 mod sources;
 
 use std::path::PathBuf;
@@ -12,25 +14,12 @@ use std::path::PathBuf;
 use serde_json::{Map, Value};
 use tokscope_base::error::{Error, InFile, Result};
 
+use crate::text::markers::Markers;
 use crate::text::tokenizer::{Tokenizer, fitting};
 use built_in::BuiltIn;
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Message {
-    /// Usually `system`, `user` or `assistant`.
-    pub role: String,
-    /// What was said.
-    pub content: String,
-}
-
-impl Message {
-    /// A message from `role`.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-}
+pub(crate) use escape::escape;
+pub(crate) use json::spaced;
+pub use message::Message;
 
 /// A Jinja template and the special tokens that it names. It renders as transformers does.
 ///
@@ -46,6 +35,17 @@ impl Message {
 pub struct ChatTemplate {
     source: Source,
     variables: Map<String, Value>,
+    extras: Extras,
+}
+
+/// What few models have.
+#[derive(Clone, Debug, Default)]
+struct Extras {
+    /// The template named `tool_use`.
+    tool_source: Option<Source>,
+    /// The `response_template`, and the file that holds it.
+    response: Option<(Value, PathBuf)>,
+    escapes_special_tokens: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -67,7 +67,8 @@ impl ChatTemplate {
             Some(found) => Source::BuiltIn(found),
             None => sources::named_file(name_or_file.as_ref())?,
         };
-        Ok(Self { source, ..self })
+        let extras = Extras { tool_source: None, response: None, ..self.extras };
+        Ok(Self { source, extras, variables: self.variables })
     }
 
     /// Whether this is one of ours, as it is for a model that has none of its own.
@@ -78,6 +79,26 @@ impl ChatTemplate {
     /// Gives the template a variable, such as Qwen3's `enable_thinking`.
     pub fn set(&mut self, name: &str, value: Value) {
         self.variables.insert(name.into(), value);
+    }
+
+    /// Has the names of special tokens in messages and tools encoded as plain text, so that only the
+    /// template can start or end a turn. The default is the checkpoint's `sanitize_control_tokens`.
+    pub fn escape_special_tokens(&mut self, escapes: bool) {
+        self.extras.escapes_special_tokens = escapes;
+    }
+
+    pub(crate) fn escapes_special_tokens(&self) -> bool {
+        self.extras.escapes_special_tokens
+    }
+
+    pub(crate) fn response_template(&self) -> Option<&(Value, PathBuf)> {
+        self.extras.response.as_ref()
+    }
+
+    /// The template for a conversation with tools.
+    pub(crate) fn for_tools(&self) -> Self {
+        let source = self.extras.tool_source.as_ref().unwrap_or(&self.source).clone();
+        Self { source, ..self.clone() }
     }
 
     pub(crate) fn source(&self) -> &str {
@@ -93,7 +114,11 @@ impl ChatTemplate {
 
     /// The conversation, and the start of the assistant's next turn.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let rendered = || jinja::render(self.source(), messages, &self.variables);
+        self.render_turns(&Vec::from_iter(messages.iter().map(Message::turn)))
+    }
+
+    pub(crate) fn render_turns(&self, turns: &[Value]) -> Result<String> {
+        let rendered = || jinja::render(self.source(), turns, &self.variables);
         match &self.source {
             Source::BuiltIn(_) => rendered().map_err(Error::Argument),
             Source::File(_, path) => rendered().in_file(path),
@@ -121,9 +146,28 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
         limit: usize,
     ) -> Result<Vec<u32>> {
+        let mut turns: Vec<_> = messages.iter().map(Message::turn).collect();
+        if self.escapes_special_tokens() {
+            let markers = Markers::new(tokenizer)?;
+            turns.iter_mut().for_each(|turn| escape(turn, &markers));
+        }
+        self.encode_turns(&turns, tokenizer, limit)
+    }
+
+    /// The turns have been escaped, if they are to be.
+    pub(crate) fn encode_turns(
+        &self,
+        turns: &[Value],
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<Vec<u32>> {
         // Repeats of the beginning token are dropped below, so the text is read a little further.
         let most = limit.saturating_add(64);
-        let mut tokens = tokenizer.encode_until(&self.render(messages)?, false, most)?;
+        let text = self.render_turns(turns)?;
+        let mut tokens = match self.escapes_special_tokens() {
+            true => escape::encode(&text, tokenizer, most)?,
+            false => tokenizer.encode_until(&text, false, most)?,
+        };
         if tokens.len() > most {
             return fitting(tokens, limit);
         }

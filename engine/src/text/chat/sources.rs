@@ -6,12 +6,12 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::Map;
+use serde_json::{Map, Value};
 use tokscope_base::error::{Error, InFile, Result};
 
-use super::{ChatTemplate, Source, built_in};
+use super::{ChatTemplate, Extras, Source, built_in};
 use crate::format::gguf::reader::metadata_of;
-use crate::format::gguf::value::Metadata;
+use crate::format::gguf::value::{self, Metadata};
 use crate::format::json;
 use crate::format::sniff::describe as describe_unexpected;
 use crate::text::tokenizer::settings::Settings;
@@ -19,6 +19,10 @@ use crate::text::tokenizer::special_ids::special_id;
 
 /// The longest real templates have about 20 KB.
 const LONGEST_TEMPLATE: usize = 256 << 10;
+const TOOL_KEY: &str = "tokenizer.chat_template.tool_use";
+/// GGUF has no keys of its own for these two.
+const RESPONSE_KEY: &str = "tokenizer.huggingface.response_template";
+const ESCAPE_KEY: &str = "tokenizer.huggingface.sanitize_control_tokens";
 /// Each variable, and its word in GGUF.
 const TOKENS: [(&str, &str); 4] = [
     ("bos_token", "bos"),
@@ -30,6 +34,9 @@ const TOKENS: [(&str, &str); 4] = [
 #[derive(Default, Deserialize)]
 struct Config {
     chat_template: Option<Templates>,
+    response_template: Option<Value>,
+    #[serde(default)]
+    sanitize_control_tokens: Value,
 }
 
 #[derive(Deserialize)]
@@ -51,13 +58,13 @@ impl Config {
         if path.exists() { json::read(path, json::LIST_BYTES) } else { Ok(Self::default()) }
     }
 
-    fn source(self, path: &Path) -> Result<Option<Source>> {
+    fn source(self, name: &str, path: &Path) -> Result<Option<Source>> {
         let text = match self.chat_template {
-            Some(Templates::One(text)) => Some(text),
+            Some(Templates::One(text)) => Some(text).filter(|_| name == "default"),
             Some(Templates::Named(all)) => {
-                all.into_iter().find(|it| it.name == "default").map(|it| it.template)
+                all.into_iter().find(|it| it.name == name).map(|it| it.template)
             }
-            Some(Templates::Keyed(mut all)) => all.remove("default"),
+            Some(Templates::Keyed(mut all)) => all.remove(name),
             None => None,
         };
         text.map(|text| checked(&text, path)).transpose()
@@ -104,15 +111,42 @@ fn in_folder(folder: &Path) -> Result<Option<Source>> {
     let paths = ["tokenizer_config.json", "chat_template.json"].map(|name| folder.join(name));
     paths
         .iter()
-        .find_map(|path| Config::read(path).and_then(|it| it.source(path)).transpose())
+        .find_map(|path| Config::read(path).and_then(|it| it.source("default", path)).transpose())
         .transpose()
+}
+
+impl Extras {
+    fn of_folder(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer_config.json");
+        let mut config = Config::read(&path)?;
+        let own_file = folder.join("additional_chat_templates/tool_use.jinja");
+        Ok(Self {
+            response: config.response_template.take().map(|json| (json, path.clone())),
+            escapes_special_tokens: config.sanitize_control_tokens == true,
+            tool_source: match own_file.is_file() {
+                true => Some(jinja_file(&own_file)?),
+                false => config.source("tool_use", &path)?,
+            },
+        })
+    }
+
+    fn from_gguf(metadata: &Metadata, path: &Path) -> Result<Self> {
+        let text = |key| metadata.text(key).in_file(path);
+        let response = text(RESPONSE_KEY)?.map(serde_json::from_str).transpose();
+        let response = response.map_err(|cause| format!("{RESPONSE_KEY} is not JSON: {cause}"));
+        Ok(Self {
+            tool_source: text(TOOL_KEY)?.map(|text| checked(text, path)).transpose()?,
+            response: response.in_file(path)?.map(|json| (json, path.to_owned())),
+            escapes_special_tokens: metadata.flag(ESCAPE_KEY).in_file(path)? == Some(true),
+        })
+    }
 }
 
 pub(super) fn named_file(path: &Path) -> Result<Source> {
     let found = match path.extension() {
         _ if !path.exists() => None,
         _ if path.is_dir() => in_folder(path)?,
-        Some(extension) if extension == "json" => Config::read(path)?.source(path)?,
+        Some(extension) if extension == "json" => Config::read(path)?.source("default", path)?,
         _ => Some(jinja_file(path)?),
     };
     let problem =
@@ -140,6 +174,7 @@ impl ChatTemplate {
         Ok(Self {
             source: in_folder(folder)?.unwrap_or(Source::BuiltIn(&built_in::DEFAULT)),
             variables,
+            extras: Extras::of_folder(folder)?,
         })
     }
 
@@ -162,6 +197,18 @@ impl ChatTemplate {
         settings.collect::<String>() + self.source()
     }
 
+    pub(crate) fn write_extras(&self, stored: &[&str], metadata: &mut Metadata) {
+        if self.extras.tool_source.is_some() {
+            metadata.set(TOOL_KEY, value::Value::string(&self.for_tools().standing_alone(stored)));
+        }
+        if let Some((json, _)) = &self.extras.response {
+            metadata.set(RESPONSE_KEY, value::Value::string(&json.to_string()));
+        }
+        if self.extras.escapes_special_tokens {
+            metadata.set(ESCAPE_KEY, value::Value::bool(true));
+        }
+    }
+
     pub(crate) fn from_gguf(metadata: &Metadata, path: &Path) -> Result<Self> {
         let tokens = metadata.strings("tokenizer.ggml.tokens").in_file(path)?.unwrap_or_default();
         let mut variables = Map::new();
@@ -177,6 +224,6 @@ impl ChatTemplate {
             Some(text) if !text.is_empty() => checked(text, path)?,
             _ => Source::BuiltIn(&built_in::DEFAULT),
         };
-        Ok(Self { source, variables })
+        Ok(Self { source, variables, extras: Extras::from_gguf(metadata, path)? })
     }
 }

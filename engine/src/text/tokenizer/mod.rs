@@ -179,6 +179,39 @@ impl Tokenizer {
         bytes.unwrap_or_else(|| spelling.into())
     }
 
+    /// [`bytes_of`](Self::bytes_of), but nothing for a token that can be no part of a text.
+    pub(crate) fn text_bytes_of(&self, token: u32) -> Vec<u8> {
+        let is_unused =
+            matches!(&self.0, Inner::Pieces(it) if it.kind(token) == Some(token_type::UNUSED));
+        let bytes = self.bytes_of(token);
+        // UTF-8 has no such bytes.
+        if is_unused || bytes.iter().any(|&byte| byte > 0xf4) { Vec::new() } else { bytes }
+    }
+
+    /// One more than the largest id.
+    pub(crate) fn id_limit(&self) -> u32 {
+        match &self.0 {
+            Inner::Library(library) => {
+                library.get_vocab(true).into_values().max().map_or(0, |id| id + 1)
+            }
+            Inner::Pieces(pieces) => pieces.len() as u32,
+        }
+    }
+
+    /// The tokens that are never cut or joined: each one's id and name, and whether it is special.
+    pub(crate) fn added_tokens(&self) -> Vec<(u32, String, bool)> {
+        use token_type::{CONTROL, UNKNOWN, USER_DEFINED};
+        let mut ids: Vec<_> = match &self.0 {
+            Inner::Library(library) => library.get_added_tokens_decoder().into_keys().collect(),
+            Inner::Pieces(pieces) => (0..self.id_limit())
+                .filter(|&id| matches!(pieces.kind(id), Some(CONTROL | UNKNOWN | USER_DEFINED)))
+                .collect(),
+        };
+        ids.sort_unstable();
+        let described = |id| Some((id, self.spelling(id)?, self.special_name(id).is_some()));
+        ids.into_iter().filter_map(described).collect()
+    }
+
     fn spelling(&self, token: u32) -> Option<String> {
         match &self.0 {
             Inner::Library(library) => library.id_to_token(token),

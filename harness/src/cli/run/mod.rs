@@ -46,10 +46,11 @@ struct Writer {
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
-    let options = arguments.generation.options()?;
+    let generation = arguments.generation.read()?;
     let prompt = arguments.prompt.read()?;
     let located = arguments.model.locate()?;
     let tokenizer = arguments.prompt.text.tokenizer(&located)?;
+    let options = generation.for_model(&located, &tokenizer)?;
     let mut settings = SessionOptions::default();
     settings.context = Some(arguments.context.of(&located.model));
     settings.checkpoints = matches!(prompt, Prompt::Opening(_));

@@ -1,44 +1,26 @@
 //! The options that say what is generated.
 
-use anyhow::Result;
-use tokscope_engine::{GenerateOptions, Sampling};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use tokscope_engine::{ConstraintCompiler, GenerateOptions, Grammar, Tokenizer};
+
+use crate::cli::prompt::read_prompt;
+use crate::cli::sampling::{SamplingChoice, token_count};
+use crate::models::Located;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generation")]
 pub struct GenerationChoice {
-    /// The most tokens to generate, in each turn
-    #[arg(short = 'n', long, value_name = "N", default_value_t = GenerateOptions::default().max_tokens)]
+    /// The most tokens to generate, in each turn; -1 is no limit
+    #[arg(short = 'n', long, value_name = "N", value_parser = token_count, allow_negative_numbers = true,
+        default_value_t = GenerateOptions::default().max_tokens)]
     max_tokens: usize,
-    /// Temperature; 0 is greedy
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature, allow_negative_numbers = true)]
-    temp: f32,
-    /// Sample among this many tokens; 0 is all
-    #[arg(long, value_name = "K", default_value_t = Sampling::default().top_k)]
-    top_k: usize,
-    /// Sample among the fewest tokens whose probabilities reach this sum
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p, allow_negative_numbers = true)]
-    top_p: f32,
-    /// Sample among tokens at least this share as likely as the likeliest
-    #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
-    min_p: f32,
-    /// Above 1, tokens of the prompt and the output become less likely
-    #[arg(
-        long,
-        alias = "repetition-penalty",
-        value_name = "X",
-        default_value_t = 1.0,
-        allow_negative_numbers = true
-    )]
-    repeat_penalty: f32,
-    /// Only the latest N tokens count for it [default: all]
-    #[arg(long, value_name = "N")]
-    repeat_last_n: Option<usize>,
-    /// Taken off the logit of each token that is in the output
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
-    presence_penalty: f32,
-    /// The same for each time that it is there
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
-    frequency_penalty: f32,
+    #[command(flatten)]
+    sampling: SamplingChoice,
+    /// Add to a token's logit, as in 1234=-100; may be repeated
+    #[arg(long, value_name = "ID=X", value_parser = bias)]
+    logit_bias: Vec<(u32, f32)>,
     /// End the output before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
@@ -48,24 +30,84 @@ pub struct GenerationChoice {
     /// Go on past the model's end token
     #[arg(long)]
     ignore_eos: bool,
+    #[command(flatten)]
+    constraint: ConstraintChoice,
+}
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+#[command(next_help_heading = "Constrained output")]
+struct ConstraintChoice {
+    /// Write JSON that is valid under the JSON Schema in this file, or under one given in place
+    #[arg(long, value_name = "FILE")]
+    json_schema: Option<PathBuf>,
+    /// Write a JSON object
+    #[arg(long)]
+    json_object: bool,
+    /// Write a text that matches this regular expression as a whole
+    #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// Write a text that the Lark grammar in this file accepts
+    #[arg(long, value_name = "FILE")]
+    grammar: Option<PathBuf>,
+}
+
+/// What the flags ask for, as far as it can be checked without the model.
+pub struct Checked<'a> {
+    options: GenerateOptions,
+    sampling: &'a SamplingChoice,
+    /// With its name for messages.
+    grammar: Option<(String, Grammar)>,
+}
+
+fn bias(text: &str) -> Result<(u32, f32), String> {
+    let pair = text.split_once('=').and_then(|(id, bias)| id.parse().ok().zip(bias.parse().ok()));
+    pair.ok_or("expected a token's id and a number, such as 1234=-100".into())
 }
 
 impl GenerationChoice {
-    /// Checks them too: a mistake should not wait for a download.
-    pub fn options(&self) -> Result<GenerateOptions> {
+    /// A mistake should not wait for a download.
+    pub fn read(&self) -> Result<Checked<'_>> {
         let mut options = GenerateOptions::default();
-        (options.max_tokens, options.ignore_eos, options.stop) =
-            (self.max_tokens, self.ignore_eos, self.stop.clone());
-        let sampling = &mut options.sampling;
-        (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) =
-            (self.temp, self.top_k, self.top_p, self.min_p);
-        sampling.repetition_penalty = self.repeat_penalty;
-        sampling.repetition_window = self.repeat_last_n.unwrap_or(usize::MAX);
-        (sampling.presence_penalty, sampling.frequency_penalty) =
-            (self.presence_penalty, self.frequency_penalty);
+        options.max_tokens = self.max_tokens;
+        options.ignore_eos = self.ignore_eos;
+        options.stop = self.stop.clone();
+        options.sampling.logit_bias = self.logit_bias.clone();
         let clock = || std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.subsec_nanos().into());
-        sampling.seed = self.seed.unwrap_or_else(clock);
+        options.sampling.seed = self.seed.unwrap_or_else(clock);
         options.check()?;
-        Ok(options)
+        self.sampling.check()?;
+        Ok(Checked { options, sampling: &self.sampling, grammar: self.constraint.read()? })
+    }
+}
+
+impl ConstraintChoice {
+    fn read(&self) -> Result<Option<(String, Grammar)>> {
+        if let Some(path) = &self.json_schema {
+            let (name, text) = match path.to_str().filter(|it| it.trim_start().starts_with('{')) {
+                Some(text) if !path.exists() => ("--json-schema".into(), text.into()),
+                _ => (path.display().to_string(), read_prompt(path)?),
+            };
+            let schema = serde_json::from_str(&text).with_context(|| {
+                format!(r#"{name}: expected a JSON Schema, such as {{"type": "object"}}"#)
+            })?;
+            return Ok(Some((name, Grammar::JsonSchema(schema))));
+        }
+        if let Some(path) = &self.grammar {
+            return Ok(Some((path.display().to_string(), Grammar::Lark(read_prompt(path)?))));
+        }
+        let regex = self.regex.clone().map(|pattern| ("--regex".into(), Grammar::Regex(pattern)));
+        Ok(regex.or(self.json_object.then(|| ("--json-object".into(), Grammar::Json))))
+    }
+}
+
+impl Checked<'_> {
+    pub fn for_model(mut self, model: &Located, tokenizer: &Tokenizer) -> Result<GenerateOptions> {
+        self.sampling.apply(&mut self.options.sampling, model)?;
+        if let Some((name, grammar)) = &self.grammar {
+            let constraint = ConstraintCompiler::new(tokenizer)?.compile(grammar);
+            self.options.constraint = Some(constraint.map_err(|cause| anyhow!("{name}: {cause}"))?);
+        }
+        Ok(self.options)
     }
 }

@@ -1,17 +1,20 @@
+mod log;
 mod signals;
 
 use std::net::TcpListener;
 
 use anyhow::{Context, Result, ensure};
-use tokscope_engine::{Message, Model, Session, SessionOptions};
+use tokscope_engine::{Message, Model, Pooling, Session, SessionOptions};
 use tokscope_server::{Origin, Server, SettingNames, Settings};
 
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, within};
+use super::sampling::{SamplingChoice, token_count};
 use super::template::{TextChoice, render};
 use crate::api::KEY_VARIABLE;
 use crate::linux::Linux;
-use crate::{console, models, shutdown};
+use crate::models::{self, Located};
+use crate::{console, shutdown};
 
 /// Where the free memory is unknown.
 const USUAL_CACHE_BYTES: usize = 1 << 30;
@@ -38,14 +41,28 @@ pub struct Arguments {
     /// Let pages from this origin, or * for all, call the server; may be repeated
     #[arg(long, value_name = "ORIGIN")]
     cors: Vec<Origin>,
+    /// Log no line for each request
+    #[arg(short, long)]
+    quiet: bool,
+    /// Leave reasoning in a chat's content, with its tags
+    #[arg(long)]
+    reasoning_as_content: bool,
+    /// Which tokens make an embedding
+    #[arg(long, value_parser = ["mean", "last"], default_value = "mean")]
+    pooling: String,
     #[command(flatten)]
     text: TextChoice,
     #[command(flatten)]
     compute: Compute,
     #[command(flatten)]
     draft: DraftChoice,
+    #[command(flatten, next_help_heading = "Defaults for requests")]
+    sampling: SamplingChoice,
     #[command(flatten, next_help_heading = "Limits")]
     context: ContextChoice,
+    /// The longest answer, whatever a request asks for [default: what the context has room for]
+    #[arg(short = 'n', long, value_name = "N", value_parser = token_count, allow_negative_numbers = true)]
+    max_tokens: Option<usize>,
     /// The most memory for the KV cache [default: half of what is free beside the weights, and no
     /// more than a full batch can use]
     #[arg(long, value_name = "MIB", value_parser = within(1..=1 << 30))]
@@ -66,13 +83,19 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn settings(&self, default_name: String) -> Settings {
+    fn settings(&self, model: &Located) -> Result<Settings> {
+        let default_name = format!("{}:{}", model.name, model.model.quant_label());
         let mut settings = Settings::new(self.name.clone().unwrap_or(default_name));
         settings.requires_name = self.name.is_some();
         settings.api_key = self.api_key.clone();
         settings.origins = self.cors.clone();
         settings.max_requests = self.max_batch + self.max_queue;
         settings.max_body_bytes = self.max_body << 10;
+        settings.max_tokens = self.max_tokens.unwrap_or(usize::MAX);
+        self.sampling.apply(&mut settings.sampling, model)?;
+        settings.pooling = if self.pooling == "last" { Pooling::Last } else { Pooling::Mean };
+        settings.separates_reasoning = !self.reasoning_as_content;
+        settings.logger = (!self.quiet).then(log::to_standard_error);
         // No answer may come from weights that were overwritten meanwhile.
         settings.on_finish = shutdown::mapped_files::check;
         settings.names = SettingNames {
@@ -81,7 +104,7 @@ impl Arguments {
             max_body: "--max-body",
             context: "-c",
         };
-        settings
+        Ok(settings)
     }
 
     fn cache_bytes(&self, model: &Model, context: usize) -> Result<usize> {
@@ -98,6 +121,11 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let Arguments { host, port, api_key, max_batch, .. } = arguments;
     arguments.compute.check()?;
+    arguments.sampling.check()?;
+    ensure!(
+        arguments.max_tokens != Some(0),
+        "--max-tokens is 0, which leaves no answer; expected at least 1"
+    );
     ensure!(
         api_key
             .as_ref()
@@ -135,7 +163,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if api_key.is_none() && !address.ip().is_loopback() {
         console::warn(format_args!("anyone who can reach {address} can use it; set --api-key"));
     }
-    let settings = arguments.settings(format!("{}:{}", located.name, located.model.quant_label()));
+    let settings = arguments.settings(&located)?;
     let usage = session.usage();
     let greeting = format!(
         "serving {} at http://{address}/v1 (-c {} --kv-memory {} {})",

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -13,6 +14,22 @@ pub struct Fields {
     /// The object's own path, with a dot.
     prefix: String,
     left: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub enum OneOrMore<T> {
+    One(T),
+    More(Vec<T>),
+}
+
+impl<T> OneOrMore<T> {
+    pub fn into_list(self) -> Vec<T> {
+        match self {
+            Self::One(item) => vec![item],
+            Self::More(items) => items,
+        }
+    }
 }
 
 pub fn wrong(path: &str, found: &Value, expected: impl Display) -> Refusal {
@@ -40,6 +57,30 @@ impl Fields {
         format!("{}{name:.80}", self.prefix)
     }
 
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.left.get(name)
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<Value> {
+        self.left.shift_remove(name)
+    }
+
+    pub fn object(&mut self, name: &str) -> Result<Option<Self>> {
+        self.take(name).map(|value| Self::at(&self.path(name), value)).transpose()
+    }
+
+    /// A list of objects, which is empty if it is absent.
+    pub fn objects(&mut self, name: &str) -> Result<Vec<Self>> {
+        let path = self.path(name);
+        match self.take(name).unwrap_or(Value::Array(Vec::new())) {
+            Value::Array(items) => {
+                let each = items.into_iter().enumerate();
+                each.map(|(index, item)| Self::at(&format!("{path}[{index}]"), item)).collect()
+            }
+            other => Err(wrong(&path, &other, "a list of objects")),
+        }
+    }
+
     /// `read` gives `None` for a value that is not what was `expected`.
     pub fn read<T>(
         &mut self,
@@ -47,7 +88,7 @@ impl Fields {
         expected: impl Display,
         read: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let value = self.left.shift_remove(name);
+        let value = self.take(name);
         value.map(|it| read(&it).ok_or_else(|| wrong(&self.path(name), &it, expected))).transpose()
     }
 

@@ -1,0 +1,67 @@
+//! The fields that constrain an answer.
+
+use serde_json::Value;
+use tokscope_engine::Grammar;
+
+use super::fields::{Fields, wrong};
+use crate::refusal::{Refusal, Result};
+
+/// A grammar, with the field that gave it.
+type Found = Option<(&'static str, Grammar)>;
+
+/// Of a completion or a chat.
+pub fn of_completion(fields: &mut Fields) -> Result<Found> {
+    let format = fields.object("response_format")?.map(format).transpose()?.flatten();
+    or_extension(fields, format.map(|grammar| ("response_format", grammar)))
+}
+
+pub fn of_response(fields: &mut Fields) -> Result<Found> {
+    let Some(mut text) = fields.object("text")? else { return or_extension(fields, None) };
+    let format = text.object("format")?.map(format).transpose()?.flatten();
+    text.finish(|name, _| name == "verbosity")?;
+    or_extension(fields, format.map(|grammar| ("text.format", grammar)))
+}
+
+/// A chat has the schema inside `json_schema`. A response has it beside the type, as llama-server
+/// allows in a chat too.
+fn format(mut fields: Fields) -> Result<Option<Grammar>> {
+    const TYPES: &str = "text, json_object or json_schema";
+    let kind: String = fields.need("type", TYPES)?;
+    let mut inner = fields.object("json_schema")?;
+    let described = inner.as_mut().unwrap_or(&mut fields);
+    let grammar = match kind.as_str() {
+        "text" => None,
+        "json_object" => Some(described.take("schema").map_or(Grammar::Json, Grammar::JsonSchema)),
+        "json_schema" => Some(Grammar::JsonSchema(described.need("schema", "a JSON Schema")?)),
+        other => return Err(wrong(&fields.path("type"), &other.into(), TYPES)),
+    };
+    // A schema is always enforced, and the model is never shown it.
+    let is_harmless = |name: &str, _: &Value| ["name", "description", "strict"].contains(&name);
+    inner.iter().chain([&fields]).try_for_each(|it| it.finish(is_harmless))?;
+    Ok(grammar)
+}
+
+/// vLLM's `structured_outputs`.
+fn or_extension(fields: &mut Fields, standard: Found) -> Result<Found> {
+    const NAME: &str = "structured_outputs";
+    let Some(mut kinds) = fields.object(NAME)? else { return Ok(standard) };
+    let schema = |value: &Value| match value {
+        Value::String(text) => serde_json::from_str(text).ok(),
+        other => Some(other.clone()),
+    };
+    let given = [
+        kinds.read("json", "a JSON Schema", schema)?.map(Grammar::JsonSchema),
+        kinds.flag("json_object")?.then_some(Grammar::Json),
+        kinds.get("regex", "a regular expression")?.map(Grammar::Regex),
+        kinds.get("choice", "a list of texts")?.map(Grammar::Choice),
+        kinds.get("grammar", "a grammar in Lark")?.map(Grammar::Lark),
+    ];
+    kinds.finish(|_, _| false)?;
+    let mut all = given.into_iter().flatten().map(|grammar| (NAME, grammar)).chain(standard);
+    match (all.next(), all.next()) {
+        (only, None) => Ok(only),
+        _ => {
+            Err(Refusal::of(NAME, "invalid_value", "makes two constraints on one answer; give one"))
+        }
+    }
+}

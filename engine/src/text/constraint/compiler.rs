@@ -1,0 +1,167 @@
+//! Compiles a grammar against a vocabulary, in bounded time.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::time::Duration;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::TokEnv;
+use llguidance::{Matcher, ParserFactory};
+use tokscope_base::{Error, Result};
+
+use super::vocabulary::Vocabulary;
+use super::{Grammar, lark};
+use crate::text::markers::Markers;
+use crate::text::tokenizer::Tokenizer;
+
+const DEADLINE: Duration = Duration::from_secs(2);
+/// llguidance cannot be stopped while it compiles, so a thread that is late runs on to its limits.
+const MOST_LATE_THREADS: usize = 4;
+/// It recurses once for each property, rule or reference in a chain.
+const STACK_BYTES: usize = 256 << 20;
+/// Each takes a kilobyte or two, in every sequence.
+const MOST_LEXER_STATES: usize = 50_000;
+
+/// Makes [`Constraint`]s for one tokenizer. Clones share an index of its vocabulary, which the
+/// first compilation builds.
+///
+/// ```
+/// # use std::ops::ControlFlow;
+/// # use tokscope_engine::*;
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/builtin/model.gguf");
+/// # let model = Model::open(path)?;
+/// # let engine = Engine::new(&model, &EngineOptions::default())?;
+/// let tokenizer = model.tokenizer()?;
+/// let compiler = ConstraintCompiler::new(&tokenizer)?;
+/// let mut session = Session::new(engine, tokenizer, &SessionOptions::default())?;
+///
+/// let mut options = GenerateOptions::default();
+/// let schema = serde_json::json!({"type": "integer", "minimum": 10, "maximum": 99});
+/// options.constraint = Some(compiler.compile(&Grammar::JsonSchema(schema))?);
+/// let generation = session.generate("Once upon", &options, |_| ControlFlow::Continue(()))?;
+/// assert!((10..100).contains(&generation.text.parse::<u32>().unwrap()));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct ConstraintCompiler(Arc<Shared>);
+
+struct Shared {
+    tokenizer: Tokenizer,
+    markers: Arc<Markers>,
+    factory: OnceLock<std::result::Result<ParserFactory, String>>,
+    late_threads: AtomicUsize,
+}
+
+/// A compiled [`Grammar`], for [`GenerateOptions`](crate::GenerateOptions). Any number of requests
+/// can use it, in sessions with the tokenizer that it was compiled for.
+#[derive(Clone)]
+pub struct Constraint {
+    unused: Arc<Mutex<Matcher>>,
+    /// Whether whatever it allows is JSON, or JSON between tags.
+    pub(crate) is_json: bool,
+}
+
+impl Constraint {
+    /// It shares nothing that changes, so no sequence waits for another or uses up its limits.
+    pub(crate) fn matcher(&self) -> Matcher {
+        self.unused.lock().unwrap_or_else(PoisonError::into_inner).deep_clone()
+    }
+}
+
+impl ConstraintCompiler {
+    /// A compiler for models that use `tokenizer`.
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self> {
+        Ok(Self(Arc::new(Shared {
+            tokenizer: tokenizer.clone(),
+            markers: Markers::new(tokenizer)?.into(),
+            factory: OnceLock::new(),
+            late_threads: AtomicUsize::new(0),
+        })))
+    }
+
+    /// Gives [`Error::Constraint`] for a grammar that is wrong, too large, not compiled within two
+    /// seconds, or has a keyword that cannot be enforced.
+    pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
+        let source = lark::source(grammar).map_err(Error::Constraint)?;
+        self.compile_lark(source, grammar.is_json())
+    }
+
+    pub(crate) fn markers(&self) -> &Arc<Markers> {
+        &self.0.markers
+    }
+
+    pub(crate) fn compile_lark(&self, source: String, is_json: bool) -> Result<Constraint> {
+        let matcher = lark::check_size(source.len()).and_then(|()| self.build_in_time(source));
+        Ok(Constraint { unused: Mutex::new(matcher.map_err(Error::Constraint)?).into(), is_json })
+    }
+
+    fn build_in_time(&self, source: String) -> std::result::Result<Matcher, String> {
+        if self.0.late_threads.load(Ordering::Relaxed) >= MOST_LATE_THREADS {
+            return Err("earlier grammars are still compiling; try again later".into());
+        }
+        // Indexing the vocabulary is not the grammar's fault, so it comes before the deadline.
+        self.0.factory()?;
+        let (outbox, inbox) = mpsc::channel();
+        // Whichever of the two threads takes this first tells the other how to count.
+        let race = Arc::new(Mutex::new(false));
+        let (shared, their_race) = (self.0.clone(), race.clone());
+        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
+        let work = move || {
+            let _ = outbox.send(shared.build(source));
+            let mut is_over = their_race.lock().unwrap_or_else(PoisonError::into_inner);
+            if std::mem::replace(&mut *is_over, true) {
+                shared.late_threads.fetch_sub(1, Ordering::Relaxed);
+            }
+        };
+        thread.spawn(work).map_err(|cause| format!("cannot start a thread to compile: {cause}"))?;
+        inbox.recv_timeout(DEADLINE).unwrap_or_else(|_| {
+            let mut is_over = race.lock().unwrap_or_else(PoisonError::into_inner);
+            if !std::mem::replace(&mut *is_over, true) {
+                self.0.late_threads.fetch_add(1, Ordering::Relaxed);
+            }
+            Err(format!("it did not compile within {DEADLINE:?}; simplify it"))
+        })
+    }
+}
+
+impl Shared {
+    fn factory(&self) -> std::result::Result<&ParserFactory, String> {
+        let factory = self.factory.get_or_init(|| {
+            let vocabulary: TokEnv = Arc::new(Vocabulary::new(&self.tokenizer, &self.markers));
+            let mut factory = ParserFactory::new_simple(&vocabulary).map_err(explained)?;
+            let limits = factory.quiet().limits_mut();
+            limits.verbose_errors = false;
+            limits.max_lexer_states = MOST_LEXER_STATES;
+            Ok(factory)
+        });
+        factory.as_ref().map_err(String::clone)
+    }
+
+    fn build(&self, source: String) -> std::result::Result<Matcher, String> {
+        let parser = self.factory()?.create_parser(TopLevelGrammar::from_lark(source));
+        let matcher = Matcher::new(Ok(parser.map_err(explained)?));
+        // A grammar that allows nothing, or is too costly from the start, fails here.
+        matcher.deep_clone().compute_mask().map_err(explained)?;
+        Ok(matcher)
+    }
+}
+
+/// llguidance's messages go on to quote the grammar, which is not the one that the user wrote.
+pub(crate) fn explained(cause: impl std::fmt::Display) -> String {
+    let text = format!("{cause:#}");
+    let is_prose = |line: &&str| !line.contains(" | ") && !line.starts_with('<');
+    let lines: Vec<_> = text.lines().take_while(is_prose).map(str::trim).collect();
+    format!("{:.400}", lines.join(" ").trim())
+}
+
+impl std::fmt::Debug for ConstraintCompiler {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("ConstraintCompiler").field(&self.0.tokenizer).finish()
+    }
+}
+
+impl std::fmt::Debug for Constraint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Constraint").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,87 @@
+//! Writes each kind of grammar in Lark, the one syntax that llguidance is given.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::{Grammar, schema};
+use crate::text::markers::{Markers, Segment};
+
+/// OpenAI's largest schemas have half as much.
+const LONGEST_SOURCE: usize = 256 << 10;
+
+pub(crate) fn check_size(bytes: usize) -> Result<(), String> {
+    if bytes > LONGEST_SOURCE {
+        return Err(format!(
+            "it is over {LONGEST_SOURCE} bytes without its descriptions; shorten it"
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn source(grammar: &Grammar) -> Result<String, String> {
+    match grammar {
+        Grammar::Lark(source) => with_checked_schemas(source),
+        other => Ok(format!("start: {}\n", expression(other)?)),
+    }
+}
+
+/// The right side of a rule.
+pub(crate) fn expression(grammar: &Grammar) -> Result<String, String> {
+    match grammar {
+        Grammar::Json => expression(&Grammar::JsonSchema(json!({"type": "object"}))),
+        Grammar::JsonSchema(schema) => json(schema, schema),
+        Grammar::Regex(pattern) if pattern.is_empty() => Ok(quoted("")),
+        Grammar::Regex(pattern) => {
+            check_size(pattern.len())?;
+            schema::check_regex(pattern)?;
+            Ok(format!("/{}/", llguidance::regex_to_lark(pattern, "")))
+        }
+        Grammar::Choice(texts) if texts.is_empty() => Err("found no choices; give some".into()),
+        // As one regular expression, since a parser's row holds few alternatives.
+        Grammar::Choice(texts) => {
+            expression(&Grammar::Regex(texts.iter().map(|it| regex_syntax::escape(it)).join("|")))
+        }
+        Grammar::Lark(source) => Ok(format!("%lark {{\n{}\n}}", with_checked_schemas(source)?)),
+    }
+}
+
+/// JSON under `schema`, whose references point into `document`.
+pub(crate) fn json(document: &Value, schema: &Value) -> Result<String, String> {
+    Ok(format!("%json {}", schema::prepare(document, schema)?))
+}
+
+/// A text in which the names of control tokens stand for those tokens.
+pub(crate) fn literal(text: &str, markers: &Markers) -> String {
+    let segments = markers.segments(text).into_iter().map(|segment| match segment {
+        Segment::Text(text) => quoted(text),
+        Segment::Marker(id, _) => format!("<[{id}]>"),
+    });
+    if text.is_empty() { quoted("") } else { segments.collect::<Vec<_>>().join(" ") }
+}
+
+pub(crate) fn quoted(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', "\\u007f")
+}
+
+/// A schema inside a grammar has the same limits and guarantees as one by itself.
+fn with_checked_schemas(source: &str) -> Result<String, String> {
+    check_size(source.len())?;
+    let mut checked = String::new();
+    let mut rest = source;
+    while let Some((before, after)) = rest.split_once("%json") {
+        let mut values = serde_json::Deserializer::from_str(after).into_iter::<Value>();
+        checked += before;
+        rest = after;
+        match values.next() {
+            Some(Ok(schema)) if schema.is_object() => {
+                checked += &json(&schema, &schema)?;
+                // Errors further down keep their line numbers.
+                checked += &"\n".repeat(after[..values.byte_offset()].matches('\n').count());
+                rest = &after[values.byte_offset()..];
+            }
+            _ => checked += "%json",
+        }
+        check_size(checked.len())?;
+    }
+    Ok(checked + rest)
+}

@@ -1,0 +1,37 @@
+//! Constrained output: what may be written, and its compilation by llguidance.
+#![forbid(unsafe_code)]
+
+mod compiler;
+mod formats;
+pub(crate) mod json_scanner;
+pub(crate) mod lark;
+pub(crate) mod one_of;
+mod schema;
+mod vocabulary;
+
+use serde_json::Value;
+
+pub(crate) use compiler::explained;
+pub use compiler::{Constraint, ConstraintCompiler};
+
+/// What an answer must match, from its first character to its last.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Grammar {
+    /// Any JSON object.
+    Json,
+    /// JSON that is valid under this JSON Schema.
+    JsonSchema(Value),
+    /// A regular expression, in the syntax of the `regex` crate.
+    Regex(String),
+    /// One of these texts.
+    Choice(Vec<String>),
+    /// A context-free grammar, in llguidance's dialect of Lark.
+    Lark(String),
+}
+
+impl Grammar {
+    pub(crate) fn is_json(&self) -> bool {
+        matches!(self, Self::Json | Self::JsonSchema(_))
+    }
+}

@@ -1,0 +1,111 @@
+//! Finds out what a chat template does with tools, by rendering small conversations.
+
+use itertools::iproduct;
+use serde_json::{Value, json};
+
+use super::sample_calls::{self, ANSWER, NAMES, QUESTION};
+use crate::text::chat::ChatTemplate;
+use crate::text::response::call_syntax::CallSyntax;
+use crate::text::tools::Tool;
+
+#[derive(Debug)]
+pub(crate) struct ToolStyle {
+    pub(super) lists_tools: bool,
+    /// `None` if it leaves out an assistant's calls.
+    pub(super) calls: Option<CallShape>,
+    pub(super) shows_results: bool,
+    pub(super) has_system_role: bool,
+    pub syntax: CallSyntax,
+}
+
+/// What a template needs of a message with calls.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct CallShape {
+    wants_text_arguments: bool,
+    wants_null_content: bool,
+    /// Mistral's accept only nine letters and digits.
+    pub wants_short_ids: bool,
+}
+
+impl CallShape {
+    pub fn apply(self, turn: &mut Value) {
+        if self.wants_null_content && turn["content"] == "" {
+            turn["content"] = Value::Null;
+        }
+        for call in turn["tool_calls"].as_array_mut().into_iter().flatten() {
+            let arguments = &mut call["function"]["arguments"];
+            if self.wants_text_arguments && !arguments.is_string() {
+                *arguments = arguments.to_string().into();
+            }
+        }
+    }
+
+    pub fn id(self, number: usize) -> String {
+        if self.wants_short_ids { format!("call{number:05}") } else { format!("call_{number}") }
+    }
+
+    fn turn(self, arguments: &[Value]) -> Value {
+        let call = |(number, (name, arguments))| {
+            let function = json!({"name": name, "arguments": arguments});
+            json!({"id": self.id(number), "type": "function", "function": function})
+        };
+        let calls: Vec<_> = NAMES.iter().zip(arguments).enumerate().map(call).collect();
+        let mut turn = json!({"role": "assistant", "content": "", "tool_calls": calls});
+        self.apply(&mut turn);
+        turn
+    }
+}
+
+impl ToolStyle {
+    /// `choose` has the last word on the syntax that the template shows, if it shows one.
+    pub fn of(
+        template: &ChatTemplate,
+        choose: impl FnOnce(Option<CallSyntax>) -> CallSyntax,
+    ) -> Self {
+        let mut template = template.for_tools();
+        let schema = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]});
+        template
+            .set("tools", NAMES.map(|name| Tool::new(name, schema.clone()).definition()).into());
+        template.set("add_generation_prompt", false.into());
+        let question = json!({"role": "user", "content": QUESTION});
+        let render = |after: &[Value]| {
+            template.render_turns(&[std::slice::from_ref(&question), after].concat()).ok()
+        };
+        let shows = |text: Option<String>, word| text.is_some_and(|text| text.contains(word));
+
+        let plain = render(&[json!({"role": "assistant", "content": ANSWER})]).unwrap_or_default();
+        let ends = template.special_token("eos_token");
+        let shapes = iproduct!([false, true], [false, true], [false, true]);
+        let mut shapes =
+            shapes.map(|(wants_short_ids, wants_text_arguments, wants_null_content)| CallShape {
+                wants_text_arguments,
+                wants_null_content,
+                wants_short_ids,
+            });
+        let found = shapes.find_map(|shape| {
+            let render = |arguments: &[Value]| render(&[shape.turn(arguments)]);
+            Some((shape, sample_calls::syntax(&plain, ends, render)?))
+        });
+        let (calls, shown) = found.unzip();
+        let syntax = choose(shown.clone());
+        // The history has to show calls as the model is to write them.
+        let calls = calls.filter(|_| shown.as_ref() == Some(&syntax));
+
+        let call = calls.map(|shape| shape.turn(&[json!({"a": "b"})]));
+        let call = call.unwrap_or(json!({"role": "assistant", "content": "Wait."}));
+        let id = call["tool_calls"][0]["id"].clone();
+        let result =
+            json!({"role": "tool", "name": NAMES[0], "tool_call_id": id, "content": ANSWER});
+        let lists_tools = shows(render(&[]), NAMES[1]) || plain.contains(NAMES[1]);
+        let system = json!({"role": "system", "content": ANSWER});
+        Self {
+            // Many a template prints any role, though its model knows nothing of tools.
+            shows_results: (lists_tools || calls.is_some())
+                && shows(render(&[call, result]), ANSWER),
+            has_system_role: shows(template.render_turns(&[system, question]).ok(), ANSWER),
+            lists_tools,
+            calls,
+            syntax,
+        }
+    }
+}
