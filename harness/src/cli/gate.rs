@@ -41,6 +41,9 @@ pub struct Arguments {
     #[arg(long)]
     instructions: bool,
     /// Also compare prefill and decode of this model: a file, a folder or a hub id
+    #[arg(value_name = "MODEL", conflicts_with = "model")]
+    bare_model: Option<String>,
+    /// The model, as an option
     #[arg(short, long)]
     model: Option<String>,
     /// Threads for the thread pool and for whole models [default: 2]
@@ -69,6 +72,10 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    fn model(&self) -> Option<&str> {
+        self.bare_model.as_deref().or(self.model.as_deref())
+    }
+
     fn options(
         &self,
         policy: Policy,
@@ -100,7 +107,7 @@ impl Arguments {
              --head as programs that are built for it"
         );
         let for_programs = [
-            ("--model", self.model.is_some()),
+            ("--model", self.model().is_some()),
             ("--threads", self.threads.is_some()),
             ("--kernels", self.arithmetic.kernels.is_some()),
             ("--exact", self.arithmetic.exact),
@@ -144,7 +151,7 @@ fn compare(arguments: &Arguments) -> Result<Findings> {
     let board = arguments.board()?;
     arguments.output.as_deref().map_or(Ok(()), |path| folder::claim(path, Kind::Gate))?;
     let target = board.as_ref().map_or(Ok(Target::ThisMachine), on_board::target)?;
-    let model = arguments.model.as_deref().map(models::open).transpose()?;
+    let model = arguments.model().map(models::open).transpose()?;
     let usual_seconds = match (&board, &project) {
         (Some(_), _) => 900,
         // A command may take a second, and a failure 48 runs of it.

@@ -2,6 +2,7 @@
 
 mod bench;
 mod calibration;
+mod completions;
 mod demo;
 mod diff;
 mod dump;
@@ -9,6 +10,7 @@ mod eval;
 mod gate;
 mod imatrix;
 mod inspect;
+mod man;
 mod models;
 mod needs;
 mod options;
@@ -21,12 +23,12 @@ mod quantize;
 mod report;
 mod run;
 mod serve;
+mod shorthand;
 mod template;
 mod tokenize;
 mod trace;
 mod verify;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -42,6 +44,9 @@ use crate::{console, shutdown, storage};
     name = "tokscope",
     version,
     about,
+    override_usage = "tokscope [OPTIONS] <COMMAND>\n       \
+                      tokscope <MODEL>                 (short for inspect)\n       \
+                      tokscope -m <MODEL> [-p <TEXT>]  (short for run)",
     after_help = "Exit status: 0 passed; 1 a divergence, a slowdown or a failed sweep cell was found; 2 the job could not be done; 3 a measurement was too noisy to decide, or a pass was partial under --strict."
 )]
 struct Arguments {
@@ -94,6 +99,10 @@ enum Command {
     Pull(pull::Arguments),
     /// List downloaded models and the files made from them, or remove those files
     Models(models::Arguments),
+    /// Print a script that completes commands, options and files in a shell
+    Completions(completions::Arguments),
+    /// Print a man page, or write all of them into a folder
+    Man(man::Arguments),
     /// One job that `bench` or `verify` starts in a process of its own
     #[command(hide = true)]
     Worker,
@@ -117,7 +126,8 @@ impl Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let matches = Arguments::command().get_matches_from(with_long_tok(std::env::args_os()));
+    let matches = shorthand::parse(Arguments::command(), std::env::args_os())
+        .unwrap_or_else(|error| error.exit());
     let Arguments { command, offline } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if offline {
@@ -182,20 +192,9 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Gate(arguments) => gate::run(&arguments),
         Command::Pull(arguments) => pull::run(&arguments),
         Command::Models(arguments) => models::run(&arguments),
+        Command::Completions(arguments) => completions::run(&arguments, Arguments::command()),
+        Command::Man(arguments) => man::run(&arguments, Arguments::command()),
         Command::Sampler => crate::gate::sampler::serve().map(|()| Outcome::Passed),
         Command::Worker => crate::worker::serve().map(|()| Outcome::Passed),
     }
-}
-
-/// clap would read `-tok` as `-t ok`.
-fn with_long_tok(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
-    arguments.scan(false, |is_prompt, argument| {
-        let was_prompt = std::mem::replace(is_prompt, argument == "-p" || argument == "--prompt");
-        Some(match argument.to_str().and_then(|text| text.strip_prefix("-tok")) {
-            Some(rest) if !was_prompt && (rest.is_empty() || rest.starts_with('=')) => {
-                format!("--tokenizer{rest}").into()
-            }
-            _ => argument,
-        })
-    })
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use clap::{ArgGroup, Args};
 use tokscope_engine::{Engine, EngineOptions, KvType, Model, SessionOptions, Tokenizer};
 
 use super::Outcome;
@@ -21,28 +21,69 @@ pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usiz
     RangedU64ValueParser::new().range(range)
 }
 
+/// The id of a model that is named without -m.
+pub const BARE_MODEL: &str = "bare_model";
+/// The group of the two ways to name a model, of which a command takes one.
+pub const ANY_MODEL: &str = "any_model";
+
 #[derive(Args)]
+#[command(group = ArgGroup::new(ANY_MODEL).args([BARE_MODEL, "model"]))]
 pub struct ModelChoice {
     /// A .gguf, .safetensors or packed file, a Hugging Face folder, or a hub id (owner/name); append
     /// :QUANT to quantize it [default: the built-in model]
+    #[arg(value_name = "MODEL")]
+    bare_model: Option<String>,
+    /// The model, as an option
     #[arg(short, long)]
     model: Option<String>,
     /// A branch, tag or commit of a hub id; the same as owner/name@REVISION
-    #[arg(long, requires = "model")]
+    #[arg(long, requires = ANY_MODEL)]
     revision: Option<String>,
 }
 
 impl ModelChoice {
     pub fn spec(&self) -> Result<ModelSpec> {
-        let spec = self.model.as_deref().unwrap_or(models::BUILTIN_NAME).parse::<ModelSpec>()?;
+        let name = self.bare_model.as_deref().or(self.model.as_deref());
+        let spec = name.unwrap_or(models::BUILTIN_NAME).parse::<ModelSpec>()?;
         match &self.revision {
             Some(revision) => spec.at_revision(revision).context("--revision"),
             None => Ok(spec),
         }
     }
 
+    /// Whether the word in the model's place is unlike a path, as in `run "Tell a story."`.
+    pub fn may_be_prompt(&self) -> bool {
+        self.bare_model.as_ref().is_some_and(|it| it.contains(' ') || !it.contains(['/', '.']))
+    }
+
     pub fn locate(&self) -> Result<Located> {
         models::locate(&self.spec()?)
+    }
+}
+
+#[derive(Args)]
+pub struct ModelList {
+    /// Models: files, folders or hub ids [default: the built-in model]
+    #[arg(value_name = "MODEL", conflicts_with = "models")]
+    bare_models: Vec<String>,
+    /// The models, as an option
+    #[arg(short, long = "model", value_name = "A,B")]
+    models: Vec<String>,
+}
+
+impl ModelList {
+    /// From lists with commas. A path may have a comma of its own.
+    pub fn names(&self) -> Vec<String> {
+        let is_path = |list: &str| {
+            Path::new(list).exists()
+                || list
+                    .rsplit_once(':')
+                    .is_some_and(|(path, quant)| !quant.contains(',') && Path::new(path).exists())
+        };
+        let names = self.bare_models.iter().chain(&self.models).flat_map(|list| {
+            if is_path(list) { vec![list.as_str()] } else { list.split(',').collect() }
+        });
+        names.map(str::to_owned).collect()
     }
 }
 
@@ -224,18 +265,4 @@ pub struct TraceInput {
     pub last_positions: Vec<u32>,
     #[command(flatten)]
     pub tokenizer: TokenizerChoice,
-}
-
-/// From lists with commas. A path may have a comma of its own.
-pub fn model_names(lists: &[String]) -> Vec<String> {
-    let is_path = |list: &str| {
-        Path::new(list).exists()
-            || list
-                .rsplit_once(':')
-                .is_some_and(|(path, quant)| !quant.contains(',') && Path::new(path).exists())
-    };
-    let names = lists.iter().flat_map(|list| {
-        if is_path(list) { vec![list.as_str()] } else { list.split(',').collect() }
-    });
-    names.map(str::to_owned).collect()
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tokscope_engine::Model;
 
 use super::Outcome;
-use super::options::ModelChoice;
+use super::options::{ANY_MODEL, BARE_MODEL, ModelChoice};
 use crate::console;
 
 #[derive(clap::Args)]
@@ -19,10 +19,14 @@ pub struct PackArguments {
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new(ANY_MODEL).args([BARE_MODEL, "model"]).required(true))]
 pub struct UnpackArguments {
     /// A file that `pack` wrote
+    #[arg(value_name = "MODEL")]
+    bare_model: Option<PathBuf>,
+    /// The model, as an option
     #[arg(short, long, value_name = "FILE")]
-    model: PathBuf,
+    model: Option<PathBuf>,
     /// The GGUF file to write
     #[arg(short, long, value_name = "FILE", required_unless_present = "check")]
     output: Option<PathBuf>,
@@ -47,7 +51,9 @@ pub fn pack(PackArguments { model, output }: &PackArguments) -> Result<Outcome> 
     Ok(Outcome::Passed)
 }
 
-pub fn unpack(UnpackArguments { model, output, .. }: &UnpackArguments) -> Result<Outcome> {
+pub fn unpack(arguments: &UnpackArguments) -> Result<Outcome> {
+    let UnpackArguments { bare_model, model, output, .. } = arguments;
+    let model = bare_model.as_ref().or(model.as_ref()).expect("clap requires one of them");
     if let Some(output) = output {
         Model::unpack(model, output, progress("unpacking"))?;
         report(output, "GGUF")?;

@@ -4,7 +4,7 @@ use serde::Serialize;
 use tokscope_engine::KvType;
 
 use super::Outcome;
-use super::options::{model_names, within};
+use super::options::{ModelList, within};
 use crate::bench::memory::{Budget, RESERVE_BYTES};
 use crate::bench::workload::Workload;
 use crate::models::{self, BUILTIN_NAME, ModelSpec};
@@ -16,9 +16,8 @@ use crate::{compute, console};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Models: files, folders or hub ids [default: the built-in model]
-    #[arg(short, long = "model", value_name = "A,B")]
-    models: Vec<String>,
+    #[command(flatten)]
+    models: ModelList,
     /// Quantizations to make of each [default: each model as it is]
     #[arg(short, long = "quant", value_name = "Q4_0,Q8_0", value_delimiter = ',')]
     quants: Vec<String>,
@@ -58,11 +57,10 @@ struct Prediction<'a> {
 
 impl Arguments {
     fn specs(&self) -> Result<Vec<ModelSpec>> {
-        let names = model_names(&self.models)
-            .into_iter()
-            .chain(self.models.is_empty().then(|| BUILTIN_NAME.into()));
+        let mut names = self.models.names();
+        names.extend(names.is_empty().then(|| BUILTIN_NAME.into()));
         let mut specs = Vec::new();
-        for spec in names.map(|name| name.parse::<ModelSpec>()) {
+        for spec in names.iter().map(|name| name.parse::<ModelSpec>()) {
             match spec? {
                 spec if spec.quant().is_some() || self.quants.is_empty() => specs.push(spec),
                 spec => specs.extend(self.quants.iter().map(|quant| spec.with_quant(quant))),

@@ -3,11 +3,12 @@
 use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tokscope_engine::{Message, Tokenizer};
 
 use super::template::TextChoice;
+use crate::models::Located;
 use crate::{console, storage};
 
 pub const LONGEST_PROMPT: usize = 16 << 20;
@@ -15,7 +16,11 @@ pub const LONGEST_PROMPT: usize = 16 << 20;
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct PromptChoice {
-    /// The text to continue, or with --chat the user's message [default: standard input]
+    /// A message for the model, or text to continue if it has no chat template
+    #[arg(value_name = "PROMPT", conflicts_with_all = ["prompt", "file"])]
+    words: Vec<String>,
+    /// The text to continue, or with --chat the user's message [default: standard input, or on a
+    /// terminal a chat]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Read it from a file, or with - from all of standard input
@@ -42,7 +47,7 @@ pub enum Prompt {
 }
 
 impl PromptChoice {
-    fn is_chat(&self) -> bool {
+    pub fn is_chat(&self) -> bool {
         self.chat || self.text.names_template() || self.system.is_some() || self.messages.is_some()
     }
 
@@ -50,27 +55,59 @@ impl PromptChoice {
         let text = match (&self.prompt, &self.file) {
             (Some(text), _) => Some(text.clone()),
             (_, Some(path)) => Some(read_prompt(path)?),
-            _ if self.is_chat() => None,
-            _ if std::io::stdin().is_terminal() => {
-                bail!("found no prompt; give -p TEXT, -f FILE or --chat")
-            }
+            _ if !self.words.is_empty() => Some(self.words.join(" ")),
+            _ if self.is_chat() || std::io::stdin().is_terminal() => None,
             _ => Some(read_prompt("-".as_ref())?),
         };
-        if !self.is_chat() {
-            return Ok(Prompt::Text(text.unwrap_or_default()));
-        }
-        let mut messages =
-            Vec::from_iter(self.system.iter().map(|text| Message::new("system", text)));
-        messages
-            .extend(self.messages.as_deref().map(read_messages).transpose()?.unwrap_or_default());
-        messages.extend(text.map(|text| Message::new("user", text)));
-        Ok(match messages.last() {
-            Some(last) if !["system", "assistant"].contains(&last.role.as_str()) => {
-                Prompt::Conversation(messages)
-            }
-            _ => Prompt::Opening(messages),
+        let turn = match text {
+            Some(text) if !self.is_chat() => return Ok(Prompt::Text(text)),
+            text => text.map(|text| Message::new("user", text)),
+        };
+        let mut messages = self.opening()?;
+        messages.extend(turn);
+        Ok(if awaits_answer(&messages) {
+            Prompt::Conversation(messages)
+        } else {
+            Prompt::Opening(messages)
         })
     }
+
+    /// The messages that come before the prompt.
+    pub fn opening(&self) -> Result<Vec<Message>> {
+        let system = self.system.iter().map(|text| Message::new("system", text));
+        let earlier = self.messages.as_deref().map(read_messages).transpose()?;
+        Ok(system.chain(earlier.unwrap_or_default()).collect())
+    }
+
+    /// Words after the model are a message if the model can chat, which only loading it tells.
+    pub fn suited_to(&self, model: &Located, prompt: Prompt) -> Result<Prompt> {
+        let is_message =
+            || anyhow::Ok(!self.words.is_empty() && !model.chat_template()?.is_built_in());
+        Ok(match prompt {
+            Prompt::Text(text) if is_message()? => {
+                Prompt::Conversation(vec![Message::new("user", text)])
+            }
+            other => other,
+        })
+    }
+}
+
+/// A message as JSON has it.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with a role and a content")]
+pub struct Turn {
+    role: String,
+    content: String,
+}
+
+impl From<Turn> for Message {
+    fn from(turn: Turn) -> Self {
+        Self::new(turn.role, turn.content)
+    }
+}
+
+pub fn awaits_answer(messages: &[Message]) -> bool {
+    messages.last().is_some_and(|last| !["system", "assistant"].contains(&last.role.as_str()))
 }
 
 pub fn encode_text(tokenizer: &Tokenizer, text: &str, limit: usize) -> Result<Vec<u32>> {
@@ -106,17 +143,11 @@ fn read_prompt(path: &Path) -> Result<String> {
 }
 
 fn read_messages(path: &Path) -> Result<Vec<Message>> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Turn {
-        role: String,
-        content: String,
-    }
     let turns: Vec<Turn> = serde_json::from_str(&read_prompt(path)?).with_context(|| {
         format!(
             r#"{}: expected a list such as [{{"role": "user", "content": "Hello"}}]"#,
             path.display()
         )
     })?;
-    Ok(turns.into_iter().map(|turn| Message::new(turn.role, turn.content)).collect())
+    Ok(turns.into_iter().map(Message::from).collect())
 }

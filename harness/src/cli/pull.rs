@@ -2,11 +2,12 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::Outcome;
-use super::options::ModelChoice;
+use super::options::{ANY_MODEL, BARE_MODEL, ModelChoice};
 use crate::{console, models};
 
 #[derive(clap::Args)]
-#[command(mut_arg("model", |model| model.required(true).help("A hub id (owner/name), perhaps with @REVISION and :QUANT")))]
+#[command(mut_group(ANY_MODEL, |group| group.required(true)))]
+#[command(mut_arg(BARE_MODEL, |model| model.help("A hub id (owner/name), perhaps with @REVISION and :QUANT")))]
 pub struct Arguments {
     #[command(flatten)]
     model: ModelChoice,

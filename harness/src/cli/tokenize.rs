@@ -24,6 +24,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let prompt = arguments.prompt.read()?;
     let located = arguments.model.locate()?;
+    let prompt = arguments.prompt.suited_to(&located, prompt)?;
     let tokenizer = arguments.prompt.text.tokenizer(&located)?;
     let (tokens, text) = match prompt {
         Prompt::Text(text) => (prompt::encode_text(&tokenizer, &text, usize::MAX)?, text),

@@ -70,6 +70,11 @@ impl<'a> Report<'a> {
         folder::write(folder, Kind::Sweep, &files).map(|()| summary)
     }
 
+    /// The text for the terminal alone, which needs no plot drawn.
+    pub fn summary(&self) -> String {
+        summary(&self.blocks())
+    }
+
     /// For each board, measured ones first.
     pub fn recommendations(&self) -> Value {
         self.measured.iter().chain(&self.predicted).map(Advice::to_json).collect()
@@ -166,13 +171,13 @@ impl<'a> Report<'a> {
         let blocks = self.blocks();
         let title =
             if matches!(blocks[0], Block::Answers(_)) { "Which model to run" } else { "Speed" };
-        let (mut files, mut parts, mut terminal) = (Vec::new(), Vec::new(), Vec::new());
+        let summary = summary(&blocks);
+        let (mut files, mut parts) = (Vec::new(), Vec::new());
         let mut markdown = format!("# {title}\n");
         for block in blocks {
             match block {
                 Block::Answers(answers) => {
                     markdown.extend(answers.iter().map(|it| format!("\n{}", it.to_markdown())));
-                    terminal.push(answers.iter().map(Answer::to_terminal).join("\n\n"));
                     parts.push(Part::Answers(answers));
                 }
                 Block::Text(text) => {
@@ -180,7 +185,6 @@ impl<'a> Report<'a> {
                     parts.push(Part::Text(text));
                 }
                 Block::Table(section) => {
-                    terminal.extend(section.in_terminal.then(|| section.to_terminal()));
                     let Section { title, note, table, .. } = section;
                     markdown += &format!(
                         "\n## {title}\n\n{}\n\n{}",
@@ -219,7 +223,16 @@ impl<'a> Report<'a> {
             entry("results.md", markdown),
             entry("index.html", page::render_sortable(title, &parts)?),
         ]);
-        // The conclusion should be what stays on the screen.
-        Ok((files, terminal.iter().rev().join("\n\n")))
+        Ok((files, summary))
     }
+}
+
+fn summary(blocks: &[Block]) -> String {
+    let texts = blocks.iter().filter_map(|block| match block {
+        Block::Answers(answers) => Some(answers.iter().map(Answer::to_terminal).join("\n\n")),
+        Block::Table(section) => section.in_terminal.then(|| section.to_terminal()),
+        Block::Text(_) | Block::Plot(..) => None,
+    });
+    // The conclusion should be what stays on the screen.
+    texts.rev().join("\n\n")
 }

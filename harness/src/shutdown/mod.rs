@@ -1,10 +1,12 @@
-//! Ends the process early, leaving no partial file and no child.
+//! Ends the process early, leaving no partial file, no child and the terminal as it was.
 
 #[cfg(unix)]
 mod children;
 pub mod mapped_files;
 #[cfg(unix)]
 mod signals;
+#[cfg(unix)]
+mod terminal;
 
 use std::fmt::Display;
 use std::sync::atomic::AtomicBool;
@@ -14,6 +16,8 @@ use std::sync::atomic::Ordering::SeqCst;
 pub use children::end_with_this_process;
 #[cfg(unix)]
 pub use signals::{leave_to_server, listen};
+#[cfg(unix)]
+pub use terminal::{QuietTerminal, is_controlling_terminal};
 use tokscope_engine::internal::Partial;
 
 use crate::console;
@@ -29,9 +33,40 @@ pub fn leave_to_server() {}
 #[cfg(not(unix))]
 pub fn end_with_this_process(_: &mut std::process::Command) {}
 
+#[cfg(not(unix))]
+pub struct QuietTerminal;
+
+#[cfg(not(unix))]
+impl QuietTerminal {
+    pub fn from_now() -> std::io::Result<Self> {
+        Ok(Self)
+    }
+}
+
+#[cfg(not(unix))]
+pub fn is_controlling_terminal() -> bool {
+    true
+}
+
 /// Set as soon as a signal arrives, which is before the clean-up starts.
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 static IS_CLEANING_UP: AtomicBool = AtomicBool::new(false);
+static IS_CHATTING: AtomicBool = AtomicBool::new(false);
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// From now on Ctrl-C does not end the process, and only shows in [`was_interrupted`].
+pub fn leave_to_chat() {
+    IS_CHATTING.store(true, SeqCst);
+}
+
+pub fn was_interrupted() -> bool {
+    WAS_INTERRUPTED.load(SeqCst)
+}
+
+/// [`was_interrupted`], which is then false until the next Ctrl-C.
+pub fn take_interrupt() -> bool {
+    WAS_INTERRUPTED.swap(false, SeqCst)
+}
 
 /// Prints the error and exits with status 2, from any thread.
 pub fn fail(error: impl Display) -> ! {
@@ -76,7 +111,9 @@ fn clean_up() {
     if IS_CLEANING_UP.swap(true, SeqCst) {
         wait_if_ending();
     }
-    // First, since they write into partial folders.
+    #[cfg(unix)]
+    terminal::restore();
+    // Before the partial folders go, since they write into them.
     end_children();
     Partial::abandon_all();
 }

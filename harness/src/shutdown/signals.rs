@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
 
-use super::{IS_ENDING, children, mapped_files};
+use super::{IS_CHATTING, IS_ENDING, WAS_INTERRUPTED, children, mapped_files};
 
 /// How often the thread looks for mapped files that have changed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -41,7 +41,7 @@ pub fn leave_to_server() {
     IS_SERVING.store(true, SeqCst);
 }
 
-fn catch(signal: c_int) -> io::Result<()> {
+pub(super) fn catch(signal: c_int) -> io::Result<()> {
     // SAFETY: a `sigaction` of zeros is valid, each pointer is to one or null, and the handler
     // has the signature that SA_SIGINFO asks for.
     let status = unsafe {
@@ -61,6 +61,9 @@ fn catch(signal: c_int) -> io::Result<()> {
 extern "C" fn handle(signal: c_int, details: *mut libc::siginfo_t, _: *mut c_void) {
     if IS_SERVING.load(SeqCst) && matches!(signal, SIGINT | SIGTERM) {
         return;
+    }
+    if IS_CHATTING.load(SeqCst) && signal == SIGINT {
+        return WAS_INTERRUPTED.store(true, SeqCst);
     }
     IS_ENDING.store(true, SeqCst);
     // SAFETY: the system passes valid details for SIGBUS, the socket is never closed, and a

@@ -73,3 +73,9 @@ fn a_template_that_fails_is_reported_with_the_flag_that_replaces_it() {
         found.refused_for("the chat template failed");
     }
 }
+
+#[test]
+fn piped_lines_are_messages_whatever_they_start_with() {
+    let found = json_of("run --template echo.jinja -n 1", "/help\n/bye\n/unknown\n");
+    assert_eq!(found["turns"].as_array().unwrap().len(), 3);
+}

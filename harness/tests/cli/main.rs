@@ -12,6 +12,8 @@ mod c_header;
 mod cache;
 mod calibration;
 mod chat;
+#[cfg(target_os = "linux")]
+mod chat_terminal;
 mod commands;
 mod conversion;
 mod coverage;
@@ -53,6 +55,7 @@ mod pages;
 mod peers;
 mod plans;
 mod predict;
+mod prompt_files;
 mod reports;
 mod routing;
 #[cfg(unix)]
@@ -61,6 +64,8 @@ mod serve;
 mod serve_limits;
 #[cfg(unix)]
 mod server;
+mod shell_help;
+mod shorthand;
 #[cfg(target_os = "linux")]
 mod signals;
 mod speculation;

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::Outcome;
 use super::needs::NeedFlags;
-use super::options::{Arithmetic, model_names};
+use super::options::{Arithmetic, ModelList};
 use crate::bench::plan::{
     Concurrency, Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens,
 };
@@ -23,9 +23,8 @@ use axis_flags::AxisFlags;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Models: files, folders or hub ids [default: the built-in model]
-    #[arg(short, long = "model", value_name = "A,B")]
-    models: Vec<String>,
+    #[command(flatten)]
+    models: ModelList,
     /// The original of files that came quantized, for their KL divergence; repeat it for more
     #[arg(long = "base", value_name = "MODEL")]
     bases: Vec<String>,
@@ -102,8 +101,8 @@ pub struct Arguments {
     profile: bool,
     #[command(flatten)]
     arithmetic: Arithmetic,
-    /// The folder for the results, the plots and index.html
-    #[arg(short, long, value_name = "DIR", required_unless_present_any = ["dry_run", "json"])]
+    /// The folder for the results, the plots and index.html [default: only print the tables]
+    #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// Print results.json instead of the tables
     #[arg(long, conflicts_with = "dry_run")]
@@ -150,7 +149,7 @@ impl Arguments {
             plan.boards.push(PlannedBoard::default());
         }
         for board in &mut plan.boards {
-            overrule(&mut board.models, &model_names(&self.models));
+            overrule(&mut board.models, &self.models.names());
             overrule(&mut board.quants, &self.quants);
             overrule(&mut board.threads, &self.threads);
             board.kernels = self.arithmetic.kernels.clone().or(board.kernels.take());
@@ -205,6 +204,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Some(folder) = &arguments.output {
         let summary = Report::new(results, &needs).write(folder)?;
         show(Some(&summary).filter(|_| !arguments.json), folder)?;
+    } else if !arguments.json {
+        console::print_line(Report::new(results, &needs).summary())?;
+        console::note("the results were not saved; -o DIR keeps them, with plots");
     }
     if arguments.json {
         console::print_json(results)?;

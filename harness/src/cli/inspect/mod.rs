@@ -15,7 +15,7 @@ use super::Outcome;
 use super::options::{ModelChoice, TokenizerChoice};
 use indices::Indices;
 
-const OF_TRACES: &str = "For a trace or another engine's dump, named by -m";
+const OF_TRACES: &str = "For a trace or another engine's dump, named as the model";
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -1,19 +1,22 @@
+mod batch;
 mod chat;
+mod prompt_file;
 mod sampling;
-
-use std::ops::ControlFlow;
 
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 use tokscope_engine::{
-    ChatTemplate, Error, Finish, GenerateOptions, Generation, Message, Session, SessionOptions,
+    ChatTemplate, Error, Event, Finish, GenerateOptions, Generation, Message, Session,
+    SessionOptions, Tokenizer,
 };
 
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags};
 use super::prompt::{self, Prompt, PromptChoice};
 use super::template;
-use crate::console;
+use crate::models::{self, Located};
+use crate::{console, shutdown};
+use batch::BatchChoice;
 use sampling::GenerationChoice;
 
 #[derive(clap::Args)]
@@ -23,8 +26,13 @@ pub struct Arguments {
     #[command(flatten)]
     prompt: PromptChoice,
     #[command(flatten)]
+    batch: BatchChoice,
+    /// Neither read nor save the lines that were typed in chats on a terminal
+    #[arg(long, env = "TOKSCOPE_NO_HISTORY", value_parser = clap::builder::FalseyValueParser::new())]
+    no_history: bool,
+    #[command(flatten)]
     context: ContextChoice,
-    /// Print one JSON object at the end instead of streaming
+    /// Print one JSON object at the end instead of streaming; with --prompts, one line for each
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -47,41 +55,65 @@ struct Writer {
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
     let options = arguments.generation.options()?;
+    // Before standard input is waited for.
+    let model = arguments.model.spec().map_err(|error| match arguments.model.may_be_prompt() {
+        true => anyhow!("{error:#}. A prompt goes after the model, or after -p"),
+        false => error,
+    })?;
+    if let Some(path) = &arguments.batch.prompts {
+        return batch::run(arguments, path, options).map(|()| Outcome::Passed);
+    }
     let prompt = arguments.prompt.read()?;
-    let located = arguments.model.locate()?;
+    let located = models::locate(&model)?;
+    let prompt = arguments.prompt.suited_to(&located, prompt)?;
     let tokenizer = arguments.prompt.text.tokenizer(&located)?;
     let mut settings = SessionOptions::default();
     settings.context = Some(arguments.context.of(&located.model));
     settings.checkpoints = matches!(prompt, Prompt::Opening(_));
-    arguments.draft.apply(&mut settings)?;
     if !matches!(prompt, Prompt::Text(_)) {
         settings.template = Some(arguments.prompt.text.template(&located, &tokenizer)?);
     }
-    let session =
-        Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &settings)?;
-    let mut writer =
-        Writer { session, template: settings.template, options, streams: !arguments.json };
+    let mut writer = Writer::new(arguments, &located, &tokenizer, settings, options)?;
     let generation = match prompt {
         Prompt::Text(text) => prompt::encode_text(&tokenizer, &text, writer.session.context())
             .and_then(|tokens| writer.write(tokens[..].into())),
         Prompt::Conversation(messages) => writer.answer(&messages),
         Prompt::Opening(messages) => {
-            return chat::hold(&mut writer, messages).map(|()| Outcome::Passed);
+            return chat::hold(&mut writer, messages, !arguments.no_history)
+                .map(|()| Outcome::Passed);
         }
     };
-    let generation = generation.map_err(|error| match error.downcast_ref() {
-        Some(Error::ContextFull { .. }) if writer.session.context_can_grow() => {
-            anyhow!("{error}, or set a larger context with -c")
-        }
-        _ => error,
-    })?;
+    let generation =
+        generation.map_err(|error| with_context_flag(error, writer.session.context_can_grow()))?;
     if arguments.json {
         console::print_json(&writer.described(&generation))?;
     }
     Ok(Outcome::Passed)
 }
 
+fn with_context_flag(error: anyhow::Error, can_grow: bool) -> anyhow::Error {
+    match error.downcast_ref() {
+        Some(Error::ContextFull { .. }) if can_grow => {
+            anyhow!("{error}, or set a larger context with -c")
+        }
+        _ => error,
+    }
+}
+
 impl Writer {
+    fn new(
+        arguments: &Arguments,
+        located: &Located,
+        tokenizer: &Tokenizer,
+        mut settings: SessionOptions,
+        options: GenerateOptions,
+    ) -> Result<Self> {
+        arguments.draft.apply(&mut settings)?;
+        let engine = arguments.compute.engine(&located.model)?;
+        let session = Session::new(engine, tokenizer.clone(), &settings)?;
+        Ok(Self { session, template: settings.template, options, streams: !arguments.json })
+    }
+
     fn answer(&mut self, messages: &[Message]) -> Result<Generation> {
         let answered = self.write(messages.into());
         // The session's error does not say whether the template was at fault.
@@ -91,20 +123,29 @@ impl Writer {
         answered
     }
 
+    /// Goes step by step, so that Ctrl-C in a chat also stops a prefill, which brings no token.
+    /// It is cancelled too when the reader of standard output leaves.
+    fn generate(&mut self, prompt: tokscope_engine::Prompt<'_>) -> Result<Generation> {
+        let id = self.session.submit(prompt, &self.options)?;
+        let mut has_reader = true;
+        while has_reader && !shutdown::was_interrupted() {
+            for (_, event) in self.session.step() {
+                match event {
+                    Event::Token(token) if self.streams => {
+                        has_reader &= console::print(&token.text)?
+                    }
+                    Event::Finished(generation) => return Ok(generation?),
+                    _ => {}
+                }
+            }
+        }
+        Ok(self.session.cancel(id).expect("it has not finished"))
+    }
+
     fn write(&mut self, prompt: tokscope_engine::Prompt<'_>) -> Result<Generation> {
-        let mut written = Ok(true);
-        let generation = self.session.generate(prompt, &self.options, |token| {
-            if self.streams {
-                written = console::print(&token.text);
-            }
-            if matches!(written, Ok(true)) {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
-        })?;
-        written?;
-        if self.streams {
+        let generation = self.generate(prompt)?;
+        let never_began = generation.finish == Finish::Cancelled && generation.tokens.is_empty();
+        if self.streams && !never_began {
             console::print_line("")?;
             let cached = generation.cached_tokens;
             let all = generation.prompt_tokens.len();

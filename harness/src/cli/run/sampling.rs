@@ -10,7 +10,7 @@ pub struct GenerationChoice {
     #[arg(short = 'n', long, value_name = "N", default_value_t = GenerateOptions::default().max_tokens)]
     max_tokens: usize,
     /// Temperature; 0 is greedy
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().temperature, allow_negative_numbers = true)]
+    #[arg(long, visible_alias = "temperature", value_name = "X", default_value_t = Sampling::default().temperature, allow_negative_numbers = true)]
     temp: f32,
     /// Sample among this many tokens; 0 is all
     #[arg(long, value_name = "K", default_value_t = Sampling::default().top_k)]
