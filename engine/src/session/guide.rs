@@ -94,6 +94,12 @@ impl Guide {
             if allows(self, token)? {
                 return Ok(token);
             }
+            // A model that goes on with something else after its calls does not want another call.
+            if let Some(&end) = self.end_tokens.first().filter(|_| self.is_in_calls)
+                && self.may_end()?
+            {
+                return Ok(end);
+            }
             let logits = logits.to_mut();
             logits[token as usize] = f32::NEG_INFINITY;
             if draws == 1 {

@@ -10,7 +10,7 @@ use super::chat::{ChatTemplate, Message, escape};
 use super::constraint::{Constraint, ConstraintCompiler, Grammar, lark};
 use super::markers::Markers;
 use super::response::call_reader::CallTable;
-use super::response::call_syntax::CallSyntax;
+use super::response::call_syntax::{self, CallSyntax};
 use super::response::delimiter::Match;
 use super::response::parser::Reading;
 use super::response::regions::{Region, Regions};
@@ -267,6 +267,8 @@ impl ChatFormat {
         };
         let rules = syntax.rules(tools, is_parallel, self.markers()).map_err(Error::Constraint)?;
         let is_json = syntax.pairs.is_none() && answer.is_none_or(Grammar::is_json);
-        self.compiler.compile_lark(start + &rules, is_json)
+        self.compiler.compile_rules(&(start + &rules), is_json, |rule| {
+            Some(format!("in the tool `{}`, ", tools.get(call_syntax::tool_of(rule)?)?.name))
+        })
     }
 }

@@ -99,6 +99,7 @@ impl Serialize for Logprobs {
             list("content", |logprobs, Entry { token, values, .. }| {
                 values.as_ref().map(|values| in_full(&logprobs.tokenizer, *token, values)).into()
             })?;
+            object.serialize_entry("refusal", &Value::Null)?;
         } else {
             list("tokens", |logprobs, entry| logprobs.name(entry.token).into())?;
             list("token_logprobs", |_, entry| {

@@ -41,27 +41,37 @@ fn format(mut fields: Fields) -> Result<Option<Grammar>> {
     Ok(grammar)
 }
 
-/// vLLM's `structured_outputs`.
+/// vLLM's `structured_outputs`, and the plain fields of llama-server and SGLang.
 fn or_extension(fields: &mut Fields, standard: Found) -> Result<Found> {
-    const NAME: &str = "structured_outputs";
-    let Some(mut kinds) = fields.object(NAME)? else { return Ok(standard) };
-    let schema = |value: &Value| match value {
+    let mut all = Vec::from_iter(standard);
+    all.extend(schema(fields, "json_schema")?.map(|it| ("json_schema", it)));
+    all.extend(texts(fields)?);
+    if let Some(mut kinds) = fields.object("structured_outputs")? {
+        let mut given = Vec::from_iter(schema(&mut kinds, "json")?);
+        given.extend(kinds.flag("json_object")?.then_some(Grammar::Json));
+        given.extend(kinds.get("choice", "a list of texts")?.map(Grammar::Choice));
+        given.extend(texts(&mut kinds)?.map(|(_, grammar)| grammar));
+        kinds.finish(|_, _| false)?;
+        all.extend(given.into_iter().map(|grammar| ("structured_outputs", grammar)));
+    }
+    match all.get(1) {
+        Some((name, _)) => {
+            Err(Refusal::of(name, "invalid_value", "makes two constraints on one answer; give one"))
+        }
+        None => Ok(all.pop()),
+    }
+}
+
+fn schema(fields: &mut Fields, name: &str) -> Result<Option<Grammar>> {
+    let schema = fields.read(name, "a JSON Schema", |value| match value {
         Value::String(text) => serde_json::from_str(text).ok(),
         other => Some(other.clone()),
-    };
-    let given = [
-        kinds.read("json", "a JSON Schema", schema)?.map(Grammar::JsonSchema),
-        kinds.flag("json_object")?.then_some(Grammar::Json),
-        kinds.get("regex", "a regular expression")?.map(Grammar::Regex),
-        kinds.get("choice", "a list of texts")?.map(Grammar::Choice),
-        kinds.get("grammar", "a grammar in Lark")?.map(Grammar::Lark),
-    ];
-    kinds.finish(|_, _| false)?;
-    let mut all = given.into_iter().flatten().map(|grammar| (NAME, grammar)).chain(standard);
-    match (all.next(), all.next()) {
-        (only, None) => Ok(only),
-        _ => {
-            Err(Refusal::of(NAME, "invalid_value", "makes two constraints on one answer; give one"))
-        }
-    }
+    });
+    Ok(schema?.map(Grammar::JsonSchema))
+}
+
+fn texts(fields: &mut Fields) -> Result<impl Iterator<Item = (&'static str, Grammar)> + use<>> {
+    let regex = fields.get("regex", "a regular expression")?.map(Grammar::Regex);
+    let lark = fields.get("grammar", "a grammar in Lark")?.map(Grammar::Lark);
+    Ok(regex.map(|it| ("regex", it)).into_iter().chain(lark.map(|it| ("grammar", it))))
 }

@@ -83,16 +83,39 @@ impl ConstraintCompiler {
     /// seconds, or has a keyword that cannot be enforced.
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
         let source = lark::source(grammar).map_err(Error::Constraint)?;
-        self.compile_lark(source, grammar.is_json())
+        match grammar {
+            Grammar::Lark(_) => self.compile_lark(&source, false).map_err(Error::Constraint),
+            _ => self.compile_rules(&source, grammar.is_json(), |_| None),
+        }
     }
 
     pub(crate) fn markers(&self) -> &Arc<Markers> {
         &self.0.markers
     }
 
-    pub(crate) fn compile_lark(&self, source: String, is_json: bool) -> Result<Constraint> {
-        let matcher = lark::check_size(source.len()).and_then(|()| self.build_in_time(source));
-        Ok(Constraint { unused: Mutex::new(matcher.map_err(Error::Constraint)?).into(), is_json })
+    /// For rules that we have written, whose line numbers mean nothing to a user. `subject` starts
+    /// the message about a faulty rule.
+    pub(crate) fn compile_rules(
+        &self,
+        source: &str,
+        is_json: bool,
+        subject: impl Fn(&str) -> Option<String>,
+    ) -> Result<Constraint> {
+        self.compile_lark(source, is_json).map_err(|problem| {
+            let reworded = problem.strip_prefix("at ").and_then(|rest| {
+                let (line, rest) = rest.split_once('(')?;
+                let rule = source.lines().nth(line.parse::<usize>().ok()?.checked_sub(1)?)?;
+                let rest =
+                    rest.split_once("): ")?.1.trim_start_matches("failed to compile JSON schema: ");
+                Some(subject(rule).unwrap_or_default() + rest)
+            });
+            Error::Constraint(reworded.unwrap_or(problem))
+        })
+    }
+
+    fn compile_lark(&self, source: &str, is_json: bool) -> std::result::Result<Constraint, String> {
+        lark::check_size(source.len())?;
+        Ok(Constraint { unused: Mutex::new(self.build_in_time(source.into())?).into(), is_json })
     }
 
     fn build_in_time(&self, source: String) -> std::result::Result<Matcher, String> {
@@ -148,7 +171,10 @@ impl Shared {
 
 /// llguidance's messages go on to quote the grammar, which is not the one that the user wrote.
 pub(crate) fn explained(cause: impl std::fmt::Display) -> String {
-    let text = format!("{cause:#}");
+    let text = format!("{cause:#}").replace(
+        "oneOf constraints are not supported. Enable 'coerce_one_of' option to approximate oneOf with anyOf",
+        "`oneOf` is supported only if its branches differ in type or in a required constant; use `anyOf`",
+    );
     let is_prose = |line: &&str| !line.contains(" | ") && !line.starts_with('<');
     let lines: Vec<_> = text.lines().take_while(is_prose).map(str::trim).collect();
     format!("{:.400}", lines.join(" ").trim())

@@ -66,6 +66,11 @@ pub(crate) fn quoted(text: &str) -> String {
 /// A schema inside a grammar has the same limits and guarantees as one by itself.
 fn with_checked_schemas(source: &str) -> Result<String, String> {
     check_size(source.len())?;
+    if source.lines().any(|line| line.split_whitespace().take(2).eq(["root", "::="])) {
+        return Err(
+            "found a grammar in GBNF, expected Lark, whose first rule is `start: ...`".into()
+        );
+    }
     let mut checked = String::new();
     let mut rest = source;
     while let Some((before, after)) = rest.split_once("%json") {

@@ -8,6 +8,9 @@ use crate::text::constraint::{lark, one_of};
 use crate::text::markers::{Markers, Segment};
 use crate::text::tools::Tool;
 
+/// In one answer. A small model may repeat its calls for ever.
+const MOST_CALLS: usize = 32;
+
 /// Calls are `open NAME after_name ARGUMENTS`, with `between` in place of `open` from the second
 /// on, and then `close`.
 #[derive(Clone, Debug, PartialEq)]
@@ -83,10 +86,18 @@ impl CallSyntax {
         markers: &Markers,
     ) -> Result<String, String> {
         let literal = |text: &str| lark::literal(text, markers);
-        let more = self.between.as_deref().filter(|_| is_parallel);
-        let more = more.map_or(String::new(), |between| format!("({} call)*", literal(between)));
-        let mut rules =
-            format!("calls: {} call {more} {}\n", literal(&self.open), literal(&self.close));
+        let [open, close] = [&self.open, &self.close].map(|text| literal(text));
+        let mut rules = match self.between.as_deref().filter(|_| is_parallel) {
+            Some(between) => {
+                // The newline after a call must not commit the model to another.
+                let after_close = between.strip_prefix(&self.close).unwrap_or_default();
+                let gap =
+                    literal(&after_close[..after_close.len() - after_close.trim_start().len()]);
+                let more = format!("({} call){{0,{}}}", literal(between), MOST_CALLS - 1);
+                format!("calls: {open} call {more} {close} {gap}?\n")
+            }
+            None => format!("calls: {open} call {close}\n"),
+        };
         rules +=
             &format!("call: {}\n", (0..tools.len()).map(|it| format!("call_{it}")).join(" | "));
         for (index, tool) in tools.iter().enumerate() {
@@ -213,4 +224,9 @@ fn text_until(name: &str, end: &str, markers: &Markers) -> String {
         "{name}: {name}_text {rest}\n{name}_text{laziness}: /(?s:.*)/ {}\n",
         lark::quoted(first)
     )
+}
+
+/// The index of the tool that a line of [`CallSyntax::rules`] is about.
+pub(crate) fn tool_of(rule: &str) -> Option<usize> {
+    rule.strip_prefix("arguments_")?.split([':', '_']).next()?.parse().ok()
 }

@@ -102,6 +102,10 @@ impl ConstraintChoice {
 }
 
 impl Checked<'_> {
+    pub fn max_tokens(&self) -> usize {
+        self.options.max_tokens
+    }
+
     pub fn for_model(mut self, model: &Located, tokenizer: &Tokenizer) -> Result<GenerateOptions> {
         self.sampling.apply(&mut self.options.sampling, model)?;
         if let Some((name, grammar)) = &self.grammar {
