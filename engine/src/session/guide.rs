@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use llguidance::Matcher;
 use llguidance::toktrie::TokEnv;
@@ -19,6 +20,10 @@ use crate::text::response::regions::{Region, Regions};
 
 /// Draws that may fail before every token that is left is checked.
 const MOST_DRAWS: usize = 16;
+/// A grammar is given up once it has taken more than this, and most of its sequence's time. Usual
+/// ones take a hundredth of it, but an ambiguous one would slow the whole batch without end.
+const ALLOWANCE: Duration = Duration::from_secs(1);
+const ALLOWANCE_PER_TOKEN: Duration = Duration::from_millis(10);
 
 pub(super) struct Guide {
     matcher: Matcher,
@@ -30,6 +35,10 @@ pub(super) struct Guide {
     end_tokens: Vec<u32>,
     /// The next tokens, where the grammar leaves no choice.
     forced: VecDeque<u32>,
+    /// When it first worked, how long it has worked, and how long it may.
+    began: Option<Instant>,
+    spent: Duration,
+    allowance: Duration,
 }
 
 enum Verdict {
@@ -57,6 +66,9 @@ impl Guide {
             json: constraint.is_json.then(JsonScanner::default),
             end_tokens: end_tokens.into(),
             forced: VecDeque::new(),
+            began: None,
+            spent: Duration::ZERO,
+            allowance: ALLOWANCE,
             matcher,
         })
     }
@@ -78,7 +90,23 @@ impl Guide {
         self.forced.pop_front()
     }
 
+    fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let start = Instant::now();
+        let began = *self.began.get_or_insert(start);
+        if self.spent > self.allowance && self.spent > (start - began) / 2 {
+            return Err(failed("it takes longer than the model; make it less ambiguous"));
+        }
+        let outcome = work(self);
+        // One long pause may be the machine's.
+        self.spent += start.elapsed().min(ALLOWANCE / 2);
+        outcome
+    }
+
     pub fn draw(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
+        self.timed(|guide| guide.draw_allowed(sampler, logits))
+    }
+
+    fn draw_allowed(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
         if let Some(token) = self.forced_token() {
             return Ok(token);
         }
@@ -120,6 +148,11 @@ impl Guide {
 
     /// Takes the token that was picked.
     pub fn advance(&mut self, token: u32) -> Result<()> {
+        self.allowance += ALLOWANCE_PER_TOKEN;
+        self.timed(|guide| guide.consume(token))
+    }
+
+    fn consume(&mut self, token: u32) -> Result<()> {
         if self.end_tokens.contains(&token) {
             return Ok(());
         }

@@ -35,8 +35,9 @@ pub struct Chat {
     pub tools: Vec<Tool>,
     /// Whether it must.
     pub tool_choice: ToolChoice,
-    /// Whether one answer may have several calls. The default is true.
-    pub parallel_tool_calls: bool,
+    /// Whether one answer may have several calls. By default it may, unless the model has had to be
+    /// told how to call: such a model tends to repeat its calls.
+    pub parallel_tool_calls: Option<bool>,
     /// What the content must match. Reasoning before it is free.
     pub grammar: Option<Grammar>,
     /// Variables for the template, such as `enable_thinking`.
@@ -50,7 +51,7 @@ impl Chat {
             messages,
             tools: Vec::new(),
             tool_choice: ToolChoice::Auto,
-            parallel_tool_calls: true,
+            parallel_tool_calls: None,
             grammar: None,
             variables: Map::new(),
         }
@@ -170,7 +171,10 @@ impl ChatFormat {
     fn tool_style(&self) -> &ToolStyle {
         let choose = |shown: Option<CallSyntax>| {
             let Some((open, described)) = &self.response.calls else {
-                return shown.unwrap_or_else(CallSyntax::generic);
+                // LFM2's first template shows no calls, but its vocabulary has their tags.
+                let [open, close] = ["<|tool_call_start|>", "<|tool_call_end|>"];
+                return shown
+                    .or(self.tokenizer.id_of(open).map(|_| CallSyntax::python(open, close)));
             };
             // A chat template knows the usual white space, which a response template leaves open.
             let agrees = |syntax: &CallSyntax| {
@@ -178,10 +182,9 @@ impl ChatFormat {
                 matches!(open.starts(&self.markers().mark(&start), true), Match::Yes(_))
             };
             match (shown, described) {
-                (Some(shown), _) if agrees(&shown) => shown,
-                (_, Some(described)) if !described.is_like_generic() => described.clone(),
-                (Some(shown), None) => shown,
-                _ => CallSyntax::generic(),
+                (Some(shown), _) if agrees(&shown) => Some(shown),
+                (_, Some(described)) if described.is_like_generic() => Some(CallSyntax::generic()),
+                (shown, described) => described.clone().or(shown),
             }
         };
         self.tool_style.get_or_init(|| ToolStyle::of(&self.template, choose))
@@ -201,10 +204,10 @@ impl ChatFormat {
         let uses_tools =
             |message: &Message| !message.tool_calls.is_empty() || message.role == "tool";
         if !tools.is_empty() || chat.messages.iter().any(uses_tools) {
-            let lists_tools;
-            (turns, lists_tools) = self.tool_style().adapt(turns, &tools);
+            let listed;
+            (turns, listed) = self.tool_style().adapt(turns, tools);
             template = template.for_tools();
-            template.set("tools", if lists_tools { tools.into() } else { Value::Null });
+            template.set("tools", listed);
         }
         variables.into_iter().for_each(|(name, value)| template.set(&name, value));
         template.encode_turns(&turns, &self.tokenizer, limit)
@@ -259,8 +262,8 @@ impl ChatFormat {
         answer: Option<&Grammar>,
     ) -> Result<Constraint> {
         let syntax = &self.tool_style().syntax;
-        let is_parallel =
-            chat.parallel_tool_calls && !matches!(chat.tool_choice, ToolChoice::Named(_));
+        let is_parallel = chat.parallel_tool_calls.unwrap_or(self.tool_style().is_native)
+            && !matches!(chat.tool_choice, ToolChoice::Named(_));
         let start = match answer.map(lark::expression).transpose().map_err(Error::Constraint)? {
             Some(answer) => format!("start: calls | answer\nanswer: {answer}\n"),
             None => "start: calls\n".into(),

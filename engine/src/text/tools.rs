@@ -22,10 +22,11 @@ impl Tool {
 
     /// As chat templates expect it.
     pub(crate) fn definition(&self) -> Value {
-        // Many templates fail without a description.
-        let description = self.description.as_deref().unwrap_or_default();
-        let function =
-            json!({"name": self.name, "description": description, "parameters": self.parameters});
+        let mut function = json!({"name": self.name});
+        if let Some(description) = &self.description {
+            function["description"] = json!(description);
+        }
+        function["parameters"] = self.parameters.clone();
         json!({"type": "function", "function": function})
     }
 }

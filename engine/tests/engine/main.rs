@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod chat;
+mod constraints;
 mod determinism;
 mod families;
 mod files;
@@ -14,12 +15,14 @@ mod panicking_hooks;
 mod published_tokenizers;
 mod saved_forms;
 mod scaled;
+mod scoring;
 mod sessions;
 mod speculation;
 mod taps;
 mod template_limits;
 mod text;
 mod tokenizers;
+mod tools;
 mod windows;
 
 use std::path::{Path, PathBuf};

@@ -15,6 +15,7 @@ mod chat;
 #[cfg(target_os = "linux")]
 mod chat_terminal;
 mod commands;
+mod constraints;
 mod conversion;
 mod coverage;
 mod diff;
@@ -62,6 +63,7 @@ mod routing;
 mod serve;
 #[cfg(unix)]
 mod serve_limits;
+mod serve_options;
 #[cfg(unix)]
 mod server;
 mod shell_help;

@@ -14,7 +14,7 @@ pub struct Server {
     pub child: Child,
     pub address: String,
     pub sandbox: Sandbox,
-    _errors: BufReader<ChildStderr>,
+    pub errors: BufReader<ChildStderr>,
 }
 
 impl Server {
@@ -26,7 +26,7 @@ impl Server {
         let address = (&mut errors).lines().find_map(|line| {
             Some(line.unwrap().split_once("http://")?.1.split_once('/')?.0.to_owned())
         });
-        Self { child, address: address.unwrap(), sandbox, _errors: errors }
+        Self { child, address: address.unwrap(), sandbox, errors }
     }
 
     /// `line` is a method and a path.

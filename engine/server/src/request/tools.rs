@@ -11,7 +11,7 @@ const CHOICES: &str = "none, auto, required, or an object that names a function"
 
 pub fn read(fields: &mut Fields, chat: &mut Chat) -> Result<()> {
     chat.tools = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_>>()?;
-    chat.parallel_tool_calls = fields.get("parallel_tool_calls", "true or false")?.unwrap_or(true);
+    chat.parallel_tool_calls = fields.get("parallel_tool_calls", "true or false")?;
     chat.check()
         .map_err(|cause| Refusal::of("tools", "invalid_value", format!("was refused: {cause}")))?;
     chat.tool_choice = match fields.take("tool_choice") {

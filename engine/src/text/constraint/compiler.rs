@@ -21,6 +21,31 @@ const MOST_LATE_THREADS: usize = 4;
 const STACK_BYTES: usize = 256 << 20;
 /// Each takes a kilobyte or two, in every sequence.
 const MOST_LEXER_STATES: usize = 50_000;
+/// The parser's work for one token, during which the whole batch waits.
+const MOST_ITEMS: usize = 20_000;
+/// Where llguidance's message starts so, ours names the keyword and the fix.
+const ADVICE: [(&str, &str); 5] = [
+    (
+        "oneOf constraints",
+        "`oneOf` is supported only if its branches differ in type or in a required constant; use `anyOf`",
+    ),
+    (
+        "lookarounds not",
+        r"a `pattern` or regular expression has \b, or a ^ or $ that is not at its edge; leave that out",
+    ),
+    (
+        "Unable to determine if regex",
+        "a string's `pattern`, `format` and lengths are too intricate together; simplify them",
+    ),
+    (
+        "Unsatisfiable schema: Regex",
+        "no string meets a `pattern` or `format` and the keywords beside it",
+    ),
+    (
+        "schema too large",
+        "the schema has too many alternatives once its `allOf`, `anyOf` and `$ref` are combined; simplify it",
+    ),
+];
 
 /// Makes [`Constraint`]s for one tokenizer. Clones share an index of its vocabulary, which the
 /// first compilation builds.
@@ -115,6 +140,7 @@ impl ConstraintCompiler {
 
     fn compile_lark(&self, source: &str, is_json: bool) -> std::result::Result<Constraint, String> {
         lark::check_size(source.len())?;
+        lark::check_classes(source)?;
         Ok(Constraint { unused: Mutex::new(self.build_in_time(source.into())?).into(), is_json })
     }
 
@@ -154,6 +180,7 @@ impl Shared {
             let mut factory = ParserFactory::new_simple(&vocabulary).map_err(explained)?;
             let limits = factory.quiet().limits_mut();
             limits.verbose_errors = false;
+            limits.step_max_items = MOST_ITEMS;
             limits.max_lexer_states = MOST_LEXER_STATES;
             Ok(factory)
         });
@@ -171,10 +198,12 @@ impl Shared {
 
 /// llguidance's messages go on to quote the grammar, which is not the one that the user wrote.
 pub(crate) fn explained(cause: impl std::fmt::Display) -> String {
-    let text = format!("{cause:#}").replace(
-        "oneOf constraints are not supported. Enable 'coerce_one_of' option to approximate oneOf with anyOf",
-        "`oneOf` is supported only if its branches differ in type or in a required constant; use `anyOf`",
-    );
+    let mut text = format!("{cause:#}");
+    if let Some((start, advice)) =
+        ADVICE.iter().find_map(|(theirs, ours)| Some((text.find(theirs)?, ours)))
+    {
+        text.replace_range(start.., advice);
+    }
     let is_prose = |line: &&str| !line.contains(" | ") && !line.starts_with('<');
     let lines: Vec<_> = text.lines().take_while(is_prose).map(str::trim).collect();
     format!("{:.400}", lines.join(" ").trim())

@@ -39,15 +39,17 @@ impl JsonScanner {
         self.string.is_some() || !self.brackets.is_empty()
     }
 
-    /// False if this byte repeats a key, or makes a number longer than programs read exactly.
+    /// False if this byte repeats or disguises a key, or makes a number longer than programs read exactly.
     pub fn push(&mut self, byte: u8) -> bool {
         if let Some(text) = &mut self.string {
             if byte == b'"' && !text.is_escaped {
                 return self.end_string();
             }
+            // A key that is spelt with these slips past `patternProperties`, and past the check here.
+            let is_disguise = self.expects_key && text.is_escaped && matches!(byte, b'u' | b'/');
             text.is_escaped = byte == b'\\' && !text.is_escaped;
             text.hash = (text.hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3).rotate_left(5);
-            return true;
+            return !is_disguise;
         }
         if self.number.takes(byte) {
             return self.number.is_short();
@@ -113,6 +115,7 @@ mod tests {
             (r#"{"a": {}, "b": [], "a": 1}"#, Some(21)),
             ("[0.9999999999999999]", Some(18)),
             ("1e999", Some(4)),
+            (r#"{"a": "\u0061", "\u0061": 1}"#, Some(18)),
         ] {
             let mut scanner = JsonScanner::default();
             assert_eq!(text.bytes().position(|byte| !scanner.push(byte)), fault, "{text}");

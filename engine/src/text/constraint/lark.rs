@@ -3,16 +3,29 @@
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::{Grammar, schema};
+use super::{Grammar, schema, terminals};
 use crate::text::markers::{Markers, Segment};
 
 /// OpenAI's largest schemas have half as much.
 const LONGEST_SOURCE: usize = 256 << 10;
+const MOST_CLASSES: usize = 2000;
 
 pub(crate) fn check_size(bytes: usize) -> Result<(), String> {
     if bytes > LONGEST_SOURCE {
         return Err(format!(
             "it is over {LONGEST_SOURCE} bytes without its descriptions; shorten it"
+        ));
+    }
+    Ok(())
+}
+
+/// Each stands for hundreds of ranges, and takes a tenth of a millisecond to compile.
+pub(super) fn check_classes(source: &str) -> Result<(), String> {
+    let count: usize =
+        [r"\w", r"\W", r"\p", r"\P"].iter().map(|it| source.matches(it).count()).sum();
+    if count > MOST_CLASSES {
+        return Err(format!(
+            r"found {count} classes such as \w or \p, expected at most {MOST_CLASSES}"
         ));
     }
     Ok(())
@@ -71,6 +84,7 @@ fn with_checked_schemas(source: &str) -> Result<String, String> {
             "found a grammar in GBNF, expected Lark, whose first rule is `start: ...`".into()
         );
     }
+    terminals::check(source)?;
     let mut checked = String::new();
     let mut rest = source;
     while let Some((before, after)) = rest.split_once("%json") {

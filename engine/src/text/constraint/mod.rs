@@ -5,8 +5,10 @@ mod compiler;
 mod formats;
 pub(crate) mod json_scanner;
 pub(crate) mod lark;
+mod numbers;
 pub(crate) mod one_of;
 mod schema;
+mod terminals;
 mod vocabulary;
 
 use serde_json::Value;

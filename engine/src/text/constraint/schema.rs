@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{formats, one_of};
+use super::{formats, numbers, one_of};
 
 /// Schemas inside each other, and the same with references followed.
 const DEEPEST_NESTING: usize = 32;
@@ -16,8 +16,6 @@ const HEAVIEST: usize = 100_000;
 const MOST_PROPERTIES: usize = 1000;
 /// The most that a minimum may ask for.
 const LARGEST_COUNT: u64 = 10_000;
-/// Beyond this, floats skip whole numbers.
-const LARGEST_NUMBER: f64 = ((1_u64 << 53) - 1) as f64;
 /// Between two JSON tokens. Without a limit, a small model may write white space for ever.
 const WHITE_SPACE: &str = r"[ ]|\n[ \t]{0,24}";
 
@@ -68,14 +66,12 @@ pub(super) fn prepare(document: &Value, schema: &Value) -> Result<Value> {
     Ok(prepared)
 }
 
+/// Only its syntax, which is quick.
 pub(super) fn check_regex(pattern: &str) -> Result<()> {
-    let problem = match regex_syntax::parse(pattern) {
-        Ok(_) => return Ok(()),
-        Err(regex_syntax::Error::Parse(cause)) => cause.kind().to_string(),
-        Err(regex_syntax::Error::Translate(cause)) => cause.kind().to_string(),
-        Err(other) => other.to_string(),
-    };
-    Err(format!("cannot use the regular expression `{pattern:.80}`: {problem}"))
+    let parsed = regex_syntax::ast::parse::Parser::new().parse(pattern);
+    parsed
+        .map(drop)
+        .map_err(|it| format!("cannot use the regular expression `{pattern:.80}`: {}", it.kind()))
 }
 
 struct Rewriter<'a> {
@@ -135,12 +131,14 @@ impl<'a> Rewriter<'a> {
         let is_intersected = place.is_intersected || self.intersects(schema);
         let inside = Place { nesting: place.nesting + 1, is_intersected, ..place.clone() };
         let mut rewritten = json!({});
+        let mut repeated = Vec::new();
         self.chain += 1;
         for (keyword, value) in keywords {
             if let Some((keyword, value)) = self.keyword(schema, keyword, value, &inside)? {
                 match rewritten.get(keyword) {
                     None => rewritten[keyword] = value,
-                    Some(_) => rewritten = json!({"allOf": [rewritten, {keyword: value}]}),
+                    // A keyword's stand-in may be there as itself too.
+                    Some(_) => repeated.push(json!({keyword: value})),
                 }
             }
         }
@@ -148,7 +146,11 @@ impl<'a> Rewriter<'a> {
         if !is_intersected && lists_its_properties(schema) {
             rewritten["additionalProperties"] = false.into();
         }
-        Ok(rewritten)
+        if repeated.is_empty() {
+            return Ok(rewritten);
+        }
+        repeated.insert(0, rewritten);
+        Ok(json!({"allOf": repeated}))
     }
 
     /// Whether several of its parts may describe the same object.
@@ -244,17 +246,19 @@ impl<'a> Rewriter<'a> {
                 let most = if keyword == "maxLength" { 100 * LARGEST_COUNT } else { LARGEST_COUNT };
                 count(value).ok_or_else(|| wrong("a whole number"))?.min(most).into()
             }
-            ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_)) => value.clone(),
+            ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_)) => return Ok(None),
             ("minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum", _) => {
-                let bound = value.as_f64().ok_or_else(|| wrong("a number"))?;
-                let is_lower = keyword.ends_with("inimum");
-                if bound.abs() > LARGEST_NUMBER && is_lower == (bound > 0.0) {
-                    return Err(wrong("a number below 2^53"));
-                }
-                bound.clamp(-LARGEST_NUMBER, LARGEST_NUMBER).into()
+                let bound = numbers::bound(schema, keyword);
+                let (keyword, bound) = bound.ok_or_else(|| wrong("a number below 2^53"))?;
+                return Ok(Some((keyword, bound.into())));
             }
-            ("multipleOf", _) if value.as_f64().is_some_and(|it| it > 0.0) => value.clone(),
-            ("multipleOf", _) => return Err(wrong("a number above 0")),
+            ("multipleOf", _) => {
+                // Two that describe one value are multiplied.
+                let digits = if place.is_intersected { 4 } else { 8 };
+                let short = numbers::is_short_multiple(value, digits).then(|| value.clone());
+                short
+                    .ok_or_else(|| wrong(&format!("a number above 0, of up to {digits} digits")))?
+            }
             ("$ref" | "pattern" | "format", _) => return Err(wrong("a text")),
             ("prefixItems" | "allOf" | "anyOf" | "oneOf" | "enum", _) => {
                 return Err(wrong("a list"));
@@ -327,7 +331,7 @@ fn weight_of(value: &Value, levels: usize) -> Option<usize> {
     match value {
         Value::Array(items) => items.iter().map(of_part).sum(),
         Value::Object(fields) => fields.values().map(of_part).sum(),
-        Value::Number(number) => (number.as_f64()?.abs() <= LARGEST_NUMBER).then_some(0),
+        Value::Number(number) => (number.as_f64()?.abs() <= numbers::LARGEST).then_some(0),
         Value::String(text) => Some(text.len() / 8),
         Value::Null | Value::Bool(_) => Some(0),
     }

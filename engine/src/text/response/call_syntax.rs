@@ -9,7 +9,7 @@ use crate::text::markers::{Markers, Segment};
 use crate::text::tools::Tool;
 
 /// In one answer. A small model may repeat its calls for ever.
-const MOST_CALLS: usize = 32;
+const MOST_CALLS: usize = 16;
 
 /// Calls are `open NAME after_name ARGUMENTS`, with `between` in place of `open` from the second
 /// on, and then `close`.
@@ -55,6 +55,17 @@ impl CallSyntax {
             between: Some(format!("{close}\n{open}")),
             close: close.into(),
             pairs: None,
+        }
+    }
+
+    /// A list such as `[f(a=1, b="c"), g()]`.
+    pub fn python(open: &str, close: &str) -> Self {
+        Self {
+            open: format!("{open}["),
+            after_name: "(".into(),
+            between: Some("), ".into()),
+            close: format!(")]{close}"),
+            pairs: Some(Pairs::bare("", "=", ", ")),
         }
     }
 
@@ -137,6 +148,16 @@ fn json_rule(name: &str, tool: &Tool) -> Result<String, String> {
 }
 
 impl Pairs {
+    /// With every value in JSON.
+    pub fn bare(before_key: &str, before_value: &str, separator: &str) -> Self {
+        Self {
+            before_key: before_key.into(),
+            separator: separator.into(),
+            around_json: [before_value.into(), String::new()],
+            around_text: None,
+        }
+    }
+
     pub fn parameters<'a>(&self, tool: &'a Tool) -> Vec<Parameter<'a>> {
         let document = &tool.parameters;
         let required = document["required"].as_array().map_or(&[][..], Vec::as_slice);

@@ -171,7 +171,7 @@ impl FieldSpec {
         let named = open.split_once(&format!("{GROUP}{}{GROUP}", source("name")));
         let content = self.content.as_deref().unwrap_or("text");
         let (before, after_name, after, pairs) = match (content, named) {
-            ("python-call-list", None) => ("", "(".into(), ")", Some(Pairs::bare("", "=", ", "))),
+            ("python-call-list", None) => return Some(CallSyntax::python(&open, &close)),
             ("json", None) => {
                 let arguments = format!("\", {}: ", Value::from(source("arguments")));
                 (&*format!("{{{}: \"", Value::from(source("name"))), arguments, "}", None)
@@ -180,7 +180,7 @@ impl FieldSpec {
             _ => return None,
         };
         let open = named.map_or(&*open, |(open, _)| open);
-        let is_list = self.transform_each || content == "python-call-list";
+        let is_list = self.transform_each;
         let [open_list, close_list] = if is_list { ["[", "]"] } else { ["", ""] };
         let between = match is_list {
             true => Some(format!("{after}, {before}")),
@@ -223,18 +223,6 @@ impl FieldSpec {
             _ => return None,
         };
         Some(Some(pairs))
-    }
-}
-
-impl Pairs {
-    /// With every value in JSON.
-    fn bare(before_key: &str, before_value: &str, separator: &str) -> Self {
-        Self {
-            before_key: before_key.into(),
-            separator: separator.into(),
-            around_json: [before_value.into(), String::new()],
-            around_text: None,
-        }
     }
 }
 

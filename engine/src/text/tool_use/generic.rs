@@ -14,8 +14,8 @@ fn text_of(value: &Value) -> &str {
 }
 
 impl ToolStyle {
-    /// The turns for the template, and whether it takes `tools` as a variable.
-    pub fn adapt(&self, turns: Vec<Value>, tools: &[Value]) -> (Vec<Value>, bool) {
+    /// The turns for the template, and its variable `tools`.
+    pub fn adapt(&self, turns: Vec<Value>, mut tools: Vec<Value>) -> (Vec<Value>, Value) {
         let mut adapted: Vec<Value> = Vec::new();
         // For each call's id, its tool and the id that the template gets.
         let mut calls = HashMap::new();
@@ -49,10 +49,13 @@ impl ToolStyle {
             follows_result = is_result;
             adapted.push(turn);
         }
-        if !self.lists_tools && !tools.is_empty() {
-            self.add_instructions(&mut adapted, tools);
+        if !(tools.is_empty() || self.lists_tools && self.is_native) {
+            self.add_instructions(&mut adapted, &tools);
         }
-        (adapted, self.lists_tools && !tools.is_empty())
+        for tool in tools.iter_mut().filter(|_| self.needs_descriptions) {
+            tool["function"]["description"] = text_of(&tool["function"]["description"]).into();
+        }
+        (adapted, Some(tools).filter(|it| self.lists_tools && !it.is_empty()).into())
     }
 
     fn adapt_calls(&self, turn: &mut Value) {
@@ -69,11 +72,14 @@ impl ToolStyle {
 
     fn add_instructions(&self, turns: &mut Vec<Value>, tools: &[Value]) {
         let example = json!({"name": "TOOL_NAME", "arguments": {"ARGUMENT": "VALUE"}});
-        let instructions = format!(
-            "You can call these tools:\n{}\n\nTo call one, write:\n{}\nYou will then be given its result. If you need no tool, just answer.",
-            tools.iter().map(|tool| spaced(&tool["function"])).join("\n"),
+        let mut instructions = format!(
+            "To call a tool, write:\n{}\nYou will then be given its result. If you need no tool, just answer.",
             written(&self.syntax, &[&example])
         );
+        if !self.lists_tools {
+            let list = tools.iter().map(|tool| spaced(&tool["function"])).join("\n");
+            instructions = format!("You can call these tools:\n{list}\n\n{instructions}");
+        }
         match turns.first_mut() {
             Some(first) if first["role"] == "system" => {
                 first["content"] =

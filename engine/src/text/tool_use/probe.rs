@@ -11,6 +11,10 @@ use crate::text::tools::Tool;
 #[derive(Debug)]
 pub(crate) struct ToolStyle {
     pub(super) lists_tools: bool,
+    /// Whether it fails on a tool without one.
+    pub(super) needs_descriptions: bool,
+    /// Whether the model knows the syntax without our telling it.
+    pub is_native: bool,
     /// `None` if it leaves out an assistant's calls.
     pub(super) calls: Option<CallShape>,
     pub(super) shows_results: bool,
@@ -57,17 +61,21 @@ impl CallShape {
 }
 
 impl ToolStyle {
-    /// `choose` has the last word on the syntax that the template shows, if it shows one.
+    /// `choose` has the last word on the syntax that the template shows, if it shows one. Where it
+    /// gives none, the generic format is used.
     pub fn of(
         template: &ChatTemplate,
-        choose: impl FnOnce(Option<CallSyntax>) -> CallSyntax,
+        choose: impl FnOnce(Option<CallSyntax>) -> Option<CallSyntax>,
     ) -> Self {
         let mut template = template.for_tools();
         let schema = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]});
-        template
-            .set("tools", NAMES.map(|name| Tool::new(name, schema.clone()).definition()).into());
+        let mut tools = NAMES.map(|name| Tool::new(name, schema.clone()));
+        template.set("tools", tools.iter().map(Tool::definition).collect());
         template.set("add_generation_prompt", false.into());
         let question = json!({"role": "user", "content": QUESTION});
+        let needs_descriptions = template.render_turns(std::slice::from_ref(&question)).is_err();
+        tools.iter_mut().for_each(|tool| tool.description = Some("A tool".into()));
+        template.set("tools", tools.iter().map(Tool::definition).collect());
         let render = |after: &[Value]| {
             template.render_turns(&[std::slice::from_ref(&question), after].concat()).ok()
         };
@@ -87,7 +95,9 @@ impl ToolStyle {
             Some((shape, sample_calls::syntax(&plain, ends, render)?))
         });
         let (calls, shown) = found.unzip();
-        let syntax = choose(shown.clone());
+        let chosen = choose(shown.clone());
+        let is_native = chosen.is_some() || plain.contains("<tool_call>");
+        let syntax = chosen.unwrap_or_else(CallSyntax::generic);
         // The history has to show calls as the model is to write them.
         let calls = calls.filter(|_| shown.as_ref() == Some(&syntax));
 
@@ -104,6 +114,8 @@ impl ToolStyle {
                 && shows(render(&[call, result]), ANSWER),
             has_system_role: shows(template.render_turns(&[system, question]).ok(), ANSWER),
             lists_tools,
+            needs_descriptions,
+            is_native,
             calls,
             syntax,
         }
