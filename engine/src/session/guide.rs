@@ -59,10 +59,13 @@ impl Guide {
         end_tokens: &[u32],
     ) -> Result<Self> {
         let matcher = constraint.matcher();
+        let settled = reading.and_then(|it| it.regions.settled());
         Ok(Self {
             vocabulary: matcher.tok_env().map_err(failed)?,
-            preamble: reading.map(|it| (it.regions.clone(), it.markers.clone())),
-            is_in_calls: false,
+            preamble: reading
+                .filter(|_| settled.is_none())
+                .map(|it| (it.regions.clone(), it.markers.clone())),
+            is_in_calls: settled == Some(Region::Calls),
             json: constraint.is_json.then(JsonScanner::default),
             end_tokens: end_tokens.into(),
             forced: VecDeque::new(),

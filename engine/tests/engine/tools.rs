@@ -233,7 +233,7 @@ fn a_stop_string_cuts_text_but_no_call() {
     let found = model.answer(&chat(), "<think>The fox</think>The fox ran off");
     assert_eq!(
         (found.message.reasoning_content.as_deref(), &*found.message.content),
-        (Some("The fox"), "The")
+        (Some("The fox"), "The ")
     );
     let call = "fox<tool_call>\n{\"name\": \"note\", \"arguments\": {\"text\": \"fox ran\"}}\n</tool_call>";
     let message = model.answer(&chat(), call).message;

@@ -20,7 +20,7 @@ fn flags_give_the_defaults_and_the_longest_answer() {
     let expected = text(&plain, same);
     assert_eq!(text(&tuned, json!({"max_tokens": -1, "ignore_eos": true})), expected);
     assert_ne!(
-        text(&tuned, json!({"max_tokens": 99, "ignore_eos": true, "repetition_penalty": 1})),
+        text(&tuned, json!({"max_tokens": 99, "ignore_eos": true, "temperature": 2, "seed": 1})),
         expected
     );
 }

@@ -97,10 +97,15 @@ impl Fields {
     }
 
     pub fn need<T: DeserializeOwned>(&mut self, name: &str, expected: &str) -> Result<T> {
-        self.get(name, expected)?.ok_or_else(|| {
-            let problem = format!("is missing, expected {expected}");
-            Refusal::of(&self.path(name), "missing_required_parameter", problem)
-        })
+        self.get(name, expected)?.ok_or_else(|| self.missing(name, expected))
+    }
+
+    pub fn missing(&self, name: &str, expected: &str) -> Refusal {
+        Refusal::of(
+            &self.path(name),
+            "missing_required_parameter",
+            format!("is missing, expected {expected}"),
+        )
     }
 
     /// Drops the field if it is `neutral`.

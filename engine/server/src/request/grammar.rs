@@ -32,7 +32,12 @@ fn format(mut fields: Fields) -> Result<Option<Grammar>> {
     let grammar = match kind.as_str() {
         "text" => None,
         "json_object" => Some(described.take("schema").map_or(Grammar::Json, Grammar::JsonSchema)),
-        "json_schema" => Some(Grammar::JsonSchema(described.need("schema", "a JSON Schema")?)),
+        "json_schema" => {
+            let schema = described
+                .take("schema")
+                .ok_or_else(|| described.missing("schema", "a JSON Schema"));
+            Some(Grammar::JsonSchema(schema?))
+        }
         other => return Err(wrong(&fields.path("type"), &other.into(), TYPES)),
     };
     // A schema is always enforced, and the model is never shown it.

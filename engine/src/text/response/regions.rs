@@ -76,7 +76,10 @@ impl Regions {
         let mut before = at(Layout { calls: None, forced: None, ..layout.clone() }, 0, false);
         before.scan(prefill, true, &mut |_, _| ());
         let is_after_delimiter = before.is_after_delimiter || layout.strips_ends;
-        at(layout, before.field, is_after_delimiter)
+        // With no delimiter to wait for, a constrained answer starts at once.
+        let is_plain = matches!(&layout.fields[..], [only] if only.region != Region::Reasoning);
+        let settled = layout.forced.filter(|_| is_plain && layout.calls.is_none());
+        Self { settled, ..at(layout, before.field, is_after_delimiter) }
     }
 
     /// The region of all further text, if that is known.

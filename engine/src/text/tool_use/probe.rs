@@ -108,10 +108,12 @@ impl ToolStyle {
             json!({"role": "tool", "name": NAMES[0], "tool_call_id": id, "content": ANSWER});
         let lists_tools = shows(render(&[]), NAMES[1]) || plain.contains(NAMES[1]);
         let system = json!({"role": "system", "content": ANSWER});
+        // One that drops calls may print a result as it prints any text. SmolLM3 then calls again.
+        let shows_results = render(&[call, result]).is_some_and(|text| {
+            text.contains(ANSWER) && (calls.is_some() || text.contains("tool_response"))
+        });
         Self {
-            // Many a template prints any role, though its model knows nothing of tools.
-            shows_results: (lists_tools || calls.is_some())
-                && shows(render(&[call, result]), ANSWER),
+            shows_results,
             has_system_role: shows(template.render_turns(&[system, question]).ok(), ANSWER),
             lists_tools,
             needs_descriptions,

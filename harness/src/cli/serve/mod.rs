@@ -1,3 +1,4 @@
+mod allocator;
 mod log;
 mod signals;
 
@@ -137,6 +138,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             format!("cannot listen on {host}:{port}; choose another --host or --port")
         })?;
     let address = listener.local_addr()?;
+    allocator::limit_what_it_keeps();
     let located = arguments.model.locate()?;
     let tokenizer = arguments.text.tokenizer(&located)?;
     let template = arguments.text.template(&located, &tokenizer)?;
