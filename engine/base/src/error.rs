@@ -39,6 +39,9 @@ pub enum Error {
     /// A schema, regular expression or grammar cannot be enforced.
     #[error("cannot constrain the output: {0}")]
     Constraint(String),
+    /// The same call may succeed later.
+    #[error("{0}; try again later")]
+    Busy(String),
     /// A hook's callback returned an error, which ended the step.
     #[error("the hook at {name} failed: {cause}")]
     Hook {

@@ -11,34 +11,35 @@ use llguidance::Matcher;
 use llguidance::toktrie::TokEnv;
 use tokscope_base::{Error, Result};
 
+use super::request::GenerateOptions;
 use crate::sampler::Sampler;
 use crate::text::constraint::json_scanner::JsonScanner;
+use crate::text::constraint::time_budget::TimeBudget;
 use crate::text::constraint::{Constraint, explained};
 use crate::text::markers::{self, Markers};
-use crate::text::response::parser::Reading;
 use crate::text::response::regions::{Region, Regions};
 
 /// Draws that may fail before every token that is left is checked.
 const MOST_DRAWS: usize = 16;
-/// A grammar is given up once it has taken more than this, and most of its sequence's time. Usual
-/// ones take a hundredth of it, but an ambiguous one would slow the whole batch without end.
-const ALLOWANCE: Duration = Duration::from_secs(1);
-const ALLOWANCE_PER_TOKEN: Duration = Duration::from_millis(10);
 
 pub(super) struct Guide {
-    matcher: Matcher,
+    grammar: Parse,
+    /// Where an answer may be either content under a grammar or calls, the grammar of the calls.
+    or_calls: Option<Parse>,
     vocabulary: TokEnv,
+    budget: TimeBudget,
     /// Until the constrained part of a chat's answer begins. Text before that is free.
     preamble: Option<(Regions, Arc<Markers>)>,
     is_in_calls: bool,
-    json: Option<JsonScanner>,
     end_tokens: Vec<u32>,
     /// The next tokens, where the grammar leaves no choice.
     forced: VecDeque<u32>,
-    /// When it first worked, how long it has worked, and how long it may.
-    began: Option<Instant>,
-    spent: Duration,
-    allowance: Duration,
+}
+
+/// A grammar, as far as the text has come in it.
+struct Parse {
+    matcher: Matcher,
+    json: Option<JsonScanner>,
 }
 
 enum Verdict {
@@ -53,32 +54,39 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Guide {
-    pub fn new(
-        constraint: &Constraint,
-        reading: Option<&Reading>,
-        end_tokens: &[u32],
-    ) -> Result<Self> {
-        let matcher = constraint.matcher();
+    /// `None` if nothing constrains the request.
+    pub fn new(options: &GenerateOptions) -> Result<Option<Self>> {
+        let reading = options.reading.as_ref();
+        let calls = reading.and_then(|it| it.calls.as_ref()).map(|(_, constraint)| constraint);
+        let mut constraints = options.constraint.iter().chain(calls);
+        let Some(first) = constraints.next() else { return Ok(None) };
+        let parse = |it: &Constraint| Parse {
+            matcher: it.matcher(),
+            json: it.is_json.then(JsonScanner::default),
+        };
+        let grammar = parse(first);
         let settled = reading.and_then(|it| it.regions.settled());
-        Ok(Self {
-            vocabulary: matcher.tok_env().map_err(failed)?,
-            preamble: reading
-                .filter(|_| settled.is_none())
-                .map(|it| (it.regions.clone(), it.markers.clone())),
+        let preamble = reading.filter(|_| settled.is_none());
+        Ok(Some(Self {
+            vocabulary: grammar.matcher.tok_env().map_err(failed)?,
+            grammar,
+            or_calls: constraints.next().map(parse),
+            budget: first.budget.clone(),
+            preamble: preamble.map(|it| (it.regions.clone(), it.markers.clone())),
             is_in_calls: settled == Some(Region::Calls),
-            json: constraint.is_json.then(JsonScanner::default),
-            end_tokens: end_tokens.into(),
+            end_tokens: options.end_tokens.clone(),
             forced: VecDeque::new(),
-            began: None,
-            spent: Duration::ZERO,
-            allowance: ALLOWANCE,
-            matcher,
-        })
+        }))
+    }
+
+    /// Notes its sequence's share of the time of a step.
+    pub fn note_step(&self, model_time: Duration) {
+        self.budget.credit(model_time);
     }
 
     /// Whether the grammar is met, and allows nothing more.
     pub fn is_complete(&self) -> bool {
-        self.matcher.is_stopped()
+        self.grammar.matcher.is_stopped()
     }
 
     pub fn is_in_calls(&self) -> bool {
@@ -86,33 +94,31 @@ impl Guide {
     }
 
     /// The next token, if it needs no logits.
-    pub fn forced_token(&mut self) -> Option<u32> {
+    pub fn forced_token(&mut self) -> Result<Option<u32>> {
         if self.forced.is_empty() && self.preamble.is_none() {
-            self.forced = self.matcher.compute_ff_tokens().into();
+            self.forced = self.timed(|guide| Ok(guide.grammar.matcher.compute_ff_tokens()))?.into();
         }
-        self.forced.pop_front()
+        Ok(self.forced.pop_front())
     }
 
     fn timed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let start = Instant::now();
-        let began = *self.began.get_or_insert(start);
-        if self.spent > self.allowance && self.spent > (start - began) / 2 {
+        if self.budget.is_spent() {
             return Err(failed("it takes longer than the model; make it less ambiguous"));
         }
+        let start = Instant::now();
         let outcome = work(self);
-        // One long pause may be the machine's.
-        self.spent += start.elapsed().min(ALLOWANCE / 2);
+        self.budget.charge(start);
         outcome
     }
 
     pub fn draw(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
-        self.timed(|guide| guide.draw_allowed(sampler, logits))
+        match self.forced_token()? {
+            Some(token) => Ok(token),
+            None => self.timed(|guide| guide.draw_allowed(sampler, logits)),
+        }
     }
 
     fn draw_allowed(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32> {
-        if let Some(token) = self.forced_token() {
-            return Ok(token);
-        }
         let mut logits = sampler.adjusted(logits);
         let mut last_resort = None;
         let mut allows = |guide: &mut Self, token| {
@@ -151,7 +157,6 @@ impl Guide {
 
     /// Takes the token that was picked.
     pub fn advance(&mut self, token: u32) -> Result<()> {
-        self.allowance += ALLOWANCE_PER_TOKEN;
         self.timed(|guide| guide.consume(token))
     }
 
@@ -162,16 +167,19 @@ impl Guide {
         let (regions, tokens) = self.constrained_part(token);
         if let Some(regions) = regions {
             self.is_in_calls = regions.settled() == Some(Region::Calls);
+            if let Some(calls) = self.or_calls.take_if(|_| self.is_in_calls) {
+                self.grammar = calls;
+            }
             let markers = self.preamble.take().map(|(_, markers)| markers);
             self.preamble = regions.settled().is_none().then_some(regions).zip(markers);
         }
-        if let Some(json) = &mut self.json {
+        if let Some(json) = &mut self.grammar.json {
             scan(json, &self.vocabulary, &tokens);
         }
         if tokens.is_empty() {
             Ok(())
         } else {
-            self.matcher.consume_tokens(&tokens).map_err(failed)
+            self.grammar.matcher.consume_tokens(&tokens).map_err(failed)
         }
     }
 
@@ -200,7 +208,7 @@ impl Guide {
         match &self.preamble {
             Some((regions, _)) if !regions.is_forced() => Ok(true),
             Some((regions, _)) if !regions.awaits_answer() => Ok(false),
-            _ => self.matcher.is_accepting().map_err(failed),
+            _ => self.grammar.matcher.is_accepting().map_err(failed),
         }
     }
 
@@ -213,15 +221,18 @@ impl Guide {
         if token >= trie.eos_token() || trie.token(token).is_empty() {
             return Ok(Verdict::Forbidden);
         }
-        let (_, tokens) = self.constrained_part(token);
+        let (regions, tokens) = self.constrained_part(token);
         if tokens.is_empty() {
             return Ok(Verdict::Allowed);
         }
-        if self.matcher.validate_tokens(&tokens).map_err(failed)? < tokens.len() {
+        let starts_calls = regions.is_some_and(|it| it.settled() == Some(Region::Calls));
+        let Parse { matcher, json } =
+            self.or_calls.as_mut().filter(|_| starts_calls).unwrap_or(&mut self.grammar);
+        if matcher.validate_tokens(&tokens).map_err(failed)? < tokens.len() {
             return Ok(Verdict::Forbidden);
         }
         let is_sound =
-            self.json.clone().is_none_or(|mut json| scan(&mut json, &self.vocabulary, &tokens));
+            json.clone().is_none_or(|mut json| scan(&mut json, &self.vocabulary, &tokens));
         Ok(if is_sound { Verdict::Allowed } else { Verdict::LastResort })
     }
 
@@ -231,7 +242,7 @@ impl Guide {
         let logit_of = |&token: &u32| Some((token as usize, *logits.get(token as usize)?));
         let ends: Vec<_> = self.end_tokens.iter().filter_map(logit_of).collect();
         if self.preamble.as_ref().is_none_or(|(regions, _)| regions.awaits_answer()) {
-            let mask = self.matcher.compute_mask().map_err(failed)?;
+            let mask = self.grammar.matcher.compute_mask().map_err(failed)?;
             let words = mask.as_slice().iter().chain(std::iter::repeat(&0));
             for (logits, word) in logits.chunks_mut(32).zip(words) {
                 for (bit, logit) in logits.iter_mut().enumerate() {

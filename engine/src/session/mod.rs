@@ -15,6 +15,7 @@ mod stop_strings;
 
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Instant;
 
 use tokscope_base::{Error, Result};
 
@@ -356,6 +357,7 @@ impl Session {
             let unseen = &sequence.tokens[sequence.cache.len()..];
             feeds.push(Feed::new(&mut sequence.cache, &unseen[..count]).logits(logits));
         }
+        let start = Instant::now();
         if requests.iter().any(|(_, taps)| taps.is_some()) {
             let mut failures =
                 hooks::step_with_taps(&mut self.engine, &mut feeds, &requests, dispatch);
@@ -367,11 +369,12 @@ impl Session {
         } else {
             self.engine.step(&mut feeds).expect("the prompts were validated");
         }
+        let model_time = start.elapsed() / requests.len().max(1) as u32;
         let ready = running.iter_mut().zip(rows).filter(|(_, rows)| *rows > 0).collect();
         let vocab_size = self.engine.model().graph().logits().width;
         self.engine.with_rows(ready, |sequence: &mut Sequence, logits| {
             if !sequence.is_finished() {
-                sequence.accept_rows(logits, vocab_size);
+                sequence.accept_rows(logits, vocab_size, model_time);
             }
         });
     }

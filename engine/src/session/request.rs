@@ -117,10 +117,9 @@ impl ChatFormat {
     /// [`ConstraintCompiler::compile`](crate::ConstraintCompiler::compile).
     pub fn apply(&self, chat: &Chat, prompt: &[u32], options: &mut GenerateOptions) -> Result<()> {
         let (reading, constraint) = self.plan(chat, prompt)?;
-        options.constraint = constraint.clone().filter(|_| reading.regions.is_forced());
-        self.template.add_stops(&self.tokenizer, options);
         options.constraint = constraint;
         options.reading = Some(reading);
+        self.template.add_stops(&self.tokenizer, options);
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! One request on its way: its tokens, its cache, and the turning of logits into text.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokscope_base::Result;
 
@@ -65,10 +65,9 @@ impl Sequence {
     ) -> Result<Self> {
         let mut sampler = Sampler::new(&options.sampling)?;
         sampler.note_prompt(&tokens);
-        let guide =
-            |constraint| Guide::new(constraint, options.reading.as_ref(), &options.end_tokens);
+
         Ok(Self {
-            guide: options.constraint.as_ref().map(guide).transpose()?,
+            guide: Guide::new(&options)?,
             skips_ahead: options.log_probabilities.is_none(),
             output: Output::new(tokenizer, &tokens, &options)?,
             prompt_logprobs: Vec::new(),
@@ -158,8 +157,9 @@ impl Sequence {
         }
     }
 
-    /// Takes those rows, after the step.
-    pub fn accept_rows(&mut self, logits: &[f32], vocab_size: usize) {
+    /// Takes those rows, after a step of which it had a share of `model_time`.
+    pub fn accept_rows(&mut self, logits: &[f32], vocab_size: usize, model_time: Duration) {
+        self.guide.iter().for_each(|guide| guide.note_step(model_time));
         let rows = logits.chunks_exact(vocab_size);
         // Each row predicts the token at this index.
         let indices = self.cache.len() + 1 - rows.len()..;
@@ -194,7 +194,9 @@ impl Sequence {
         let fed = [&self.tokens[self.cache.len()..], draft].concat();
         let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
         let feed = Feed::new(&mut self.cache, &fed).logits(Logits::All);
+        let start = Instant::now();
         let logits = engine.step(&mut [feed]).expect("the draft was made to fit");
+        self.guide.iter().for_each(|guide| guide.note_step(start.elapsed()));
         self.drafted_tokens += draft.len();
         let drafted = draft.iter().map(Some).chain([None]);
         for (logits, drafted) in logits.chunks_exact(vocab_size).skip(pending - 1).zip(drafted) {
@@ -223,7 +225,8 @@ impl Sequence {
         let mut finish = self.push(id, logprobs)?;
         while finish.is_none()
             && self.skips_ahead
-            && let Some(id) = self.guide.as_mut().and_then(Guide::forced_token)
+            && let Some(guide) = &mut self.guide
+            && let Some(id) = guide.forced_token()?
         {
             finish = self.push(id, None)?;
         }

@@ -4,10 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use itertools::Itertools;
 use serde_json::{Map, Value};
-use tokscope_base::error::{Error, InFile, Result};
+use tokscope_base::{Error, Result};
 
 use super::chat::{ChatTemplate, Message, escape};
-use super::constraint::{Constraint, ConstraintCompiler, Grammar, lark};
+use super::constraint::{Constraint, ConstraintCompiler, Grammar};
 use super::markers::Markers;
 use super::response::call_reader::CallTable;
 use super::response::call_syntax::{self, CallSyntax};
@@ -132,26 +132,35 @@ pub struct ChatFormat {
     response: Arc<ResponseTemplate>,
     tool_style: Arc<OnceLock<ToolStyle>>,
     separates_reasoning: bool,
+    warning: Option<String>,
 }
 
 impl ChatFormat {
     /// Reads answers by the checkpoint's `response_template`, or else by what `template` shows.
     pub fn new(template: ChatTemplate, tokenizer: &Tokenizer) -> Result<Self> {
         let compiler = ConstraintCompiler::new(tokenizer)?;
-        let response = match template.response_template() {
-            Some((json, path)) => ResponseTemplate::read(json, compiler.markers())
-                .map_err(|problem| format!("in its response_template: {problem}"))
-                .in_file(path)?,
-            None => ResponseTemplate::guessed(template.source(), compiler.markers()),
-        };
+        let read = template.response_template().map(|(json, path)| {
+            ResponseTemplate::read(json, compiler.markers()).map_err(|problem| {
+                format!("{}: its response_template is not used: {problem}", path.display())
+            })
+        });
+        let warning = read.as_ref().and_then(|read| read.as_ref().err().cloned());
+        let guessed = || ResponseTemplate::guessed(template.source(), compiler.markers());
+        let response = read.and_then(std::result::Result::ok).unwrap_or_else(guessed);
         Ok(Self {
             response: response.into(),
             tokenizer: tokenizer.clone(),
             tool_style: Arc::default(),
             separates_reasoning: true,
+            warning,
             template,
             compiler,
         })
+    }
+
+    /// Why the checkpoint's `response_template` is not used, for the user's eyes.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     /// Leaves reasoning in the content, with its tags, unless a constraint applies to the content.
@@ -213,7 +222,7 @@ impl ChatFormat {
         template.encode_turns(&turns, &self.tokenizer, limit)
     }
 
-    /// How the answer to `prompt` is read, and what holds it to the chat's tools and grammar.
+    /// How the answer to `prompt` is read, and the constraint on its content.
     pub(crate) fn plan(
         &self,
         chat: &Chat,
@@ -231,19 +240,15 @@ impl ChatFormat {
         if !self.separates_reasoning && layout.forced.is_none() {
             layout = ResponseTemplate::guessed("", self.markers()).layout;
         }
-        let (calls, constraint) = match &tools[..] {
-            [] => (None, chat.grammar.as_ref().map(|it| self.compiler.compile(it)).transpose()?),
-            tools => {
-                let syntax = &self.tool_style().syntax;
-                let constraint = self.constrain_calls(
-                    chat,
-                    tools,
-                    chat.grammar.as_ref().filter(|_| !must_call),
-                )?;
-                layout.calls = (!must_call).then(|| syntax.trigger(tools, self.markers()));
-                (Some(CallTable::new(syntax, tools, self.markers()).into()), Some(constraint))
-            }
-        };
+        let grammar = chat.grammar.as_ref().filter(|_| !must_call);
+        let constraint = grammar.map(|grammar| self.compiler.compile(grammar)).transpose()?;
+        let mut calls = None;
+        if !tools.is_empty() {
+            let syntax = &self.tool_style().syntax;
+            let call_constraint = self.constrain_calls(chat, &tools)?;
+            calls = Some((CallTable::new(syntax, &tools, self.markers()).into(), call_constraint));
+            layout.calls = (!must_call).then(|| syntax.trigger(&tools, self.markers()));
+        }
         let marked = |&token: &u32| match self.markers().of(token) {
             Some(marked) => marked.to_vec(),
             None => self.tokenizer.text_bytes_of(token),
@@ -254,23 +259,12 @@ impl ChatFormat {
         Ok((Reading { regions, calls, markers: self.compiler.markers().clone() }, constraint))
     }
 
-    /// Calls, or else content that matches `answer`.
-    fn constrain_calls(
-        &self,
-        chat: &Chat,
-        tools: &[&Tool],
-        answer: Option<&Grammar>,
-    ) -> Result<Constraint> {
-        let syntax = &self.tool_style().syntax;
-        let is_parallel = chat.parallel_tool_calls.unwrap_or(self.tool_style().is_native)
+    fn constrain_calls(&self, chat: &Chat, tools: &[&Tool]) -> Result<Constraint> {
+        let ToolStyle { syntax, is_native, .. } = self.tool_style();
+        let is_parallel = chat.parallel_tool_calls.unwrap_or(*is_native)
             && !matches!(chat.tool_choice, ToolChoice::Named(_));
-        let start = match answer.map(lark::expression).transpose().map_err(Error::Constraint)? {
-            Some(answer) => format!("start: calls | answer\nanswer: {answer}\n"),
-            None => "start: calls\n".into(),
-        };
         let rules = syntax.rules(tools, is_parallel, self.markers()).map_err(Error::Constraint)?;
-        let is_json = syntax.pairs.is_none() && answer.is_none_or(Grammar::is_json);
-        self.compiler.compile_rules(&(start + &rules), is_json, |rule| {
+        self.compiler.compile_rules(&rules, syntax.pairs.is_none(), |rule| {
             Some(format!("in the tool `{}`, ", tools.get(call_syntax::tool_of(rule)?)?.name))
         })
     }

@@ -94,6 +94,11 @@ fn what_a_grammar_alone_would_let_through_is_kept_out() {
             assert!(low < number && number < high, "{number}");
         }
     }
+    let schema = json!({"type": "number", "multipleOf": 0.1, "minimum": 0.25, "maximum": 0.35});
+    assert_eq!(values(schema, 2), [0.3; 2]);
+    for number in values(json!({"type": "integer", "multipleOf": 7}), 20) {
+        assert!(number.as_i64().is_some_and(|it| it % 7 == 0 && it.abs() < 1 << 53), "{number}");
+    }
     let schema = json!({"type": "string", "format": "date", "pattern": "^190[0-4]-02-29$"});
     assert!(values(schema, 8).iter().all(|date| date == "1904-02-29"));
     let keys = json!({"^a+$": {"const": 1}});
@@ -107,10 +112,28 @@ fn what_a_grammar_alone_would_let_through_is_kept_out() {
 #[test]
 fn a_tagged_union_is_a_one_of() {
     let branch =
-        |tag| json!({"type": "object", "properties": {"tag": {"const": tag}}, "required": ["tag"]});
+        |tag| json!({"type": "object", "properties": {"tag": {"const": tag, "default": tag}}});
     let schema = json!({"oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": {"a": branch("a"), "b": branch("b")}});
     let found = values(schema, 20);
     assert!(found.iter().all(|it| *it == json!({"tag": "a"}) || *it == json!({"tag": "b"})));
+}
+
+#[test]
+fn the_forms_that_pydantic_and_zod_write_are_supported() {
+    let names = json!({"$ref": "#/$defs/Colour"});
+    let schema = json!({
+        "type": "object", "propertyNames": names, "additionalProperties": {"const": 1}, "minProperties": 1, "maxProperties": 1,
+        "$defs": {"Colour": {"enum": ["red", "b.ue"], "type": "string", "title": "Colour"}},
+    });
+    assert!(
+        values(schema, 8).iter().all(|it| *it == json!({"red": 1}) || *it == json!({"b.ue": 1}))
+    );
+    assert_eq!(values(json!({"anyOf": [{"not": {}}, {"const": 1}]}), 3), [1; 3]);
+    let pattern = r"^(?!\.)(?!.*\.\.)([a-z\.]*)[a-z]@([a-z]+\.)+[a-z]{2,}$";
+    for address in values(json!({"type": "string", "format": "email", "pattern": pattern}), 8) {
+        let address = address.as_str().unwrap();
+        assert!(address.contains('@') && !address.starts_with('.') && !address.contains(".."));
+    }
 }
 
 #[test]
@@ -123,7 +146,9 @@ fn a_refusal_names_the_keyword_or_the_limit() {
     let doubling: Value = doubling.chain([("40".into(), json!({}))]).collect();
     let schemas = [
         (json!({"properties": {"a": {"uniqueItems": true}}}), "`uniqueItems` at #/properties/a"),
-        (json!({"not": {}}), "`not`"),
+        (json!({"not": {"type": "null"}}), "`not`"),
+        (json!({"name": "cat", "schema": {"type": "object"}}), "no keyword"),
+        (json!({"propertyNames": {"maxLength": 1}}), "`propertyNames`"),
         (json!({"type": "string", "format": "phone"}), "`format`"),
         (json!({"type": "string", "pattern": "(?=a)"}), "`pattern`"),
         (json!({"type": "string", "pattern": r"a\b"}), "`pattern`"),
@@ -139,7 +164,7 @@ fn a_refusal_names_the_keyword_or_the_limit() {
     let terminals: String = (0..40).map(|it| format!("T{it}: T{0} T{0}\n", it + 1)).collect();
     let others = [
         (Grammar::Lark(format!("start: T0\n{terminals}T40: \"a\"")), "the terminal"),
-        (Grammar::Lark("start: %json {\"not\": {}}".into()), "`not`"),
+        (Grammar::Lark("start: %json {\"if\": {}}".into()), "`if`"),
         (Grammar::Lark("root ::= \"a\"".into()), "GBNF"),
         (Grammar::Regex("(".into()), "unclosed group"),
     ];

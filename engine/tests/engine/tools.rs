@@ -227,6 +227,25 @@ fn a_grammar_binds_the_answer_and_not_the_reasoning() {
 }
 
 #[test]
+fn with_tools_and_a_grammar_an_answer_is_wholly_one_or_the_other() {
+    // Llama 3's calls have no tag, so they start as an answer in JSON does.
+    let mut model = Scripted::of_style(true, "{{ calls[0].function | tojson }}");
+    let mut chat = chat();
+    chat.grammar = Some(Grammar::JsonSchema(json!({"required": ["name"]})));
+    let answer = r#"{"name": "nobody"}"#;
+    assert_eq!(model.answer(&chat, answer).message, Message::new("assistant", answer));
+    let message = model.answer(&chat, r#"{"name": "note", "arguments": {"text": "a"}}"#).message;
+    assert_eq!((&*message.content, calls_of(&message)), ("", vec![("note", json!({"text": "a"}))]));
+
+    // The answer's grammar would allow this call, but the tool's does not.
+    let mut model = Scripted::of_style(false, STYLES[0].1);
+    chat.grammar = Some(Grammar::Regex("(?s).*".into()));
+    let message =
+        model.answer(&chat, "<tool_call>\n{\"name\": \"note\", \"arguments\": {}}").message;
+    assert!(calls_of(&message)[0].1["text"].is_string());
+}
+
+#[test]
 fn a_stop_string_cuts_text_but_no_call() {
     let mut model = Scripted::of_style(true, STYLES[0].1);
     model.stop = vec!["fox ran".into()];

@@ -81,6 +81,11 @@ impl PromptChoice {
 
     /// Words after the model are a message if the model can chat, which only loading it tells.
     pub fn suited_to(&self, model: &Located, prompt: Prompt) -> Result<Prompt> {
+        if !self.words.is_empty() && has_piped_input() {
+            console::warn(
+                "standard input is not read when there is a prompt; pipe all of it, with --chat -f -",
+            );
+        }
         let is_message =
             || anyhow::Ok(!self.words.is_empty() && !model.chat_template()?.is_built_in());
         Ok(match prompt {
@@ -90,6 +95,15 @@ impl PromptChoice {
             other => other,
         })
     }
+}
+
+/// It never waits: a parent may leave a pipe open without writing to it.
+fn has_piped_input() -> bool {
+    #[cfg(unix)]
+    let waiting = rustix::io::ioctl_fionread(std::io::stdin()).unwrap_or(0);
+    #[cfg(not(unix))]
+    let waiting = 0;
+    waiting > 0 && !std::io::stdin().is_terminal()
 }
 
 /// A message as JSON has it.

@@ -102,7 +102,7 @@ fn what_is_wrong_or_not_implemented_is_refused_by_name() {
         ("embeddings", json!({"dimensions": 257}), "dimensions"),
         (
             "chat/completions",
-            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}),
+            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"if": {}}}}}),
             "response_format",
         ),
         ("chat/completions", json!({"messages": []}), "messages"),

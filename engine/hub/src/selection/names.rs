@@ -28,7 +28,10 @@ pub const LONGEST_SETTINGS: usize = 128 << 20;
 /// The small files that the engine reads, of those that a folder or a repository `has`.
 pub fn settings_among(has: impl Fn(&str) -> bool) -> Vec<&'static str> {
     let mut names = SETTINGS.to_vec();
-    names.push("additional_chat_templates/default.jinja");
+    names.extend([
+        "additional_chat_templates/default.jinja",
+        "additional_chat_templates/tool_use.jinja",
+    ]);
     // Early GPTQ and AWQ checkpoints have their settings in these.
     names.extend(["quantize_config.json", "quant_config.json"]);
     if !has(TOKENIZER) {

@@ -1,5 +1,6 @@
 //! The slow steps before a request runs: tokenizing its prompts, and compiling its grammar.
 
+use axum::http::StatusCode;
 use tokscope_engine::Error;
 
 use super::{Input, Prompt, Request, Shape};
@@ -33,6 +34,9 @@ impl Request {
                     "invalid_value",
                     format!("was refused: {problem}"),
                 )
+            }
+            Error::Busy(_) => {
+                Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "busy", cause.to_string())
             }
             other => Refusal::internal(other),
         })

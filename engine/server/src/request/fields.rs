@@ -9,6 +9,21 @@ use serde_json::{Map, Value};
 
 use crate::refusal::{Refusal, Result};
 
+/// What other servers and routes call a field that this one has.
+const OTHER_NAMES: [(&str, &str); 11] = [
+    ("inputSchema", "`parameters`"),
+    ("input_schema", "`parameters`"),
+    ("functions", "`tools`"),
+    ("function_call", "`tool_choice`, or in a message `tool_calls`"),
+    ("response_format", "`text.format` in a response"),
+    ("max_output_tokens", "`max_completion_tokens`"),
+    ("guided_json", "`json_schema`"),
+    ("guided_regex", "`regex`"),
+    ("guided_grammar", "`grammar`"),
+    ("guided_choice", "`structured_outputs.choice`"),
+    ("enable_thinking", "`chat_template_kwargs.enable_thinking`"),
+];
+
 /// A field that is `null` counts as absent.
 pub struct Fields {
     /// The object's own path, with a dot.
@@ -133,13 +148,15 @@ impl Fields {
 
     /// Ignores the fields that are `harmless`, and refuses any other that is left.
     pub fn finish(&self, harmless: impl Fn(&str, &Value) -> bool) -> Result<()> {
-        match self.left.iter().find(|(name, value)| !harmless(name, value)) {
-            None => Ok(()),
-            Some((name, _)) => Err(Refusal::of(
-                &self.path(name),
-                "unsupported_parameter",
-                "is not implemented, and ignoring it could change the answer; leave it out",
-            )),
-        }
+        let Some((name, _)) = self.left.iter().find(|(name, value)| !harmless(name, value)) else {
+            return Ok(());
+        };
+        let problem = match OTHER_NAMES.iter().find(|(theirs, _)| theirs == name) {
+            Some((_, ours)) => format!("is not read here; use {ours}"),
+            None => {
+                "is not implemented, and ignoring it could change the answer; leave it out".into()
+            }
+        };
+        Err(Refusal::of(&self.path(name), "unsupported_parameter", problem))
     }
 }

@@ -258,6 +258,12 @@ fn chat(fields: &mut Fields, messages: Vec<Message>, grammar: Option<Grammar>) -
             value.as_object().filter(|object| object.values().all(is_small)).cloned()
         })?;
     chat.variables = variables.unwrap_or_default();
+    // The other efforts are hints.
+    let effort =
+        fields.peek("reasoning_effort").or(fields.peek("reasoning").map(|it| &it["effort"]));
+    if effort.is_some_and(|effort| effort == "none") {
+        chat.variables.entry("enable_thinking").or_insert(false.into());
+    }
     Ok(chat)
 }
 

@@ -1,6 +1,5 @@
 //! Compiles a grammar against a vocabulary, in bounded time.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use llguidance::toktrie::TokEnv;
 use llguidance::{Matcher, ParserFactory};
 use tokscope_base::{Error, Result};
 
+use super::time_budget::TimeBudget;
 use super::vocabulary::Vocabulary;
 use super::{Grammar, lark};
 use crate::text::markers::Markers;
@@ -16,7 +16,7 @@ use crate::text::tokenizer::Tokenizer;
 
 const DEADLINE: Duration = Duration::from_secs(2);
 /// llguidance cannot be stopped while it compiles, so a thread that is late runs on to its limits.
-const MOST_LATE_THREADS: usize = 4;
+const MOST_THREADS: usize = 8;
 /// It recurses once for each property, rule or reference in a chain.
 const STACK_BYTES: usize = 256 << 20;
 /// Each takes a kilobyte or two, in every sequence.
@@ -24,10 +24,14 @@ const MOST_LEXER_STATES: usize = 50_000;
 /// The parser's work for one token, during which the whole batch waits.
 const MOST_ITEMS: usize = 20_000;
 /// Where llguidance's message starts so, ours names the keyword and the fix.
-const ADVICE: [(&str, &str); 5] = [
+const ADVICE: [(&str, &str); 6] = [
+    (
+        "NoExtensionBias",
+        "nothing that the grammar or schema allows can be written from here; check its bounds and references",
+    ),
     (
         "oneOf constraints",
-        "`oneOf` is supported only if its branches differ in type or in a required constant; use `anyOf`",
+        "`oneOf` is supported only if its branches differ in type or in a property's constant; use `anyOf`",
     ),
     (
         "lookarounds not",
@@ -74,7 +78,8 @@ struct Shared {
     tokenizer: Tokenizer,
     markers: Arc<Markers>,
     factory: OnceLock<std::result::Result<ParserFactory, String>>,
-    late_threads: AtomicUsize,
+    /// Each compiling thread holds a clone.
+    threads: Arc<()>,
 }
 
 /// A compiled [`Grammar`], for [`GenerateOptions`](crate::GenerateOptions). Any number of requests
@@ -84,6 +89,7 @@ pub struct Constraint {
     unused: Arc<Mutex<Matcher>>,
     /// Whether whatever it allows is JSON, or JSON between tags.
     pub(crate) is_json: bool,
+    pub(crate) budget: TimeBudget,
 }
 
 impl Constraint {
@@ -100,17 +106,19 @@ impl ConstraintCompiler {
             tokenizer: tokenizer.clone(),
             markers: Markers::new(tokenizer)?.into(),
             factory: OnceLock::new(),
-            late_threads: AtomicUsize::new(0),
+            threads: Arc::default(),
         })))
     }
 
     /// Gives [`Error::Constraint`] for a grammar that is wrong, too large, not compiled within two
-    /// seconds, or has a keyword that cannot be enforced.
+    /// seconds, or has a keyword that cannot be enforced, and [`Error::Busy`] while eight others are
+    /// compiling.
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
         let source = lark::source(grammar).map_err(Error::Constraint)?;
         match grammar {
-            Grammar::Lark(_) => self.compile_lark(&source, false).map_err(Error::Constraint),
-            _ => self.compile_rules(&source, grammar.is_json(), |_| None),
+            Grammar::Lark(_) => self.compile_lark(&source, false),
+            Grammar::Json | Grammar::JsonSchema(_) => self.compile_rules(&source, true, |_| None),
+            Grammar::Regex(_) | Grammar::Choice(_) => self.compile_rules(&source, false, |_| None),
         }
     }
 
@@ -126,7 +134,8 @@ impl ConstraintCompiler {
         is_json: bool,
         subject: impl Fn(&str) -> Option<String>,
     ) -> Result<Constraint> {
-        self.compile_lark(source, is_json).map_err(|problem| {
+        self.compile_lark(source, is_json).map_err(|cause| {
+            let Error::Constraint(problem) = cause else { return cause };
             let reworded = problem.strip_prefix("at ").and_then(|rest| {
                 let (line, rest) = rest.split_once('(')?;
                 let rule = source.lines().nth(line.parse::<usize>().ok()?.checked_sub(1)?)?;
@@ -138,37 +147,35 @@ impl ConstraintCompiler {
         })
     }
 
-    fn compile_lark(&self, source: &str, is_json: bool) -> std::result::Result<Constraint, String> {
-        lark::check_size(source.len())?;
-        lark::check_classes(source)?;
-        Ok(Constraint { unused: Mutex::new(self.build_in_time(source.into())?).into(), is_json })
-    }
-
-    fn build_in_time(&self, source: String) -> std::result::Result<Matcher, String> {
-        if self.0.late_threads.load(Ordering::Relaxed) >= MOST_LATE_THREADS {
-            return Err("earlier grammars are still compiling; try again later".into());
-        }
+    fn compile_lark(&self, source: &str, is_json: bool) -> Result<Constraint> {
+        lark::check_size(source.len())
+            .and(lark::check_classes(source))
+            .map_err(Error::Constraint)?;
         // Indexing the vocabulary is not the grammar's fault, so it comes before the deadline.
-        self.0.factory()?;
+        self.0.factory().map_err(Error::Constraint)?;
+        let place = self.0.threads.clone();
+        if Arc::strong_count(&place) > MOST_THREADS + 1 {
+            return Err(Error::Busy("earlier grammars are still compiling".into()));
+        }
         let (outbox, inbox) = mpsc::channel();
-        // Whichever of the two threads takes this first tells the other how to count.
-        let race = Arc::new(Mutex::new(false));
-        let (shared, their_race) = (self.0.clone(), race.clone());
+        let (shared, source) = (self.0.clone(), source.to_owned());
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
         let work = move || {
-            let _ = outbox.send(shared.build(source));
-            let mut is_over = their_race.lock().unwrap_or_else(PoisonError::into_inner);
-            if std::mem::replace(&mut *is_over, true) {
-                shared.late_threads.fetch_sub(1, Ordering::Relaxed);
-            }
+            let outcome = shared.build(source);
+            drop(place);
+            // Nobody waits for one that is late.
+            let _ = outbox.send(outcome);
         };
-        thread.spawn(work).map_err(|cause| format!("cannot start a thread to compile: {cause}"))?;
-        inbox.recv_timeout(DEADLINE).unwrap_or_else(|_| {
-            let mut is_over = race.lock().unwrap_or_else(PoisonError::into_inner);
-            if !std::mem::replace(&mut *is_over, true) {
-                self.0.late_threads.fetch_add(1, Ordering::Relaxed);
-            }
-            Err(format!("it did not compile within {DEADLINE:?}; simplify it"))
+        thread
+            .spawn(work)
+            .map_err(|cause| Error::Busy(format!("cannot start a thread: {cause}")))?;
+        let late = |_| Err(format!("it did not compile within {DEADLINE:?}; simplify it"));
+        let matcher =
+            inbox.recv_timeout(DEADLINE).unwrap_or_else(late).map_err(Error::Constraint)?;
+        Ok(Constraint {
+            unused: Mutex::new(matcher).into(),
+            is_json,
+            budget: TimeBudget::default(),
         })
     }
 }

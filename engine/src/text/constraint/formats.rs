@@ -27,14 +27,26 @@ pub(super) fn schema_of(format: &str) -> Option<Value> {
         "date" => matching(DATE),
         "time" => matching(TIME),
         "date-time" => matching(&format!("(?:{DATE})T{TIME}")),
-        "email" => matching(&format!(r"{MAILBOX}@(?:{LABEL}\.){{1,3}}[a-zA-Z]{{2,12}}")),
-        "hostname" => matching(&format!(r"(?:{LABEL}\.){{0,5}}[a-zA-Z](?:{LABEL})?")),
+        "email" | "idn-email" => {
+            matching(&format!(r"{MAILBOX}@(?:{LABEL}\.){{1,3}}[a-zA-Z]{{2,12}}"))
+        }
+        "hostname" | "idn-hostname" => {
+            matching(&format!(r"(?:{LABEL}\.){{0,5}}[a-zA-Z](?:{LABEL})?"))
+        }
         "uuid" => uuid("[1-8]"),
-        "uuid4" => uuid("4"),
+        "uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid7" => uuid(&format[4..]),
+        "url" | "uri-reference" | "iri" | "iri-reference" => schema_of("uri"),
+        "ipvanyaddress" => Some(json!({"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]})),
         "duration" | "ipv4" | "ipv6" | "uri" => Some(json!({"format": format})),
         // These only tell a program how to treat the value.
         "password" | "binary" | "path" | "file-path" | "directory-path" => Some(json!(true)),
         "int32" | "int64" | "uint32" | "uint64" | "float" | "double" => Some(json!(true)),
         _ => None,
     }
+}
+
+/// zod's pattern for an email address starts by looking ahead for dots that ours never has.
+pub(super) fn without_implied_parts(pattern: &str, format: &Value) -> String {
+    let rest = pattern.strip_prefix(r"^(?!\.)(?!.*\.\.)").filter(|_| format == "email");
+    rest.map_or(pattern.into(), |rest| format!("^{rest}"))
 }

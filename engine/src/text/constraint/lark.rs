@@ -32,30 +32,30 @@ pub(super) fn check_classes(source: &str) -> Result<(), String> {
 }
 
 pub(super) fn source(grammar: &Grammar) -> Result<String, String> {
-    match grammar {
-        Grammar::Lark(source) => with_checked_schemas(source),
-        other => Ok(format!("start: {}\n", expression(other)?)),
-    }
-}
-
-/// The right side of a rule.
-pub(crate) fn expression(grammar: &Grammar) -> Result<String, String> {
-    match grammar {
-        Grammar::Json => expression(&Grammar::JsonSchema(json!({"type": "object"}))),
-        Grammar::JsonSchema(schema) => json(schema, schema),
-        Grammar::Regex(pattern) if pattern.is_empty() => Ok(quoted("")),
-        Grammar::Regex(pattern) => {
-            check_size(pattern.len())?;
-            schema::check_regex(pattern)?;
-            Ok(format!("/{}/", llguidance::regex_to_lark(pattern, "")))
+    let rule = match grammar {
+        Grammar::Lark(source) => return with_checked_schemas(source),
+        Grammar::Json => json(&Value::Null, &json!({"type": "object"}))?,
+        Grammar::JsonSchema(schema) => json(schema, schema)?,
+        Grammar::Regex(pattern) => regex(pattern)?,
+        Grammar::Choice(texts) if texts.is_empty() => {
+            return Err("found no choices; give some".into());
         }
-        Grammar::Choice(texts) if texts.is_empty() => Err("found no choices; give some".into()),
         // As one regular expression, since a parser's row holds few alternatives.
         Grammar::Choice(texts) => {
-            expression(&Grammar::Regex(texts.iter().map(|it| regex_syntax::escape(it)).join("|")))
+            regex(&texts.iter().map(|it| regex_syntax::escape(it)).join("|"))?
         }
-        Grammar::Lark(source) => Ok(format!("%lark {{\n{}\n}}", with_checked_schemas(source)?)),
-    }
+    };
+    Ok(format!("start: {rule}\n"))
+}
+
+fn regex(pattern: &str) -> Result<String, String> {
+    check_size(pattern.len())?;
+    schema::check_regex(pattern)?;
+    Ok(if pattern.is_empty() {
+        quoted("")
+    } else {
+        format!("/{}/", llguidance::regex_to_lark(pattern, ""))
+    })
 }
 
 /// JSON under `schema`, whose references point into `document`.

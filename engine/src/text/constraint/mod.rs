@@ -7,8 +7,9 @@ pub(crate) mod json_scanner;
 pub(crate) mod lark;
 mod numbers;
 pub(crate) mod one_of;
-mod schema;
+pub(crate) mod schema;
 mod terminals;
+pub(crate) mod time_budget;
 mod vocabulary;
 
 use serde_json::Value;
@@ -30,10 +31,4 @@ pub enum Grammar {
     Choice(Vec<String>),
     /// A context-free grammar, in llguidance's dialect of Lark.
     Lark(String),
-}
-
-impl Grammar {
-    pub(crate) fn is_json(&self) -> bool {
-        matches!(self, Self::Json | Self::JsonSchema(_))
-    }
 }

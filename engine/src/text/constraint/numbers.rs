@@ -22,13 +22,25 @@ pub(super) fn bound(schema: &Value, keyword: &str) -> Option<(&'static str, f64)
         let scale = scale.filter_map(|it| Some((inward * schema[it].as_f64()? - lowest).abs()));
         let range = scale.filter(|&range| range > 0.0).fold(1.0, f64::min);
         let step = 10_f64.powf(range.log10().floor() - 9.0).max(lowest.abs() * 1e-13);
-        lowest = format!("{:.14e}", lowest + step).parse::<f64>().ok()?.max(lowest.next_up());
+        lowest = decimal(lowest + step).max(lowest.next_up());
+    }
+    // With more digits than the multiples have, it may allow none of them.
+    if let Some(unit) = schema["multipleOf"].as_f64().filter(|_| lowest.abs() < 1e12) {
+        let mut multiples = [0.0, 1.0, 2.0]
+            .map(|more| decimal(((lowest / unit).floor() + more) * unit))
+            .into_iter();
+        lowest = multiples.find(|&multiple| multiple >= lowest).unwrap_or(lowest);
     }
     if lowest != 0.0 && lowest.abs() < SMALLEST {
         lowest = if lowest > 0.0 { SMALLEST } else { 0.0 };
     }
     // Adding zero turns -0 into 0.
     (lowest <= LARGEST).then_some((name, inward * lowest + 0.0))
+}
+
+/// Without the error of a sum or a product.
+fn decimal(number: f64) -> f64 {
+    format!("{number:.14e}").parse().unwrap_or(number)
 }
 
 /// Whether it has at most so many digits, around or after its point. llguidance's remainders have

@@ -1,7 +1,8 @@
 //! Recognises a tagged union, as pydantic and zod write it. There `oneOf` means `anyOf`.
 
-use itertools::Itertools;
-use serde_json::Value;
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
 
 /// Follows references that stand for a whole schema.
 pub(crate) fn resolved<'a>(document: &'a Value, mut schema: &'a Value) -> &'a Value {
@@ -20,24 +21,42 @@ pub(super) fn target<'a>(document: &'a Value, reference: &str) -> Option<&'a Val
     document.pointer(&pointer.decode_utf8().ok()?)
 }
 
-/// Whether the branches are objects with a required property whose values tell them apart.
-pub(super) fn is_tagged(document: &Value, branches: &[Value]) -> bool {
+/// A property whose values tell the branches apart, if all of them are objects.
+pub(super) fn tag<'a>(document: &'a Value, branches: &'a [Value]) -> Option<&'a str> {
     let branches: Vec<_> = branches.iter().map(|branch| resolved(document, branch)).collect();
-    let tags = |branch: &Value, name: &Value| {
-        let is_required = branch["required"].as_array()?.contains(name);
-        let property = resolved(document, &branch["properties"][name.as_str()?]);
-        let values = property.get("const").map(std::slice::from_ref);
-        let values = values.or(property["enum"].as_array().map(Vec::as_slice))?;
-        // 1 and 1.0 are the same value.
-        let spelt = |value: &Value| value.as_f64().map_or(value.to_string(), |it| it.to_string());
-        let is_tag = is_required
-            && branch["type"] == "object"
-            && values.iter().all(|value| !value.is_object() && !value.is_array());
-        is_tag.then(|| values.iter().map(spelt).collect::<Vec<_>>())
+    let tells_apart = |name: &&str| {
+        let mut seen = HashSet::new();
+        branches.iter().all(|branch| {
+            tags(document, branch, name).is_some_and(|tags| {
+                // 1 and 1.0 are the same value.
+                let spelt =
+                    |tag: &Value| tag.as_f64().map_or(tag.to_string(), |it| (it + 0.0).to_string());
+                tags.iter()
+                    .all(|tag| !tag.is_object() && !tag.is_array() && seen.insert(spelt(tag)))
+            })
+        })
     };
-    let names = branches.first().and_then(|first| first["required"].as_array());
-    names.into_iter().flatten().take(64).any(|name| {
-        let all: Option<Vec<_>> = branches.iter().map(|branch| tags(branch, name)).collect();
-        all.is_some_and(|all| all.iter().flatten().all_unique())
-    })
+    let names = branches.first()?["properties"].as_object()?.keys();
+    names.map(String::as_str).take(64).find(tells_apart)
+}
+
+/// The values that an object's property may have, if they are listed.
+fn tags<'a>(document: &'a Value, branch: &'a Value, name: &str) -> Option<&'a [Value]> {
+    listed(document, &branch["properties"][name]).filter(|_| branch["type"] == "object")
+}
+
+/// The values of a `const` or an `enum`.
+pub(super) fn listed<'a>(document: &'a Value, schema: &'a Value) -> Option<&'a [Value]> {
+    let schema = resolved(document, schema);
+    let values = schema.get("const").map(std::slice::from_ref);
+    values.or(schema["enum"].as_array().map(Vec::as_slice)).filter(|values| !values.is_empty())
+}
+
+/// `rewritten`, which stands for `branch`, made to have its tag. pydantic's tags often have defaults.
+pub(super) fn with_tag(document: &Value, branch: &Value, tag: &str, rewritten: Value) -> Value {
+    let required = resolved(document, branch)["required"].as_array();
+    match required.is_some_and(|names| names.iter().any(|name| name == tag)) {
+        true => rewritten,
+        false => json!({"allOf": [rewritten, {"required": [tag]}]}),
+    }
 }

@@ -19,7 +19,7 @@ const LARGEST_COUNT: u64 = 10_000;
 /// Between two JSON tokens. Without a limit, a small model may write white space for ever.
 const WHITE_SPACE: &str = r"[ ]|\n[ \t]{0,24}";
 
-const UNSUPPORTED: [&str; 16] = [
+const UNSUPPORTED: [&str; 15] = [
     "not",
     "if",
     "then",
@@ -28,7 +28,6 @@ const UNSUPPORTED: [&str; 16] = [
     "minContains",
     "maxContains",
     "uniqueItems",
-    "propertyNames",
     "dependencies",
     "dependentRequired",
     "dependentSchemas",
@@ -37,6 +36,7 @@ const UNSUPPORTED: [&str; 16] = [
     "$dynamicRef",
     "$recursiveRef",
 ];
+pub(crate) const NOTES: [&str; 4] = ["title", "description", "default", "examples"];
 /// They describe the inside of an object or an array.
 const STRUCTURAL: [&str; 8] = [
     "properties",
@@ -61,6 +61,15 @@ pub(super) fn prepare(document: &Value, schema: &Value) -> Result<Value> {
         Value::Bool(true) => json!({}),
         object => object,
     };
+    // OpenAI's wrapper, or a sketch such as {"name": "string"}, would allow any JSON at all.
+    let is_unknown = |name: &&String| !NOTES.contains(&name.as_str()) && !name.starts_with('$');
+    let unknown = document.as_object().into_iter().flat_map(Map::keys).find(is_unknown);
+    if let Some(name) = unknown.filter(|_| prepared == json!({}) && std::ptr::eq(document, schema))
+    {
+        return Err(format!(
+            r#"found `{name:.40}` but no keyword that rules anything out; give the schema itself, such as {{"type": "object", "properties": ...}}"#
+        ));
+    }
     prepared["$defs"] = rewriter.definitions.into();
     prepared["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE});
     Ok(prepared)
@@ -146,6 +155,17 @@ impl<'a> Rewriter<'a> {
         if !is_intersected && lists_its_properties(schema) {
             rewritten["additionalProperties"] = false.into();
         }
+        // A multiple that is too long for a float is no multiple once it has been read.
+        if schema.get("multipleOf").is_some() {
+            for (keyword, bound) in [("minimum", -numbers::LARGEST), ("maximum", numbers::LARGEST)]
+            {
+                rewritten[keyword] = rewritten[keyword].as_f64().unwrap_or(bound).into();
+            }
+            // Both are multiples by now, but llguidance's floats may find none between them.
+            if rewritten["minimum"] == rewritten["maximum"] {
+                rewritten.as_object_mut().map(|it| it.shift_remove("multipleOf"));
+            }
+        }
         if repeated.is_empty() {
             return Ok(rewritten);
         }
@@ -159,7 +179,7 @@ impl<'a> Rewriter<'a> {
         let parts = usize::from(STRUCTURAL.iter().any(has))
             + ["$ref", "anyOf", "oneOf", "const", "enum"].into_iter().filter(has).count()
             + schema["allOf"].as_array().map_or(0, Vec::len);
-        let is_exclusive = |branches: &Vec<Value>| !one_of::is_tagged(self.document, branches);
+        let is_exclusive = |branches: &Vec<Value>| one_of::tag(self.document, branches).is_none();
         parts > 1
             || has(&"patternProperties")
             || schema["oneOf"].as_array().is_some_and(is_exclusive)
@@ -183,11 +203,17 @@ impl<'a> Rewriter<'a> {
             ("items" | "prefixItems" | "allOf" | "anyOf" | "oneOf", Value::Array(schemas)) => {
                 let each =
                     schemas.iter().enumerate().map(|(at, it)| self.schema(it, &below.at(at)));
-                let each = each.collect::<Result<_>>()?;
-                if keyword == "oneOf" && one_of::is_tagged(self.document, schemas) {
-                    return Ok(Some(("anyOf", each)));
+                let each: Vec<_> = each.collect::<Result<_>>()?;
+                let document = self.document;
+                if let Some(tag) =
+                    (keyword == "oneOf").then(|| one_of::tag(document, schemas)).flatten()
+                {
+                    let pairs = schemas.iter().zip(each);
+                    let tagged =
+                        pairs.map(|(branch, it)| one_of::with_tag(document, branch, tag, it));
+                    return Ok(Some(("anyOf", tagged.collect())));
                 }
-                each
+                each.into()
             }
             ("additionalItems", _) if !schema["items"].is_array() => return Ok(None),
             ("items" | "additionalItems" | "additionalProperties", _) => {
@@ -224,9 +250,10 @@ impl<'a> Rewriter<'a> {
             ("type", _) if is_type(value) => value.clone(),
             ("type", _) => return Err(wrong("a JSON type, or a list of them")),
             ("pattern", Value::String(pattern)) => {
-                check_regex(pattern)
+                let pattern = formats::without_implied_parts(pattern, &schema["format"]);
+                check_regex(&pattern)
                     .map_err(|it| place.refusal(keyword, format!("fails: {it}")))?;
-                self.add_weight(pattern.len() / 8).map(|()| value.clone())?
+                self.add_weight(pattern.len() / 8).map(|()| pattern.into())?
             }
             ("format", Value::String(format)) => match formats::schema_of(format) {
                 Some(schema) => return Ok(Some(("allOf", json!([schema])))),
@@ -264,7 +291,18 @@ impl<'a> Rewriter<'a> {
                 return Err(wrong("a list"));
             }
             ("uniqueItems", Value::Bool(false)) => return Ok(None),
+            ("not", _) if *value == json!({}) => return Ok(Some(("allOf", json!([false])))),
             ("propertyNames", _) if *value == json!({"type": "string"}) => return Ok(None),
+            ("propertyNames", _) => {
+                let expected = "only an `enum` of texts or a `pattern`";
+                let pattern = name_pattern(self.document, value).ok_or_else(|| wrong(expected))?;
+                self.add_weight(pattern.len())?;
+                check_regex(&pattern)
+                    .map_err(|it| place.refusal(keyword, format!("fails: {it}")))?;
+                let names =
+                    json!({"patternProperties": {pattern: true}, "additionalProperties": false});
+                return Ok(Some(("allOf", json!([names]))));
+            }
             ("$id", Value::String(id)) if place.path != "#" && !id.starts_with('#') => {
                 return Err(place.refusal(keyword, "is supported only at the top; leave it out"));
             }
@@ -294,6 +332,27 @@ impl<'a> Rewriter<'a> {
         self.known.insert(key, (name.clone(), self.weight - before));
         Ok(format!("#/$defs/{name}").into())
     }
+}
+
+/// What a schema of names allows, if it says no more than a pattern can.
+fn name_pattern(document: &Value, schema: &Value) -> Option<String> {
+    let target = one_of::resolved(document, schema);
+    let rules = |schema: &Value| {
+        let keywords = schema.as_object().into_iter().flatten();
+        let says_nothing = |name: &str, value: &Value| {
+            NOTES.contains(&name) || (name == "type" && value == "string")
+        };
+        keywords.filter(|(name, value)| !says_nothing(name, value)).count()
+    };
+    if rules(schema) != 1 || rules(target) != 1 {
+        return None;
+    }
+    let Some(names) = one_of::listed(document, target) else {
+        return target["pattern"].as_str().map(String::from);
+    };
+    let names: Option<Vec<_>> =
+        names.iter().map(|name| name.as_str().map(regex_syntax::escape)).collect();
+    Some(format!("^(?:{})$", names?.join("|")))
 }
 
 /// Whether it names every property that it needs, and is silent about others. A small model would

@@ -4,6 +4,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::delimiter::Delimiter;
+use crate::text::constraint::schema::NOTES;
 use crate::text::constraint::{lark, one_of};
 use crate::text::markers::{Markers, Segment};
 use crate::text::tools::Tool;
@@ -89,7 +90,7 @@ impl CallSyntax {
         Delimiter::literals(texts.iter().map(String::as_str), markers)
     }
 
-    /// Lark rules, of which `calls` is the first.
+    /// The grammar, in Lark.
     pub fn rules(
         &self,
         tools: &[&Tool],
@@ -105,9 +106,9 @@ impl CallSyntax {
                 let gap =
                     literal(&after_close[..after_close.len() - after_close.trim_start().len()]);
                 let more = format!("({} call){{0,{}}}", literal(between), MOST_CALLS - 1);
-                format!("calls: {open} call {more} {close} {gap}?\n")
+                format!("start: {open} call {more} {close} {gap}?\n")
             }
-            None => format!("calls: {open} call {close}\n"),
+            None => format!("start: {open} call {close}\n"),
         };
         rules +=
             &format!("call: {}\n", (0..tools.len()).map(|it| format!("call_{it}")).join(" | "));
@@ -168,9 +169,8 @@ impl Pairs {
         let parameter = |(name, schema): (&'a str, &'a Value)| {
             let target = one_of::resolved(document, schema);
             let is_bare = |schema: &Value, allowed: &[&str]| {
-                let notes = ["title", "description", "default", "examples"];
                 let mut keywords = schema.as_object().into_iter().flatten().map(|it| it.0.as_str());
-                keywords.all(|it| notes.contains(&it) || allowed.contains(&it))
+                keywords.all(|it| NOTES.contains(&it) || allowed.contains(&it))
             };
             let choices: Option<Option<Vec<_>>> =
                 target["enum"].as_array().map(|all| all.iter().map(Value::as_str).collect());
@@ -194,7 +194,8 @@ impl Pairs {
         // Checks the whole schema, so that errors give their place in it.
         json_rule(name, tool)?;
         let needs_json = ["$ref", "allOf", "anyOf", "oneOf", "const", "enum", "patternProperties"];
-        let mut needs_json = needs_json.iter().chain(&["minProperties", "maxProperties"]);
+        let mut needs_json =
+            needs_json.iter().chain(&["minProperties", "maxProperties", "propertyNames", "not"]);
         if let Some(keyword) = needs_json.find(|it| tool.parameters.get(it).is_some()) {
             return Err(format!(
                 "`{keyword}` at # is not supported in this model's calls; list plain `properties`"

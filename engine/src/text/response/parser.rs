@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::call_reader::{CallReader, CallTable};
 use super::regions::{Region, Regions};
+use crate::text::constraint::Constraint;
 use crate::text::markers::{self, Markers};
 use crate::text::tools::Part;
 
@@ -12,7 +13,8 @@ use crate::text::tools::Part;
 pub(crate) struct Reading {
     /// As they are at the prompt's end.
     pub regions: Regions,
-    pub calls: Option<Arc<CallTable>>,
+    /// The syntax of the calls, as a table to read them by and as a grammar.
+    pub calls: Option<(Arc<CallTable>, Constraint)>,
     pub markers: Arc<Markers>,
 }
 
@@ -27,7 +29,12 @@ pub(crate) struct Parser {
 impl Parser {
     pub fn new(reading: &Reading) -> Self {
         let Reading { regions, calls, markers } = reading.clone();
-        Self { regions, calls: calls.map(CallReader::new), markers, held: Vec::new() }
+        Self {
+            regions,
+            calls: calls.map(|(table, _)| CallReader::new(table)),
+            markers,
+            held: Vec::new(),
+        }
     }
 
     /// Takes a token other than an end token, and the text that it completes.

@@ -19,6 +19,8 @@ pub(crate) const THINKING: [[&str; 2]; 4] = [
     ["<|channel>thought\n", "<channel|>"],
     ["<seed:think>", "</seed:think>"],
 ];
+const CONTENTS: [&str; 8] =
+    ["text", "int", "float", "bool", "json", "xml-inline", "kv-lines", "python-call-list"];
 const MOST_FIELDS: usize = 16;
 /// Stands on both sides of a named group's name, in a text that a pattern matches.
 const GROUP: char = '\0';
@@ -107,6 +109,15 @@ impl ResponseTemplate {
             vec![Field { region: Region::Ignored, open: None, close: None, strips: true }];
         let mut calls = None;
         for (name, field) in &spec.fields {
+            let delimiter = |literals, pattern| {
+                delimiter(literals, pattern).map_err(|it| format!("in `{name:.40}`, {it}"))
+            };
+            if let Some(kind) = field.content.as_deref().filter(|it| !CONTENTS.contains(it)) {
+                return Err(format!(
+                    "`{name:.40}` has the content `{kind:.40}`, expected one of {}",
+                    CONTENTS.join(", ")
+                ));
+            }
             let open = delimiter(&field.open, &field.open_pattern)?;
             let region = match name.as_str() {
                 "tool_calls" => {

@@ -1,6 +1,6 @@
 //! The options that say what is generated.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use tokscope_engine::{ConstraintCompiler, GenerateOptions, Grammar, Tokenizer};
@@ -47,7 +47,7 @@ struct ConstraintChoice {
     /// Write a text that matches this regular expression as a whole
     #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
     regex: Option<String>,
-    /// Write a text that the Lark grammar in this file accepts
+    /// Write a text that the Lark grammar in this file, or one given in place, accepts
     #[arg(long, value_name = "FILE")]
     grammar: Option<PathBuf>,
 }
@@ -84,20 +84,26 @@ impl GenerationChoice {
 impl ConstraintChoice {
     fn read(&self) -> Result<Option<(String, Grammar)>> {
         if let Some(path) = &self.json_schema {
-            let (name, text) = match path.to_str().filter(|it| it.trim_start().starts_with('{')) {
-                Some(text) if !path.exists() => ("--json-schema".into(), text.into()),
-                _ => (path.display().to_string(), read_prompt(path)?),
-            };
+            let (name, text) = text_or_file(path, "--json-schema", "{")?;
             let schema = serde_json::from_str(&text).with_context(|| {
                 format!(r#"{name}: expected a JSON Schema, such as {{"type": "object"}}"#)
             })?;
             return Ok(Some((name, Grammar::JsonSchema(schema))));
         }
         if let Some(path) = &self.grammar {
-            return Ok(Some((path.display().to_string(), Grammar::Lark(read_prompt(path)?))));
+            let (name, text) = text_or_file(path, "--grammar", "start:")?;
+            return Ok(Some((name, Grammar::Lark(text))));
         }
         let regex = self.regex.clone().map(|pattern| ("--regex".into(), Grammar::Regex(pattern)));
         Ok(regex.or(self.json_object.then(|| ("--json-object".into(), Grammar::Json))))
+    }
+}
+
+/// A name for messages, and the text. One that begins with `start` may be given in place of a file.
+fn text_or_file(path: &Path, flag: &str, start: &str) -> Result<(String, String)> {
+    match path.to_str().filter(|text| text.trim_start().starts_with(start) && !path.exists()) {
+        Some(text) => Ok((flag.into(), text.into())),
+        None => Ok((path.display().to_string(), read_prompt(path)?)),
     }
 }
 

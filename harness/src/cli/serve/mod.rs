@@ -5,7 +5,7 @@ mod signals;
 use std::net::TcpListener;
 
 use anyhow::{Context, Result, ensure};
-use tokscope_engine::{Message, Model, Pooling, Session, SessionOptions};
+use tokscope_engine::{ChatFormat, Message, Model, Pooling, Session, SessionOptions};
 use tokscope_server::{Origin, Server, SettingNames, Settings};
 
 use super::Outcome;
@@ -146,6 +146,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     if let Err(error) = render(&template, &[Message::new("user", "Hello")]) {
         console::warn(format_args!("chat requests may be refused: {error:#}"));
     }
+
+    ChatFormat::new(template.clone(), &tokenizer)?.warning().inspect(console::warn);
 
     let context = arguments.context.of(&located.model);
     let mut options = SessionOptions::default();
