@@ -7,15 +7,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use llguidance::Matcher;
 use llguidance::toktrie::TokEnv;
 use tokscope_base::{Error, Result};
 
 use super::request::GenerateOptions;
 use crate::sampler::Sampler;
-use crate::text::constraint::json_scanner::JsonScanner;
+use crate::text::constraint::parse::{Parse, Verdict, failed};
 use crate::text::constraint::time_budget::TimeBudget;
-use crate::text::constraint::{Constraint, explained};
+
 use crate::text::markers::{self, Markers};
 use crate::text::response::regions::{Region, Regions};
 
@@ -36,23 +35,6 @@ pub(super) struct Guide {
     forced: VecDeque<u32>,
 }
 
-/// A grammar, as far as the text has come in it.
-struct Parse {
-    matcher: Matcher,
-    json: Option<JsonScanner>,
-}
-
-enum Verdict {
-    Allowed,
-    /// The grammar allows it, but [`JsonScanner`] does not.
-    LastResort,
-    Forbidden,
-}
-
-fn failed(cause: impl std::fmt::Display) -> Error {
-    Error::Constraint(format!("it failed during generation: {}", explained(cause)))
-}
-
 impl Guide {
     /// `None` if nothing constrains the request.
     pub fn new(options: &GenerateOptions) -> Result<Option<Self>> {
@@ -60,17 +42,13 @@ impl Guide {
         let calls = reading.and_then(|it| it.calls.as_ref()).map(|(_, constraint)| constraint);
         let mut constraints = options.constraint.iter().chain(calls);
         let Some(first) = constraints.next() else { return Ok(None) };
-        let parse = |it: &Constraint| Parse {
-            matcher: it.matcher(),
-            json: it.is_json.then(JsonScanner::default),
-        };
-        let grammar = parse(first);
+        let grammar = Parse::new(first);
         let settled = reading.and_then(|it| it.regions.settled());
         let preamble = reading.filter(|_| settled.is_none());
         Ok(Some(Self {
             vocabulary: grammar.matcher.tok_env().map_err(failed)?,
             grammar,
-            or_calls: constraints.next().map(parse),
+            or_calls: constraints.next().map(Parse::new),
             budget: first.budget.clone(),
             preamble: preamble.map(|it| (it.regions.clone(), it.markers.clone())),
             is_in_calls: settled == Some(Region::Calls),
@@ -173,14 +151,7 @@ impl Guide {
             let markers = self.preamble.take().map(|(_, markers)| markers);
             self.preamble = regions.settled().is_none().then_some(regions).zip(markers);
         }
-        if let Some(json) = &mut self.grammar.json {
-            scan(json, &self.vocabulary, &tokens);
-        }
-        if tokens.is_empty() {
-            Ok(())
-        } else {
-            self.grammar.matcher.consume_tokens(&tokens).map_err(failed)
-        }
+        self.grammar.consume(&tokens, self.vocabulary.tok_trie())
     }
 
     /// The regions after a token of the preamble, and the tokens that the grammar sees of it.
@@ -226,14 +197,8 @@ impl Guide {
             return Ok(Verdict::Allowed);
         }
         let starts_calls = regions.is_some_and(|it| it.settled() == Some(Region::Calls));
-        let Parse { matcher, json } =
-            self.or_calls.as_mut().filter(|_| starts_calls).unwrap_or(&mut self.grammar);
-        if matcher.validate_tokens(&tokens).map_err(failed)? < tokens.len() {
-            return Ok(Verdict::Forbidden);
-        }
-        let is_sound =
-            json.clone().is_none_or(|mut json| scan(&mut json, &self.vocabulary, &tokens));
-        Ok(if is_sound { Verdict::Allowed } else { Verdict::LastResort })
+        let grammar = self.or_calls.as_mut().filter(|_| starts_calls).unwrap_or(&mut self.grammar);
+        grammar.judge(tokens, trie)
     }
 
     /// Bans at once what it can.
@@ -255,12 +220,4 @@ impl Guide {
         }
         Ok(())
     }
-}
-
-/// Whether `json` finds no fault with these tokens.
-fn scan(json: &mut JsonScanner, vocabulary: &TokEnv, tokens: &[u32]) -> bool {
-    let trie = vocabulary.tok_trie();
-    let texts = tokens.iter().filter(|&&token| !trie.is_special_token(token));
-    let faults = texts.flat_map(|&token| trie.token(token)).filter(|&&byte| !json.push(byte));
-    faults.count() == 0
 }

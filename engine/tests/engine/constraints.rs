@@ -101,8 +101,9 @@ fn what_a_grammar_alone_would_let_through_is_kept_out() {
     }
     let schema = json!({"type": "string", "format": "date", "pattern": "^190[0-4]-02-29$"});
     assert!(values(schema, 8).iter().all(|date| date == "1904-02-29"));
-    let keys = json!({"^a+$": {"const": 1}});
-    let schema = json!({"type": "object", "patternProperties": keys, "additionalProperties": false, "maxProperties": 3});
+    let keys = json!({"^(a|ab|c)$": {"const": 1}});
+    let schema =
+        json!({"type": "object", "patternProperties": keys, "additionalProperties": false});
     for text in texts(&Grammar::JsonSchema(schema), 40) {
         let object: Value = serde_json::from_str(&text).unwrap();
         assert_eq!(object.as_object().unwrap().len(), text.matches(':').count(), "{text}");

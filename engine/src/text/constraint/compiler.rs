@@ -89,6 +89,8 @@ pub struct Constraint {
     unused: Arc<Mutex<Matcher>>,
     /// Whether whatever it allows is JSON, or JSON between tags.
     pub(crate) is_json: bool,
+    /// Whether an object may run out of keys, though its grammar allows another.
+    pub(crate) has_key_patterns: bool,
     pub(crate) budget: TimeBudget,
 }
 
@@ -157,6 +159,7 @@ impl ConstraintCompiler {
         if Arc::strong_count(&place) > MOST_THREADS + 1 {
             return Err(Error::Busy("earlier grammars are still compiling".into()));
         }
+        let has_key_patterns = source.contains(r#""patternProperties""#);
         let (outbox, inbox) = mpsc::channel();
         let (shared, source) = (self.0.clone(), source.to_owned());
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
@@ -175,6 +178,7 @@ impl ConstraintCompiler {
         Ok(Constraint {
             unused: Mutex::new(matcher).into(),
             is_json,
+            has_key_patterns,
             budget: TimeBudget::default(),
         })
     }
@@ -204,7 +208,7 @@ impl Shared {
 }
 
 /// llguidance's messages go on to quote the grammar, which is not the one that the user wrote.
-pub(crate) fn explained(cause: impl std::fmt::Display) -> String {
+pub(super) fn explained(cause: impl std::fmt::Display) -> String {
     let mut text = format!("{cause:#}");
     if let Some((start, advice)) =
         ADVICE.iter().find_map(|(theirs, ours)| Some((text.find(theirs)?, ours)))

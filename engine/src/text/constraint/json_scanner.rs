@@ -1,19 +1,23 @@
 //! Follows JSON a byte at a time, for what a grammar cannot say.
 
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
 /// A double holds any number of this many digits, so reading it cannot round it across a bound.
 const MOST_DIGITS: usize = 15;
 /// In a whole number, or with the zeros that lead a fraction.
 const LONGEST_NUMBER: usize = 20;
 /// One more would let a number overflow.
 const LONGEST_EXPONENT: usize = 2;
+const LONGEST_WATCHED_KEY: usize = 64;
 
 /// It expects text that is JSON so far. Anything outside of brackets and strings is passed by.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct JsonScanner {
     /// For each open bracket, where its keys start; `None` for an array.
     brackets: Vec<Option<usize>>,
-    /// Hashes of the keys of the open objects.
-    keys: Vec<u64>,
+    /// The keys of the open objects, as they were written.
+    keys: Vec<Arc<[u8]>>,
     expects_key: bool,
     string: Option<Text>,
     number: Number,
@@ -21,7 +25,8 @@ pub(crate) struct JsonScanner {
 
 #[derive(Clone, Debug, Default)]
 struct Text {
-    hash: u64,
+    /// Empty unless it is a key.
+    key: Vec<u8>,
     is_escaped: bool,
 }
 
@@ -48,7 +53,7 @@ impl JsonScanner {
             // A key that is spelt with these slips past `patternProperties`, and past the check here.
             let is_disguise = self.expects_key && text.is_escaped && matches!(byte, b'u' | b'/');
             text.is_escaped = byte == b'\\' && !text.is_escaped;
-            text.hash = (text.hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3).rotate_left(5);
+            text.key.extend(self.expects_key.then_some(byte));
             return !is_disguise;
         }
         if self.number.takes(byte) {
@@ -69,14 +74,27 @@ impl JsonScanner {
     }
 
     fn end_string(&mut self) -> bool {
-        let hash = self.string.take().unwrap_or_default().hash;
-        let first = self.brackets.last().copied().flatten();
-        let Some(first) = first.filter(|_| std::mem::take(&mut self.expects_key)) else {
+        let key = self.string.take().unwrap_or_default().key;
+        if !std::mem::take(&mut self.expects_key) {
             return true;
-        };
-        let is_new = !self.keys[first..].contains(&hash);
-        self.keys.push(hash);
+        }
+        let is_new = self.used_keys().iter().all(|used| **used != key);
+        self.keys.push(key.into());
         is_new
+    }
+
+    fn used_keys(&self) -> &[Arc<[u8]>] {
+        self.brackets.last().copied().flatten().map_or(&[], |first| &self.keys[first..])
+    }
+
+    /// While the key that comes next may still turn out to be an earlier one, the bytes that could
+    /// go on with it.
+    pub fn undecided_key(&self) -> Option<RangeInclusive<u8>> {
+        let start = self.string.as_ref().map_or(&[][..], |text| &text.key);
+        let may_repeat = self.expects_key
+            && start.len() < LONGEST_WATCHED_KEY
+            && self.used_keys().iter().any(|used| used.starts_with(start));
+        may_repeat.then_some(if self.string.is_some() { b' '..=0xf4 } else { b'"'..=b'"' })
     }
 }
 

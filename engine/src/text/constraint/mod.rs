@@ -7,6 +7,7 @@ pub(crate) mod json_scanner;
 pub(crate) mod lark;
 mod numbers;
 pub(crate) mod one_of;
+pub(crate) mod parse;
 pub(crate) mod schema;
 mod terminals;
 pub(crate) mod time_budget;
@@ -14,7 +15,6 @@ mod vocabulary;
 
 use serde_json::Value;
 
-pub(crate) use compiler::explained;
 pub use compiler::{Constraint, ConstraintCompiler};
 
 /// What an answer must match, from its first character to its last.

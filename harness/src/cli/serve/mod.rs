@@ -147,7 +147,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         console::warn(format_args!("chat requests may be refused: {error:#}"));
     }
 
-    ChatFormat::new(template.clone(), &tokenizer)?.warning().inspect(console::warn);
+    if let Some(warning) = ChatFormat::new(template.clone(), &tokenizer)?.warning() {
+        console::warn(warning);
+    }
 
     let context = arguments.context.of(&located.model);
     let mut options = SessionOptions::default();
