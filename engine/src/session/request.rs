@@ -131,6 +131,7 @@ pub struct RequestId(pub(super) u64);
 /// What a step did for a request.
 #[derive(Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "callers match on the generation itself")]
 pub enum Event {
     /// Its prompt has been read, and [has these](Generation::prompt_log_probabilities). Only a request
     /// that asks for them gets this event, before any token.

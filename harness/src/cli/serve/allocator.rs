@@ -6,9 +6,13 @@
 pub fn limit_what_it_keeps() {
     // Above a row of logits, which is allocated for a token and must not be mapped each time.
     const KEPT_BYTES: libc::c_int = 2 << 20;
-    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: it takes two integers, and only changes when the allocator calls the system.
-        unsafe { libc::mallopt(setting, KEPT_BYTES) };
+    for (setting, value) in [
+        (libc::M_MMAP_THRESHOLD, KEPT_BYTES),
+        (libc::M_TRIM_THRESHOLD, KEPT_BYTES),
+        (libc::M_ARENA_MAX, 1),
+    ] {
+        // SAFETY: it takes two integers, and only changes where the allocator finds its memory.
+        unsafe { libc::mallopt(setting, value) };
     }
 }
 
