@@ -1,0 +1,1 @@
+"""What the checks of the server's API share: requests, readers of answers, and schemas."""
