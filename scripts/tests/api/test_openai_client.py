@@ -4,42 +4,33 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from scripts.common import SMOLLM, build
-from scripts.server import KEY, serving
+from scripts.common import SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.fixture(scope="module")
-def client():
-    with serving(build(), "-m", SMOLLM, "--exact", "-c", 512, "--name", "smol/lm") as server:
-        url = f"http://{server.address}/v1"
-        # Strict: every answer must fit the client's own types.
-        yield openai.OpenAI(
-            base_url=url, api_key=KEY, max_retries=0, _strict_response_validation=True
-        )
+@pytest.fixture
+def client(exact_server):
+    # Strict: every answer must fit the client's own types.
+    return openai.OpenAI(base_url=exact_server.url, max_retries=0, _strict_response_validation=True)
 
 
 def chat(client, messages=QUESTION, **options):
-    return client.chat.completions.create(model="smol/lm", messages=messages, **options)
+    return client.chat.completions.create(model=SMOLLM, messages=messages, **options)
 
 
 def test_models(client):
-    assert [model.id for model in client.models.list()] == ["smol/lm"]
-    assert client.models.retrieve("smol/lm").id == "smol/lm"
+    assert [model.id for model in client.models.list()] == [SMOLLM]
+    assert client.models.retrieve(SMOLLM).id == SMOLLM
 
 
-def test_a_chat_and_its_log_probabilities_are_those_of_transformers(client):
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+def test_a_chat_and_its_log_probabilities_are_those_of_transformers(client, tokenizer, reference):
     prompt = tokenizer.apply_chat_template(
         QUESTION, add_generation_prompt=True, return_tensors="pt"
     )
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    expected = model.generate(**prompt, max_new_tokens=12, **options)
+    expected = reference.single.generate(**prompt, max_new_tokens=12, **options)
     tokens = expected.sequences[0, prompt["input_ids"].shape[1] :]
 
     answer = chat(client, temperature=0, max_completion_tokens=12, logprobs=True, top_logprobs=3)
@@ -55,7 +46,7 @@ def test_streamed_choices_add_up_to_the_whole_answer(client):
     options = {"n": 2, "seed": 3, "max_tokens": 16, "presence_penalty": 0.5, "logprobs": True}
     whole = chat(client, **options)
     with client.chat.completions.stream(
-        model="smol/lm", messages=QUESTION, stream_options={"include_usage": True}, **options
+        model=SMOLLM, messages=QUESTION, stream_options={"include_usage": True}, **options
     ) as stream:
         streamed = stream.until_done().current_completion_snapshot
     for first, second in zip(whole.choices, streamed.choices, strict=True):
@@ -78,7 +69,7 @@ def test_a_later_turn_finds_the_earlier_ones_cached(client):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_stop_and_are_the_same_among_others(client):
     def complete(prompt, **options):
-        return client.completions.create(model="smol/lm", prompt=prompt, seed=1, **options).choices
+        return client.completions.create(model=SMOLLM, prompt=prompt, seed=1, **options).choices
 
     prompts = [f"{number} things that I like:" for number in range(6)]
     alone = [complete(prompt)[0].text for prompt in prompts]
@@ -91,8 +82,8 @@ def test_completions_stop_and_are_the_same_among_others(client):
 
 def test_errors_have_their_classes_and_fields(client):
     with pytest.raises(openai.BadRequestError) as refusal:
-        chat(client, tools=[{"type": "function", "function": {"name": "f"}}])
-    assert refusal.value.param == "tools"
+        chat(client, extra_body={"no_such_field": 1})
+    assert refusal.value.param == "no_such_field"
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(client, [{"role": "user", "content": "word " * 600}], stream=True)
     assert refusal.value.code == "context_length_exceeded"
