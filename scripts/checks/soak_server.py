@@ -1,12 +1,14 @@
 """Sends the server mixed requests, broken and abandoned ones among them, under a tight KV budget.
 
-Every answer must be what `tokscope run` gives for it alone.
+Every answer must be what it is alone: from `tokscope run`, or from an idle server where `run` has
+no such request.
 """
 
 import argparse
 import json
 import random
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +17,35 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
+from scripts.api.answers import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RESPONSES,
+    Answer,
+    Body,
+    Refusal,
+    ask_all,
+)
+from scripts.api.bodies import asking, formatted, with_results, with_tools
+from scripts.api.costly import MUST_BE_REFUSED, encoded
+from scripts.api.schemas import NESTED, REFUSED, SERVED
+from scripts.api.shapes import WrongAnswer
 from scripts.common import SAMPLE_TEXT, build, machine, markdown_table, publish, run_json
 from scripts.server import HEADERS, Server, serving
 
-CLIENTS, CASES, PAGES = 12, 40, 12
-KINDS = {"whole": 35, "streamed": 35, "abandoned": 15, "malformed": 13, "too large": 2}
+CLIENTS, CASES, PAGES = 12, 40, 16
+KINDS = {"whole": 33, "streamed": 33, "abandoned": 15, "malformed": 13, "too large": 2}
+KINDS |= {"with a bad schema": 3, "with a costly one": 1}
+SCHEMAS = [NESTED, *(SERVED[it] for it in ["linked list", "unicode enum", "open object"])]
+TOOLS = [{"name": "f", "parameters": SERVED["optional keys"]}]
+# Each as the flag of `run`, the field of `structured_outputs`, and its value.
+CONSTRAINTS: list[tuple[str, str, object]] = [("--json-schema", "json", it) for it in SCHEMAS]
+CONSTRAINTS += [
+    ("--regex", "regex", "([a-z]{1,9} ){3,9}[0-9]é"),
+    ("--grammar", "grammar", 'start: "(" start* ")" | /[a-z ]{1,9}/'),
+]
 # Of the resident memory, from the second quarter of the requests to the last.
 MOST_GROWTH = 0.05
 
@@ -29,31 +53,69 @@ MOST_GROWTH = 0.05
 @dataclass
 class Case:
     path: str
-    body: dict[str, Any]
-    texts: list[str]
+    body: Body
+    # Only the texts, if they come from `run`.
+    expected: list[str] | list[Answer]
 
 
-def make_case(tokscope: Path, model: str, chance: random.Random) -> Case:
+def some_prompt(chance: random.Random, longest: int = 400) -> str:
     """Prompts start at few places, so that many share a start."""
-    prompt = SAMPLE_TEXT.read_text()[chance.choice([0, 500, 900]) :][: chance.randint(5, 400)]
-    is_chat, seed, stop = (
-        chance.random() < 0.5,
-        chance.randrange(1000),
-        chance.choice([" the", "zz"]),
-    )
-    body: dict[str, Any] = {"seed": seed, "stop": stop, "n": chance.choice([1, 1, 1, 3])}
-    body |= {"temperature": chance.choice([0, 1]), "max_tokens": chance.randint(1, 48)}
-    body |= {"messages": [{"role": "user", "content": prompt}]} if is_chat else {"prompt": prompt}
-    options = ["-m", model, "-p", prompt, "--stop", stop, "--top-k", 0, "--top-p", 1]
-    options += ["--temp", body["temperature"], "-n", body["max_tokens"], *["--chat"] * is_chat]
-    alone = (run_json(tokscope, "run", *options, "--seed", seed + it) for it in range(body["n"]))
-    return Case(f"/v1/{'chat/' * is_chat}completions", body, [it["text"] for it in alone])
+    return SAMPLE_TEXT.read_text()[chance.choice([0, 500, 900]) :][: chance.randint(5, longest)]
 
 
-def damaged(body: dict[str, Any], chance: random.Random) -> bytes:
+def case_from_run(tokscope: Path, model: str, chance: random.Random) -> Case:
+    path, prompt = chance.choice([CHAT, COMPLETIONS]), some_prompt(chance)
+    seed, most, temperature = chance.randrange(1000), chance.randint(1, 48), chance.choice([0, 1])
+    body = asking(path, prompt, most) | {"seed": seed, "temperature": temperature}
+    body |= {"n": chance.choice([1, 1, 1, 3])}
+    options = ["run", "-m", model, "-p", prompt, "--top-k", 0, "--top-p", 1]
+    options += ["--temp", temperature, "-n", most, *["--chat"] * (path == CHAT)]
+    with tempfile.NamedTemporaryFile() as file:
+        if chance.random() < 0.5:
+            body |= {"stop": chance.choice([" the", "zz"])}
+            options += ["--stop", body["stop"]]
+        else:
+            flag, kind, value = chance.choice(CONSTRAINTS)
+            Path(file.name).write_text(json.dumps(value) if kind == "json" else str(value))
+            body |= {"structured_outputs": {kind: value}}
+            options += [flag, value if kind == "regex" else file.name]
+        alone = [run_json(tokscope, *options, "--seed", seed + it) for it in range(body["n"])]
+    return Case(path, body, [it["text"] for it in alone])
+
+
+def cases_from_server(idle: Server, chance: random.Random) -> list[Case]:
+    """One of each request that `run` cannot make."""
+
+    def case(path: str, body: Body) -> Case:
+        return Case(path, body, ask_all(idle, path, body))
+
+    def greedy(path: str, longest: int = 400) -> Body:
+        return asking(path, some_prompt(chance, longest), chance.randint(16, 64)) | {
+            "temperature": 0
+        }
+
+    cases = [
+        case(RESPONSES, greedy(RESPONSES)),
+        case(RESPONSES, greedy(RESPONSES) | formatted(RESPONSES, chance.choice(SCHEMAS))),
+        case(CHAT, greedy(CHAT) | formatted(CHAT, None)),
+        case(CHAT, greedy(CHAT) | {"logit_bias": {chance.randrange(400): 8}}),
+        case(COMPLETIONS, greedy(COMPLETIONS) | {"echo": True, "logprobs": 1}),
+        case(EMBEDDINGS, {"input": [some_prompt(chance) for _ in range(chance.randint(1, 3))]}),
+    ]
+    for path in [CHAT, RESPONSES]:
+        body = greedy(path, 60) | with_tools(path, TOOLS, chance.choice(["auto", "required", "f"]))
+        [answer] = ask_all(idle, path, body)
+        cases.append(Case(path, body, [answer]))
+        if answer.finish == "tool_calls":
+            cases.append(case(path, with_results(path, body, answer, ["ok"] * len(answer.calls))))
+    return cases
+
+
+def damaged(body: Body, chance: random.Random) -> bytes:
     text = json.dumps(body).encode()
-    wrong_type = json.dumps(body | {chance.choice(list(body)): {"a": 1e300}}).encode()
-    too_long = {"prompt": "x " * 9999, "messages": [{"role": "user", "content": "x " * 9999}]}
+    wrong_type = json.dumps(body | {chance.choice(list(body)): [[{"a": 1e300}]]}).encode()
+    long = "x " * 9999
+    too_long = {"prompt": long, "input": long, "messages": [{"role": "user", "content": long}]}
     return chance.choice(
         [
             text[: chance.randrange(len(text))],
@@ -65,41 +127,54 @@ def damaged(body: dict[str, Any], chance: random.Random) -> bytes:
     )
 
 
-def texts_in(chunks: list[Any]) -> list[str]:
-    texts: dict[int, str] = {}
-    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
-        text = choice.get("text") or choice.get("message", choice.get("delta", {})).get("content")
-        texts[choice["index"]] = texts.get(choice["index"], "") + (text or "")
-    return [texts[index] for index in sorted(texts)]
+def abandon(server: Server, case: Case, chance: random.Random) -> None:
+    body = case.body | ({} if case.path == EMBEDDINGS else {"stream": chance.random() < 0.5})
+    if "stop" in body:
+        body |= {key: 300 for key in body if key.startswith("max_")}
+        body |= {"ignore_eos": True, "stop": None}
+    with closing(server.connect()) as connection:
+        connection.request("POST", case.path, json.dumps(body), HEADERS)
+        time.sleep(chance.random() * chance.choice([0.01, 0.2]))
+
+
+def fault_in_answer(server: Server, case: Case, streams: bool) -> str | None:
+    body = case.body | ({} if case.path == EMBEDDINGS else {"stream": streams})
+    try:
+        answers = ask_all(server, case.path, body)
+    except (Refusal, WrongAnswer) as error:
+        return str(error)
+    is_right = case.expected in (answers, [it.text for it in answers])
+    return None if is_right else f"{str(answers)[:300]}, not {str(case.expected)[:300]}"
+
+
+def fault_in_refusal(server: Server, case: Case, kind: str, chance: random.Random) -> str | None:
+    path, expected = case.path, 400
+    if kind == "malformed":
+        data = damaged(case.body, chance)
+    elif kind == "too large":
+        data, expected = json.dumps(case.body).encode() + b" " * (3 << 20), 413
+    elif kind == "with a bad schema":
+        path, data = CHAT, encoded(formatted(CHAT, chance.choice(REFUSED)[1]))
+    else:
+        path, data = CHAT, encoded(chance.choice(list(MUST_BE_REFUSED.values())))
+    status, text = server.post(path, data)
+    is_right = status == expected and '"error"' in text
+    return None if is_right else f"{status} {text[:300]}, for {data[:300]!r}"
 
 
 def send(server: Server, cases: list[Case], number: int) -> tuple[str, bool, float]:
     """The kind of request, whether its answer was right, and the server's memory afterwards."""
-    chance = random.Random(number)
+    chance, fault = random.Random(number), None
     [kind], case = chance.choices(list(KINDS), list(KINDS.values())), chance.choice(cases)
-    streams = kind == "streamed" or (kind == "abandoned" and chance.random() < 0.5)
-    body = case.body | {"stream": streams}
     if kind == "abandoned":
-        body |= {"max_tokens": 300, "ignore_eos": True, "stop": None}
-    data = damaged(case.body, chance) if kind == "malformed" else json.dumps(body).encode()
-    with closing(server.connect()) as connection:
-        connection.request(
-            "POST", case.path, data + b" " * (3 << 20) * (kind == "too large"), HEADERS
-        )
-        if kind == "abandoned":
-            time.sleep(chance.random() * 0.2)
-            return kind, True, server.resident_mib()
-        response = connection.getresponse()
-        answer = response.read().decode()
-    if kind in ("malformed", "too large"):
-        is_right = response.status == (400 if kind == "malformed" else 413) and '"error"' in answer
+        abandon(server, case, chance)
+    elif kind in ("whole", "streamed"):
+        fault = fault_in_answer(server, case, kind == "streamed")
     else:
-        lines = [line[6:] for line in answer.split("\n") if line.startswith("data: {")]
-        chunks = [json.loads(text) for text in (lines if streams else [answer])]
-        is_right = response.status == 200 and texts_in(chunks) == case.texts
-    if not is_right:
-        print(f"request {number}, {kind}: {response.status} {answer[:300]}", file=sys.stderr)
-    return kind, is_right, server.resident_mib()
+        fault = fault_in_refusal(server, case, kind, chance)
+    if fault:
+        print(f"request {number}, {kind}, {case.path}: {fault}", file=sys.stderr)
+    return kind, not fault, server.resident_mib()
 
 
 def main() -> int:
@@ -109,7 +184,9 @@ def main() -> int:
     parser.add_argument("-o", "--output", type=Path, help="also write the report here")
     arguments = parser.parse_args()
     tokscope, model, chance = build(), arguments.model, random.Random(0)
-    cases = [make_case(tokscope, model, chance) for _ in range(CASES)]
+    cases = [case_from_run(tokscope, model, chance) for _ in range(CASES)]
+    with serving(tokscope, "-m", model) as idle:
+        cases += [case for _ in range(4) for case in cases_from_server(idle, chance)]
     per_token = run_json(tokscope, "inspect", "-m", model)["memory"]["kv_bytes_per_token"]
     budget = -(-PAGES * 64 * per_token >> 20)
     with serving(tokscope, "-m", model, "--kv-memory", budget) as server:
@@ -138,8 +215,10 @@ def main() -> int:
 
 `python -m scripts.checks.soak_server -m {model}` on {machine(tokscope)}.
 {len(sent)} requests from {CLIENTS} clients on loopback, with `--kv-memory {budget}`.
-An answer is right if it is what `tokscope run` gives for that request alone, or the refusal that a
-broken one should get.
+They mix chats, completions, responses and embeddings, with schemas, regexes, grammars, tools,
+`echo` and `logit_bias`. An answer is right if it has OpenAI's shape and is what `tokscope run`
+gives for that request alone, or an idle server where `run` has no such request. A broken request
+must be refused.
 
 {markdown_table(["What", "Found"], rows)}"""
     publish(arguments.output, text)
