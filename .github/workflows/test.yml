@@ -20,8 +20,11 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 22
       - run: rustup update stable
-      - name: cargo test, the linters, PyTorch, a real model and the ARM kernels
+      - name: cargo test, the linters, PyTorch, a real model, the server's clients and the ARM kernels
         run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"
