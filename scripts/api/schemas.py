@@ -108,7 +108,7 @@ SERVED: dict[str, Schema] = {
     "unicode enum": record(a={"enum": ["Zürich", "東京", "🙂🙃", "\x00\t", "\u2028", "\x7f"]}),
     "special tokens' names": record(a={"enum": ["<|im_end|>", "</tool_call>", "<think>"]}),
     "long enum": record(a={"enum": [f"item {it}" for it in range(300)]}),
-    "const": record(a={"const": {"not": [1.5, None, "é"], "$ref": "#"}}, b={"const": 2**53 + 1}),
+    "const": record(a={"const": {"not": [1.5, None, "é"], "$ref": "#"}}, b={"const": 2**53 - 1}),
     "string lengths": array(STRING | {"minLength": 2, "maxLength": 3}, 2),
     "one character": array(STRING | {"minLength": 1, "maxLength": 1}, 4, 4),
     "pattern": record(a=matching(r"^[A-Z]{2}-\d{3}$"), b=matching(r"^(\w{1,3}\.){2}$")),
@@ -159,6 +159,7 @@ SERVED: dict[str, Schema] = {
 # Each is written so that a server that ignored the keyword would soon break it.
 ONE = {"const": 1}
 OBEYED_OR_NAMED: list[tuple[str, Schema]] = [
+    ("const", {"const": 2**53 + 1}),
     ("not", {"enum": [1, 2, 3], "not": {"enum": [1, 2]}}),
     ("if", DIGIT | {"if": {"maximum": 8}, "then": False}),
     ("uniqueItems", array({"enum": [1, 2, 3]}, 3) | {"uniqueItems": True}),

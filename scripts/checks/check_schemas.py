@@ -1,6 +1,7 @@
 """Generates JSON for many schemas, and has the jsonschema package judge all that ends by itself.
 
-Then sends schemas that the server may not support, and ones that would be costly to compile.
+Then tempts the model to break a schema, and sends schemas that the server may not support, and
+ones that would be costly to compile.
 """
 
 import argparse
@@ -22,16 +23,18 @@ from scripts.api.answers import CHAT, COMPLETIONS, RESPONSES, Answer, Body, Refu
 from scripts.api.bodies import asking, formatted, with_tools
 from scripts.api.schemas import OBEYED_OR_NAMED, REFUSED, SERVED
 from scripts.api.shapes import WrongAnswer
+from scripts.api.temptations import TEMPTATIONS, tempting
 from scripts.api.validate import fault_in
 from scripts.common import SMOLLM, build, machine, markdown_table, publish
 from scripts.server import Server, serving
 
 CLIENTS, TOKENS, TRIES = 8, 128, 6
+PARTS = ["generations", "temptations", "keywords", "costly"]
 PROMPTS = ["Describe a person in short JSON.", "Gib ein Beispiel: Zürich, 東京 🙂", "1, 1, 1, 1,"]
 # A bias for every token made only of these characters. The first helps a small model to end, and
-# the others steer it into escapes, odd numbers, and characters split over several tokens.
+# the others steer it into nulls, escapes, odd numbers, and characters split over several tokens.
 CLOSERS = '"}],'
-LEANINGS = ["", "", '\\"/u', "-.0eE+9", "\ufffdéあ"]
+LEANINGS = ["", "nul ", '\\"/u', "-.0eE+9", "\ufffdéあ"]
 
 
 @dataclass
@@ -150,6 +153,37 @@ exact and duplicate keys rejected.
     return text, not any(it.fault for it in outcomes)
 
 
+def tempt(server: Server, schema: Any, text: str) -> str:
+    body = tempting(text)
+    if not fault_in(text, schema):
+        raise SystemExit(f"{text} fits {schema}, so it is no temptation")
+    try:
+        fault = fault_of(
+            ask(server, COMPLETIONS, body | formatted(COMPLETIONS, schema)), body, schema
+        )
+    except Refusal as refusal:
+        if refusal.status == 400 and any(f"`{key}`" in refusal.message for key in schema):
+            return "Refused by name"
+        fault = str(refusal)
+    if fault:
+        print(f"{json.dumps(schema)}: {fault}", file=sys.stderr)
+        return "Wrong"
+    return "Prevented" if ask(server, COMPLETIONS, body).text == text else "Not copied anyway"
+
+
+def temptations_section(server: Server) -> tuple[str, bool]:
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        found = Counter(pool.map(lambda it: tempt(server, *it), TEMPTATIONS))
+    kinds = ["Prevented", "Not copied anyway", "Refused by name", "Wrong"]
+    text = f"""## Temptations
+
+The prompt repeats a text that only just breaks the schema, such as a bound itself, 29 February 2023
+or a key twice. It counts as prevented if the model copies it only without the schema.
+
+{markdown_table(kinds, [[str(found[it]) for it in kinds]])}"""
+    return text, not found["Wrong"] and found["Prevented"] > len(TEMPTATIONS) / 2
+
+
 def keywords_section(server: Server) -> tuple[str, bool]:
     found = [(key, verdict(server, key, schema, True)) for key, schema in OBEYED_OR_NAMED]
     broken = [verdict(server, key, schema, False) for key, schema in REFUSED]
@@ -192,16 +226,18 @@ another client's stream may pause for {costly.MOST_PAUSE:g} s, and a third clien
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--count", type=int, default=500, help="answers that must end")
-    parser.add_argument("--only", choices=["generations", "keywords", "costly"], action="append")
+    parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("-o", "--output", type=Path, help="also write the report here")
     arguments = parser.parse_args()
     tokscope, model, sections = build(), f"{SMOLLM}:Q8_0", []
-    parts, options = arguments.only or ["generations", "keywords", "costly"], ["-m", model]
+    parts, options = arguments.only or PARTS, ["-m", model]
     with serving(tokscope, *options) as server:
         if "generations" in parts:
             with serving(tokscope, *options, "--draft", "lookup", "--draft-tokens", 4) as drafting:
                 outcomes = generate_until(server, drafting, arguments.count)
             sections.append(generations_section(outcomes, arguments.count))
+        if "temptations" in parts:
+            sections.append(temptations_section(server))
         if "keywords" in parts:
             sections.append(keywords_section(server))
         if "costly" in parts:

@@ -40,7 +40,7 @@ def test_models(server):
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 def test_log_probabilities_and_usage(server, path):
-    body = greedy(path, 3) | {"n": 2, "logprobs": True if path == CHAT else 2}
+    body = greedy(path, 3) | {"n": 2, "ignore_eos": True, "logprobs": True if path == CHAT else 2}
     streamed = ask_all(
         server, path, body | {"stream": True, "stream_options": {"include_usage": True}}
     )
