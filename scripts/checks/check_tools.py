@@ -22,12 +22,14 @@ from scripts.common import build, machine, markdown_table, publish
 from scripts.server import Server, serving
 
 TOKENS = 700
-# No model could guess these.
-DEGREES = {"Oslo": 37, "Lima": 53}
-PLACE = record(city=STRING)
+# Plausible, or a model that reasons doubts them and calls again.
+DEGREES = {"Oslo": 13, "Lima": 26}
 FUNCTIONS = [
-    {"name": "get_time", "description": "Get the local time in a city", "parameters": PLACE},
-    {"name": "get_temperature", "description": "Get a city's temperature", "parameters": PLACE},
+    {"name": name, "description": description, "parameters": parameters}
+    for name, description, parameters in [
+        ("get_stock_price", "Get the price of a stock", record(ticker=STRING)),
+        ("get_weather", "Get the current weather in a city", record(city=STRING)),
+    ]
 ]
 MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|<\|")
 
@@ -61,7 +63,7 @@ def round_trip(server: Server, model: Model, path: str, streams: bool) -> list[A
     check_parts(first, "tool_calls")
     expect(bool(first.reasoning.strip()) == model.reasons, f"wrong reasoning in {first}")
     called = [(it.name, json.loads(it.arguments)) for it in first.calls]
-    expect(called == [("get_temperature", {"city": it}) for it in model.cities], f"calls {called}")
+    expect(called == [("get_weather", {"city": it}) for it in model.cities], f"calls {called}")
     results = [json.dumps({"city": it, "celsius": DEGREES[it]}) for it in model.cities]
     second = ask(server, path, with_results(path, body, first, results))
     check_parts(second, "stop")
@@ -84,8 +86,8 @@ def check_prompt(server: Server, model: Model) -> None:
 
 def check_choices(server: Server, model: Model) -> None:
     """Each goes against what the model would do."""
-    named = ask(server, CHAT, model.request(CHAT, "get_time"))
-    expect({it.name for it in named.calls} == {"get_time"}, f"named: {named}")
+    named = ask(server, CHAT, model.request(CHAT, "get_stock_price"))
+    expect({it.name for it in named.calls} == {"get_stock_price"}, f"named: {named}")
     if len(model.cities) > 1:
         one = ask(server, CHAT, model.request(CHAT) | {"parallel_tool_calls": False})
         expect(len(one.calls) == 1, f"without parallel calls: {one}")
@@ -123,7 +125,7 @@ def check_model(server: Server, model: Model) -> tuple[dict[str, bool], list[Ans
         try:
             check()
         except (Refusal, WrongAnswer) as error:
-            print(f"{model.name}: {name}: {error}", file=sys.stderr)
+            print(f"{model.name}: {name}: {str(error)[:1000]}", file=sys.stderr)
             passed[name] = False
     return passed, trips[0] if trips else []
 
