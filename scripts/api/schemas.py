@@ -134,7 +134,7 @@ SERVED: dict[str, Schema] = {
     "$ref with siblings": record(a=ref("b") | {"minimum": 7}) | {"$defs": {"b": DIGIT}},
     "escaped $ref": record(a=ref("b~1c%20d")) | {"$defs": {"b/c d": DIGIT}},
     "$ref to a property": record(a=DIGIT, b={"$ref": "#/properties/a"}),
-    "linked list": record(value=DIGIT, next={"anyOf": [{"$ref": "#"}, NULL]}),
+    "linked list": record(value=DIGIT, next={"$ref": "#"}) | {"required": ["value"]},
     "mutual recursion": ref("a")
     | {"$defs": {"a": record(b=array(ref("b"), 0, 2)), "b": {"anyOf": [DIGIT, ref("a")]}}},
     "anyOf": array({"anyOf": [record(a=DIGIT), record(a=WORD, b=NULL), DIGIT]}, 2),
@@ -192,7 +192,6 @@ REFUSED: list[tuple[str, Any]] = [
     ("$ref", ref("missing")),
     ("$ref", {"$ref": "another.json"}),
     ("", {"$ref": "#"}),
-    ("", record(again={"$ref": "#"})),
     ("", {"enum": []}),
     ("", record(a=False)),
     ("", integer(minimum=2, maximum=1)),

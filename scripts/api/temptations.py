@@ -5,7 +5,7 @@ from itertools import combinations
 
 from scripts.api.answers import COMPLETIONS, Body
 from scripts.api.bodies import asking
-from scripts.api.schemas import DIGIT, STRING, Schema, integer, loose, matching, number
+from scripts.api.schemas import DIGIT, STRING, Schema, integer, loose, matching, number, record
 
 ENDS = ["-10.5", "-10", "-0.25", "0", "0.05", "1", "1.5", "100"]
 NEARLY = {
@@ -20,6 +20,10 @@ NEARLY = {
     "uri": ["no scheme", "a:b c", "a:%zz"],
     "uuid": ["12345678-1234-1234-1234-12345678901"],
 }
+
+
+def keyed(pattern: str) -> Schema:
+    return {"type": "object", "patternProperties": {pattern: DIGIT}, "additionalProperties": False}
 
 
 def beyond_bounds() -> list[tuple[Schema, str]]:
@@ -57,6 +61,10 @@ TEMPTATIONS: list[tuple[Schema, str]] = [
     (loose(**{"\n": DIGIT}), '{"\\u000a": "x"}'),
     (loose(a=False), '{"a": 1}'),
     ({"type": "object", "patternProperties": {"^a": DIGIT}}, '{"\\u0061": "x"}'),
+    (keyed("^a$"), '{"a": 1, "a": 2}'),
+    (keyed("^[ab]$"), '{"a": 1, "b": 2, "a": 3}'),
+    (keyed("^a+$"), '{"a": 1, "a": 2}'),
+    (record(again={"$ref": "#"}), '{"again": {}}'),
     ({"type": "array"}, "[1, 2,]"),
     (STRING, '"a\\x41"'),
     (STRING, '"a\tb"'),

@@ -140,10 +140,10 @@ def generations_section(outcomes: list[Outcome], wanted: int) -> tuple[str, bool
     ways = sorted({it.way for it in outcomes})
     rows = [row(way, [it for it in outcomes if it.way == way]) for way in ways]
     ended = {it.schema for it in outcomes if not it.is_cut}
-    never = sorted({it.schema for it in outcomes} - ended)
+    never = ", ".join(sorted({it.schema for it in outcomes} - ended))
     text = f"""## Generations
 
-{len(ended)} schemas gave answers that ended by themselves; {", ".join(never) or "none"} never did.
+{len(ended)} schemas gave answers that ended by themselves. Always cut: {never or "none"}.
 Temperatures run from 0 to 1.5, half of the answers are streamed, and `logit_bias` steers many of
 them. {wanted // 10} were made alone, and had to be the same with `--draft lookup`; the others came
 from {CLIENTS} clients at once. The jsonschema package judges them, with formats checked, numbers

@@ -92,6 +92,15 @@ def test_a_forced_call(server, path, choice):
     assert fault_in(call.arguments, function["parameters"]) is None
 
 
+def test_parallel_calls_in_the_generic_format(server, tokenizer):
+    """With its end token held down, the model goes on calling until the limit."""
+    body = greedy(CHAT, 80) | with_tools(CHAT, FUNCTIONS[:1], "required")
+    body |= {"parallel_tool_calls": True, "logit_bias": {tokenizer.eos_token_id: -100}}
+    first, second, *_ = both_ways(server, CHAT, body).calls
+    assert first.name == second.name == "get"
+    assert fault_in(first.arguments, NOTHING) is None
+
+
 @each_chat_route
 def test_a_call_that_is_cut_short_says_so(server, path):
     long = PLACE | {"properties": {"city": {"type": "string", "minLength": 2000}}}
