@@ -7,6 +7,7 @@ ones that would be costly to compile.
 import argparse
 import json
 import random
+import re
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -162,7 +163,8 @@ def tempt(server: Server, schema: Any, text: str) -> str:
             ask(server, COMPLETIONS, body | formatted(COMPLETIONS, schema)), body, schema
         )
     except Refusal as refusal:
-        if refusal.status == 400 and any(f"`{key}`" in refusal.message for key in schema):
+        keys = re.findall(r'"([^"]+)":', json.dumps(schema))
+        if refusal.status == 400 and any(f"`{key}`" in refusal.message for key in keys):
             return "Refused by name"
         fault = str(refusal)
     if fault:
