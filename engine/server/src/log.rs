@@ -21,6 +21,8 @@ pub struct LogEntry {
     pub status: Option<u16>,
     /// The latest finish reason or error code, or `cancelled` if the client left first.
     pub outcome: Option<&'static str>,
+    /// The size of its body, if all of that was read.
+    pub body_bytes: usize,
     /// Tokens in its prompts.
     pub prompt_tokens: usize,
     /// Those of them that were cached.
@@ -69,6 +71,7 @@ impl Record {
             route,
             status: None,
             outcome: None,
+            body_bytes: 0,
             prompt_tokens: 0,
             cached_tokens: 0,
             generated_tokens: 0,

@@ -131,7 +131,11 @@ async fn complete(
     endpoint: Endpoint,
     body: Body,
 ) -> Result<Response> {
-    let request = Request::parse(endpoint, &shared.bodies.read(body).await?, &shared)?;
+    let request = {
+        let body = shared.bodies.read(body).await?;
+        record.update(|entry| entry.body_bytes = body.len());
+        Request::parse(endpoint, &body, &shared)?
+    };
     // Only now, so that a stalled body cannot hold up the server's exit.
     let in_flight = shared.in_flight.subscribe();
     if let Some(name) = request.model.as_ref().filter(|_| shared.settings.requires_name) {

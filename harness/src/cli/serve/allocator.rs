@@ -1,20 +1,34 @@
-//! Has glibc give memory back. Left alone, it lets each thread keep up to 64 MiB after one large
-//! request, which a small board cannot spare.
+//! Has glibc give memory back. Left alone, it lets each thread keep what its largest request took,
+//! which a small board cannot spare.
 
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
+use std::time::Duration;
+
+use tokscope_server::LogEntry;
+
+/// Parsed, a body takes ten times its size or more.
+const LARGE_BODY: usize = 64 << 10;
+/// A refusal that takes this long has compiled or tokenized something large.
+const SLOW_REFUSAL: Duration = Duration::from_millis(10);
+
+/// Only the first arena can be trimmed wholly.
 #[allow(unsafe_code)]
-pub fn limit_what_it_keeps() {
-    // Above a row of logits, which is allocated for a token and must not be mapped each time.
-    const KEPT_BYTES: libc::c_int = 2 << 20;
-    for (setting, value) in [
-        (libc::M_MMAP_THRESHOLD, KEPT_BYTES),
-        (libc::M_TRIM_THRESHOLD, KEPT_BYTES),
-        (libc::M_ARENA_MAX, 1),
-    ] {
-        // SAFETY: it takes two integers, and only changes where the allocator finds its memory.
-        unsafe { libc::mallopt(setting, value) };
+pub fn use_one_arena() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes two integers, and only changes where the allocator finds its memory.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-pub fn limit_what_it_keeps() {}
+#[allow(unsafe_code)]
+pub fn trim_after(request: &LogEntry) {
+    if request.body_bytes > LARGE_BODY
+        || (request.status == Some(400) && request.duration > SLOW_REFUSAL)
+    {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        // SAFETY: it returns only free pages to the system, under the allocator's own lock.
+        unsafe {
+            libc::malloc_trim(0);
+        }
+    }
+}

@@ -3,10 +3,11 @@ mod log;
 mod signals;
 
 use std::net::TcpListener;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use tokscope_engine::{ChatFormat, Message, Model, Pooling, Session, SessionOptions};
-use tokscope_server::{Origin, Server, SettingNames, Settings};
+use tokscope_server::{LogEntry, Origin, Server, SettingNames, Settings};
 
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, within};
@@ -96,7 +97,11 @@ impl Arguments {
         self.sampling.apply(&mut settings.sampling, model)?;
         settings.pooling = if self.pooling == "last" { Pooling::Last } else { Pooling::Mean };
         settings.separates_reasoning = !self.reasoning_as_content;
-        settings.logger = (!self.quiet).then(log::to_standard_error);
+        let log = (!self.quiet).then(log::to_standard_error);
+        settings.logger = Some(Arc::new(move |request: &LogEntry| {
+            log.iter().for_each(|log| log(request));
+            allocator::trim_after(request);
+        }));
         // No answer may come from weights that were overwritten meanwhile.
         settings.on_finish = shutdown::mapped_files::check;
         settings.names = SettingNames {
@@ -138,7 +143,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             format!("cannot listen on {host}:{port}; choose another --host or --port")
         })?;
     let address = listener.local_addr()?;
-    allocator::limit_what_it_keeps();
+    allocator::use_one_arena();
     let located = arguments.model.locate()?;
     let tokenizer = arguments.text.tokenizer(&located)?;
     let template = arguments.text.template(&located, &tokenizer)?;
