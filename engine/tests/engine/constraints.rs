@@ -111,6 +111,14 @@ fn what_a_grammar_alone_would_let_through_is_kept_out() {
 }
 
 #[test]
+fn the_widest_object_can_be_written() {
+    let properties: Value =
+        (0..1000).map(|it| (format!("key{it}"), json!({"type": "boolean"}))).collect();
+    let found = values(json!({"type": "object", "properties": properties}), 12);
+    assert!(found.iter().any(|it| it.as_object().unwrap().len() > 1));
+}
+
+#[test]
 fn a_tagged_union_is_a_one_of() {
     let branch =
         |tag| json!({"type": "object", "properties": {"tag": {"const": tag, "default": tag}}});

@@ -23,6 +23,8 @@ const STACK_BYTES: usize = 256 << 20;
 const MOST_LEXER_STATES: usize = 50_000;
 /// The parser's work for one token, during which the whole batch waits.
 const MOST_ITEMS: usize = 20_000;
+/// Each optional property of an object takes four.
+const MOST_ITEMS_IN_ROW: usize = 5000;
 /// Where llguidance's message starts so, ours names the keyword and the fix.
 const ADVICE: [(&str, &str); 6] = [
     (
@@ -192,6 +194,7 @@ impl Shared {
             let limits = factory.quiet().limits_mut();
             limits.verbose_errors = false;
             limits.step_max_items = MOST_ITEMS;
+            limits.max_items_in_row = MOST_ITEMS_IN_ROW;
             limits.max_lexer_states = MOST_LEXER_STATES;
             Ok(factory)
         });
