@@ -1,7 +1,7 @@
 //! Holds one sequence to its constraint.
 //!
 //! A token is drawn as usual and then checked. Only if it is not allowed is the mask of all allowed
-//! tokens computed, which takes a hundred times as long, and the token drawn again.
+//! tokens computed, which may walk the whole vocabulary, and the token drawn again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,7 +14,6 @@ use super::request::GenerateOptions;
 use crate::sampler::Sampler;
 use crate::text::constraint::parse::{Parse, Verdict, failed};
 use crate::text::constraint::time_budget::TimeBudget;
-
 use crate::text::markers::{self, Markers};
 use crate::text::response::regions::{Region, Regions};
 
@@ -64,7 +63,7 @@ impl Guide {
 
     /// Whether the grammar is met, and allows nothing more.
     pub fn is_complete(&self) -> bool {
-        self.grammar.matcher.is_stopped()
+        self.grammar.matcher.is_stopped() && !self.grammar.matcher.is_error()
     }
 
     pub fn is_in_calls(&self) -> bool {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// How far a grammar may fall behind.
 const RESERVE: Duration = Duration::from_secs(1);
-/// What it may take for a step, beyond the model's own time. Usual ones take a hundredth of it.
+/// What it may take for a step, beyond the model's own time.
 const PER_STEP: Duration = Duration::from_millis(5);
 
 /// How far a grammar is behind. Its sequences share it, so that many copies gain nothing.
