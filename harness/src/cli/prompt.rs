@@ -143,16 +143,22 @@ pub fn open_input(path: &Path) -> Result<(Box<dyn Read>, String)> {
     Ok((Box::new(std::fs::File::open(path).context(name.clone())?), name))
 }
 
-/// Line ends become newlines.
-pub fn read_prompt(path: &Path) -> Result<String> {
+/// All of [an input](open_input), with its name. The error for a longer one has `what` and `fix`.
+pub fn read_within(path: &Path, limit: usize, what: &str, fix: &str) -> Result<(Vec<u8>, String)> {
     let (source, name) = open_input(path)?;
     let mut bytes = Vec::new();
-    source.take(LONGEST_PROMPT as u64 + 1).read_to_end(&mut bytes).context(name.clone())?;
+    source.take(limit as u64 + 1).read_to_end(&mut bytes).context(name.clone())?;
     ensure!(
-        bytes.len() <= LONGEST_PROMPT,
-        "{name}: expected a prompt of at most {}",
-        console::size(LONGEST_PROMPT)
+        bytes.len() <= limit,
+        "{name}: expected {what} of at most {}{fix}",
+        console::size(limit)
     );
+    Ok((bytes, name))
+}
+
+/// Line ends become newlines.
+pub fn read_prompt(path: &Path) -> Result<String> {
+    let (bytes, name) = read_within(path, LONGEST_PROMPT, "a prompt", "")?;
     Ok(storage::text_of(&bytes, &name)?.replace("\r\n", "\n"))
 }
 

@@ -1,7 +1,7 @@
 //! A file with a prompt on each line, as plain text or as JSON Lines.
 
 use std::collections::BTreeSet;
-use std::io::Read;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -44,14 +44,7 @@ pub enum Content {
 impl PromptFile {
     /// Checks every line.
     pub fn read(path: &Path) -> Result<Self> {
-        let (source, name) = prompt::open_input(path)?;
-        let mut bytes = Vec::new();
-        source.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes).context(name.clone())?;
-        ensure!(
-            bytes.len() <= LARGEST_FILE,
-            "{name}: expected at most {} of prompts; split the file",
-            console::size(LARGEST_FILE)
-        );
+        let (bytes, name) = prompt::read_within(path, LARGEST_FILE, "a file", "; split it")?;
         let text = decode(bytes, &name)?;
         let is_json = is_json(path, &text);
         let file = Self { name, text, is_json, count: 0, has_messages: false };
