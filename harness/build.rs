@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+#[path = "build/compress.rs"]
+mod compress;
 #[path = "build/embedded.rs"]
 mod embedded;
 
@@ -49,7 +51,13 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     }
-    if let Some(commit) = from_package().or_else(from_checkout) {
+    if let Err(cause) = compress::compress_all(&output.join("embedded")) {
+        println!("cargo::error={}: {cause}", output.display());
+        return ExitCode::FAILURE;
+    }
+    let commit = from_package().or_else(from_checkout);
+    println!("cargo::rustc-env=TOKSCOPE_BUILD={}", commit.as_deref().unwrap_or("unknown"));
+    if let Some(commit) = commit {
         println!("cargo::rustc-env=TOKSCOPE_COMMIT={commit}");
     }
     ExitCode::SUCCESS

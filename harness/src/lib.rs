@@ -14,6 +14,7 @@ mod digits;
 mod table;
 
 // Files.
+mod embedded;
 mod inputs;
 
 mod outputs;
@@ -38,8 +39,10 @@ mod pytorch;
 mod reference;
 mod verdict;
 
-// Machines that run jobs.
+// Machines that run jobs, and what is installed on them.
 mod board;
+
+mod bundle;
 
 // Servers.
 mod api;

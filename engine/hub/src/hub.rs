@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokscope_base::text::printable;
 use tokscope_engine::internal::Checksum;
 use tokscope_engine::{Model, Quant, Tokenizer, default_cache_dir};
 
+use crate::bundled::Bundled;
 use crate::cache::{Cache, note_source};
 use crate::download::Resolver;
 use crate::download::store::Store;
@@ -37,7 +38,7 @@ pub struct HubOptions {
     pub offline_name: &'static str,
     /// The GGUF file that the name `built-in` stands for.
     #[doc(hidden)]
-    pub builtin_model: Option<&'static [u8]>,
+    pub builtin_model: Option<fn() -> &'static [u8]>,
     #[doc(hidden)]
     pub convert_pickles: Option<Converter>,
 }
@@ -62,7 +63,7 @@ pub struct Hub {
     cache: Cache,
     store: Store,
     events: Events,
-    builtin_model: Option<&'static [u8]>,
+    builtin_model: Option<fn() -> &'static [u8]>,
     convert_pickles: Option<Converter>,
 }
 
@@ -132,6 +133,21 @@ impl Hub {
     /// `None` for the built-in model.
     #[doc(hidden)]
     pub fn fetch(&self, spec: &ModelSpec) -> Result<Option<PathBuf>> {
+        let bundled = spec.bundled();
+        let at = |quant| bundled.iter().find(|it| it.quant.as_deref() == quant);
+        if let Some(found) = at(spec.quant()).or(at(None)) {
+            return Ok(Some(found.path()));
+        }
+        self.fetch_unbundled(spec).map_err(|cause| {
+            let titles: Vec<_> = bundled.iter().map(|it| printable(&it.title())).collect();
+            match titles.is_empty() {
+                true => cause,
+                false => anyhow!("{cause:#}; a bundle has installed {}", titles.join(" and ")),
+            }
+        })
+    }
+
+    fn fetch_unbundled(&self, spec: &ModelSpec) -> Result<Option<PathBuf>> {
         let is_quantized_here = |folder: &Path| self.has_quantized(folder, spec.quant());
         Ok(Some(match &spec.place {
             Place::Builtin => return Ok(None),
@@ -140,6 +156,7 @@ impl Hub {
             }
             Place::Local(file) => file.clone(),
             Place::Hub(id) => self.resolver(id).model(spec.quant(), is_quantized_here)?,
+            Place::Bundled(name) => bail!("{}: no such file or folder", printable(name)),
         }))
     }
 
@@ -156,6 +173,11 @@ impl Hub {
             }
             None => found?,
         };
+        let is_it = |it: &Bundled| it.quant.as_deref() == spec.quant();
+        if let Some(bundled) = spec.bundled().into_iter().find(is_it) {
+            let reference = Some(bundled.folder.join(Bundled::REFERENCE));
+            return Ok(Located { reference, ..found });
+        }
         match spec.quant() {
             Some(label) if !found.is_gguf_of(label) => self.quantized(found, label.parse()?),
             _ => Ok(found),
@@ -199,12 +221,12 @@ impl Hub {
     fn open_path(&self, name: String, path: Option<PathBuf>) -> Result<Located> {
         let model = match (&path, self.builtin_model) {
             (Some(path), _) => Model::open(path)?,
-            (None, Some(bytes)) => Model::from_gguf_bytes(BUILTIN_NAME, bytes)?,
+            (None, Some(bytes)) => Model::from_gguf_bytes(BUILTIN_NAME, bytes())?,
             (None, None) => bail!(
                 "only the tokscope command has a built-in model; name a file, a folder or a hub id"
             ),
         };
-        Ok(Located { model, name, base: None, path, _cache: self.cache.clone() })
+        Ok(Located { model, name, base: None, reference: None, path, _cache: self.cache.clone() })
     }
 
     fn quantized(&self, base: Located, quant: Quant) -> Result<Located> {

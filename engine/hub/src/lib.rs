@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | `model.gguf`, `model.safetensors`, a folder | Files on this machine |
 //! | `owner/name`, `owner/name@revision` | A Hugging Face repository, through the standard cache |
+//! | A name that `tokscope bundle` was given | That model, where its bundle is installed |
 //! | Any of those, then `:Q4_K_M` | The GGUF file of that type there, or else one quantized here and cached |
 //!
 //! ```no_run
@@ -35,6 +36,7 @@
 //! The variables of `huggingface_hub` apply: `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`
 //! and others. Without the default feature `hub`, hub ids are read from the cache only.
 
+mod bundled;
 mod cache;
 mod download;
 mod events;
@@ -60,6 +62,7 @@ pub fn open(name: &str) -> anyhow::Result<Located> {
 /// Helpers that the `tokscope` command shares. They are no part of the API.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::bundled::Bundled;
     pub use crate::cache::{Cache, source_note};
     #[cfg(feature = "hub")]
     pub use crate::download::client::system_certificates;

@@ -18,6 +18,8 @@ pub struct Located {
     pub name: String,
     /// What it was quantized from, if that was done here.
     pub base: Option<Box<Located>>,
+    /// The PyTorch trace that came with it, if it is from a bundle.
+    pub reference: Option<PathBuf>,
     pub(crate) path: Option<PathBuf>,
     /// `path` may lie in a temporary folder, which this keeps.
     pub(crate) _cache: Cache,

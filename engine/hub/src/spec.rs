@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use tokscope_base::text::printable;
 
+use crate::bundled::Bundled;
 use crate::repository::Repository;
 
 /// The name of the model inside the `tokscope` command.
@@ -13,7 +14,8 @@ pub const BUILTIN_NAME: &str = "built-in";
 
 /// A path or a hub id, and perhaps a quantization. Parse it from text such as `owner/name:Q4_K_M`.
 ///
-/// A path that exists wins over a hub id of the same spelling. Parsing opens and downloads nothing.
+/// A path that exists wins over a hub id of the same spelling. Parsing opens no model and
+/// downloads nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
     pub(crate) place: Place,
@@ -25,6 +27,8 @@ pub enum Place {
     Builtin,
     Local(PathBuf),
     Hub(Repository),
+    /// A name that only an installed bundle knows.
+    Bundled(String),
 }
 
 impl FromStr for ModelSpec {
@@ -47,6 +51,8 @@ impl FromStr for ModelSpec {
             Place::Local(place.into())
         } else if let Some(repository) = Repository::parse(place) {
             Place::Hub(repository)
+        } else if !Bundled::called(place).is_empty() {
+            Place::Bundled(place.into())
         } else {
             bail!(
                 "{}: no such file or folder; expected a .gguf or .safetensors file, a Hugging Face \
@@ -88,6 +94,15 @@ impl ModelSpec {
             Place::Builtin => BUILTIN_NAME.into(),
             Place::Local(path) => path.display().to_string(),
             Place::Hub(repository) => repository.to_string(),
+            Place::Bundled(name) => name.clone(),
+        }
+    }
+
+    /// The installed models of this name, at any quantization.
+    pub(crate) fn bundled(&self) -> Vec<Bundled> {
+        match (&self.place, &self.quant) {
+            (Place::Local(_), _) | (Place::Builtin, None) => Vec::new(),
+            _ => Bundled::called(&self.name()),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The command line: one module for each command.
 
 mod bench;
+mod bundle;
 mod calibration;
 mod completions;
 mod demo;
@@ -100,6 +101,8 @@ enum Command {
     Pull(pull::Arguments),
     /// List downloaded models and the files made from them, or remove those files
     Models(models::Arguments),
+    /// Write one file that installs tokscope, models and their traces on a board with no network
+    Bundle(bundle::Arguments),
     /// Print a script that completes commands, options and files in a shell
     Completions(completions::Arguments),
     /// Print a man page, or write all of them into a folder
@@ -193,6 +196,7 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Gate(arguments) => gate::run(&arguments),
         Command::Pull(arguments) => pull::run(&arguments),
         Command::Models(arguments) => models::run(&arguments),
+        Command::Bundle(arguments) => bundle::run(&arguments),
         Command::Completions(arguments) => completions::run(&arguments, Arguments::command()),
         Command::Man(arguments) => man::run(&arguments, Arguments::command()),
         Command::Sampler => crate::gate::sampler::serve().map(|()| Outcome::Passed),

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use serde_json::json;
+use tokscope_hub::internal::Bundled;
 
 use super::Outcome;
 use crate::models::HUB;
@@ -42,6 +43,29 @@ fn downloaded((model, folder): (String, PathBuf)) -> Downloaded {
     Downloaded { model, files, bytes }
 }
 
+#[derive(serde::Serialize)]
+struct Installed {
+    model: String,
+    folder: String,
+    bytes: u64,
+}
+
+fn installed(model: &Bundled) -> Installed {
+    let bytes = storage::size_on_disk(&model.folder);
+    Installed { model: model.title(), folder: model.folder.display().to_string(), bytes }
+}
+
+fn show_installed(models: &[Installed]) -> Result<()> {
+    let mut table = Table::new(["model", "folder", "size"]);
+    for Installed { model, folder, bytes } in models {
+        table.push([model.clone(), folder.clone(), console::size(*bytes as usize)]);
+    }
+    console::print_line(format_args!(
+        "\nInstalled from bundles (`install.sh uninstall --purge` deletes them):\n{}",
+        table.to_terminal()
+    ))
+}
+
 fn remove(names: &[String]) -> Result<()> {
     let made = derived::list();
     for name in names.iter().filter(|name| *name != "all") {
@@ -66,10 +90,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let ours = tokscope_engine::default_cache_dir();
     let models: Vec<_> = HUB.downloads()?.into_iter().map(downloaded).collect();
     let made = derived::list();
+    let bundled = Bundled::all().iter().map(installed).collect_vec();
     if arguments.json {
         let [hub, ours] = [&hub, &ours].map(|path| path.to_string_lossy());
         console::print_json(
-            &json!({"hub_cache": hub, "models": models, "cache": ours, "derived": made}),
+            &json!({"hub_cache": hub, "models": models, "cache": ours, "derived": made, "bundled": bundled}),
         )?;
         return Ok(Outcome::Passed);
     }
@@ -94,5 +119,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         ours.display(),
         shown(made_here, made.is_empty())
     ))?;
+    if !bundled.is_empty() {
+        show_installed(&bundled)?;
+    }
     Ok(Outcome::Passed)
 }

@@ -5,22 +5,27 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tokscope_engine::internal::AtomicFile;
 
+use crate::embedded::{Embedded, embed};
 use crate::storage;
 use tokscope_trace::Trace;
 
-pub static MODEL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded/model.gguf"));
-static TRACE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded/trace.safetensors"));
+static MODEL: Embedded = embed!("model.gguf");
+static TRACE: Embedded = embed!("trace.safetensors");
+
+pub fn model() -> &'static [u8] {
+    MODEL.bytes()
+}
 
 pub fn trace() -> Result<Trace> {
-    Trace::from_bytes("the built-in reference", TRACE.into())
+    Trace::from_bytes("the built-in reference", TRACE.bytes().into())
 }
 
 pub fn model_on_disk() -> Result<PathBuf> {
-    written_out("models", "gguf", MODEL)
+    written_out("models", "gguf", model())
 }
 
 pub fn trace_on_disk() -> Result<PathBuf> {
-    written_out("references", "safetensors", TRACE)
+    written_out("references", "safetensors", TRACE.bytes())
 }
 
 /// Writes a file of the binary into the cache, for other programs.

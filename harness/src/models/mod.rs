@@ -27,7 +27,7 @@ pub static HUB: LazyLock<Hub> = LazyLock::new(|| {
     options.offline = OFFLINE.load(Ordering::SeqCst);
     options.offline_name = "--offline";
     options.on_event = Some(Arc::new(console::show_event));
-    options.builtin_model = Some(builtin::MODEL);
+    options.builtin_model = Some(builtin::model);
     options.convert_pickles = Some(unpickle);
     Hub::with_cache(storage::CACHE.clone(), options)
 });

@@ -6,19 +6,21 @@ mod environment;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use tokscope_engine::internal::Partial;
 
+use crate::embedded::{Embedded, embed};
 use crate::storage;
 pub use dialogue::Dialogue;
 use environment::run;
 
 macro_rules! embedded {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!(env!("OUT_DIR"), "/embedded/", $name)))),*] };
+    ($($name:literal),*) => { LazyLock::new(|| vec![$(($name, embed!($name))),*]) };
 }
 
-static SCRIPTS: &[(&str, &str)] = &embedded![
+static SCRIPTS: LazyLock<Vec<(&str, Embedded)>> = embedded![
     "any_model.py",
     "arithmetic.py",
     "dataflow.py",
@@ -71,8 +73,8 @@ impl Script {
     fn unpack(name: &str) -> Result<Self> {
         let python = environment::python()?;
         let folder = Partial::folder_in(storage::cache_dir()?)?;
-        for (name, text) in SCRIPTS {
-            std::fs::write(folder.path().join(name), text)?;
+        for (name, text) in SCRIPTS.iter() {
+            std::fs::write(folder.path().join(name), text.bytes())?;
         }
         Ok(Self { name: name.into(), python, folder })
     }
@@ -107,6 +109,7 @@ pub fn run_script(name: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) 
 
 /// Changes with the scripts, and with the packages that they run on.
 pub fn identity() -> String {
-    let scripts: String = SCRIPTS.iter().map(|(_, text)| *text).collect();
+    let scripts: String =
+        SCRIPTS.iter().map(|(_, text)| String::from_utf8_lossy(text.bytes())).collect();
     scripts + &environment::identity()
 }

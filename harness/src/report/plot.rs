@@ -8,6 +8,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::console::printable;
+use crate::embedded::{Embedded, embed};
 
 pub const WIDTH: u32 = 900;
 const FONT: &str = "sans-serif";
@@ -72,10 +73,11 @@ fn paint<B: Backend>(
     backend: B,
     draw: impl FnOnce(&DrawingArea<B, Shift>) -> Result<()>,
 ) -> Result<()> {
+    // DejaVu Sans, cut down to Latin, Greek, Cyrillic and symbols. The file holds its licence.
+    static FONT_FILE: Embedded = embed!("font.ttf");
     static FONT_READY: Once = Once::new();
     FONT_READY.call_once(|| {
-        let registered =
-            plotters::style::register_font(FONT, FontStyle::Normal, dejavu::sans::regular());
+        let registered = plotters::style::register_font(FONT, FontStyle::Normal, FONT_FILE.bytes());
         assert!(registered.is_ok(), "the font ships with the program");
     });
     let canvas = backend.into_drawing_area();

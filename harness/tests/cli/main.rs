@@ -6,6 +6,8 @@ mod auto_names;
 mod bad_files;
 #[cfg(target_os = "linux")]
 mod boards;
+#[cfg(target_os = "linux")]
+mod bundle;
 #[cfg(unix)]
 mod c_header;
 #[cfg(unix)]

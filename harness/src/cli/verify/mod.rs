@@ -17,6 +17,7 @@ use crate::board::{Board, LOCAL};
 use crate::models::{self, Located, builtin};
 use crate::pytorch::Checkpoint;
 use crate::verdict::{verify, with_flags};
+pub use request::default_reference;
 use request::dump_command;
 use server::{Expected, ServerChoice};
 use tokscope_trace::Trace;
@@ -103,14 +104,14 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         let reference = match &arguments.reference {
             Some(path) => path.clone(),
             None if has_builtin_trace => builtin::trace_on_disk()?,
-            None => arguments.request(&located, base)?.path()?,
+            None => arguments.probe().reference(&located, base)?,
         };
         return arguments.run_on(&link, &machine, &located, named_base.as_ref(), &reference);
     }
     let Some(dump) = given else {
         let trace = match has_builtin_trace {
             true => builtin::trace()?,
-            false => Trace::open(arguments.request(&located, base)?.path()?)?,
+            false => Trace::open(arguments.probe().reference(&located, base)?)?,
         };
         let report = arguments.check(&located, base, &trace)?;
         let title = format!("{} against PyTorch", located.title());

@@ -1,6 +1,6 @@
 //! What PyTorch is asked for when `verify` has no reference.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use tokscope_hub::internal::VOCABULARIES;
@@ -8,25 +8,54 @@ use tokscope_trace::Trace;
 use tokscope_verify::probes;
 
 use super::Arguments;
+use crate::cli::options::TokenizerChoice;
 use crate::console::shell_word;
 use crate::models::{self, Located};
 use crate::reference::{Input, Request};
 
+/// What the user chose to run.
+pub struct Probe<'a> {
+    prompt: Option<&'a str>,
+    tokens: &'a [u32],
+    tokenizer: &'a TokenizerChoice,
+}
+
 impl Arguments {
-    pub(super) fn request<'a>(
-        &self,
-        model: &'a Located,
-        base: Option<&'a Located>,
-    ) -> Result<Request<'a>> {
+    pub(super) fn probe(&self) -> Probe<'_> {
+        Probe { prompt: self.prompt.as_deref(), tokens: &self.tokens, tokenizer: &self.tokenizer }
+    }
+}
+
+/// The trace that `verify` uses when it is given only the model.
+pub fn default_reference(model: &Located) -> Result<PathBuf> {
+    let probe =
+        Probe { prompt: None, tokens: &[], tokenizer: &TokenizerChoice { tokenizer: None } };
+    probe.reference(model, model.base.as_deref())
+}
+
+impl Probe<'_> {
+    fn is_default(&self) -> bool {
+        self.prompt.is_none() && self.tokens.is_empty()
+    }
+
+    /// The trace's file: the one from the model's bundle, or else one that PyTorch dumps.
+    pub fn reference(&self, model: &Located, base: Option<&Located>) -> Result<PathBuf> {
+        match model.reference.as_ref().filter(|_| self.is_default()) {
+            Some(bundled) => Ok(bundled.clone()),
+            None => self.request(model, base)?.path(),
+        }
+    }
+
+    fn request<'a>(&self, model: &'a Located, base: Option<&'a Located>) -> Result<Request<'a>> {
         let config = model.model.config();
         let chosen = self.tokenizer.tokenizer.as_deref();
-        let is_default = self.prompt.is_none() && self.tokens.is_empty();
-        let text = self.prompt.as_deref().unwrap_or(probes::TEXT);
+        let is_default = self.is_default();
+        let text = self.prompt.unwrap_or(probes::TEXT);
         let encoded = || anyhow::Ok(self.tokenizer.of(model)?.encode(text)?);
         let fits =
             |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < config.vocab_size);
         let (tokens, is_text) = match (self.tokens.is_empty(), is_default && chosen.is_none()) {
-            (false, _) => (self.tokens.clone(), false),
+            (false, _) => (self.tokens.to_vec(), false),
             (true, true) => encoded()
                 .ok()
                 .filter(fits)

@@ -1,0 +1,86 @@
+"""Installs bundles of a real model in an empty home with no network and no Python, and uses them.
+
+One is for this machine, and one for ARM under qemu, from `cargo build-pi`. Each must verify and
+generate the text that the same binary does from the original, and a damaged one must install nothing.
+"""
+
+import argparse
+import json
+import platform
+import shutil
+import tempfile
+from pathlib import Path
+
+from scripts.common import ROOT, SMOLLM, build, model_file, run, run_json
+from scripts.installing import Home, board_tools
+
+LARGEST_BOARD_BINARY = 15_000_000
+GENERATE = ["-p", "The capital of France is", "-n", "12", "--temp", "0"]
+
+
+def program(name: str) -> str:
+    path = shutil.which(name)
+    if path is None:
+        raise SystemExit(f"this check needs {name}")
+    return path
+
+
+def flip(path: Path, place: int) -> None:
+    with path.open("r+b") as file:
+        file.seek(place)
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ 1]))
+
+
+def check(tokscope: Path, model: str, arch: str, options: list[object], folder: Path) -> None:
+    bundle = folder / "bundle.run"
+    made = run_json(tokscope, "bundle", model, "--arch", arch, *options, "-o", bundle)
+    assert made["sha256"] == run("sha256sum", bundle).split()[0]
+
+    home = Home(folder / "home", {"PATH": board_tools(folder / "tools")})
+    offline = [program("unshare"), "--map-root-user", "--net"]
+    launcher = [] if arch == platform.machine() else [program(f"qemu-{arch}")]
+    install = [*offline, "sh", bundle, *(f"--launcher={it}" for it in launcher)]
+    for place in [5000, made["bytes"] // 2, made["bytes"] - 1]:
+        flip(bundle, place)
+        home.refuses("is damaged", *install)
+        flip(bundle, place)
+    home.run(*install)
+    bundle.unlink()
+
+    binary = home.prefix / "bin/tokscope"
+    size = binary.stat().st_size
+    assert arch != "aarch64" or size < LARGEST_BOARD_BINARY, f"the binary has {size:,} bytes"
+    report = json.loads(
+        home.run(*offline, *launcher, binary, "verify", model, "--strict", "--json")
+    )
+    text = home.run(*offline, *launcher, binary, "run", model, *GENERATE)
+    assert text == run(*launcher, binary, "run", model_file(tokscope, model), *GENERATE)
+    wheels = [path.name for path in home.prefix.glob("share/tokscope/wheels/*")]
+
+    home.run(*offline, home.prefix / "share/tokscope/install.sh", "uninstall", "--purge")
+    assert not any(home.contents().values()), home.contents()
+    print(
+        f"{arch}: a bundle of {made['bytes']:,} bytes, a binary of {size:,}, wheels {wheels}; "
+        f"{report['verdict']} on {len(report['hooks'])} hooks with {report['kernels']}; {text!r}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--model", default=f"{SMOLLM}:Q4_K_M")
+    parser.add_argument("--arch", action="append", help="[default: this machine's, and aarch64]")
+    parser.add_argument("--wheels", type=Path, default=ROOT / "target/wheels", help="a folder")
+    arguments = parser.parse_args()
+    tokscope = build()
+    for arch in arguments.arch or dict.fromkeys([platform.machine(), "aarch64"]):
+        wheel = max(arguments.wheels.glob(f"tokscope-*linux*_{arch}.whl"), default=None)
+        options: list[object] = ["--wheel", wheel] if wheel else ["--no-wheel"]
+        with tempfile.TemporaryDirectory() as folder:
+            check(tokscope, arguments.model, arch, options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
