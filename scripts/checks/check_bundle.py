@@ -1,7 +1,7 @@
 """Installs bundles of a real model in an empty home with no network and no Python, and uses them.
 
 One is for this machine, and one for ARM under qemu, from `cargo build-pi`. Each must verify and
-generate the text that the same binary does from the original, and a damaged one must install nothing.
+generate the same text as the original model, and a damaged one must install nothing.
 """
 
 import argparse

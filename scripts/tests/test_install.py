@@ -28,7 +28,7 @@ def home(tmp_path):
 
 
 def stand_in(folder, version):
-    body = f'case $1 in --version) echo tokscope {version} ;; completions) echo "$2" ;; *) exit 2 ;; esac'
+    body = f'[ "$1" != man ] && echo tokscope {version}'
     return write_script(folder / "tokscope", body)
 
 
