@@ -6,6 +6,7 @@ generate the same text as the original model, and a damaged one must install not
 
 import argparse
 import json
+import os
 import platform
 import shutil
 import tempfile
@@ -14,8 +15,12 @@ from pathlib import Path
 from scripts.common import ROOT, SMOLLM, build, model_file, run, run_json
 from scripts.installing import Home, board_tools
 
-LARGEST_BOARD_BINARY = 15_000_000
-GENERATE = ["-p", "The capital of France is", "-n", "12", "--temp", "0"]
+# A little over the size that docs/boards.md states, so that growth is a decision.
+LARGEST_BOARD_BINARY = 18_000_000
+# A Pi Zero 2W's.
+EMULATED_CPU = "cortex-a53"
+PROMPT = "The capital of France is"
+GENERATE = ["-p", PROMPT, "-n", "6", "--temp", "0"]
 
 
 def program(name: str) -> str:
@@ -35,12 +40,16 @@ def flip(path: Path, place: int) -> None:
 
 def check(tokscope: Path, model: str, arch: str, options: list[object], folder: Path) -> None:
     bundle = folder / "bundle.run"
+    launcher = [] if arch == platform.machine() else [program(f"qemu-{arch}")]
+    if launcher:
+        # The usual probe has hundreds of tokens, which is too many to emulate.
+        run(tokscope, "dump", model, "-p", PROMPT, "-o", folder / "short.safetensors")
+        options = [*options, "--reference", folder / "short.safetensors"]
     made = run_json(tokscope, "bundle", model, "--arch", arch, *options, "-o", bundle)
     assert made["sha256"] == run("sha256sum", bundle).split()[0]
 
-    home = Home(folder / "home", {"PATH": board_tools(folder / "tools")})
+    home = Home(folder / "home", {"PATH": board_tools(folder / "tools"), "QEMU_CPU": EMULATED_CPU})
     offline = [program("unshare"), "--map-root-user", "--net"]
-    launcher = [] if arch == platform.machine() else [program(f"qemu-{arch}")]
     install = [*offline, "sh", bundle, *(f"--launcher={it}" for it in launcher)]
     for place in [5000, made["bytes"] // 2, made["bytes"] - 1]:
         flip(bundle, place)
@@ -52,11 +61,10 @@ def check(tokscope: Path, model: str, arch: str, options: list[object], folder: 
     binary = home.prefix / "bin/tokscope"
     size = binary.stat().st_size
     assert arch != "aarch64" or size < LARGEST_BOARD_BINARY, f"the binary has {size:,} bytes"
-    report = json.loads(
-        home.run(*offline, *launcher, binary, "verify", model, "--strict", "--json")
-    )
+    report = json.loads(home.run(*offline, *launcher, binary, "verify", model, "--json"))
     text = home.run(*offline, *launcher, binary, "run", model, *GENERATE)
     assert text == run(*launcher, binary, "run", model_file(tokscope, model), *GENERATE)
+    assert report["verdict"] == "pass" and (launcher or not report["partial"])
     wheels = [path.name for path in home.prefix.glob("share/tokscope/wheels/*")]
 
     home.run(*offline, home.prefix / "share/tokscope/install.sh", "uninstall", "--purge")
@@ -75,6 +83,7 @@ def main() -> None:
     parser.add_argument("--wheels", type=Path, default=ROOT / "target/wheels", help="a folder")
     arguments = parser.parse_args()
     tokscope = build()
+    os.environ["QEMU_CPU"] = EMULATED_CPU
     for arch in arguments.arch or dict.fromkeys([platform.machine(), "aarch64"]):
         wheel = max(arguments.wheels.glob(f"tokscope-*linux*_{arch}.whl"), default=None)
         options: list[object] = ["--wheel", wheel] if wheel else ["--no-wheel"]

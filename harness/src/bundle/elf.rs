@@ -37,6 +37,8 @@ impl<'a> Elf<'a> {
             [0x7f, b'E', b'L', b'F', 2, 1, .., 62, 0] => Arch::X86_64,
             _ => return None,
         };
+        // A library, such as the Python package's, has no entry point.
+        number(file, 24, 8).filter(|&entry| entry != 0)?;
         let (table_start, count) = (number(file, 32, 8)?, number(file, 56, 2)?);
         let table = file.get(table_start..)?.get(..count * SEGMENT_HEADER_BYTES)?;
         let mut end = FILE_HEADER_BYTES.max(table_start + table.len());

@@ -23,6 +23,7 @@ fn elf(machine: u8, text: &str) -> Vec<u8> {
     let mut file = vec![0; 120];
     file[..6].copy_from_slice(b"\x7fELF\x02\x01");
     file[18] = machine;
+    file[24] = 1;
     file[32] = 64;
     file[56] = 1;
     file[96] = 120 + text.len() as u8;
@@ -78,6 +79,9 @@ fn what_does_not_fit_the_board_is_refused_with_the_fix() {
     host.write("old", elf(183, "tokscope build=0.0.1 commit\n"));
     host.write("other", elf(183, "another program"));
     host.write("cut", &elf(183, &mark)[..130]);
+    let mut library = elf(183, &mark);
+    library[24] = 0;
+    host.write("library", library);
     let refusal = |line: &str, reasons: [&str; 2]| {
         let finished = host.run_line(&format!("bundle {line} -o b.run"));
         assert!(finished.errors.contains(reasons[1]), "{}", finished.errors);
@@ -88,6 +92,7 @@ fn what_does_not_fit_the_board_is_refused_with_the_fix() {
     refusal("--binary arm --arch x86_64", ["found a binary for aarch64", "cargo build-x86"]);
     refusal("--binary old", ["found tokscope 0.0.1", "cargo build-pi"]);
     refusal("--binary other", ["found another program", "cargo build-pi"]);
+    refusal("--binary library", ["expected a whole binary", "cargo build-pi"]);
     refusal("--binary cut", ["expected a whole binary", "cargo build-pi"]);
 
     for (version, platform, bytes, reason) in [
