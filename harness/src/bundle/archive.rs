@@ -2,7 +2,7 @@
 //!
 //! The header checks that sum and starts the installer, which is the archive's first file and checks
 //! the sum again. Damage to one of the two is thus found by the other. A damaged header is still run,
-//! so it is one block that has no comment and no command that writes or deletes.
+//! so it is one block with no comment and no command that deletes, and may not overwrite a file.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};

@@ -1,6 +1,6 @@
 #!/bin/sh
 {
-set -eu
+set -euC
 size=$(wc -c <"$0")
 found=$(head -c $((size - 64)) <"$0" | sha256sum | cut -c 1-64)
 if [ "$found" = "$(tail -c 64 <"$0")" ]; then
