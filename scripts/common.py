@@ -37,8 +37,9 @@ def seeded(target: Path) -> Path:
 def build_patched(edits: list[tuple[str, str, str]]) -> Path:
     """Builds a copy of the source. An edit is a file of the engine, a text and its replacement."""
     copy = ROOT / "target/planted"
-    for name in ["engine", "harness"]:
-        shutil.copytree(ROOT / name, copy / name, dirs_exist_ok=True)
+    for name in ["engine", "harness", "bindings"]:
+        built = shutil.ignore_patterns("node_modules", ".build", "*.so", "*.node")
+        shutil.copytree(ROOT / name, copy / name, ignore=built, dirs_exist_ok=True)
     for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
         shutil.copy2(ROOT / name, copy / name)
     source = copy / "engine/src"

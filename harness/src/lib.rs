@@ -22,6 +22,7 @@ mod storage;
 mod settings;
 
 // Processes, and the machine that they run on.
+mod host;
 mod linux;
 mod shutdown;
 

@@ -7,8 +7,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-CRATES = sorted(path.parent for path in ROOT.glob("[eh]*/**/src/lib.rs"))
-LAYERED = [ROOT / "engine/src", ROOT / "engine/quantize/src", ROOT / "harness/src"]
+CRATES = sorted(path.parent for path in ROOT.glob("[beh]*/**/src/lib.rs"))
+LAYERED = [
+    ROOT / "engine/src",
+    ROOT / "engine/quantize/src",
+    ROOT / "harness/src",
+    ROOT / "bindings/common/src",
+]
 
 
 def modules_of(source):

@@ -151,6 +151,12 @@ impl Session {
         &self.engine
     }
 
+    /// For steps beside the session's own, on caches that are dropped before its next step.
+    #[doc(hidden)]
+    pub fn engine_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+
     /// The most tokens in a prompt, or in a prompt and its continuation.
     pub fn context(&self) -> usize {
         self.context

@@ -1,10 +1,12 @@
 //! Which build of tokscope a board gets.
 
+use std::ffi::OsStr;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::host::{self, HOST, Host};
 use crate::storage;
 
 #[derive(Clone, Debug)]
@@ -15,18 +17,20 @@ pub struct Binary {
     system: [&'static str; 2],
     /// It is known to need the system's 64-bit libraries.
     is_dynamic: bool,
+    /// If there is one, `path` is a library that runs nowhere else.
+    host: Option<&'static Host>,
 }
 
 impl Binary {
     pub fn this() -> Result<Self> {
-        let path = std::env::current_exe()?;
+        let path = host::own_file()?;
         let system = match std::env::consts::OS {
             "macos" => ["Darwin", if cfg!(target_arch = "aarch64") { "arm64" } else { "x86_64" }],
             "linux" => ["Linux", std::env::consts::ARCH],
             other => [other, std::env::consts::ARCH],
         };
         let is_dynamic = !cfg!(target_feature = "crt-static");
-        Ok(Self { hash: storage::hash_file(&path)?, path, system, is_dynamic })
+        Ok(Self { hash: storage::hash_file(&path)?, path, system, is_dynamic, host: HOST.get() })
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -44,7 +48,15 @@ impl Binary {
                 name()
             ),
         };
-        Ok(Self { path: path.into(), hash, system: ["Linux", cpu], is_dynamic: false })
+        Ok(Self { path: path.into(), hash, system: ["Linux", cpu], is_dynamic: false, host: None })
+    }
+
+    /// The words that start it on this machine.
+    pub fn command(&self) -> Vec<&OsStr> {
+        match self.host {
+            Some(host) => host.command.iter().map(AsRef::as_ref).collect(),
+            None => vec![self.path.as_os_str()],
+        }
     }
 
     /// In order of preference: those given, this program, and what `cargo build-pi` left near it.
@@ -72,8 +84,11 @@ pub fn choose<'a>(
     candidates: &'a [Binary],
     [system, cpu, bits]: &[String; 3],
 ) -> Result<&'a Binary> {
-    let runs =
-        |binary: &&Binary| binary.system == [system, cpu] && !(binary.is_dynamic && bits == "32");
+    let runs = |binary: &&Binary| {
+        binary.host.is_none()
+            && binary.system == [system, cpu]
+            && !(binary.is_dynamic && bits == "32")
+    };
     candidates.iter().find(runs).with_context(|| {
         format!(
             "there is no binary for this {cpu} {system} board; make one (for a Raspberry Pi, `cargo build-pi` in tokscope's source) and name it with --board-binary"

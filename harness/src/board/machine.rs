@@ -50,7 +50,7 @@ impl Job for Describe {
             emulated: is_emulated(&linux),
             kernels: Kernels::default().name().into(),
             commit: option_env!("TOKSCOPE_COMMIT").map(str::to_owned),
-            binary_hash: storage::hash_file(&std::env::current_exe()?)?,
+            binary_hash: storage::hash_file(&crate::host::own_file()?)?,
             out_of_memory_kills: linux.out_of_memory_kills(),
         })
     }

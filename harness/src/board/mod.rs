@@ -151,8 +151,7 @@ impl Link<'_> {
                 &[launcher, &[self.program()][..]].concat(),
             )?,
             None => {
-                let mut words =
-                    launcher.iter().map(AsRef::as_ref).chain([self.binary.path.as_os_str()]);
+                let mut words = launcher.iter().map(AsRef::as_ref).chain(self.binary.command());
                 let program = words.next().unwrap_or_default();
                 process::start(Command::new(program).args(words).arg("worker"))
                     .with_context(|| format!("cannot run {}", program.display()))?

@@ -8,6 +8,7 @@ mod diff;
 mod dump;
 mod eval;
 mod gate;
+pub mod hosted;
 mod imatrix;
 mod inspect;
 mod man;
@@ -30,6 +31,7 @@ mod tokenize;
 mod trace;
 mod verify;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -127,8 +129,12 @@ impl Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let matches = shorthand::parse(Arguments::command(), std::env::args_os())
-        .unwrap_or_else(|error| error.exit());
+    run_words(std::env::args_os()).into()
+}
+
+fn run_words(words: impl Iterator<Item = OsString>) -> u8 {
+    let matches =
+        shorthand::parse(Arguments::command(), words).unwrap_or_else(|error| error.exit());
     let Arguments { command, offline } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     if offline {
@@ -144,10 +150,10 @@ pub fn main() -> ExitCode {
     shutdown::wait_if_ending();
     storage::clean_up();
     match outcome {
-        Ok(outcome) => ExitCode::from(outcome as u8),
+        Ok(outcome) => outcome as u8,
         Err(error) => {
             console::error(crate::verdict::naming_the_flag(error));
-            ExitCode::from(2)
+            2
         }
     }
 }

@@ -8,7 +8,7 @@ use super::Outcome;
 use super::options::{Compute, ModelChoice, TraceInput, within};
 use crate::console;
 use tokscope_trace::{Sequence, TraceWriter};
-use tokscope_verify::record::{DEFAULT_CHUNK, KV_TYPE_KEY, precision_of, replay, steps};
+use tokscope_verify::record::{DEFAULT_CHUNK, metadata_of, precision_of, replay, steps};
 use tokscope_verify::verdict::text::counted;
 use tokscope_verify::weights_id;
 
@@ -35,7 +35,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     arguments.compute.check()?;
     let located = arguments.model.locate()?;
     let model = &located.model;
-    let config = model.config();
+
     let wanted = matching_hooks(model.graph(), &arguments.hooks)?;
     let tokens = match &arguments.input.prompt {
         Some(prompt) => arguments.input.tokenizer.of(&located)?.encode(prompt)?,
@@ -58,17 +58,10 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         true => writer.append_named(&node.name, node.width, rows),
         false => Ok(()),
     })?;
-    for (key, value) in [
-        ("producer", "tokscope"),
-        ("producer_version", env!("CARGO_PKG_VERSION")),
-        ("kernels", engine.options().kernels.name()),
-        (KV_TYPE_KEY, &engine.options().kv_type.to_string()),
-        ("model", &located.title()),
-        ("config", &serde_json::to_string(config)?),
-        (weights_id::VALUES_KEY, &weights_id::of_values(model)),
-    ] {
-        writer.set_metadata(key, value);
+    for (key, value) in metadata_of(&engine, &located.title())? {
+        writer.set_metadata(key, &value);
     }
+    writer.set_metadata(weights_id::VALUES_KEY, &weights_id::of_values(model));
     if let Some(prompt) = &arguments.input.prompt {
         writer.set_metadata("prompt", prompt);
     }

@@ -23,14 +23,20 @@ use crate::{console, python, storage};
 static OFFLINE: AtomicBool = AtomicBool::new(false);
 
 pub static HUB: LazyLock<Hub> = LazyLock::new(|| {
-    let mut options = HubOptions::default();
+    let mut options = hub_options();
     options.offline = OFFLINE.load(Ordering::SeqCst);
     options.offline_name = "--offline";
+    Hub::with_cache(storage::CACHE.clone(), options)
+});
+
+/// Shows progress, knows the built-in model, and converts PyTorch's files.
+pub fn hub_options() -> HubOptions {
+    let mut options = HubOptions::default();
     options.on_event = Some(Arc::new(console::show_event));
     options.builtin_model = Some(builtin::MODEL);
     options.convert_pickles = Some(unpickle);
-    Hub::with_cache(storage::CACHE.clone(), options)
-});
+    options
+}
 
 /// Call it before the first use of [`HUB`].
 pub fn go_offline() {

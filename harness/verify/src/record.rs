@@ -61,6 +61,18 @@ pub fn precision_of(engine: &Engine) -> Precision {
     }
 }
 
+/// What this engine's traces say of their origin. `title` names the model.
+pub fn metadata_of(engine: &Engine, title: &str) -> Result<[(&'static str, String); 6]> {
+    Ok([
+        ("producer", "tokscope".into()),
+        ("producer_version", env!("CARGO_PKG_VERSION").into()),
+        ("kernels", engine.options().kernels.name().into()),
+        (KV_TYPE_KEY, engine.options().kv_type.to_string()),
+        ("model", title.into()),
+        ("config", serde_json::to_string(engine.model().config())?),
+    ])
+}
+
 /// The type of the KV cache of a trace's producer if that was compressed, and otherwise f32.
 pub(crate) fn compressed_cache(trace: &Trace) -> Result<KvType> {
     let named = trace.metadata().get(KV_TYPE_KEY).map(|name| name.parse::<KvType>()).transpose();

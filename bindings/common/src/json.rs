@@ -1,0 +1,15 @@
+//! Settings arrive as JSON.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+
+/// Reads an object, in which a null is the same as a missing field. An error names the field.
+pub fn parse<T: DeserializeOwned>(what: &str, json: &str) -> Result<T> {
+    let mut fields: serde_json::Map<String, Value> = serde_json::from_str(json)
+        .map_err(|cause| Error::argument(format!("expected a JSON object as {what}: {cause}")))?;
+    fields.retain(|_, value| !value.is_null());
+    serde_path_to_error::deserialize(Value::Object(fields))
+        .map_err(|cause| Error::argument(format!("in {what}, {:.1000}", cause.to_string())))
+}

@@ -1,0 +1,27 @@
+//! Ctrl-C, for work that runs without the GIL.
+
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+
+/// Taking the GIL from a busy thread costs 5 ms, so it is done seldom.
+pub const INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Interrupts {
+    last_check: Instant,
+}
+
+impl Interrupts {
+    pub fn from_now() -> Self {
+        Self { last_check: Instant::now() }
+    }
+
+    /// Runs Python's signal handlers if they are due, and returns what they raise.
+    pub fn check(&mut self) -> PyResult<()> {
+        if self.last_check.elapsed() >= INTERVAL {
+            Python::attach(|py| py.check_signals())?;
+            self.last_check = Instant::now();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! A request under way. Its chunks and its completion go to Python as JSON.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use serde_json::json;
+use tokscope_bindings::Progress;
+
+use crate::errors::{ArgumentError, BusyError, raised};
+use crate::interrupts::Interrupts;
+
+#[pyclass(frozen, module = "tokscope._native")]
+pub struct Stream {
+    /// `None` once it has ended.
+    inner: Mutex<Option<tokscope_bindings::Stream>>,
+    is_cancelled: AtomicBool,
+}
+
+impl Stream {
+    pub fn new(stream: tokscope_bindings::Stream) -> Self {
+        Self { inner: Mutex::new(Some(stream)), is_cancelled: AtomicBool::new(false) }
+    }
+}
+
+#[pymethods]
+impl Stream {
+    /// Returns whether it has ended, and the completion or else the next chunk. With `to_end` it
+    /// skips the chunks. An exception cancels the request.
+    fn advance(&self, py: Python<'_>, to_end: bool) -> PyResult<(bool, String)> {
+        py.detach(|| {
+            let in_use = || BusyError::new_err("the stream is already being read");
+            let mut slot = self.inner.try_lock().ok_or_else(in_use)?;
+            let mut stream =
+                slot.take().ok_or_else(|| ArgumentError::new_err("the stream has ended"))?;
+            let mut interrupts = Interrupts::from_now();
+            while !self.is_cancelled.load(Relaxed) {
+                match stream.poll().map_err(raised)? {
+                    Progress::Done(completion) => return Ok((true, json!(completion).to_string())),
+                    Progress::Chunk(chunk) if !to_end => {
+                        *slot = Some(stream);
+                        return Ok((false, json!(chunk).to_string()));
+                    }
+                    _ => interrupts.check()?,
+                }
+            }
+            Ok((true, json!(stream.cancel()).to_string()))
+        })
+    }
+
+    /// Returns the completion, unless the stream has ended or another call is reading it. That call
+    /// then gets it.
+    fn cancel(&self, py: Python<'_>) -> Option<String> {
+        self.is_cancelled.store(true, Relaxed);
+        py.detach(|| Some(json!(self.inner.try_lock()?.take()?.cancel()).to_string()))
+    }
+}

@@ -1,0 +1,64 @@
+"""Runs language models on a CPU, reads and replaces their activations, and verifies ports of them.
+
+from tokscope import LLM, SamplingParams
+
+llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+print(llm.generate(["Hello"], SamplingParams(temperature=0, max_tokens=8))[0].text)
+attention = llm.trace("Hello")["layers.3.attn"]
+"""
+
+from ._errors import (
+    ArgumentError,
+    BusyError,
+    ConstraintError,
+    ContextFullError,
+    HookError,
+    InternalError,
+    ModelError,
+    TokscopeError,
+    TokscopeWarning,
+    VerifyError,
+)
+from ._hooks import Capture, Hook, ablate, patch
+from ._llm import LLM
+from ._native import VERSION
+from ._outputs import Chunk, Completion, Logprob, ToolCall, TopLogprob
+from ._report import Failure, Report
+from ._requests import SamplingParams
+from ._stream import Stream
+from ._sweeps import load_sweep
+from ._trace import Trace
+from ._verify import diff, verify
+
+__version__ = VERSION
+
+__all__ = [
+    "LLM",
+    "ArgumentError",
+    "BusyError",
+    "Capture",
+    "Chunk",
+    "Completion",
+    "ConstraintError",
+    "ContextFullError",
+    "Failure",
+    "Hook",
+    "HookError",
+    "InternalError",
+    "Logprob",
+    "ModelError",
+    "Report",
+    "SamplingParams",
+    "Stream",
+    "TokscopeError",
+    "TokscopeWarning",
+    "ToolCall",
+    "TopLogprob",
+    "Trace",
+    "VerifyError",
+    "ablate",
+    "diff",
+    "load_sweep",
+    "patch",
+    "verify",
+]

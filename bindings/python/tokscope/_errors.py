@@ -1,0 +1,41 @@
+"""The package's exceptions."""
+
+
+class TokscopeError(Exception):
+    """The base of them all."""
+
+
+class ArgumentError(TokscopeError, ValueError):
+    """A setting, a prompt or a hook's name is wrong."""
+
+
+class ContextFullError(ArgumentError):
+    """The prompt does not fit in the context."""
+
+
+class ConstraintError(ArgumentError):
+    """A schema, regular expression or grammar cannot be enforced."""
+
+
+class ModelError(TokscopeError):
+    """The model is missing or damaged, or uses something that is not implemented."""
+
+
+class HookError(TokscopeError, ValueError):
+    """A hook returned something that cannot replace its array."""
+
+
+class BusyError(TokscopeError, RuntimeError):
+    """The model cannot take this call here, as from inside one of its own hooks."""
+
+
+class VerifyError(TokscopeError):
+    """`verify` or `diff` could not reach a verdict."""
+
+
+class InternalError(TokscopeError):
+    """A bug in tokscope."""
+
+
+class TokscopeWarning(UserWarning):
+    """The call goes on, but may not do what was meant."""

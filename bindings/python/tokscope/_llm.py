@@ -1,0 +1,215 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import _native
+from ._arrays import token_ids
+from ._errors import ArgumentError, TokscopeWarning
+from ._hooks import Dispatcher, Hook
+from ._outputs import Completion, completion_of
+from ._requests import (
+    Messages,
+    Prompt,
+    SamplingParams,
+    batch_of,
+    is_conversation,
+    prompt_fields,
+    sampling_fields,
+    to_json,
+)
+from ._stream import Stream
+from ._trace import Trace
+
+
+class LLM:
+    """A model with its threads and its KV cache. Threads may share it, and then share its batch.
+
+    `model` is a GGUF file, a Hugging Face folder or a hub id, with `:Q4_K_M` or the like to
+    quantize it. Each option means what the command's flag of that name does.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        exact: bool = False,
+        threads: int | None = None,
+        context: int | None = None,
+        kv_type: str | None = None,
+        kernels: str | None = None,
+        max_batch: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        template: str | os.PathLike[str] | None = None,
+        offline: bool = False,
+    ) -> None:
+        files = {"draft": draft, "tokenizer": tokenizer, "template": template}
+        self._options: dict[str, Any] = {
+            "exact": exact,
+            "threads": threads,
+            "context": context,
+            "kv_type": kv_type,
+            "kernels": kernels,
+            "max_batch": max_batch,
+            "offline": offline,
+        } | {name: os.fspath(file) for name, file in files.items() if file is not None}
+        # `verify` opens the model again, from the same name in the same folder.
+        self._source = os.fspath(model)
+        self._folder = Path.cwd()
+        self._native = _native.Model(self._source, to_json(self._options))
+        self._warn(stacklevel=3)
+
+        info = json.loads(self._native.info())
+        self.name: str = info["name"]
+        self.context: int = info["context"]
+        """The most tokens in a prompt and its answer."""
+        self.vocab_size: int = info["vocab_size"]
+        self.threads: int = info["threads"]
+        self.kernels: str = info["kernels"]
+        self.kv_type: str = info["kv_type"]
+        self._widths: dict[str, int] = {hook["name"]: hook["width"] for hook in info["hooks"]}
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        hooks: Mapping[str, Hook] | None = None,
+    ) -> list[Completion]:
+        """Continues texts or lists of ids, as one batch. Each gets what it would alone."""
+        return self._complete(batch_of(prompts), params, hooks, {})
+
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        hooks: Mapping[str, Hook] | None = None,
+    ) -> list[Completion]:
+        """Answers one conversation, or several. Messages and tools have OpenAI's form."""
+        conversations = batch_of(messages)
+        if not all(map(is_conversation, conversations)):
+            raise ArgumentError(
+                f'found {messages!r:.100}, expected a list of dicts with "role" and "content"'
+            )
+        settings = chat_fields(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        return self._complete(conversations, params, hooks, settings)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        hooks: Mapping[str, Hook] | None = None,
+    ) -> Stream:
+        """Continues a text or ids, or answers messages, a token at a time."""
+        settings = chat_fields(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        request = prompt_fields(prompt) | sampling_fields(params or SamplingParams()) | settings
+        native = self._native.start(to_json(request), Dispatcher(self._native, hooks).of_prompt(0))
+        self._warn(stacklevel=3)
+        return Stream(native)
+
+    def trace(
+        self,
+        prompt: Prompt,
+        names: str | Iterable[str] = "*",
+        *,
+        hooks: Mapping[str, Hook] | None = None,
+    ) -> Trace:
+        """Runs a text, ids or messages, and keeps the hooks that `names` match.
+
+        Each of `hooks` is called once, with all the tokens. The trace has what it left.
+        """
+        tokens = self._native.prompt_tokens(to_json(prompt_fields(prompt)))
+        self._warn(stacklevel=3)
+        dispatcher = Dispatcher(self._native, hooks)
+        arrays = self._native.trace(tokens, list(self.hooks(names)), dispatcher.of_prompt(0))
+        precision, metadata = self._native.trace_origin()
+        return Trace(arrays, tokens, precision, dict(metadata))
+
+    def hooks(self, names: str | Iterable[str] = "*") -> dict[str, int]:
+        """The hooks that names or globs match, in the order of execution, with their widths."""
+        patterns = [names] if isinstance(names, str) else list(names)
+        return {name: self._widths[name] for name in self._native.matching(patterns)}
+
+    def tokenize(self, text: str | Messages, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that a text, or a conversation in its template, starts from."""
+        if isinstance(text, str):
+            return self._native.tokenize(text, add_special_tokens)
+        if not (is_conversation(text) and add_special_tokens):
+            raise ArgumentError(
+                f"found {text!r:.100}, expected one text, or messages with their special tokens"
+            )
+        return self._native.prompt_tokens(to_json({"messages": text}))
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of some ids. Special tokens give none."""
+        return self._native.detokenize(token_ids(tokens))
+
+    def close(self) -> None:
+        """Stops the threads and frees the KV cache. Dropping the model does so too."""
+        self._native.close()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM {self.name}, {self.kernels}, threads={self.threads}>"
+
+    def _complete(
+        self,
+        prompts: list[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        hooks: Mapping[str, Hook] | None,
+        settings: dict[str, Any],
+    ) -> list[Completion]:
+        if not isinstance(params, (list, tuple)):
+            each = [sampling_fields(params or SamplingParams())] * len(prompts)
+        elif len(params) == len(prompts):
+            each = [sampling_fields(own) for own in params]
+        else:
+            raise ArgumentError(f"found {len(params)} SamplingParams for {len(prompts)} prompts")
+        dispatcher = Dispatcher(self._native, hooks)
+        streams: list[_native.Stream] = []
+        try:
+            for index, (prompt, sampling) in enumerate(zip(prompts, each)):
+                try:
+                    request = to_json(prompt_fields(prompt) | sampling | settings)
+                    streams.append(self._native.start(request, dispatcher.of_prompt(index)))
+                except ArgumentError as error:
+                    raise (
+                        type(error)(f"prompt {index}: {error}") if prompts[1:] else error
+                    ) from None
+            self._warn(stacklevel=4)
+            return [completion_of(stream.advance(True)[1]) for stream in streams]
+        finally:
+            # A traceback keeps this frame, and the requests would run on in later calls.
+            streams.clear()
+
+    def _warn(self, stacklevel: int) -> None:
+        for text in self._native.take_warnings():
+            warnings.warn(text, TokscopeWarning, stacklevel=stacklevel)
+
+
+def chat_fields(*values: object) -> dict[str, Any]:
+    return dict(
+        zip(["tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"], values)
+    )

@@ -1,0 +1,74 @@
+"""Runs the command for `verify` and `diff`.
+
+In a process of its own, a check is exactly the command's, and Ctrl-C ends it at once.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from ._command import COMMAND
+from ._errors import TokscopeWarning, VerifyError
+
+
+def run(words: list[str], options: Mapping[str, object], folder: Path | None = None) -> str:
+    """Returns the output. `options` are by their Python names; a list repeats its flag."""
+    flags = [flag for name, value in options.items() for flag in flags_of(name, value)]
+    error = ""
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(
+            [*COMMAND, *words, *flags],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        ) as process,
+    ):
+        try:
+            for line in process.stderr or []:
+                if error or line.startswith("error: "):
+                    error += line.removeprefix("error: ")
+                elif line.startswith("warning: "):
+                    warnings.warn(line.removeprefix("warning: ").rstrip(), TokscopeWarning, 4)
+                elif not line.startswith("wrote "):
+                    # A first run may say that it installs PyTorch, which takes minutes.
+                    print(line, end="", file=sys.stderr)
+            status = process.wait()
+        except BaseException:
+            process.terminate()
+            process.wait()
+            raise
+        output.seek(0)
+        text = output.read().decode()
+    if status not in (0, 1) or not text:
+        message = error.split("\n\nFor more information")[0].strip()
+        raise VerifyError(in_python_words(message, options) or f"the command ended with {status}")
+    return text
+
+
+def flags_of(name: str, value: object) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return [flag] if value else []
+    values = value if isinstance(value, list) else [value]
+    return [f"{flag}={os.fspath(it) if isinstance(it, os.PathLike) else it}" for it in values]
+
+
+def in_python_words(message: str, options: Mapping[str, object]) -> str:
+    """`--kv-type` becomes `kv_type=`."""
+
+    def renamed(flag: re.Match[str]) -> str:
+        name = "prompt" if flag[0] == "-p" else flag[0][2:].replace("-", "_")
+        return f"{name}=" if name in options else flag[0]
+
+    return re.sub(r"(?<![\w-])(-p|--[a-z-]+)(?![\w-])", renamed, message)
