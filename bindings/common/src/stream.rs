@@ -81,6 +81,11 @@ impl Stream {
         Ok(Progress::Working)
     }
 
+    /// Whether [`poll`](Self::poll) has something to read, and so would run no step.
+    pub fn is_ready(&self) -> bool {
+        self.inbox.as_ref().is_some_and(|inbox| !inbox.lock().is_empty())
+    }
+
     /// Ends the request with the tokens that have been polled. It waits for any step under way, so
     /// its hook is not called once this returns.
     pub fn cancel(mut self) -> Completion {
