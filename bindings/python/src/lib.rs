@@ -47,7 +47,7 @@ fn write_trace(
     let precision = precision.parse().map_err(errors::bad_input)?;
     let mut writer = TraceWriter::create(path, &tokens, precision).map_err(errors::bad_input)?;
     for (name, array) in &arrays {
-                writer
+        writer
             .append_named(name, array.shape()[1], array.as_slice()?)
             .map_err(errors::bad_input)?;
     }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use serde_json::json;
 use tokscope_bindings::Progress;
 
-use crate::errors::{ArgumentError, BusyError, raised};
+use crate::errors::{BusyError, raised};
 use crate::interrupts::Interrupts;
 
 #[pyclass(frozen, module = "tokscope._native")]
@@ -26,26 +26,27 @@ impl Stream {
 
 #[pymethods]
 impl Stream {
-    /// Returns whether it has ended, and the completion or else the next chunk. With `to_end` it
-    /// skips the chunks. An exception cancels the request.
-    fn advance(&self, py: Python<'_>, to_end: bool) -> PyResult<(bool, String)> {
+    /// Returns whether it ends now, and the completion or else the next chunk; after its end, `None`.
+    /// With `to_end` it skips the chunks. An exception cancels the request.
+    fn advance(&self, py: Python<'_>, to_end: bool) -> PyResult<Option<(bool, String)>> {
         py.detach(|| {
             let in_use = || BusyError::new_err("the stream is already being read");
             let mut slot = self.inner.try_lock().ok_or_else(in_use)?;
-            let mut stream =
-                slot.take().ok_or_else(|| ArgumentError::new_err("the stream has ended"))?;
+            let Some(mut stream) = slot.take() else { return Ok(None) };
             let mut interrupts = Interrupts::from_now();
             while !self.is_cancelled.load(Relaxed) {
                 match stream.poll().map_err(raised)? {
-                    Progress::Done(completion) => return Ok((true, json!(completion).to_string())),
+                    Progress::Done(completion) => {
+                        return Ok(Some((true, json!(completion).to_string())));
+                    }
                     Progress::Chunk(chunk) if !to_end => {
                         *slot = Some(stream);
-                        return Ok((false, json!(chunk).to_string()));
+                        return Ok(Some((false, json!(chunk).to_string())));
                     }
                     _ => interrupts.check()?,
                 }
             }
-            Ok((true, json!(stream.cancel()).to_string()))
+            Ok(Some((true, json!(stream.cancel()).to_string())))
         })
     }
 

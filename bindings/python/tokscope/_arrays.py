@@ -40,6 +40,15 @@ def to_numpy(value: Any) -> NDArray[Any]:
     return array.astype(np.float32) if is_other_float else array
 
 
+def numbers_in(value: object) -> NDArray[Any] | None:
+    """None unless it is one array of real numbers."""
+    try:
+        array = to_numpy(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "fiub" else None
+
+
 def to_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ._arrays import to_numpy
+from ._arrays import numbers_in
 from ._errors import ArgumentError
 from ._trace import Trace
+
+# The names under which the command looks for a dump's ids.
+ID_NAMES = ("tokens", "input_ids", "inp_tokens", "token_ids", "ids")
+
+
+def own_tokens(arrays: Mapping[str, Any]) -> Any:
+    if isinstance(arrays, Trace):
+        return arrays.tokens
+    return next((arrays[name] for name in ID_NAMES if name in arrays), None)
 
 
 def write(arrays: Mapping[str, Any], tokens: list[int] | None, stem: Path) -> Path:
@@ -22,7 +32,7 @@ def write(arrays: Mapping[str, Any], tokens: list[int] | None, stem: Path) -> Pa
         return stem.with_suffix(".safetensors")
     if not arrays:
         raise ArgumentError(f"`{stem.name}` is empty; expected some arrays")
-    if tokens is not None and "tokens" not in arrays:
+    if tokens is not None and own_tokens(arrays) is None:
         arrays = {**arrays, "tokens": tokens}
     # Not numpy.savez, which takes names such as "file" for its own arguments.
     with zipfile.ZipFile(stem.with_suffix(".npz"), "w") as archive:
@@ -33,15 +43,18 @@ def write(arrays: Mapping[str, Any], tokens: list[int] | None, stem: Path) -> Pa
 
 
 def numbers(name: object, value: object) -> Any:
-    try:
-        array = to_numpy(value)
-    except (TypeError, ValueError, RuntimeError):
-        array = None
-    if not isinstance(name, str) or array is None or array.dtype.kind not in "fiub":
+    array = numbers_in(value)
+    if not isinstance(name, str) or array is None:
         raise ArgumentError(
             f"found {name!r:.100}: {type(value).__name__}, expected a name and one array of numbers"
         )
     return array
+
+
+def token_count(arrays: Mapping[str, Any]) -> int:
+    """The commonest size of the axis before the last, as in `[tokens, width]`."""
+    shapes = [numbers(name, value).shape for name, value in arrays.items()]
+    return int(statistics.mode([shape[-2] for shape in shapes if len(shape) > 1] or [1]))
 
 
 def record(module: Any, tokens: list[int]) -> dict[str, Any]:

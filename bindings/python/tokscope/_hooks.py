@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Union
 
 from . import _native
-from ._arrays import Array, to_numpy
+from ._arrays import Array, numbers_in, to_numpy
 from ._errors import ArgumentError, HookError
 
 Hook = Callable[..., Any]
@@ -74,9 +74,10 @@ def extras_of(hook: Hook) -> list[str]:
 def replacement(name: str, returned: object, shape: tuple[int, ...]) -> Array:
     import numpy as np
 
-    array = to_numpy(returned)
-    if array.shape != shape or array.dtype.kind not in "fiub":
-        found = f"an array of shape {list(array.shape)}" if array.ndim else f"{returned!r:.100}"
+    array = numbers_in(returned)
+    if array is None or array.shape != shape:
+        sizes = [] if array is None else list(array.shape)
+        found = f"an array of shape {sizes}" if sizes else f"{returned!r:.100}"
         raise HookError(
             f"the hook at {name} returned {found}, expected None or numbers of shape {list(shape)}"
         )

@@ -181,7 +181,7 @@ class LLM:
         hooks: Mapping[str, Hook] | None,
         settings: dict[str, Any],
     ) -> list[Completion]:
-        if not isinstance(params, (list, tuple)):
+        if not isinstance(params, Sequence):
             each = [sampling_fields(params or SamplingParams())] * len(prompts)
         elif len(params) == len(prompts):
             each = [sampling_fields(own) for own in params]
@@ -199,7 +199,7 @@ class LLM:
                         type(error)(f"prompt {index}: {error}") if prompts[1:] else error
                     ) from None
             self._warn(stacklevel=4)
-            return [completion_of(stream.advance(True)[1]) for stream in streams]
+            return [completion_of(end[1]) for stream in streams if (end := stream.advance(True))]
         finally:
             # A traceback keeps this frame, and the requests would run on in later calls.
             streams.clear()

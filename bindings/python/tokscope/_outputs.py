@@ -70,7 +70,8 @@ class Completion:
 
 
 def logprob_of(fields: dict[str, Any]) -> Logprob:
-    return Logprob(**fields | {"top": [TopLogprob(**top) for top in fields["top"]]})
+    fields["top"] = [TopLogprob(**top) for top in fields["top"]]
+    return Logprob(**fields)
 
 
 def chunk_of(text: str) -> Chunk:

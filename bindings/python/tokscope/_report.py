@@ -20,7 +20,8 @@ class Failure:
     cause: str | None
     """The mistake that would give these values, if one is known."""
     detail: str
-    check: Literal["reference", "kernel"]
+    check: Literal["reference", "kernel"] | None
+    """Which check of `verify` found it."""
 
 
 class Report:
@@ -33,12 +34,12 @@ class Report:
         self.html = page
         """A whole page, which needs no other file."""
         self.verdict: Literal["pass", "fail"] = data["verdict"]
-        self.passed = self.verdict == "pass"
+        self.passed: bool = self.verdict == "pass"
         self.partial: bool = data["partial"]
         """Whether a class of faults could not have shown. `unchecked` says which."""
         self.unchecked: list[str] = data["unchecked"]
         self.failures = [
-            Failure(**{field.name: found[field.name] for field in fields(Failure)})
+            Failure(**{field.name: found.get(field.name) for field in fields(Failure)})
             for found in data["failure_details"]
         ]
         self.first_failure = self.failures[0] if self.failures else None

@@ -11,7 +11,6 @@ class Stream:
 
     def __init__(self, native: _native.Stream) -> None:
         self._native = native
-        self._has_ended = False
         self.completion: Completion | None = None
         """The whole answer, once the stream has ended or been cancelled."""
 
@@ -19,13 +18,11 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
-        found = None if self._has_ended else self._native.advance(False)
-        if found is not None:
-            has_ended, text = found
-            if not has_ended:
+        if found := self._native.advance(False):
+            is_last, text = found
+            if not is_last:
                 return chunk_of(text)
             self.completion = completion_of(text)
-        self._has_ended = True
         raise StopIteration
 
     def cancel(self) -> None:

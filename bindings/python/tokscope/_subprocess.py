@@ -17,6 +17,9 @@ from pathlib import Path
 from ._command import COMMAND
 from ._errors import TokscopeWarning, VerifyError
 
+# Of the folders that hold a call's files. The command's notes on those mean nothing to the user.
+SCRATCH_PREFIX = "tokscope-arrays-"
+
 
 def run(words: list[str], options: Mapping[str, object], folder: Path | None = None) -> str:
     """Returns the output. `options` are by their Python names; a list repeats its flag."""
@@ -40,7 +43,7 @@ def run(words: list[str], options: Mapping[str, object], folder: Path | None = N
                     error += line.removeprefix("error: ")
                 elif line.startswith("warning: "):
                     warnings.warn(line.removeprefix("warning: ").rstrip(), TokscopeWarning, 4)
-                elif not line.startswith("wrote "):
+                elif SCRATCH_PREFIX not in line:
                     # A first run may say that it installs PyTorch, which takes minutes.
                     print(line, end="", file=sys.stderr)
             status = process.wait()

@@ -15,7 +15,6 @@ from ._errors import ArgumentError, VerifyError
 from ._llm import LLM
 from ._report import Report
 from ._requests import IdArray, to_json
-from ._trace import Trace
 
 
 class TorchModule(Protocol):
@@ -67,7 +66,7 @@ def verify(
             text = _native.PROBE_TEXT if prompt is None else prompt
             ids, prompt = tokenized(model, text), None
         names = "auto" if names is None else names
-    with tempfile.TemporaryDirectory(prefix="tokscope-") as name:
+    with tempfile.TemporaryDirectory(prefix=_subprocess.SCRATCH_PREFIX) as name:
         scratch = Path(name).resolve()
         if activations is not None:
             options["reference"] = dump_of(activations, ids, scratch / "activations")
@@ -97,11 +96,14 @@ def diff(
     gets those that are given, or else the other side's.
     """
     sides = {"reference": reference, "candidate": candidate}
-    known = [tokens, *map(tokens_in, sides.values())]
+    known = [tokens, *(_dumps.own_tokens(it) for it in sides.values() if isinstance(it, Mapping))]
     ids = next((token_ids(found) for found in known if found is not None), None)
+    if ids is None and isinstance(reference, Mapping) and isinstance(candidate, Mapping):
+        # Nothing is run, so only their number matters.
+        ids = list(range(_dumps.token_count(reference)))
     if names is None and sum(is_torch(side, "nn.Module") for side in sides.values()) == 1:
         names = "auto"
-    with tempfile.TemporaryDirectory(prefix="tokscope-") as name:
+    with tempfile.TemporaryDirectory(prefix=_subprocess.SCRATCH_PREFIX) as name:
         scratch = Path(name).resolve()
         files = [str(dump_of(side, ids, scratch / role)) for role, side in sides.items()]
         options = dump_options(names, ignore, precision, scratch) | {"limit": limit}
@@ -116,12 +118,6 @@ def tokenized(model: LLM | FilePath, text: str) -> list[int]:
     except VerifyError as error:
         raise VerifyError(f"{error}; give the ids to run as tokens=") from None
     return [int(token) for token in output.split(",")]
-
-
-def tokens_in(side: Activations) -> Any:
-    if isinstance(side, Trace):
-        return side.tokens
-    return side.get("tokens") if isinstance(side, Mapping) else None
 
 
 def dump_of(side: Activations, tokens: list[int] | None, stem: Path) -> Path:
