@@ -27,8 +27,8 @@ cc -std=c99 "${strict[@]}" bindings/c/tests/*.c -o "$out/tests" "${shared[@]}" -
 leak_check=(valgrind --quiet --fair-sched=yes --undef-value-errors=no --leak-check=full --error-exitcode=99
     "--show-leak-kinds=definite,indirect" "--errors-for-leak-kinds=definite,indirect")
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-echo "The planted panics print their messages."
-RUST_BACKTRACE=0 "${leak_check[@]}" "$out/tests" "$version"
+# The planted panics print their messages, which are noise unless something fails.
+RUST_BACKTRACE=0 "${leak_check[@]}" "$out/tests" "$version" 2>"$out/log" || fail "$(<"$out/log")"
 
 status=0
 "${leak_check[@]}" "$out/tests" --leak 2>"$out/leak" || status=$?

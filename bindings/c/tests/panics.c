@@ -38,11 +38,11 @@ void test_panics(void) {
     CHECK(completion == NULL);
     check_story(model);
 
-    /* In the middle of a step, which ends the model. */
+    /* In the middle of a step, where the engine blames the hook. */
     OK(tokscope_request_add_hook(request, "layers.1.attn", ignore, NULL));
-    SURVIVES(3, tokscope_generate(model, request, NULL, NULL, &completion));
-    CHECK(tokscope_generate(model, request, NULL, NULL, &completion) != TOKSCOPE_STATUS_OK);
-    CHECK(strstr(tokscope_last_error(), "load it again"));
+    tokscope_plant_panic(3);
+    FAILS(tokscope_generate(model, request, NULL, NULL, &completion), HOOK, "planted");
+    check_story(model);
 
     tokscope_plant_panic(1);
     tokscope_request_free(request);

@@ -2,14 +2,29 @@ import Foundation
 import Tokscope
 import XCTest
 
+/// Tells when the closure that holds it is freed.
+private final class Sentinel: Sendable {
+    let freed: XCTestExpectation
+
+    init(_ freed: XCTestExpectation) {
+        self.freed = freed
+    }
+
+    deinit {
+        freed.fulfill()
+    }
+}
+
 /// Holds a request in one of its steps until the test lets it go on.
 private final class Gate: Sendable {
     let steps = Log<Int>()
+    /// Fulfilled when the request has ended and has let go of its hook.
+    let freed = XCTestExpectation(description: "the request is freed")
     private let opened = DispatchSemaphore(value: 0)
 
     func options(holding step: Int) -> GenerateOptions {
-        let hook = Hook("embed") { [steps, opened] tap in
-            steps.add(tap.positions.count)
+        let hook = Hook("embed") { [steps, opened, sentinel = Sentinel(freed)] tap in
+            withExtendedLifetime(sentinel) { steps.add(tap.positions.count) }
             if steps.items.count == step { XCTAssertEqual(opened.wait(timeout: .now() + 30), .success) }
         }
         return greedy { $0.hooks = [hook] }
@@ -21,14 +36,6 @@ private final class Gate: Sendable {
 
     func open() {
         opened.signal()
-    }
-
-    /// Opens it, and counts the held request's steps once another request has run to its end.
-    func stepsInAll(_ llm: LLM) async throws -> Int {
-        open()
-        let completion = try await llm.generate("Once upon", options: greedy)
-        XCTAssertEqual(completion.text, story)
-        return steps.items.count
     }
 }
 
@@ -51,15 +58,17 @@ final class ConcurrencyTests: XCTestCase {
         task.cancel()
         let error = await failure { try await task.value }
         XCTAssert(error is CancellationError)
-        let steps = try await gate.stepsInAll(llm)
-        XCTAssertLessThan(steps, 12)
+        gate.open()
+        await fulfillment(of: [gate.freed], timeout: 30)
+        XCTAssertLessThanOrEqual(gate.steps.items.count, 3)
     }
 
     func testLeavingTheLoopEndsTheRequest() async throws {
         let (llm, gate) = (try await load(), Gate())
         for try await _ in llm.stream("Once upon", options: gate.options(holding: 3)) { break }
-        let steps = try await gate.stepsInAll(llm)
-        XCTAssertLessThan(steps, 12)
+        gate.open()
+        await fulfillment(of: [gate.freed], timeout: 30)
+        XCTAssertLessThanOrEqual(gate.steps.items.count, 3)
     }
 
     func testBlockedRequestsLeaveThePoolFree() async throws {

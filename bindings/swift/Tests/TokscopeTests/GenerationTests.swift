@@ -12,7 +12,7 @@ final class GenerationTests: XCTestCase {
         let chunks = events.compactMap { if case .chunk(let chunk) = $0 { chunk } else { nil } }
         XCTAssertEqual(chunks.map(\.text).joined(), story)
         XCTAssertEqual(chunks.map(\.token), completion.tokens)
-        XCTAssertEqual(chunks.map(\.logprob), completion.logprobs)
+        XCTAssertEqual(chunks.compactMap(\.logprob), completion.logprobs)
         XCTAssertEqual(completion.logprobs?.map(\.top[0].token), completion.tokens)
         XCTAssertEqual(completion.finishReason, .length)
         XCTAssertEqual(try JSONDecoder().decode(Completion.self, from: JSONEncoder().encode(completion)), completion)
