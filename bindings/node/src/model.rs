@@ -42,8 +42,7 @@ pub struct Run {
 impl Model {
     /// A model that acts as closed until it is loaded.
     #[napi(constructor)]
-    #[expect(clippy::new_without_default, reason = "only JavaScript makes one")]
-    pub fn new() -> Self {
+    pub fn unloaded() -> Self {
         Self { shared: Arc::default(), commands: channel().0, started: 0 }
     }
 

@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { stat } from "node:fs/promises";
-import { test } from "node:test";
+import { createRequire } from "node:module";
+import { mock, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { LLM } from "tokscope";
@@ -8,6 +9,10 @@ import { LLM } from "tokscope";
 import { ENDLESS, GREEDY, MODEL, STORY, read, run } from "./support.mjs";
 
 const llm = await LLM.load(MODEL, { threads: 1 });
+
+// The mock remembers each request, so the garbage collector cannot free one in a cancel's stead.
+const addon = createRequire(import.meta.url)(`../addons/${process.platform}-${process.arch}.node`);
+mock.method(addon.Model.prototype, "start");
 
 /**
  * A request that was not freed would keep the one place in the batch, and the next would wait for its
