@@ -168,6 +168,16 @@ impl<'a> Evidence<'a> {
         self.equal.keys().any(|&(_, other)| other == array)
     }
 
+    /// The steps after this one that are in no layer.
+    pub fn after_the_layers(&self, step: usize) -> impl Iterator<Item = usize> {
+        (step + 1..self.steps.len()).rev().take_while(|&it| self.layer(it).is_none())
+    }
+
+    /// Whether the array equals such a step, as the last of transformers' hidden states does.
+    fn follows_the_layers(&self, step: usize, array: usize) -> bool {
+        self.after_the_layers(step).any(|later| self.equal.contains_key(&(later, array)))
+    }
+
     /// With `guesses`, arrays are also taken on likeness or shape alone.
     pub fn assign(&self, guesses: bool) -> Bindings {
         // A whole array comes before its parts.
@@ -245,7 +255,8 @@ impl<'a> Evidence<'a> {
             let binding = proven.cloned().unwrap_or(Binding::unproven(reading, Basis::Name));
             // One layer in which a dump's other array happens to be equal proves no pattern.
             let reached = self.peers(step).filter(|peer| examples.range(peer..).next().is_some());
-            if binding.basis != Basis::Name || 2 * count >= reached.count() {
+            let is_usual = 2 * count >= reached.count() && !self.follows_the_layers(step, array);
+            if binding.basis != Basis::Name || is_usual {
                 named.push((count, step, binding));
             }
         }

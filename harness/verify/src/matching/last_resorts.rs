@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use anyhow::Result;
 use itertools::Itertools;
 
 use super::assignment::Binding;
@@ -41,6 +42,29 @@ impl Search<'_> {
                 self.bindings.insert(step, binding.clone());
             }
         }
+    }
+
+    /// The last of transformers' hidden states is named like a layer's output, but has had the final
+    /// norm. After a fault, only a replay without it can show that.
+    pub(super) fn move_last_named_array(&mut self) -> Result<()> {
+        let last = self.bindings.iter().rfind(|(step, _)| self.evidence.layer(**step).is_some());
+        let Some((&step, named)) = last.filter(|(_, it)| it.basis == Basis::Name) else {
+            return Ok(());
+        };
+        let array = named.reading.array;
+        let mut others = self.bindings.clone();
+        others.remove(&step);
+        let without = self.replay(&others)?;
+        let free = self.evidence.after_the_layers(step).filter(|it| !others.contains_key(it));
+        let is_equal = |it: &Binding| it.basis == Basis::Values && it.reading.array == array;
+        let equal_at = |later| {
+            Some((later, self.evidence.nearest(later, &without).into_iter().find(is_equal)?))
+        };
+        if let Some((later, binding)) = free.filter_map(equal_at).last() {
+            others.insert(later, binding);
+            self.bindings = others;
+        }
+        Ok(())
     }
 
     /// NaN resembles nothing and spreads to all after it, so where the placed arrays end, one that

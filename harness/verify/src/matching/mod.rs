@@ -101,6 +101,7 @@ fn place_arrays(search: &mut Search<'_>, can_replace: bool) -> Result<()> {
         }
         search.bindings = search.evidence.assign(false);
         search.restore_by_role();
+        search.move_last_named_array()?;
         search.claim_last_array_as_logits();
     } else {
         let evidence = &search.evidence;
