@@ -45,7 +45,7 @@ impl Runner {
         }
         let guard = self.state.lock();
         let mut state = guard.try_borrow_mut().map_err(|_| {
-            let problem = "a hook cannot run the model that called it; load a second one for that";
+            let problem = "a hook cannot run or close the model that called it; do so afterwards, or load a second one";
             Error::new(Kind::Busy, problem)
         })?;
         let outcome = Error::catch(|| work(&mut state));

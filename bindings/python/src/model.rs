@@ -10,7 +10,7 @@ use tokscope_verify::record::{metadata_of, precision_of};
 
 use crate::errors::{bad_input, raised};
 use crate::hooks;
-use crate::interrupts::Interrupts;
+use crate::interrupts::{Interrupts, raise_kept};
 use crate::loading::{Warnings, load};
 use crate::stream::Stream;
 
@@ -77,7 +77,7 @@ impl Model {
         let needed: Vec<_> = hooked.union(&kept).copied().collect();
         let mut found = Vec::new();
         let mut interrupts = Interrupts::from_now();
-        py.detach(|| {
+        let outcome = py.detach(|| {
             self.llm.trace(&tokens, &needed, |mut tap| {
                 if let Some((_, callback)) = hooks.as_ref().filter(|_| hooked.contains(tap.name()))
                 {
@@ -88,8 +88,9 @@ impl Model {
                 }
                 Ok(interrupts.check()?)
             })
-        })
-        .map_err(raised)?;
+        });
+        raise_kept()?;
+        outcome.map_err(raised)?;
         let arrays = PyDict::new(py);
         for (name, values, width) in found {
             arrays.set_item(name, hooks::array_of(py, values, width)?)?;

@@ -9,7 +9,7 @@ use serde_json::json;
 use tokscope_bindings::Progress;
 
 use crate::errors::{BusyError, raised};
-use crate::interrupts::Interrupts;
+use crate::interrupts::{Interrupts, raise_kept};
 
 #[pyclass(frozen, module = "tokscope._native")]
 pub struct Stream {
@@ -35,7 +35,9 @@ impl Stream {
             let Some(mut stream) = slot.take() else { return Ok(None) };
             let mut interrupts = Interrupts::from_now();
             while !self.is_cancelled.load(Relaxed) {
-                match stream.poll().map_err(raised)? {
+                let progress = stream.poll();
+                raise_kept()?;
+                match progress.map_err(raised)? {
                     Progress::Done(completion) => {
                         return Ok(Some((true, json!(completion).to_string())));
                     }

@@ -1,7 +1,9 @@
 """Traces and hooks, against PyTorch's own."""
 
+import gc
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -110,6 +112,105 @@ def test_a_patch_takes_the_other_runs_rows(llm):
     assert np.array_equal(patched, plain)
     whole = llm.trace(IDS[::-1], hooks={name: patch(source)})
     assert np.array_equal(whole["logits"], source["logits"])
+
+
+@pytest.mark.parametrize(
+    ("positions", "rows"),
+    [
+        (3, [3]),
+        ([0, -1], [0, 7]),
+        (np.array(IDS) == 1, [1, 3]),
+        ([token == 9 for token in IDS], [5]),
+        (torch.tensor(2), [2]),
+        (slice(6, None), [6, 7]),
+        (slice(-3, -1), [5, 6]),
+        (slice(None, None, 4), [0, 4]),
+    ],
+)
+def test_positions_are_chosen_as_numpy_does(llm, positions, rows):
+    plain, zeros = llm.trace(IDS, "embed")["embed"], {"embed": np.zeros((8, 256))}
+    for hook in [ablate(positions=positions), patch(zeros, positions=positions)]:
+        capture = Capture()
+        hook = pickle.loads(pickle.dumps(hook))
+        llm.generate(IDS, SamplingParams(max_tokens=1), hooks={"embed": hook, "emb*": capture})
+        for found in [llm.trace(IDS, "embed", hooks={"embed": hook}), capture]:
+            assert np.flatnonzero((found["embed"] != plain).any(1)).tolist() == rows
+
+
+def test_a_patch_from_the_end_joins_prompts_of_different_lengths(llm):
+    source = llm.trace(IDS)
+    for other in [[9, 9], [9] * 20]:
+        patched = llm.trace(other, hooks={"final_norm": patch(source, positions=-1)})
+        assert np.array_equal(patched["logits"][-1], source["logits"][-1])
+        assert np.array_equal(patched["logits"][:-1], llm.trace(other)["logits"][:-1])
+
+
+def test_a_capture_knows_its_positions_and_holds_one_run(llm):
+    capture = Capture()
+    llm.generate([IDS, IDS], GREEDY, hooks={"final_norm": capture})
+    [done] = llm.generate(IDS, GREEDY, hooks={"final_norm": capture})
+    assert capture.positions("final_norm").tolist() == list(range(7, 13))
+    fed = IDS + done.tokens
+    again = llm.trace(fed, "logits", hooks={"final_norm": patch(capture)})
+    assert np.array_equal(again["logits"], llm.trace(fed)["logits"])
+    with pytest.raises(tokscope.ArgumentError, match="prompt 1"):
+        capture.of_prompt(1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ablate(slice(9000, 9064)),
+        lambda: ablate(slice(250, 260)),
+        lambda: ablate(positions=8),
+        lambda: ablate(positions=1.5),
+        lambda: ablate(positions=[]),
+        lambda: ablate(positions=[True, False]),
+        lambda: ablate(value=None),
+        lambda: ablate([1, 2], value=[1, 2, 3]),
+        lambda: patch({"embed": np.ones((2, 256))}, positions=5),
+    ],
+)
+def test_a_choice_that_misses_is_an_error(llm, make):
+    with pytest.raises(tokscope.TokscopeError, match="`(columns|positions|value)`"):
+        llm.trace(IDS, hooks={"embed": make()})
+
+
+def test_hooks_in_the_place_of_names_are_refused(llm):
+    with pytest.raises(tokscope.ArgumentError, match="hooks="):
+        llm.trace(IDS, {"embed": ablate()})
+
+
+def test_a_hooks_stop_iteration_does_not_pass_for_the_end(llm):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(llm.stream("The", hooks={"embed": lambda name, x: next(iter([]))}))
+
+
+def test_an_interrupt_in_another_requests_hook_reaches_the_caller(llm):
+    def hook(name, x, positions):
+        if positions[0] > 0:
+            raise KeyboardInterrupt
+
+    other = llm.stream("The", GREEDY, hooks={"embed": hook})
+    next(other)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("The", GREEDY)
+    with pytest.raises(tokscope.HookError, match="interrupted"):
+        list(other)
+
+
+def test_a_stream_in_a_cycle_is_collected(llm):
+    class Owner:
+        def hook(self, name, x):
+            pass
+
+    owner = Owner()
+    owner.stream = llm.stream("The", hooks={"embed": owner.hook})
+    next(owner.stream)
+    watched = weakref.ref(owner)
+    del owner
+    gc.collect()
+    assert watched() is None
 
 
 class Mine(Exception):

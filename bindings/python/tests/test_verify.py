@@ -139,3 +139,23 @@ def test_a_sweep_loads_as_its_csv_does(fixtures):
     assert tokscope.load_sweep(
         fixtures / "results/version-1.json", fixtures / "results/llama-bench.csv"
     )
+
+
+@pytest.mark.parametrize("faulty_layer", [None, 1])
+def test_transformers_last_hidden_state_is_taken_for_the_final_norm(
+    model, torch_model, faulty_layer, tmp_path
+):
+    config = copy.deepcopy(torch_model.config)
+    config.num_hidden_layers = 5
+    torch.manual_seed(0)
+    port = type(torch_model)(config).eval()
+    torch.nn.init.uniform_(port.model.norm.weight, 0.5, 2)
+    port.save_pretrained(tmp_path)
+    if faulty_layer is not None:
+        port.model.layers[faulty_layer].mlp.act_fn = torch.nn.GELU()
+    states = port(torch.tensor([IDS]), output_hidden_states=True).hidden_states
+    named = {f"h{n}": state for n, state in enumerate(states)}
+    report = verify(tmp_path, named, tokens=IDS)
+    assert {it["tensor"]: it["hook"] for it in report.data["names"]}["h5"] == "final_norm"
+    assert [it.tensor for it in report.failures] == ([] if faulty_layer is None else ["h2"])
+    assert diff(LLM(tmp_path, exact=True).trace(IDS), named).passed == (faulty_layer is None)

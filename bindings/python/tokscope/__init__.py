@@ -19,10 +19,11 @@ from ._errors import (
     TokscopeWarning,
     VerifyError,
 )
-from ._hooks import Capture, Hook, ablate, patch
+from ._hooks import Hook
 from ._llm import LLM
 from ._native import VERSION
 from ._outputs import Chunk, Completion, Logprob, ToolCall, TopLogprob
+from ._ready_hooks import Capture, ReadyHook, ablate, patch
 from ._report import Failure, Report
 from ._requests import SamplingParams
 from ._stream import Stream
@@ -47,6 +48,7 @@ __all__ = [
     "InternalError",
     "Logprob",
     "ModelError",
+    "ReadyHook",
     "Report",
     "SamplingParams",
     "Stream",

@@ -53,15 +53,16 @@ def to_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def token_ids(tokens: Any) -> list[int]:
+def token_ids(tokens: Any, expected: str = "one list of token ids") -> list[int]:
     """One sequence, which may be a batch of one."""
     tokens = to_list(tokens)
     try:
         listed = [to_list(token) for token in tokens]
         is_batch = len(listed) == 1 and isinstance(listed[0], (list, tuple))
-        ids = [operator.index(token) for token in (listed[0] if is_batch else listed)]
+        listed = list(listed[0]) if is_batch else listed
+        ids = None if bool in map(type, listed) else [operator.index(token) for token in listed]
     except TypeError:
         ids = None
     if ids is None or isinstance(tokens, bytes) or any(not 0 <= it < 2**32 for it in ids):
-        raise ArgumentError(f"found {tokens!r:.100}, expected one list of token ids")
+        raise ArgumentError(f"found {tokens!r:.100}, expected {expected}")
     return ids

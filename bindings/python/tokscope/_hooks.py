@@ -1,32 +1,34 @@
-"""Functions that read and replace activations."""
+"""Calls the functions that read and replace activations."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, Union
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from . import _native
-from ._arrays import Array, numbers_in, to_numpy
+from ._arrays import Array, numbers_in
 from ._errors import ArgumentError, HookError
+from ._ready_hooks import ReadyHook
 
 Hook = Callable[..., Any]
 """`hook(name, x)`, where x is `[tokens, width]`. It reads x, changes it, or returns another.
 
-It also gets `positions`, `tokens` and `prompt_index` if it has parameters of those names.
+It also gets any of `positions`, `tokens`, `prompt_index` and `prompt_length` that it has a
+parameter for.
 """
-Columns = Union[int, slice, Sequence[int], None]
-Positions = Union[int, Iterable[int], None]
 NativeHooks = tuple[list[str], Callable[[str, Array, list[int], list[int]], Array]]
 
-EXTRAS = ("positions", "tokens", "prompt_index")
+EXTRAS = ("positions", "tokens", "prompt_index", "prompt_length")
 
 
 class Dispatcher:
-    """Calls the hooks of one call to `trace` or `generate`."""
+    """The hooks of one call to `trace` or `generate`. Its caller must keep it until the end."""
 
-    def __init__(self, model: _native.Model, hooks: Mapping[str, Hook] | None) -> None:
+    def __init__(
+        self, model: _native.Model, hooks: Mapping[str, Hook] | None, length: int | None = None
+    ) -> None:
         if hooks is not None and not isinstance(hooks, Mapping):
             raise ArgumentError(f"`hooks` is {hooks!r:.100}, expected a dict of names to functions")
         self._by_name: dict[str, list[tuple[Hook, list[str]]]] = {}
@@ -39,23 +41,34 @@ class Dispatcher:
             entry = (hook, extras_of(hook))
             for name in model.matching([pattern]):
                 self._by_name.setdefault(name, []).append(entry)
+            if isinstance(hook, ReadyHook):
+                hook.begin(length)
 
-    def of_prompt(self, index: int) -> NativeHooks | None:
-        return (list(self._by_name), partial(self._call, index)) if self._by_name else None
+    def __bool__(self) -> bool:
+        return bool(self._by_name)
 
-    def _call(self, index: int, name: str, x: Array, positions: list[int], ids: list[int]) -> Array:
-        # Ctrl-C may come in any prompt's hook, and must end the whole batch.
+    def of_prompt(self, index: int, length: int) -> NativeHooks:
+        # Weakly, since the garbage collector cannot see a cycle that passes through the extension.
+        this = weakref.proxy(self)
+
+        def call(name: str, x: Array, positions: list[int], tokens: list[int]) -> Array:
+            import numpy as np
+
+            extras = [np.array(positions), np.array(tokens), index, length]
+            return Dispatcher._call(this, name, x, dict(zip(EXTRAS, extras)))
+
+        return list(self._by_name), call
+
+    def _call(self, name: str, x: Array, extras: dict[str, object]) -> Array:
+        # One prompt's exception ends the whole batch.
         if self._failure is not None:
             raise self._failure
         try:
-            import numpy as np
-
-            extras = dict(zip(EXTRAS, [np.array(positions), np.array(ids), index]))
             for hook, wanted in self._by_name[name]:
                 returned = hook(name, x, **{key: extras[key] for key in wanted})
                 x = x if returned is None else replacement(name, returned, x.shape)
             return x
-        except BaseException as failure:
+        except Exception as failure:
             self._failure = failure
             raise
 
@@ -79,104 +92,8 @@ def replacement(name: str, returned: object, shape: tuple[int, ...]) -> Array:
         sizes = [] if array is None else list(array.shape)
         found = f"an array of shape {sizes}" if sizes else f"{returned!r:.100}"
         raise HookError(
-            f"the hook at {name} returned {found}, expected None or numbers of shape {list(shape)}"
+            f"the hook at {name} returned {found}, expected None or numbers of shape "
+            f"{list(shape)}; it is called as hook(name, x)"
         )
     # A copy, since the next hook may change it.
     return np.array(array, dtype=np.float32, order="C")
-
-
-def as_list(positions: Positions) -> list[int] | None:
-    return (
-        None
-        if positions is None
-        else to_numpy(list(positions) if isinstance(positions, Iterable) else [positions]).tolist()
-    )
-
-
-def index_of(rows: Any, columns: Columns) -> tuple[Any, Any]:
-    """An index of those rows in those columns."""
-    if columns is None or isinstance(columns, slice):
-        return rows, columns or slice(None)
-    return rows[:, None], to_numpy(columns).astype(int).reshape(-1)
-
-
-def ablate(columns: Columns = None, *, positions: Positions = None, value: float = 0.0) -> Hook:
-    """A hook that sets activations to `value`: all, or some columns at some positions.
-
-    Head h of size d is the columns `slice(h * d, (h + 1) * d)` of `attn`.
-    """
-    chosen = as_list(positions)
-    if chosen is not None and any(position < 0 for position in chosen):
-        raise ArgumentError(
-            "`positions` has a negative number, but the sequence's end is not known"
-        )
-
-    def hook(name: str, x: Array, positions: Any) -> None:
-        import numpy as np
-
-        rows = np.arange(len(x)) if chosen is None else np.flatnonzero(np.isin(positions, chosen))
-        x[index_of(rows, columns)] = value
-
-    return hook
-
-
-def patch(
-    source: Mapping[str, Any], columns: Columns = None, *, positions: Positions = None
-) -> Hook:
-    """A hook that takes activations from the trace of another run, at the positions that it has.
-
-    A negative position counts from the end of `source`.
-    """
-    chosen = as_list(positions)
-
-    def hook(name: str, x: Array, positions: Any) -> None:
-        import numpy as np
-
-        if name not in source:
-            raise HookError(f"the source of the patch has no {name}")
-        values = to_numpy(source[name])
-        values = values[0] if values.shape[:-2] == (1,) else values
-        if values.shape[1:] != x.shape[1:]:
-            raise HookError(
-                f"the patch for {name} is {list(values.shape)}, expected [tokens, {x.shape[1]}]"
-            )
-        known = np.arange(len(values))
-        if chosen is not None and any(not -len(known) <= it < len(known) for it in chosen):
-            raise HookError(f"the patch for {name} has {len(known)} rows, but positions {chosen}")
-        rows = np.flatnonzero(np.isin(positions, known if chosen is None else known[chosen]))
-        x[index_of(rows, columns)] = values[index_of(positions[rows], columns)]
-
-    return hook
-
-
-class Capture(Mapping[str, Array]):
-    """A hook that keeps what it sees. `capture[name]` is then `[tokens, width]`."""
-
-    def __init__(self) -> None:
-        self._rows: dict[int, dict[str, list[tuple[int, Array]]]] = {}
-
-    def __call__(self, name: str, x: Array, positions: Any, prompt_index: int) -> None:
-        rows = self._rows.setdefault(prompt_index, {}).setdefault(name, [])
-        # A token is computed again when memory runs short, or when the capture is used twice.
-        while rows and rows[-1][0] >= positions[0]:
-            rows.pop()
-        rows += zip(positions, x.copy())
-
-    def of_prompt(self, index: int) -> dict[str, Array]:
-        """The arrays of one prompt of a batch. The capture itself stands for the first."""
-        return {name: stacked(rows) for name, rows in self._rows.get(index, {}).items()}
-
-    def __getitem__(self, name: str) -> Array:
-        return stacked(self._rows.get(0, {})[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows.get(0, {}))
-
-    def __len__(self) -> int:
-        return len(self._rows.get(0, {}))
-
-
-def stacked(rows: list[tuple[int, Array]]) -> Array:
-    import numpy as np
-
-    return np.stack([row for _, row in rows])

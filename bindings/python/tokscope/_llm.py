@@ -79,17 +79,17 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         hooks: Mapping[str, Hook] | None = None,
     ) -> list[Completion]:
         """Continues texts or lists of ids, as one batch. Each gets what it would alone."""
-        return self._complete(batch_of(prompts), params, hooks, {})
+        return self._complete(batch_of(prompts), sampling_params, hooks, {})
 
     def chat(
         self,
         messages: Messages | Iterable[Messages],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -104,12 +104,12 @@ class LLM:
                 f'found {messages!r:.100}, expected a list of dicts with "role" and "content"'
             )
         settings = chat_fields(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
-        return self._complete(conversations, params, hooks, settings)
+        return self._complete(conversations, sampling_params, hooks, settings)
 
     def stream(
         self,
         prompt: Prompt,
-        params: SamplingParams | None = None,
+        sampling_params: SamplingParams | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -119,10 +119,13 @@ class LLM:
     ) -> Stream:
         """Continues a text or ids, or answers messages, a token at a time."""
         settings = chat_fields(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
-        request = prompt_fields(prompt) | sampling_fields(params or SamplingParams()) | settings
-        native = self._native.start(to_json(request), Dispatcher(self._native, hooks).of_prompt(0))
+        request = (
+            prompt_fields(prompt) | sampling_fields(sampling_params or SamplingParams()) | settings
+        )
+        dispatcher = Dispatcher(self._native, hooks)
+        native = self._start(request, dispatcher, 0)
         self._warn(stacklevel=3)
-        return Stream(native)
+        return Stream(native, dispatcher)
 
     def trace(
         self,
@@ -135,10 +138,13 @@ class LLM:
 
         Each of `hooks` is called once, with all the tokens. The trace has what it left.
         """
+        if isinstance(names, Mapping) and any(map(callable, names.values())):
+            raise ArgumentError("found functions among the names to keep; give them as hooks=")
         tokens = self._native.prompt_tokens(to_json(prompt_fields(prompt)))
         self._warn(stacklevel=3)
-        dispatcher = Dispatcher(self._native, hooks)
-        arrays = self._native.trace(tokens, list(self.hooks(names)), dispatcher.of_prompt(0))
+        dispatcher = Dispatcher(self._native, hooks, len(tokens))
+        calls = dispatcher.of_prompt(0, len(tokens))
+        arrays = self._native.trace(tokens, list(self.hooks(names)), calls)
         precision, metadata = self._native.trace_origin()
         return Trace(arrays, tokens, precision, dict(metadata))
 
@@ -192,8 +198,8 @@ class LLM:
         try:
             for index, (prompt, sampling) in enumerate(zip(prompts, each)):
                 try:
-                    request = to_json(prompt_fields(prompt) | sampling | settings)
-                    streams.append(self._native.start(request, dispatcher.of_prompt(index)))
+                    request = prompt_fields(prompt) | sampling | settings
+                    streams.append(self._start(request, dispatcher, index))
                 except ArgumentError as error:
                     raise (
                         type(error)(f"prompt {index}: {error}") if prompts[1:] else error
@@ -203,6 +209,11 @@ class LLM:
         finally:
             # A traceback keeps this frame, and the requests would run on in later calls.
             streams.clear()
+
+    def _start(self, request: dict[str, Any], hooks: Dispatcher, index: int) -> _native.Stream:
+        text = to_json(request)
+        calls = hooks.of_prompt(index, len(self._native.prompt_tokens(text))) if hooks else None
+        return self._native.start(text, calls)
 
     def _warn(self, stacklevel: int) -> None:
         for text in self._native.take_warnings():

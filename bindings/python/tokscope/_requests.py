@@ -90,7 +90,8 @@ def is_conversation(prompt: object) -> bool:
 def prompt_fields(prompt: Prompt) -> dict[str, Any]:
     if is_conversation(prompt):
         return {"messages": prompt}
-    return {"prompt": prompt if isinstance(prompt, str) else token_ids(prompt)}
+    expected = "a text, a list of token ids or a list of messages"
+    return {"prompt": prompt if isinstance(prompt, str) else token_ids(prompt, expected)}
 
 
 def batch_of(prompts: Prompt | Iterable[Prompt]) -> list[Any]:

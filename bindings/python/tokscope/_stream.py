@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from . import _native
+from ._hooks import Dispatcher
 from ._outputs import Chunk, Completion, chunk_of, completion_of
 
 
 class Stream:
     """An iterator of chunks. Dropping it, leaving its `with` block or an exception cancels it."""
 
-    def __init__(self, native: _native.Stream) -> None:
+    def __init__(self, native: _native.Stream, hooks: Dispatcher) -> None:
         self._native = native
+        self._hooks = hooks
         self.completion: Completion | None = None
         """The whole answer, once the stream has ended or been cancelled."""
 
@@ -18,7 +20,12 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
-        if found := self._native.advance(False):
+        try:
+            found = self._native.advance(False)
+        except StopIteration as cause:
+            # As in a generator: it would pass for the stream's own end.
+            raise RuntimeError("a hook raised StopIteration") from cause
+        if found:
             is_last, text = found
             if not is_last:
                 return chunk_of(text)

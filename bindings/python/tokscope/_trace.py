@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from . import _native
 from ._arrays import Array, to_numpy
@@ -34,6 +35,8 @@ class Trace(dict[str, Array]):
         """Writes the safetensors file that `tokscope trace` would."""
         import numpy as np
 
+        if Path(path).suffix in (".npz", ".npy", ".pt"):
+            raise ArgumentError(f"{path}: a trace is a safetensors file; give it that ending")
         arrays = [(name, np.ascontiguousarray(to_numpy(x), np.float32)) for name, x in self.items()]
         for name, array in arrays:
             if array.ndim != 2 or len(array) != len(self.tokens):

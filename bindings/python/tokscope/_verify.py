@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -150,10 +151,10 @@ def judge(
     words: list[str], options: dict[str, object], scratch: Path, folder: Path | None
 ) -> Report:
     def cleaned(text: str) -> str:
-        """Without the scratch folder, as text, JSON and HTML spell it."""
+        """With an argument's name for its scratch file, however text, JSON and HTML spell that."""
         prefix = f"{scratch}{os.sep}"
         for spelling in [prefix, json.dumps(prefix)[1:-1], prefix.replace("/", "&#x2f;")]:
-            text = text.replace(spelling, "")
+            text = re.sub(re.escape(spelling) + r"(\w+)(\.(npz|safetensors|json))?", r"\1", text)
         return text
 
     written = scratch / "report"
