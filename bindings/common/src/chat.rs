@@ -1,13 +1,12 @@
 //! Messages and tools, in the form that OpenAI's API and transformers give them.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokscope_engine::{Message, Tool, ToolCall, ToolChoice};
 
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Turn {
     role: Role,
     content: Option<Content>,
@@ -15,9 +14,8 @@ pub struct Turn {
     reasoning_content: Option<String>,
     tool_calls: Option<Vec<Call>>,
     tool_call_id: Option<String>,
-    /// No template reads it.
-    #[serde(rename = "name")]
-    _name: Option<String>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -57,6 +55,14 @@ struct CalledFunction {
 
 impl Turn {
     pub fn message(&self, index: usize) -> Result<Message> {
+        // OpenAI's clients send an answer back with empty fields, and no template reads a name.
+        let matters = |(name, value): &(&String, &Value)| {
+            *name != "name" && !value.is_null() && **value != json!([])
+        };
+        if let Some((name, _)) = self.others.iter().find(matters) {
+            let problem = format!("messages[{index}] has `{name:.80}`, which is not implemented");
+            return Err(Error::argument(problem));
+        }
         let content = match &self.content {
             Some(Content::Text(text)) => text.clone(),
             Some(Content::Parts(parts)) => {

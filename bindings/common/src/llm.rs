@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokscope_engine::{
-    ChatFormat, Constraint, ConstraintCompiler, Draft, Engine, Feed, GenerateOptions, Grammar,
-    Logits, Session, Tap, TapResult, Tokenizer, ToolChoice,
+    ChatFormat, Constraint, ConstraintCompiler, Draft, Engine, Feed, Grammar, Logits, Session, Tap,
+    TapResult, Tokenizer,
 };
 use tokscope_hub::{Event, Hub, HubOptions, Located, OnEvent};
 
@@ -140,12 +140,7 @@ impl Llm {
 
     /// The text of some ids. Special tokens give none.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
-        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.info.vocab_size) {
-            let limit = self.info.vocab_size;
-            return Err(Error::argument(format!(
-                "found token {token}, expected ids below {limit}"
-            )));
-        }
+        self.check_ids(tokens)?;
         Ok(self.tokenizer()?.decode(tokens)?)
     }
 
@@ -160,7 +155,12 @@ impl Llm {
         let input = request.input()?;
         let tokenizer = self.tokenizer()?;
         let tokens = self.encode(&input)?;
-        let is_forced = self.constrain(&input, &tokens, &mut options)?;
+        self.check_ids(&options.end_tokens)?;
+        match &input {
+            Input::Prompt(_, None) => {}
+            Input::Prompt(_, Some(grammar)) => options.constraint = Some(self.compile(grammar)?),
+            Input::Chat(chat) => self.format()?.apply(chat, &tokens, &mut options)?,
+        }
         let (id, inbox) = self.runner.with(|state| {
             let batch = state.batch()?;
             let id = match hooks {
@@ -172,7 +172,7 @@ impl Llm {
             }?;
             Ok((id, batch.open_inbox(id)))
         })?;
-        let answer = Answer::new(tokenizer, tokens, &options, is_forced);
+        let answer = Answer::new(tokenizer, tokens, &options, input.is_forced());
         Ok(Stream { runner: self.runner.clone(), id, inbox: Some(inbox), answer })
     }
 
@@ -217,24 +217,13 @@ impl Llm {
         })
     }
 
-    /// Returns whether the answer is whole only if its constraint ends it.
-    fn constrain(
-        &self,
-        input: &Input<'_>,
-        tokens: &[u32],
-        options: &mut GenerateOptions,
-    ) -> Result<bool> {
-        match input {
-            Input::Prompt(_, grammar) => {
-                options.constraint = grammar.as_ref().map(|it| self.compile(it)).transpose()?;
-                Ok(grammar.is_some())
+    fn check_ids(&self, tokens: &[u32]) -> Result<()> {
+        let limit = self.info.vocab_size;
+        match tokens.iter().find(|&&token| token as usize >= limit) {
+            Some(token) => {
+                Err(Error::argument(format!("found token {token}, expected ids below {limit}")))
             }
-            Input::Chat(chat) => {
-                self.format()?.apply(chat, tokens, options)?;
-                let must_call =
-                    matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-                Ok(must_call || chat.grammar.is_some())
-            }
+            None => Ok(()),
         }
     }
 

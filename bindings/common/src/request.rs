@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tokscope_engine::{Chat, GenerateOptions, Grammar};
+use tokscope_engine::{Chat, GenerateOptions, Grammar, ToolChoice};
 
 use crate::chat::{self, ToolDefinition, Turn};
 use crate::error::{Error, Result};
@@ -61,6 +61,19 @@ enum Stop {
 pub enum Input<'a> {
     Prompt(&'a Prompt, Option<Grammar>),
     Chat(Chat),
+}
+
+impl Input<'_> {
+    /// Whether the answer is whole only if its constraint ends it.
+    pub fn is_forced(&self) -> bool {
+        match self {
+            Self::Prompt(_, grammar) => grammar.is_some(),
+            Self::Chat(chat) => {
+                chat.grammar.is_some()
+                    || matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+            }
+        }
+    }
 }
 
 impl Request {

@@ -3,14 +3,14 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::{Mutex, ReentrantMutex};
 use tokscope_engine::{Engine, Event, Generation, RequestId, Session};
 
 use crate::error::{Error, Kind, Result};
 
-/// A request's events that its owner has not read. Dropping it abandons the request.
+/// A request's events that its owner has not read.
 pub type Inbox = Mutex<VecDeque<Event>>;
 
 pub enum State {
@@ -23,18 +23,24 @@ pub enum State {
 
 pub struct Batch {
     pub session: Session,
-    inboxes: HashMap<RequestId, Weak<Inbox>>,
+    inboxes: HashMap<RequestId, Arc<Inbox>>,
 }
 
 pub struct Runner {
     /// Reentrant, so that a hook that calls its own model finds the cell borrowed, and is not stuck.
     state: ReentrantMutex<RefCell<State>>,
+    /// Requests whose streams were dropped while the model was busy.
+    abandoned: Mutex<Vec<RequestId>>,
     process: u32,
 }
 
 impl Runner {
     pub fn new(state: State) -> Self {
-        Self { state: ReentrantMutex::new(state.into()), process: std::process::id() }
+        Self {
+            state: ReentrantMutex::new(state.into()),
+            abandoned: Mutex::default(),
+            process: std::process::id(),
+        }
     }
 
     /// Waits for any step under way. A panic may have left a step half done, so it ends the model.
@@ -48,19 +54,31 @@ impl Runner {
             let problem = "a hook cannot run or close the model that called it; do so afterwards, or load a second one";
             Error::new(Kind::Busy, problem)
         })?;
-        let outcome = Error::catch(|| work(&mut state));
+        let outcome = Error::catch(|| {
+            self.cancel_abandoned(&mut state);
+            work(&mut state)
+        });
         if outcome.as_ref().is_err_and(|error| error.kind == Kind::Internal) {
             *state = State::Ended("an internal error has ended this model; load it again");
         }
         outcome
     }
 
-    /// Never waits. If the model is busy, the next step does this instead.
-    pub fn free_abandoned(&self) {
+    /// Never waits. If the model is busy, the request is cancelled before the next step.
+    pub fn abandon(&self, id: RequestId) {
+        self.abandoned.lock().push(id);
         if let Some(guard) = self.state.try_lock()
-            && let Ok(State::Generating(batch)) = guard.try_borrow_mut().as_deref_mut()
+            && let Ok(mut state) = guard.try_borrow_mut()
         {
-            batch.free_abandoned();
+            self.cancel_abandoned(&mut state);
+        }
+    }
+
+    fn cancel_abandoned(&self, state: &mut State) {
+        // Taken first, since dropping a hook may drop another stream.
+        let abandoned = std::mem::take(&mut *self.abandoned.lock());
+        if let State::Generating(batch) = state {
+            abandoned.into_iter().for_each(|id| drop(batch.cancel(id)));
         }
     }
 }
@@ -89,19 +107,18 @@ impl Batch {
     }
 
     pub fn open_inbox(&mut self, id: RequestId) -> Arc<Inbox> {
-        let inbox = Arc::default();
-        self.inboxes.insert(id, Arc::downgrade(&inbox));
+        let inbox = Arc::<Inbox>::default();
+        self.inboxes.insert(id, inbox.clone());
         inbox
     }
 
     pub fn step(&mut self) {
-        self.free_abandoned();
         for (id, event) in self.session.step() {
             let inbox = match event {
                 Event::Finished(_) => self.inboxes.remove(&id),
                 _ => self.inboxes.get(&id).cloned(),
             };
-            if let Some(inbox) = inbox.and_then(|inbox| inbox.upgrade()) {
+            if let Some(inbox) = inbox {
                 inbox.lock().push_back(event);
             }
         }
@@ -110,11 +127,5 @@ impl Batch {
     pub fn cancel(&mut self, id: RequestId) -> Option<Generation> {
         self.inboxes.remove(&id);
         self.session.cancel(id)
-    }
-
-    fn free_abandoned(&mut self) {
-        for (id, _) in self.inboxes.extract_if(|_, inbox| inbox.strong_count() == 0) {
-            self.session.cancel(id);
-        }
     }
 }

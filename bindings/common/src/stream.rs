@@ -103,7 +103,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.inbox.take().is_some() {
-            self.runner.free_abandoned();
+            self.runner.abandon(self.id);
         }
     }
 }

@@ -21,6 +21,8 @@ pub fn load(py: Python<'_>, name: String, options: LoadOptions) -> PyResult<(Llm
     let warnings = Warnings::default();
     let is_abandoned = Arc::new(AtomicBool::new(false));
     let mut hub = hub_options();
+    // Converting may install PyTorch, which a constructor should not.
+    hub.convert_pickles = None;
     let (show, kept, stops) = (hub.on_event.take(), warnings.clone(), is_abandoned.clone());
     hub.on_event = Some(Arc::new(move |event| match event {
         Event::Warning(text) => kept.lock().push(text.into()),
@@ -30,9 +32,8 @@ pub fn load(py: Python<'_>, name: String, options: LoadOptions) -> PyResult<(Llm
     }));
 
     let (sender, receiver) = channel();
-    // As large as a main thread's, which the limits on nesting assume.
-    let thread = std::thread::Builder::new().stack_size(8 << 20);
-    thread.spawn(move || sender.send(Error::catch(|| Llm::open(&name, &options, hub))).is_ok())?;
+    std::thread::Builder::new()
+        .spawn(move || sender.send(Error::catch(|| Llm::open(&name, &options, hub))).is_ok())?;
     let loaded = py.detach(move || {
         loop {
             match receiver.recv_timeout(INTERVAL) {

@@ -56,6 +56,10 @@ impl Stream {
     /// then gets it.
     fn cancel(&self, py: Python<'_>) -> Option<String> {
         self.is_cancelled.store(true, Relaxed);
-        py.detach(|| Some(json!(self.inner.try_lock()?.take()?.cancel()).to_string()))
+        py.detach(|| {
+            // The lock is released before the wait for the model.
+            let stream = self.inner.try_lock()?.take()?;
+            Some(json!(stream.cancel()).to_string())
+        })
     }
 }

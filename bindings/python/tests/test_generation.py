@@ -115,6 +115,7 @@ def test_a_tool_call_goes_back_into_the_conversation(llm):
     [call] = done.tool_calls
     Lamp.model_validate_json(call.arguments)
     assert (call.name, done.finish_reason) == ("lamp", "tool_calls")
+    done.message.update(refusal=None, annotations=[])
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is lit."}
     prompt = llm.detokenize(llm.tokenize([*HELLO, done.message, result]))
     assert "It is lit." in prompt and '"level"' in prompt
@@ -191,6 +192,12 @@ def test_a_stream_that_is_left_stops_running(llm, end):
             lambda llm: llm.generate("a", {"max_tokens": 1}),
             tokscope.ArgumentError,
             "SamplingParams",
+        ),
+        (lambda llm: llm.chat([HELLO[0] | {"audio": 1}]), tokscope.ArgumentError, "audio"),
+        (
+            lambda llm: llm.generate("a", SamplingParams(stop_token_ids=[9999])),
+            tokscope.ArgumentError,
+            "9999",
         ),
         (lambda llm: llm.chat("Hello"), tokscope.ArgumentError, "role"),
         (lambda llm: llm.chat([{"role": "robot", "content": ""}]), tokscope.ArgumentError, "robot"),

@@ -145,6 +145,38 @@ def test_a_patch_from_the_end_joins_prompts_of_different_lengths(llm):
         assert np.array_equal(patched["logits"][:-1], llm.trace(other)["logits"][:-1])
 
 
+def test_a_batchs_capture_patches_prompt_by_prompt_from_each_prompts_end(llm):
+    clean, prompts = Capture(), [IDS, IDS[:3]]
+    expected = llm.generate(prompts, GREEDY, hooks={"final_norm": clean})
+    assert expected[0].tokens[0] != expected[1].tokens[0]
+    hooks = {"final_norm": patch(clean, positions=slice(-1, None))}
+    patched = llm.generate([[9] * 5, [9] * 12], GREEDY, hooks=hooks)
+    assert [it.tokens for it in patched] == [it.tokens for it in expected]
+
+
+def test_a_patch_leaves_what_a_slice_excludes(llm):
+    ones = {"embed": np.ones((11, 256))}
+    found = llm.trace(IDS, hooks={"embed": patch(ones, positions=slice(None, -1))})["embed"]
+    assert (found == 1).all(1).tolist() == [True] * 7 + [False]
+    with pytest.raises(tokscope.HookError, match="-50"):
+        llm.generate(IDS, hooks={"embed": ablate(positions=-50)})
+
+
+def test_an_array_that_was_kept_stays_as_it_was(llm):
+    kept = []
+    llm.trace(IDS, hooks={"embed": lambda name, x: kept.append(x), "emb?d": ablate()})
+    assert np.array_equal(kept[0], llm.trace(IDS)["embed"])
+
+
+def test_an_open_stream_does_not_write_into_a_later_capture(llm):
+    capture = Capture()
+    hooks = {"embed": capture, "layers.0.q": capture}
+    earlier = llm.stream([7], GREEDY, hooks=hooks)
+    llm.trace(IDS, hooks=hooks)
+    list(earlier)
+    assert np.array_equal(capture["embed"], llm.trace(IDS)["embed"]) and len(capture) == 2
+
+
 def test_a_capture_knows_its_positions_and_holds_one_run(llm):
     capture = Capture()
     llm.generate([IDS, IDS], GREEDY, hooks={"final_norm": capture})
@@ -262,6 +294,7 @@ def test_a_stream_that_has_failed_is_over(llm):
         ({"embed": lambda name, x: x[0]}, tokscope.HookError, r"embed returned .* shape \[256\]"),
         ({"embed": lambda name, x: "text"}, tokscope.HookError, "'text'"),
         ({"embed": lambda name, x: [[1], [2, 3]]}, tokscope.HookError, "embed"),
+        ({"embed": lambda name, x, positions=(2,): x}, tokscope.ArgumentError, "rename"),
         ({"embed": patch({})}, tokscope.HookError, "has no embed"),
     ],
 )

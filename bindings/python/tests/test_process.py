@@ -65,7 +65,6 @@ def test_other_threads_run_during_generation():
 ENDLESS = {
     "generate": 'llm.generate(["The"] * 5000, SamplingParams(max_tokens=None, ignore_eos=True))',
     "hooks": 'llm.generate(["The"] * 5000, SamplingParams(ignore_eos=True), hooks={"*": ablate()})',
-    "trace": 'while True: llm.trace([5] * 250, "embed")',
     "load": 'LLM("owner/name")',
     "verify": 'verify("owner/name", {"x": [1.0]})',
 }
@@ -90,6 +89,20 @@ except KeyboardInterrupt:
     print(llm.generate("Once upon", SamplingParams(temperature=0, max_tokens=2))[0].text)
 """
     assert python("-c", script) == " a time\n"
+
+
+def test_signals_are_handled_in_the_course_of_one_trace():
+    llm = tokscope.LLM("built-in", kernels="scalar", exact=True, threads=1, context=1500)
+    ticks = []
+    usual = signal.signal(signal.SIGALRM, lambda *_: ticks.append(1))
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    try:
+        llm.trace([5] * 1500, "embed")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+    # Signals that wait for the call's end count as one.
+    assert len(ticks) > 3
 
 
 def test_a_forked_child_is_told_to_load_its_own(python):

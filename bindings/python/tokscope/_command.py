@@ -12,7 +12,10 @@ from typing import NoReturn
 from . import _native
 
 # The package's own folder replaces the current one on the path, where anything might be.
-START = "import sys; sys.path[0] = sys.argv.pop(1); from tokscope._command import main; main()"
+START = """import sys
+sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]
+from tokscope._command import main
+main()"""
 COMMAND = [sys.executable, "-c", START, str(Path(__file__).resolve().parent.parent)]
 
 

@@ -33,16 +33,17 @@ class Dispatcher:
             raise ArgumentError(f"`hooks` is {hooks!r:.100}, expected a dict of names to functions")
         self._by_name: dict[str, list[tuple[Hook, list[str]]]] = {}
         self._failure: BaseException | None = None
+        # Once for each hook, even if it has several names.
+        ready = {id(it): it for it in (hooks or {}).values() if isinstance(it, ReadyHook)}
+        begun = {key: hook.begin(length) for key, hook in ready.items()}
         for pattern, hook in (hooks or {}).items():
             if not (isinstance(pattern, str) and callable(hook)):
                 raise ArgumentError(
                     f"`hooks` has {pattern!r:.100}: {hook!r:.100}, expected a name and a function"
                 )
-            entry = (hook, extras_of(hook))
+            entry = (begun.get(id(hook), hook), extras_of(hook))
             for name in model.matching([pattern]):
                 self._by_name.setdefault(name, []).append(entry)
-            if isinstance(hook, ReadyHook):
-                hook.begin(length)
 
     def __bool__(self) -> bool:
         return bool(self._by_name)
@@ -64,7 +65,9 @@ class Dispatcher:
         if self._failure is not None:
             raise self._failure
         try:
-            for hook, wanted in self._by_name[name]:
+            for place, (hook, wanted) in enumerate(self._by_name[name]):
+                # The hook before may have kept its array.
+                x = x.copy() if place > 0 else x
                 returned = hook(name, x, **{key: extras[key] for key in wanted})
                 x = x if returned is None else replacement(name, returned, x.shape)
             return x
@@ -79,9 +82,15 @@ def extras_of(hook: Hook) -> list[str]:
     except ValueError:
         # Some built-in functions have no signature.
         return []
-    # One with another default is the user's own, as in `lambda name, x, positions=chosen: …`.
-    unset = [it for it in parameters if it.default is it.empty or it.default is None]
-    return [it.name for it in unset if it.name in EXTRAS]
+    extras = [it for it in parameters if it.name in EXTRAS]
+    for it in extras:
+        # As in `lambda name, x, positions=chosen: …`, where passing ours would hide the user's.
+        if it.default is not it.empty and it.default is not None:
+            raise ArgumentError(
+                f"a hook's parameter `{it.name}` has a default, but tokscope passes that name; "
+                "remove the default, or rename the parameter"
+            )
+    return [it.name for it in extras]
 
 
 def replacement(name: str, returned: object, shape: tuple[int, ...]) -> Array:
@@ -95,5 +104,4 @@ def replacement(name: str, returned: object, shape: tuple[int, ...]) -> Array:
             f"the hook at {name} returned {found}, expected None or numbers of shape "
             f"{list(shape)}; it is called as hook(name, x)"
         )
-    # A copy, since the next hook may change it.
-    return np.array(array, dtype=np.float32, order="C")
+    return np.ascontiguousarray(array, dtype=np.float32)

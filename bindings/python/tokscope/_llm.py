@@ -208,6 +208,8 @@ class LLM:
             return [completion_of(end[1]) for stream in streams if (end := stream.advance(True))]
         finally:
             # A traceback keeps this frame, and the requests would run on in later calls.
+            # Reversed, each is dropped from the front of the queue.
+            streams.reverse()
             streams.clear()
 
     def _start(self, request: dict[str, Any], hooks: Dispatcher, index: int) -> _native.Stream:

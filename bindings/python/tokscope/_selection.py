@@ -1,4 +1,4 @@
-"""Some places along one axis: all, a slice, whole numbers or a mask."""
+"""Some columns or positions: all, a slice, whole numbers or a mask."""
 
 from __future__ import annotations
 
@@ -40,24 +40,23 @@ class Chosen:
             raise HookError(f"`{self.what}` is {self.index}, expected some of the {size} there are")
         return indices
 
-    def is_from_end(self) -> Any:
-        """Whether it is counted from the end: for all its indices, or for each."""
-        if isinstance(self.index, slice):
-            return (self.index.start or 0) < 0
-        return self.index.dtype != bool and self.index < 0
+    def rows(self, positions: list[int], prompt_length: int) -> list[tuple[int, bool]]:
+        """The rows whose positions it has, in a sequence that may grow past its prompt.
 
-    def among(self, positions: Any, prompt_length: int) -> Any:
-        """The rows whose positions it has, in a sequence that may grow past its prompt."""
+        With each comes whether it was counted back from the prompt's end.
+        """
         import numpy as np
 
-        def from_start(index: Any) -> Any:
-            return None if index is None else index + prompt_length * (index < 0)
+        def resolved(index: int) -> int:
+            if index < -prompt_length:
+                raise HookError(f"`{self.what}` has {index}, but the prompt has {prompt_length}")
+            return index + prompt_length if index < 0 else index
 
         if isinstance(self.index, slice):
-            ends = [from_start(it) for it in (self.index.start, self.index.stop)]
-            start, stop = (it and max(it, 0) for it in ends)
-            chosen = np.arange(positions.max() + 1)[start : stop : self.index.step]
-        else:
-            is_mask = self.index.dtype == bool
-            chosen = np.flatnonzero(self.index) if is_mask else from_start(self.index)
-        return np.flatnonzero(np.isin(positions, chosen))
+            start = self.index.start or 0
+            stop = positions[-1] + 1 if self.index.stop is None else resolved(self.index.stop)
+            span = range(resolved(start), stop, self.index.step or 1)
+            return [(row, start < 0) for row, position in enumerate(positions) if position in span]
+        indices = np.flatnonzero(self.index) if self.index.dtype == bool else self.index
+        chosen = {resolved(index): index < 0 for index in indices.tolist()}
+        return [(row, chosen[it]) for row, it in enumerate(positions) if it in chosen]

@@ -19,15 +19,15 @@ from ._errors import TokscopeWarning, VerifyError
 
 # Of the folders that hold a call's files. The command's notes on those mean nothing to the user.
 SCRATCH_PREFIX = "tokscope-arrays-"
+KEYWORDS = {"reference": "activations"}
 
 
 def run(words: list[str], options: Mapping[str, object], folder: Path | None = None) -> str:
     """Returns the output. `options` are by their Python names; a list repeats its flag."""
     flags = [flag for name, value in options.items() for flag in flags_of(name, value)]
     error = ""
-    with (
-        tempfile.TemporaryFile() as output,
-        subprocess.Popen(
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
             [*COMMAND, *words, *flags],
             cwd=folder,
             stdin=subprocess.DEVNULL,
@@ -35,8 +35,7 @@ def run(words: list[str], options: Mapping[str, object], folder: Path | None = N
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
-        ) as process,
-    ):
+        )
         try:
             for line in process.stderr or []:
                 if error or line.startswith("error: "):
@@ -46,16 +45,18 @@ def run(words: list[str], options: Mapping[str, object], folder: Path | None = N
                 elif SCRATCH_PREFIX not in line:
                     # A first run may say that it installs PyTorch, which takes minutes.
                     print(line, end="", file=sys.stderr)
-            status = process.wait()
         except BaseException:
             process.terminate()
-            process.wait()
             raise
+        finally:
+            process.communicate()
         output.seek(0)
         text = output.read().decode()
-    if status not in (0, 1) or not text:
+    if process.returncode not in (0, 1) or not text:
         message = error.split("\n\nFor more information")[0].strip()
-        raise VerifyError(in_python_words(message, options) or f"the command ended with {status}")
+        raise VerifyError(
+            in_python_words(message, options) or f"it ended with {process.returncode}"
+        )
     return text
 
 
@@ -68,10 +69,11 @@ def flags_of(name: str, value: object) -> list[str]:
 
 
 def in_python_words(message: str, options: Mapping[str, object]) -> str:
-    """`--kv-type` becomes `kv_type=`."""
+    """`--kv-type` becomes `kv_type=`, but not in a command that the message suggests."""
 
     def renamed(flag: re.Match[str]) -> str:
         name = "prompt" if flag[0] == "-p" else flag[0][2:].replace("-", "_")
-        return f"{name}=" if name in options else flag[0]
+        return f"{KEYWORDS.get(name, name)}=" if name in options else flag[0]
 
-    return re.sub(r"(?<![\w-])(-p|--[a-z-]+)(?![\w-])", renamed, message)
+    advice, *command = re.split(r"(?=python \S+\.py|`tokscope )", message, maxsplit=1)
+    return re.sub(r"(?<![\w-])(-p|--[a-z-]+)(?![\w-])", renamed, advice) + "".join(command)

@@ -32,7 +32,7 @@ class Trace(dict[str, Array]):
         return Trace(self, self.tokens, self.precision, self.metadata)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the safetensors file that `tokscope trace` would."""
+        """Writes a trace file, which the command reads."""
         import numpy as np
 
         if Path(path).suffix in (".npz", ".npy", ".pt"):

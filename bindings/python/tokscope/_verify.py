@@ -27,6 +27,7 @@ Activations = Union[Mapping[str, Any], TorchModule, FilePath]
 Names = Union[Mapping[str, Any], FilePath, None]
 Tokens = Union[Iterable[int], IdArray, None]
 
+PRESETS = ("auto", "transformers", "llama.cpp", "tokscope")
 # Those of an LLM's options that bear on a verdict.
 SHARED_OPTIONS = ("exact", "threads", "kv_type", "kernels", "tokenizer", "offline")
 
@@ -74,7 +75,7 @@ def verify(
         options |= dump_options(names, ignore, precision, scratch) | {
             "tokens": ids and ",".join(map(str, ids)),
             "prompt": prompt,
-            "base": base,
+            "base": base and absolute_if_there(base),
             "pytorch": pytorch,
             "trust_remote_code": trust_remote_code,
         }
@@ -99,6 +100,8 @@ def diff(
     sides = {"reference": reference, "candidate": candidate}
     known = [tokens, *(_dumps.own_tokens(it) for it in sides.values() if isinstance(it, Mapping))]
     ids = next((token_ids(found) for found in known if found is not None), None)
+    if tokens is not None and any(it is not None and token_ids(it) != ids for it in known):
+        raise ArgumentError("`tokens` differ from those that a side has; leave them out")
     if ids is None and isinstance(reference, Mapping) and isinstance(candidate, Mapping):
         # Nothing is run, so only their number matters.
         ids = list(range(_dumps.token_count(reference)))
@@ -135,14 +138,19 @@ def dump_of(side: Activations, tokens: list[int] | None, stem: Path) -> Path:
     return _dumps.write(_dumps.record(side, tokens), tokens, stem)
 
 
+def absolute_if_there(name: FilePath) -> FilePath:
+    """The command may run in another folder."""
+    return Path(name).absolute() if Path(name).exists() and name not in PRESETS else name
+
+
 def dump_options(
     names: Names, ignore: str | Iterable[str], precision: str | None, scratch: Path
 ) -> dict[str, object]:
     if isinstance(names, Mapping):
         (scratch / "names.json").write_text(to_json(names), encoding="utf-8")
         names = scratch / "names.json"
-    elif names is not None and Path(names).is_file():
-        names = Path(names).absolute()
+    elif names is not None:
+        names = absolute_if_there(names)
     globs = [ignore] if isinstance(ignore, str) else list(ignore)
     return {"names": names, "ignore": globs, "precision": precision}
 

@@ -124,6 +124,19 @@ fn an_array_that_is_unlike_its_hook_and_has_no_effect_is_placed_by_the_other_lay
 }
 
 #[test]
+fn the_last_of_transformers_hidden_states_is_the_final_norm_whatever_its_name() {
+    for (at, status) in [("nowhere", 0), ("layers.0.ffn_out", 1)] {
+        let (sandbox, mut trace) = (Sandbox::new(), faulty(at, |values, _| values[0] += 1.0));
+        let states = ["embed", "layers.0.resid_post", "final_norm"];
+        trace.hooks.retain(|name, _| states.contains(&name.as_str()));
+        let number = |hook: &str| states.iter().position(|it| *it == hook).unwrap();
+        save_as(&trace, &sandbox, |hook| format!("h{}", number(hook)));
+        let report = verify(&sandbox, "dump", &[], status);
+        assert_eq!(matches(&report)["final_norm"], "h2");
+    }
+}
+
+#[test]
 fn an_array_that_only_resembles_an_unrecorded_hook_is_not_blamed() {
     let (sandbox, mut trace) = (Sandbox::new(), Edited::of(TRACE));
     for layer in 0..2 {
