@@ -36,9 +36,9 @@ impl Partial {
 
     /// Makes an empty folder in `parent`, which only this user can write to.
     pub fn folder_in(parent: &Path) -> io::Result<Self> {
-        let mut builder = std::fs::DirBuilder::new();
+        let builder = &mut std::fs::DirBuilder::new();
         #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o755);
+        std::os::unix::fs::DirBuilderExt::mode(builder, 0o755);
         Self::create(parent, |path| builder.create(path).map(|()| File::open(path).ok()))
     }
 

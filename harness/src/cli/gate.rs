@@ -171,6 +171,8 @@ fn compare(arguments: &Arguments) -> Result<Findings> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
+    // It wraps compilers in shell scripts, and must end every program that a benchmark leaves.
+    ensure!(cfg!(unix), "the gate needs Linux or macOS; on Windows, run it in WSL");
     let findings = compare(arguments)?;
     if let Some(folder) = &arguments.output {
         report::gate::write(&findings, folder)?;

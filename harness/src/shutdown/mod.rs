@@ -2,6 +2,8 @@
 
 #[cfg(unix)]
 mod children;
+#[cfg(windows)]
+mod ctrl_c;
 pub mod mapped_files;
 #[cfg(unix)]
 mod signals;
@@ -14,25 +16,21 @@ use std::sync::atomic::Ordering::SeqCst;
 
 #[cfg(unix)]
 pub use children::end_with_this_process;
+#[cfg(windows)]
+pub use ctrl_c::listen;
 #[cfg(unix)]
-pub use signals::{leave_to_server, listen};
+pub use signals::listen;
 #[cfg(unix)]
 pub use terminal::{QuietTerminal, is_controlling_terminal};
 use tokscope_engine::internal::Partial;
 
 use crate::console;
 
-#[cfg(not(unix))]
-pub fn listen(_: bool) -> anyhow::Result<()> {
-    Ok(())
-}
-
-#[cfg(not(unix))]
-pub fn leave_to_server() {}
-
+/// Windows sends Ctrl-C to the console's other programs by itself.
 #[cfg(not(unix))]
 pub fn end_with_this_process(_: &mut std::process::Command) {}
 
+/// A Windows console echoes keys only while a program reads them.
 #[cfg(not(unix))]
 pub struct QuietTerminal;
 
@@ -52,7 +50,13 @@ pub fn is_controlling_terminal() -> bool {
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 static IS_CLEANING_UP: AtomicBool = AtomicBool::new(false);
 static IS_CHATTING: AtomicBool = AtomicBool::new(false);
+static IS_SERVING: AtomicBool = AtomicBool::new(false);
 static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// From now on Ctrl-C and SIGTERM are the server's, which finishes its requests first.
+pub fn leave_to_server() {
+    IS_SERVING.store(true, SeqCst);
+}
 
 /// From now on Ctrl-C does not end the process, and only shows in [`was_interrupted`].
 pub fn leave_to_chat() {

@@ -6,13 +6,13 @@ use std::io::{self, Read};
 use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
 
-use super::{IS_CHATTING, IS_ENDING, WAS_INTERRUPTED, children, mapped_files};
+use super::{IS_CHATTING, IS_ENDING, IS_SERVING, WAS_INTERRUPTED, children, mapped_files};
 
 /// How often the thread looks for mapped files that have changed.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -20,7 +20,6 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The socket that the handlers write a signal's number to.
 static WAKER: AtomicI32 = AtomicI32::new(-1);
 static FAULT_ADDRESS: AtomicUsize = AtomicUsize::new(0);
-static IS_SERVING: AtomicBool = AtomicBool::new(false);
 
 /// `checks_files` is false for a process that is being timed, whose parent does that.
 pub fn listen(checks_files: bool) -> Result<()> {
@@ -34,11 +33,6 @@ pub fn listen(checks_files: bool) -> Result<()> {
         [SIGINT, SIGTERM, SIGHUP, SIGBUS].into_iter().try_for_each(catch)
     };
     start().context("cannot listen for signals")
-}
-
-/// From now on SIGINT and SIGTERM are the server's, which finishes its requests first.
-pub fn leave_to_server() {
-    IS_SERVING.store(true, SeqCst);
 }
 
 pub(super) fn catch(signal: c_int) -> io::Result<()> {

@@ -1,6 +1,10 @@
 //! One revision of a repository on the hub, whose files go into the standard cache.
 
 use std::fs::File;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -150,12 +154,11 @@ impl<'a> Remote<'a> {
 fn link(blob: &Path, path: &Path, relative: &str) -> std::io::Result<()> {
     // A link whose blob was deleted may be in the way.
     let _ = std::fs::remove_file(path);
-    #[cfg(unix)]
-    if !environment::flag("HF_HUB_DISABLE_SYMLINKS")
-        && std::os::unix::fs::symlink(relative, path).is_ok()
-    {
+    // Windows follows a link only if its target has that system's separators.
+    let relative: PathBuf = Path::new(relative).components().collect();
+    if !environment::flag("HF_HUB_DISABLE_SYMLINKS") && symlink(relative, path).is_ok() {
         return Ok(());
     }
-    // FAT and exFAT have neither kind of link.
+    // Windows lets few users make a symbolic link. FAT and exFAT have neither kind of link.
     std::fs::hard_link(blob, path).or_else(|_| std::fs::rename(blob, path))
 }
