@@ -2,7 +2,6 @@
 # Installs what `cargo build-pi` needs, and prints the folder of the cargo to use for it.
 # With --emulator, also what the ARM tests need.
 set -euo pipefail
-target=aarch64-unknown-linux-gnu
 
 declare -A packages=([aarch64-linux-gnu-gcc]="gcc-aarch64-linux-gnu libc6-dev-arm64-cross")
 [ "$(uname -m)" = aarch64 ] && packages=([aarch64-linux-gnu-gcc]=gcc)
@@ -24,19 +23,4 @@ if [ ${#missing[@]} -gt 0 ]; then
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 fi
 
-has_target() { [ -d "$("$1" --print sysroot 2>/dev/null)/lib/rustlib/$target" ]; }
-spare=${XDG_CACHE_HOME:-$HOME/.cache}/tokscope-pi-rust
-if has_target rustc || { ! has_target "$spare/bin/rustc" && timeout 120 rustup target add $target >&2; }; then
-    dirname "$(command -v cargo)"
-    exit
-fi
-if ! has_target "$spare/bin/rustc"; then
-    if ! command -v micromamba >/dev/null; then
-        echo "rustup cannot add $target; install micromamba, and this script takes Rust from conda-forge" >&2
-        exit 2
-    fi
-    micromamba create -y -q -p "$spare" -c conda-forge --no-deps \
-        rust=1.94.0 "rust-std-$target=1.94.0" "rust-std-$(uname -m)-unknown-linux-gnu=1.94.0" >&2
-fi
-echo "rustup cannot add $target, so build with: PATH=$spare/bin:\$PATH cargo build-pi" >&2
-echo "$spare/bin"
+exec "$(dirname "$0")/setup_rust.sh" aarch64-unknown-linux-gnu
