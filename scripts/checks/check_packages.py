@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scripts.common import ROOT, build
-from scripts.packages import python, rust
+from scripts.packages import archives, python, rust
 from scripts.packages.place import Place, Skipped, require
 
 STEPS: dict[str, Callable[[Place], None]] = {
@@ -18,6 +18,9 @@ STEPS: dict[str, Callable[[Place], None]] = {
     "sdist": python.sdist,
     "cargo-git": rust.cargo_git,
     "crates": rust.crates,
+    "binary": archives.binary,
+    "c": archives.c_library,
+    "npm": archives.npm,
 }
 
 

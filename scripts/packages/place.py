@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from scripts.common import ROOT, SMOLLM
 
 PROMPT = "The capital of France is"
 COUNT = 8
+CPU = platform.machine().replace("arm64", "aarch64")
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 EXACT = ["-m", SMOLLM, "-p", PROMPT, "--exact"]
 GREEDY = ["run", *EXACT, "--temp", 0, "-n", COUNT, "--json"]

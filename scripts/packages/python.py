@@ -2,14 +2,13 @@
 
 import json
 import os
-import platform
 import shutil
 import sys
 from pathlib import Path
 
 from scripts.common import ROOT, SMOLLM
 from scripts.packages import quick_build
-from scripts.packages.place import COUNT, PROMPT, TARGET, Place, Skipped, only, require
+from scripts.packages.place import COUNT, CPU, PROMPT, TARGET, Place, Skipped, only, require
 
 OLDEST = "3.9"
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -23,10 +22,6 @@ def wheel_for(place: Place, cpu: str) -> Path:
     system = "macosx" if sys.platform == "darwin" else "manylinux2014"
     cpu = "arm64" if (system, cpu) == ("macosx", "aarch64") else cpu
     return only(place.files or TARGET / "wheels", f"tokscope-*-abi3-*{system}_*{cpu}.whl")
-
-
-def native_wheel(place: Place) -> Path:
-    return wheel_for(place, platform.machine().replace("arm64", "aarch64"))
 
 
 def oldest_python(place: Place, subdir: str) -> Path:
@@ -61,14 +56,14 @@ def install_and_judge(place: Place, python: object, source: object, **variables:
 
 
 def wheel(place: Place) -> None:
-    install_and_judge(place, sys.executable, native_wheel(place))
+    install_and_judge(place, sys.executable, wheel_for(place, CPU))
     # A sweep starts the command again for each measurement, and here it is not a binary.
     place.run(place.folder / "venv/bin/tokscope", "bench", "-p", 1, "-n", 1, "-r", 1, "-o", "sweep")
 
 
 def oldest_wheel(place: Place) -> None:
-    subdir = "linux-64" if platform.machine() == "x86_64" else "linux-aarch64"
-    install_and_judge(place, oldest_python(place, subdir), native_wheel(place))
+    subdir = "linux-64" if CPU == "x86_64" else "linux-aarch64"
+    install_and_judge(place, oldest_python(place, subdir), wheel_for(place, CPU))
 
 
 def arm_wheel(place: Place) -> None:

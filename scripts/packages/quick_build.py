@@ -4,8 +4,9 @@ from scripts.common import ROOT
 from scripts.packages.place import TARGET, Place
 
 PROFILE = "quick"
+FOLDER = TARGET / "packages"
 VARIABLES = {
-    "CARGO_TARGET_DIR": str(TARGET / "packages"),
+    "CARGO_TARGET_DIR": str(FOLDER),
     # The dev profile optimises the engine, which takes minutes.
     "CARGO_PROFILE_QUICK_INHERITS": "release",
     "CARGO_PROFILE_QUICK_OPT_LEVEL": "0",

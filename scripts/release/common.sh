@@ -2,8 +2,8 @@
 # What the release scripts share. They also run on macOS, whose bash is version 3.2.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
-# shellcheck disable=SC2034 # The scripts use it.
-target_dir=${CARGO_TARGET_DIR:-$PWD/target}
+target_dir=${CARGO_TARGET_DIR:-target}
+[[ $target_dir == /* ]] || target_dir=$PWD/$target_dir
 
 fail() {
     echo "error: $*" >&2
