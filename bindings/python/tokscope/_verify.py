@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +16,6 @@ from ._errors import ArgumentError, VerifyError
 from ._llm import LLM
 from ._report import Report
 from ._requests import IdArray, to_json
-from ._trace import Trace
 
 
 class TorchModule(Protocol):
@@ -67,7 +67,7 @@ def verify(
             text = _native.PROBE_TEXT if prompt is None else prompt
             ids, prompt = tokenized(model, text), None
         names = "auto" if names is None else names
-    with tempfile.TemporaryDirectory(prefix="tokscope-") as name:
+    with tempfile.TemporaryDirectory(prefix=_subprocess.SCRATCH_PREFIX) as name:
         scratch = Path(name).resolve()
         if activations is not None:
             options["reference"] = dump_of(activations, ids, scratch / "activations")
@@ -97,11 +97,14 @@ def diff(
     gets those that are given, or else the other side's.
     """
     sides = {"reference": reference, "candidate": candidate}
-    known = [tokens, *map(tokens_in, sides.values())]
+    known = [tokens, *(_dumps.own_tokens(it) for it in sides.values() if isinstance(it, Mapping))]
     ids = next((token_ids(found) for found in known if found is not None), None)
+    if ids is None and isinstance(reference, Mapping) and isinstance(candidate, Mapping):
+        # Nothing is run, so only their number matters.
+        ids = list(range(_dumps.token_count(reference)))
     if names is None and sum(is_torch(side, "nn.Module") for side in sides.values()) == 1:
         names = "auto"
-    with tempfile.TemporaryDirectory(prefix="tokscope-") as name:
+    with tempfile.TemporaryDirectory(prefix=_subprocess.SCRATCH_PREFIX) as name:
         scratch = Path(name).resolve()
         files = [str(dump_of(side, ids, scratch / role)) for role, side in sides.items()]
         options = dump_options(names, ignore, precision, scratch) | {"limit": limit}
@@ -116,12 +119,6 @@ def tokenized(model: LLM | FilePath, text: str) -> list[int]:
     except VerifyError as error:
         raise VerifyError(f"{error}; give the ids to run as tokens=") from None
     return [int(token) for token in output.split(",")]
-
-
-def tokens_in(side: Activations) -> Any:
-    if isinstance(side, Trace):
-        return side.tokens
-    return side.get("tokens") if isinstance(side, Mapping) else None
 
 
 def dump_of(side: Activations, tokens: list[int] | None, stem: Path) -> Path:
@@ -154,10 +151,10 @@ def judge(
     words: list[str], options: dict[str, object], scratch: Path, folder: Path | None
 ) -> Report:
     def cleaned(text: str) -> str:
-        """Without the scratch folder, as text, JSON and HTML spell it."""
+        """With an argument's name for its scratch file, however text, JSON and HTML spell that."""
         prefix = f"{scratch}{os.sep}"
         for spelling in [prefix, json.dumps(prefix)[1:-1], prefix.replace("/", "&#x2f;")]:
-            text = text.replace(spelling, "")
+            text = re.sub(re.escape(spelling) + r"(\w+)(\.(npz|safetensors|json))?", r"\1", text)
         return text
 
     written = scratch / "report"
