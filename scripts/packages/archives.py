@@ -3,22 +3,29 @@
 import json
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
-from scripts.common import ROOT, SMOLLM
+from scripts.common import ROOT, SMOLLM, run
 from scripts.packages import quick_build
 from scripts.packages.place import COUNT, CPU, PROMPT, Place, Skipped, only
 
 SYSTEM = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-gnu"
 
 
+@cache
+def built() -> Path:
+    if not shutil.which("npm"):
+        raise Skipped("install Node.js")
+    folder = quick_build.FOLDER / "dist"
+    shutil.rmtree(folder, ignore_errors=True)
+    script = ROOT / "scripts/release/build_archives.sh"
+    run(script, CPU, quick_build.PROFILE, allowed=(0,), **quick_build.VARIABLES)
+    return folder
+
+
 def archive(place: Place, name: str) -> Path:
-    if place.files is None:
-        if not shutil.which("npm"):
-            raise Skipped("install Node.js")
-        script = ROOT / "scripts/release/build_archives.sh"
-        place.run(script, CPU, quick_build.PROFILE, **quick_build.VARIABLES)
-    return only(place.files or quick_build.FOLDER / "dist", f"{name}-v*-{CPU}-{SYSTEM}.t*gz")
+    return only(place.files or built(), f"{name}-v*-{CPU}-{SYSTEM}.t*gz")
 
 
 def binary(place: Place) -> None:

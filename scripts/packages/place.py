@@ -43,11 +43,13 @@ class Place:
     files: Path | None
     """The folder of a release's files, if they are not to be built."""
 
-    def run(self, *command: object, cwd: Path | None = None, **variables: str) -> str:
+    def run(
+        self, *command: object, cwd: Path | None = None, env: dict[str, str] | None = None
+    ) -> str:
         words = [str(word) for word in command]
         kept = {name: value for name, value in os.environ.items() if name not in HIDDEN}
         done = subprocess.run(
-            words, cwd=cwd or self.folder, env=kept | variables, capture_output=True, text=True
+            words, cwd=cwd or self.folder, env=kept | (env or {}), capture_output=True, text=True
         )
         output = done.stdout[-2000:] + done.stderr[-4000:]
         require(done.returncode == 0, f"{' '.join(words)} gave {done.returncode}:\n{output}")

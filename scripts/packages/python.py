@@ -16,12 +16,18 @@ TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 
 
-def wheel_for(place: Place, cpu: str) -> Path:
+def released_file(place: Place, pattern: str, script: str, *arguments: str) -> Path:
     if place.files is None:
-        place.run(ROOT / "scripts/release/build_wheel.sh", cpu)
+        for stale in TARGET.glob(f"wheels/{pattern}"):
+            stale.unlink()
+        place.run(ROOT / "scripts/release" / script, *arguments)
+    return only(place.files or TARGET / "wheels", pattern)
+
+
+def wheel_for(place: Place, cpu: str) -> Path:
     system = "macosx" if sys.platform == "darwin" else "manylinux2014"
-    cpu = "arm64" if (system, cpu) == ("macosx", "aarch64") else cpu
-    return only(place.files or TARGET / "wheels", f"tokscope-*-abi3-*{system}_*{cpu}.whl")
+    tag = "arm64" if (system, cpu) == ("macosx", "aarch64") else cpu
+    return released_file(place, f"tokscope-*-abi3-*{system}_*{tag}.whl", "build_wheel.sh", cpu)
 
 
 def oldest_python(place: Place, subdir: str) -> Path:
@@ -31,14 +37,16 @@ def oldest_python(place: Place, subdir: str) -> Path:
         if not shutil.which("micromamba"):
             raise Skipped(f"install micromamba, which fetches Python {OLDEST} for {subdir}")
         options = ["-y", "-p", prefix, "-c", "conda-forge", "--platform", subdir, "--no-pyc"]
-        place.run("micromamba", "create", *options, f"python={OLDEST}", CONDA_OVERRIDE_GLIBC="2.28")
+        # It cannot see the glibc of another CPU.
+        glibc = {"CONDA_OVERRIDE_GLIBC": "2.28"}
+        place.run("micromamba", "create", *options, f"python={OLDEST}", env=glibc)
     return prefix / "bin/python"
 
 
-def judge_package(place: Place, *python: object, **variables: str) -> None:
+def judge_package(place: Place, *python: object, env: dict[str, str] | None = None) -> None:
     program = shutil.copy(Path(__file__).with_name("use_wheel.py"), place.folder)
     trace = place.folder / "found.safetensors"
-    found = json.loads(place.run(*python, program, SMOLLM, PROMPT, COUNT, trace, **variables))
+    found = json.loads(place.run(*python, program, SMOLLM, PROMPT, COUNT, trace, env=env))
     is_installed = Path(found["package"]).resolve().is_relative_to(place.folder)
     require(is_installed, f"imported {found['package']}, which is not the installed package")
     require(not found["has_torch"], "installing the package brought torch")
@@ -46,11 +54,13 @@ def judge_package(place: Place, *python: object, **variables: str) -> None:
     place.judge_trace(found["python"], trace)
 
 
-def install_and_judge(place: Place, python: object, source: object, **variables: str) -> None:
+def install_and_judge(
+    place: Place, python: object, source: object, env: dict[str, str] | None = None
+) -> None:
     programs = place.folder / "venv/bin"
     place.run(python, "-m", "venv", programs.parent)
     # pip would keep the wheel of a commit, and not build it again.
-    place.run(programs / "pip", "install", "--no-cache-dir", source, **variables)
+    place.run(programs / "pip", "install", "--no-cache-dir", source, env=env)
     judge_package(place, programs / "python")
     place.judge_command(programs / "tokscope")
 
@@ -81,16 +91,14 @@ def arm_wheel(place: Place) -> None:
     place.run(*pip, *options, wheel_for(place, "aarch64"))
     # The oldest core of a 64-bit Pi: a newer instruction would end the program.
     qemu = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", ARM_LIBRARIES]
-    judge_package(place, *qemu, python, PYTHONPATH=str(packages))
+    judge_package(place, *qemu, python, env={"PYTHONPATH": str(packages)})
 
 
 def sdist(place: Place) -> None:
-    if place.files is None:
-        place.run(ROOT / "scripts/release/build_sdist.sh")
-    archive = only(place.files or TARGET / "wheels", "tokscope-[0-9]*.tar.gz")
-    install_and_judge(place, sys.executable, archive, **quick_build.fresh_variables(place))
+    archive = released_file(place, "tokscope-[0-9]*.tar.gz", "build_sdist.sh")
+    install_and_judge(place, sys.executable, archive, env=quick_build.fresh_variables(place))
 
 
 def pip_git(place: Place) -> None:
     url = f"git+{ROOT.as_uri()}@{quick_build.head(place)}"
-    install_and_judge(place, sys.executable, url, **quick_build.fresh_variables(place))
+    install_and_judge(place, sys.executable, url, env=quick_build.fresh_variables(place))

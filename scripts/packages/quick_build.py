@@ -19,7 +19,7 @@ VARIABLES = {
 
 def fresh_variables(place: Place) -> dict[str, str]:
     """Cargo goes by dates, so it could take another copy's crates for those of an old archive."""
-    place.run("cargo", "clean", "--workspace", "--profile", PROFILE, cwd=ROOT, **VARIABLES)
+    place.run("cargo", "clean", "--workspace", "--profile", PROFILE, cwd=ROOT, env=VARIABLES)
     return VARIABLES
 
 

@@ -9,7 +9,7 @@ from scripts.packages.place import Place, only
 
 def install(place: Place, *source: object) -> None:
     options = ["--locked", "--profile", quick_build.PROFILE, "--root", place.folder]
-    place.run("cargo", "install", *options, *source, **quick_build.fresh_variables(place))
+    place.run("cargo", "install", *options, *source, env=quick_build.fresh_variables(place))
 
 
 def cargo_git(place: Place) -> None:
