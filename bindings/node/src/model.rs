@@ -13,7 +13,7 @@ use tokscope_bindings::{Error, Event, HubOptions, Llm, LoadOptions, Result};
 use crate::reply::{Reply, closed, encode};
 use crate::requests::{Command, serve};
 
-/// As large as a main thread's, which the limits on nesting assume.
+/// As large as a main thread's, whatever `RUST_MIN_STACK` says.
 const STACK_BYTES: usize = 8 << 20;
 
 /// A model and its thread.

@@ -36,7 +36,7 @@ func decode<Value: Decodable>(_ json: UnsafePointer<CChar>) throws -> Value {
 /// A blocking call gets a thread of its own: the cooperative pool has only one for each core.
 func detach(_ work: @escaping @Sendable () -> Void) {
     let thread = Thread(block: work)
-    // As large as a main thread's, which the limits on nesting assume.
+    // On macOS the default is 512 KiB, and the library needs twice that.
     thread.stackSize = 8 << 20
     thread.start()
 }
