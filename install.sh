@@ -126,7 +126,12 @@ choose_prefix() {
             prefix=$HOME${prefix#?}
             ;;
     esac
-    prefix=$(absolute "$prefix")
+    prefix=$(absolute "$prefix")/
+    # systemd ignores a path with .. in it, and the folder before the dots may not last.
+    if contains "$prefix" /../; then
+        above=$(cd -P "${prefix%/../*}/.." && pwd) || fail "cannot follow the .. in $prefix; name another --prefix"
+        prefix=${above%/}/${prefix##*/../}
+    fi
     while [ "$prefix" != / ] && [ "${prefix%/}" != "$prefix" ]; do prefix=${prefix%/}; done
     ! contains "$prefix" "$NL" || fail "the prefix has a line break in its name; name another with --prefix"
     stage=$prefix/.tokscope-staging
@@ -199,23 +204,28 @@ remove_empty_folders() {
     while IFS= read -r line; do rmdir "${line#folder: }" 2>/dev/null || true; done
 }
 
-# The first step may be a copy to another file system; the second is atomic.
+# The first step may be a copy to another file system; the last is atomic, even if the power fails.
 move() {
-    mv -f "$1" "${2%/*}/.partial-tokscope-$$"
-    mv -f "${2%/*}/.partial-tokscope-$$" "$2"
+    partial=${2%/*}/.partial-tokscope-$$
+    mv -f "$1" "$partial" || fail "cannot write $2; free some space there, and run this again"
+    ! has sync || sync "$partial" 2>/dev/null || true
+    mv -f "$partial" "$2"
 }
 
 # ---- Staging
 
-# The folder is also the lock.
-open_stage() {
+# The folder is also the lock. That of a killed run may hold a whole model.
+clear_stage() {
+    if [ -f "$stage/pid" ] && ! kill -0 "$(cat "$stage/pid")" 2>/dev/null; then rm -rf "$stage"; fi
+    ! exists "$stage" || fail "another install.sh is at work in $prefix; if not, delete $stage"
     trap close_stage EXIT
     trap 'exit 129' HUP
     trap 'exit 130' INT
     trap 'exit 143' TERM
+}
+
+open_stage() {
     make_folder "$prefix"
-    if [ -f "$stage/pid" ] && ! kill -0 "$(cat "$stage/pid")" 2>/dev/null; then rm -rf "$stage"; fi
-    ! exists "$stage" || fail "another install.sh is at work in $prefix; if not, delete $stage"
     mkdir "$stage" || fail "cannot write to $prefix; name another --prefix, or run this as a user who may"
     has_stage=yes
     say $$ >"$stage/pid"
@@ -226,6 +236,7 @@ open_stage() {
 close_stage() {
     status=$?
     [ -z "$has_stage" ] || rm -rf "$stage"
+    [ -z "$partial" ] || rm -f "$partial"
     if [ "$status" != 0 ]; then
         say "$new_folders" | LC_ALL=C sort -r | remove_empty_folders
     elif [ "$action" = uninstall ]; then
@@ -436,6 +447,11 @@ stop_service() {
 
 # ---- Installing and removing
 
+refuse_to_replace() {
+    if contains "$manifest$NL" "  $1$NL"; then why='has changed since it was installed'; else why='is not a file that this script installed'; fi
+    fail "$prefix/$1 $why, and nothing was changed; move or delete it, or name another --prefix"
+}
+
 # Sets `incoming` to the staged files that may go into place.
 choose_incoming() {
     incoming=''
@@ -446,7 +462,7 @@ choose_incoming() {
         if ! exists "$prefix/$path" || is_ours "$path"; then
             incoming=$incoming$line$NL
         elif [ "$path" = bin/tokscope ] || [ "$path" = "$OWN/install.sh" ] || is_model "$path"; then
-            fail "$prefix/$path is not a file that this script installed, and nothing was changed; move it, or name another --prefix"
+            refuse_to_replace "$path"
         else
             note "left your own $prefix/$path as it is"
         fi
@@ -491,6 +507,8 @@ keep_or_remove() {
 put_in_place() {
     choose_incoming
     for_paths make_folder_for "$incoming"
+    earlier_service=$(field "$manifest" service)
+    [ "${earlier_service:-$service}" = "$service" ] || stop_service "$earlier_service"
     earlier=$(listed_files) kept=''
     # With both versions listed, a run that is cut off here can be repeated or uninstalled.
     write_manifest "$incoming$earlier"
@@ -524,9 +542,8 @@ do_install() {
     [ -z "$bundle" ] || check_board
     open_stage
     read_manifest
-    if ! is_ours bin/tokscope && exists "$prefix/bin/tokscope"; then
-        fail "$prefix/bin/tokscope is not a file that this script installed, and nothing was changed; move it, or name another --prefix"
-    fi
+    # Before a build of some minutes.
+    is_ours bin/tokscope || ! exists "$prefix/bin/tokscope" || refuse_to_replace bin/tokscope
     if [ -n "$bundle" ]; then stage_bundle; else stage_source; fi
     version=$(run "$stage/tree/bin/tokscope" --version) || version=''
     [ "${version%% *}" = tokscope ] ||
@@ -561,8 +578,7 @@ remove_unless_kept() {
 
 do_uninstall() {
     [ -n "$manifest" ] || { say "Nothing is installed in $prefix." && return; }
-    open_stage
-    read_manifest
+    [ -w "$prefix/$OWN" ] || fail "cannot write to $prefix/$OWN; run this as the user who installed"
     : "${launcher:=$(field "$manifest" launcher)}"
     stop_service user
     stop_service system
@@ -571,7 +587,11 @@ do_uninstall() {
     if [ -z "$purge" ] && contains "$manifest" "  $OWN/models/"; then keeps_models=yes; fi
     for_paths remove_unless_kept "$(listed_files)"
     say "Removed tokscope from $prefix."
+    ! exists "$prefix/etc/tokscope/serve.env" || say "The service's settings stay, with any key: $prefix/etc/tokscope/serve.env"
+    [ "$(field "$manifest" service)" != system ] || say "What the service downloaded stays: /var/cache/private/tokscope"
     if [ -n "$keeps_models" ]; then
+        # Not sooner, as the disk may have been full.
+        open_stage
         write_manifest "$kept"
         say "Its models stay. To remove them: $(quoted "$prefix/$OWN/install.sh") uninstall --purge"
     else
@@ -584,11 +604,12 @@ main() {
     # Under a git hook, these would point git at another repository.
     unset CDPATH GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
     here=$(cd -- "$(dirname -- "$0")" && pwd)
-    new_folders='' has_stage=''
+    new_folders='' has_stage='' partial=''
     parse_arguments "$@"
     has sha256sum || has shasum || fail "found neither sha256sum nor shasum; install coreutils"
     [ -z "$bundle" ] || check_bundle
     choose_prefix
+    clear_stage
     read_manifest
     if [ "$action" = uninstall ]; then do_uninstall; else do_install; fi
 }

@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 choose_target "${1:-}"
 profile=${2:-release}
 
-options=(--locked --profile "$profile" --config "profile.$profile.strip=true")
+options=(--locked --target-dir "$build_dir" --profile "$profile" --config "profile.$profile.strip=true")
 options+=(--package tokscope --package tokscope-c --package tokscope-node)
 if [[ $triple == *-linux-* ]]; then
     install_tools
@@ -19,7 +19,7 @@ else
     ending=dylib
 fi
 
-built=$target_dir/$triple/${profile/#dev/debug}
+built=$build_dir/$triple/${profile/#dev/debug}
 dist=$target_dir/dist
 suffix=v$(crates_version)-$triple
 stage=$(mktemp -d)

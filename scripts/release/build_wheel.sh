@@ -8,7 +8,7 @@ choose_target "${1:-}"
 shift
 install_tools
 
-options=(--release --locked --strip --target "$triple" --out "$target_dir/wheels")
+options=(--release --locked --strip --target "$triple" --target-dir "$build_dir" --out "$target_dir/wheels")
 if [[ $triple == *-linux-* ]]; then
     options+=(--zig --compatibility manylinux2014 --auditwheel check)
 fi

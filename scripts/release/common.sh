@@ -4,6 +4,9 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
 target_dir=${CARGO_TARGET_DIR:-target}
 [[ $target_dir == /* ]] || target_dir=$PWD/$target_dir
+# Apart from the boards' static binaries, which have the same triples.
+# shellcheck disable=SC2034
+build_dir=$target_dir/for-release
 
 fail() {
     echo "error: $*" >&2

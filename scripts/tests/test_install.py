@@ -133,6 +133,44 @@ def test_a_killed_run_leaves_the_old_version_and_does_not_block_the_next(home, t
     assert home.contents() == {}
 
 
+def test_what_a_killed_first_install_staged_is_removed(home):
+    write_script(home.prefix / ".tokscope-staging/tree/model", "")
+    (home.prefix / ".tokscope-staging/pid").write_text(home.run("sh", "-c", "echo $$"))
+    home.run(INSTALLER, "uninstall", "--purge")
+    assert not any(home.contents().values())
+
+
+def test_a_full_disk_fails_an_install_cleanly_and_allows_an_uninstall(home, tmp_path):
+    home.run(INSTALLER, "--binary", stand_in(tmp_path, "1"))
+    half_move = write_script(tmp_path / "programs/mv", 'echo half >"$3"; exit 1')
+    home.refuses("free some space", INSTALLER, "--binary", stand_in(tmp_path, "2"))
+    half_move.rename(half_move.with_name("mkdir"))
+    home.run(INSTALLER, "uninstall", "--purge")
+    assert home.contents() == {}
+
+
+def test_a_damaged_binary_is_named_as_such(home, tmp_path):
+    install = [INSTALLER, "--binary", stand_in(tmp_path, "1")]
+    home.run(*install)
+    (home.prefix / "bin/tokscope").write_text("")
+    home.refuses("has changed since it was installed", *install)
+    (home.prefix / "bin/tokscope").unlink()
+    home.run(*install)
+    assert version(home) == "1"
+
+
+def test_a_service_of_the_other_scope_is_stopped_and_its_paths_have_no_dots(home, tmp_path):
+    install = [INSTALLER, "--prefix", "../my home/../p", "--binary", stand_in(tmp_path, "1")]
+    home.run(*install, "--service", "user")
+    [unit] = tmp_path.glob("p/*/systemd/*/tokscope.service")
+    assert f"EnvironmentFile=-{tmp_path}/p/etc/" in unit.read_text()
+    log = tmp_path / "log"
+    body = f'case $2 in show) echo {unit} ;; *) echo "$@" >>{log} ;; esac'
+    write_script(tmp_path / "programs/systemctl", body)
+    home.run(*install, "--service", "system")
+    assert log.read_text() == "--user disable --now tokscope.service\n" and not unit.exists()
+
+
 def test_updates_follow_tags_and_branches_and_a_failed_one_changes_nothing(home, tmp_path):
     source = tmp_path / "the source"
     (source / "harness/src").mkdir(parents=True)
@@ -194,7 +232,7 @@ def test_the_service_is_valid_keeps_its_settings_and_is_stopped(home, tmp_path, 
     home.run(INSTALLER, "--prefix", "other", *install[3:], "--service", scope)
     home.run(INSTALLER, "--prefix", "other", "uninstall")
     assert not log.exists(), "the running service belongs to another prefix"
-    home.run(prefix / KEPT, "uninstall")
+    assert str(settings) in home.run(prefix / KEPT, "uninstall")
     assert log.read_text() == f"--{scope} disable --now tokscope.service\n"
     assert not unit.exists() and settings.read_text() == "TOKSCOPE_PORT=9000\n"
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use tokscope_base::text::printable;
 use tokscope_engine::internal::Checksum;
 use tokscope_engine::{Model, Quant, Tokenizer, default_cache_dir};
@@ -135,14 +135,17 @@ impl Hub {
     pub fn fetch(&self, spec: &ModelSpec) -> Result<Option<PathBuf>> {
         let bundled = spec.bundled();
         let at = |quant| bundled.iter().find(|it| it.quant.as_deref() == quant);
-        if let Some(found) = at(spec.quant()).or(at(None)) {
+        // A checkpoint is the source of every quantization, but a GGUF file may be one of many.
+        let checkpoint = at(None).filter(|it| it.path().is_dir());
+        if let Some(found) = at(spec.quant()).or(checkpoint) {
             return Ok(Some(found.path()));
         }
-        self.fetch_unbundled(spec).map_err(|cause| {
+        self.fetch_unbundled(spec).or_else(|cause| {
             let titles: Vec<_> = bundled.iter().map(|it| printable(&it.title())).collect();
-            match titles.is_empty() {
-                true => cause,
-                false => anyhow!("{cause:#}; a bundle has installed {}", titles.join(" and ")),
+            match at(None) {
+                Some(found) => Ok(Some(found.path())),
+                None if titles.is_empty() => Err(cause),
+                None => bail!("{cause:#}; a bundle has installed {}", titles.join(" and ")),
             }
         })
     }

@@ -39,8 +39,9 @@ impl FromStr for ModelSpec {
             !label.is_empty()
                 && label.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
         };
+        let is_whole_name = || Path::new(text).exists() || !Bundled::called(text).is_empty();
         let (place, quant) = match text.rsplit_once(':') {
-            Some((place, quant)) if is_label(quant) && !Path::new(text).exists() => {
+            Some((place, quant)) if is_label(quant) && !is_whole_name() => {
                 (place, Some(quant.to_ascii_uppercase()))
             }
             _ => (text, None),

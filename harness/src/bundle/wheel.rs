@@ -53,7 +53,9 @@ fn check_name(path: &Path, arch: Arch) -> Result<()> {
     let ["tokscope", version, _, _, .., platform] = parts[..] else {
         bail!("expected a name like tokscope-{VERSION}-cp39-abi3-manylinux2014_{arch}.whl");
     };
-    ensure!(version == VERSION, "found a wheel of tokscope {version}, expected {VERSION}");
+    // As Python spells a prerelease.
+    let own = VERSION.replace("-alpha.", "a").replace("-beta.", "b").replace("-rc.", "rc");
+    ensure!(version == own, "found a wheel of tokscope {version}, expected {own}");
     ensure!(
         platform.contains("linux") && platform.ends_with(&format!("_{arch}")),
         "found a wheel for {platform}, expected one for Linux on {arch}"

@@ -114,8 +114,6 @@ fn check_reference(model: &Located, path: &Path) -> Result<()> {
     let fix = || format!("{} cannot be the reference of {}", path.display(), model.title());
     let trace = Trace::open(path)?;
     let report = verdict::verify(&Verifier::new(&model.model), &trace).with_context(fix)?;
-    if !report.passed() {
-        console::warn(format_args!("{} fails against {}", model.title(), path.display()));
-    }
+    ensure!(report.passed(), "{}: `verify --reference` fails on it, and says where", fix());
     Ok(())
 }

@@ -21,6 +21,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     models::HUB.update(&spec)?;
     let located = models::locate(&spec)?;
     let path = models::path_on_disk(&located)?;
+    if located.reference.is_some() {
+        console::warn(
+            "a bundle installed this model, and its copy is used in place of any download",
+        );
+    }
     let bytes = models::weight_bytes(&located.model);
     if arguments.json {
         let quant = located.model.quant_label();

@@ -35,13 +35,20 @@ fn models_verify_and_run_on_a_board_by_their_names() {
     let (host, board) = (Sandbox::new(), Sandbox::new());
     let commit = "1".repeat(40);
     let builtin = std::fs::read(fixture("builtin/model.gguf")).unwrap();
-    host.write("hf/hub/models--owner--name/refs/main", &commit);
-    host.write(&format!("hf/hub/models--owner--name/snapshots/{commit}/m-F16.gguf"), builtin);
+    let download = |home: &Sandbox, folder: &str, file: &str, bytes: &[u8]| {
+        home.write(&format!("{folder}/refs/main"), &commit);
+        home.write(&format!("{folder}/snapshots/{commit}/{file}"), bytes);
+    };
+    download(&host, "hf/hub/models--owner--name", "m-F16.gguf", &builtin);
+    download(&host, "hf/hub/models--owner--any", "m-F16.gguf", &builtin);
+    host.copy_fixture("llama-odd", "odd:7b");
     host.copy_fixture("llama-odd", "my/models/odd");
     let wheel = format!("tokscope-{VERSION}-cp39-abi3-manylinux2014_{ARCH}.whl");
     host.write(&format!("dist/{wheel}"), EMPTY_ZIP);
-    let traces = ["builtin/trace.safetensors", "traces/llama-odd.safetensors"].map(fixture);
+    let (own, odd) = ("builtin/trace.safetensors", "traces/llama-odd.safetensors");
+    let traces = [own, odd, odd, own].map(fixture);
     let mut line = vec!["bundle", "-m", "owner/name:f16", "-m", "my/models/odd", "-o", "b.run"];
+    line.extend(["-m", "odd:7b", "-m", "owner/any"]);
     line.extend(["--arch", ARCH, "--binary", env!("CARGO_BIN_EXE_tokscope")]);
     line.extend(traces.iter().flat_map(|trace| ["--reference", trace]));
     let made = host.json(&line, 0);
@@ -56,7 +63,7 @@ fn models_verify_and_run_on_a_board_by_their_names() {
     let printed = on(&board, "sh b.run --prefix opt").with_status(0).out;
     assert!(printed.contains("verify owner/name:F16\n") && printed.contains("verify odd\n"));
     assert!(printed.contains("opt/share/tokscope/wheels/tokscope-"), "{printed}");
-    for name in ["owner/name:f16", "odd", "my/models/odd"] {
+    for name in ["owner/name:f16", "odd", "my/models/odd", "odd:7b"] {
         let report = on(&board, &format!("tokscope verify {name}")).with_status(0).out;
         assert!(report.contains("PASS"), "{report}");
     }
@@ -64,6 +71,13 @@ fn models_verify_and_run_on_a_board_by_their_names() {
     assert!(on(&board, "tokscope models").out.contains("owner/name:F16"));
     assert!(on(&board, "tokscope inspect odd:Q8_0").with_status(0).out.contains("Q8_0"));
     on(&board, "tokscope run owner/name -p a").refused_for("has installed owner/name:F16");
+    assert!(on(&board, "tokscope pull owner/name:F16").errors.contains("a bundle installed"));
+    // The repository's own file of a type comes before one made from the bundled file.
+    let path = || on(&board, "tokscope pull owner/any:Q8_0").with_status(0).out;
+    assert!(path().contains(".cache/tokscope/"));
+    let theirs = std::fs::read(path().trim_end()).unwrap();
+    download(&board, ".cache/huggingface/hub/models--owner--any", "m-Q8_0.gguf", &theirs);
+    assert!(path().contains(".cache/huggingface/"));
     // The trace is of one input, and of the weights as they came.
     on(&board, "tokscope verify odd --tokens 1,2").refused_for("no-python");
     on(&board, "tokscope verify odd:Q8_0").refused_for("no-python");

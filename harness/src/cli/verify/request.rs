@@ -9,7 +9,7 @@ use tokscope_verify::probes;
 
 use super::Arguments;
 use crate::cli::options::TokenizerChoice;
-use crate::console::shell_word;
+use crate::console::{self, shell_word};
 use crate::models::{self, Located};
 use crate::reference::{Input, Request};
 
@@ -41,7 +41,12 @@ impl Probe<'_> {
     /// The trace's file: the one from the model's bundle, or else one that PyTorch dumps.
     pub fn reference(&self, model: &Located, base: Option<&Located>) -> Result<PathBuf> {
         match model.reference.as_ref().filter(|_| self.is_default()) {
-            Some(bundled) => Ok(bundled.clone()),
+            Some(bundled) => {
+                console::note(
+                    "the trace is a bundle's, so any conversion of the model is not checked",
+                );
+                Ok(bundled.clone())
+            }
             None => self.request(model, base)?.path(),
         }
     }
