@@ -17,9 +17,10 @@ usage: install.sh [install] [OPTIONS]     install the binary or the checkout tha
   --ref REF              A tag or a branch of it
   --features LIST        Cargo features to build with
   --binary FILE          Install this binary, and build nothing
-  --service user|system  Add a systemd unit for `tokscope serve`
+  --service SCOPE        Add a systemd unit for `tokscope serve`: user or system; none removes it
   --launcher PROGRAM     Run the binary through this, such as qemu-aarch64
 END
+    [ -z "$bundle" ] || say "${NL}A bundle takes only --prefix, --service and --launcher. \`head -c 4096 $(quoted "$bundle")\` shows what it is."
 }
 
 NL='
@@ -88,7 +89,7 @@ parse_arguments() {
     [ -z "$bundle" ] || [ "$action" != update ] || fail "a bundle holds one version; run it without \`update\`"
     [ -z "$binary$bundle" ] || [ -z "$repo$ref$features" ] || fail "--repo, --ref and --features are for a build, but this binary is ready"
     [ -z "$binary" ] || [ -z "$bundle" ] || fail "a bundle has its own binary; leave out --binary"
-    case $service in '' | user | system) ;; *) fail "found --service $service, expected user or system" ;; esac
+    case $service in '' | user | system | none) ;; *) fail "found --service $service, expected user, system or none" ;; esac
 }
 
 set_word() {
@@ -537,7 +538,13 @@ report() {
 }
 
 do_install() {
+    if [ -n "$service" ] && [ -z "$binary$bundle" ] && [ "$here" = "$prefix/$OWN" ] && [ "$action$repo$ref" = install ]; then
+        # Only the service changes.
+        binary=$prefix/bin/tokscope
+        : "${launcher:=$(field "$manifest" launcher)}"
+    fi
     : "${service:=$(field "$manifest" service)}"
+    [ "$service" != none ] || service=''
     check_service
     [ -z "$bundle" ] || check_board
     open_stage
@@ -547,7 +554,7 @@ do_install() {
     if [ -n "$bundle" ]; then stage_bundle; else stage_source; fi
     version=$(run "$stage/tree/bin/tokscope" --version) || version=''
     [ "${version%% *}" = tokscope ] ||
-        fail "the new binary is not a tokscope that runs on this $(uname -m) system, and nothing was changed"
+        fail "the new binary is not a tokscope that runs on this $(uname -m) system, or $prefix is mounted noexec; nothing was changed"
     if [ -z "$repo" ]; then
         repo=$(field "$manifest" repo) ref=$(field "$manifest" ref) features=$(field "$manifest" features)
     fi
@@ -559,10 +566,7 @@ do_install() {
 
 # The binary knows which files in the cache folder it made.
 purge_cache() {
-    cache=${TOKSCOPE_CACHE:-${XDG_CACHE_HOME:-${HOME-}/.cache}/tokscope}
-    if ! is_ours bin/tokscope || ! run "$prefix/bin/tokscope" models --remove all >/dev/null; then
-        [ ! -d "$cache" ] || note "left $cache, as only the binary can tell its files from yours"
-    elif [ "${cache##*/}" = tokscope ]; then
+    if is_ours bin/tokscope && run "$prefix/bin/tokscope" models --remove all >/dev/null && [ "${cache##*/}" = tokscope ]; then
         rmdir "$cache"/*/ "$cache" 2>/dev/null || true
     fi
     say "Downloads stay in the Hugging Face cache, which other programs share; \`hf cache rm\` removes them."
@@ -582,11 +586,13 @@ do_uninstall() {
     : "${launcher:=$(field "$manifest" launcher)}"
     stop_service user
     stop_service system
+    cache=${TOKSCOPE_CACHE:-${XDG_CACHE_HOME:-${HOME-}/.cache}/tokscope}
     [ -z "$purge" ] || purge_cache
     keeps_models='' kept=''
     if [ -z "$purge" ] && contains "$manifest" "  $OWN/models/"; then keeps_models=yes; fi
     for_paths remove_unless_kept "$(listed_files)"
     say "Removed tokscope from $prefix."
+    [ ! -d "$cache" ] || say "The cache folder stays, and tokscope needs nothing in it: $cache"
     ! exists "$prefix/etc/tokscope/serve.env" || say "The service's settings stay, with any key: $prefix/etc/tokscope/serve.env"
     [ "$(field "$manifest" service)" != system ] || say "What the service downloaded stays: /var/cache/private/tokscope"
     if [ -n "$keeps_models" ]; then

@@ -90,7 +90,7 @@ def test_only_a_purge_removes_derived_models_and_never_downloads(home):
     home.run(home.prefix / "bin/tokscope", "run", "built-in:Q8_0", "-p", "a", "-n", 1)
     write_script(home.path / ".cache/tokscope/models/mine.gguf", "")
     write_script(home.path / ".cache/huggingface/hub/models--a--b/blobs/c", "")
-    home.run(INSTALLER, "uninstall")
+    assert f"{home.path}/.cache/tokscope" in home.run(INSTALLER, "uninstall")
     assert any(name.endswith("Q8_0.gguf") for name in home.contents())
     home.run(INSTALLER, "--binary", build())
     home.run(INSTALLER, "uninstall", "--purge")
@@ -107,7 +107,7 @@ def test_mistakes_change_nothing(home, tmp_path):
         ("needs a value", "--repo", "--upload-pack=x"),
         ("expected install, update or uninstall", "remove"),
         ("goes with uninstall", "--purge"),
-        ("expected user or system", "--service", "yes"),
+        ("expected user, system or none", "--service", "yes"),
         ("cannot read /home/a", "--service", "system", "--prefix", "/home/a"),
         ("systemd cannot run", "--service", "user", "--prefix", "it's"),
         ("are for a build", "--binary", broken, "--ref", "main"),
@@ -167,8 +167,11 @@ def test_a_service_of_the_other_scope_is_stopped_and_its_paths_have_no_dots(home
     log = tmp_path / "log"
     body = f'case $2 in show) echo {unit} ;; *) echo "$@" >>{log} ;; esac'
     write_script(tmp_path / "programs/systemctl", body)
-    home.run(*install, "--service", "system")
+    home.run(tmp_path / "p" / KEPT, "--service", "system")
     assert log.read_text() == "--user disable --now tokscope.service\n" and not unit.exists()
+    assert list(tmp_path.glob("p/lib/systemd/system/tokscope.service"))
+    home.run(tmp_path / "p" / KEPT, "--service", "none")
+    assert not list(tmp_path.glob("p/**/*.service")) and version(home, tmp_path / "p") == "1"
 
 
 def test_updates_follow_tags_and_branches_and_a_failed_one_changes_nothing(home, tmp_path):

@@ -8,6 +8,7 @@ use tokscope_engine::{
     ChatFormat, Constraint, ConstraintCompiler, Draft, Engine, Feed, Grammar, Logits, Session, Tap,
     TapResult, Tokenizer,
 };
+use tokscope_hub::internal::context_warning;
 use tokscope_hub::{Event, Hub, HubOptions, Located, OnEvent};
 
 use crate::error::{Error, Kind, Result};
@@ -88,7 +89,8 @@ impl Llm {
         };
 
         let engine = Engine::new(&located.model, &engine_options)?;
-        let warnings = engine.warnings().to_vec();
+        let mut warnings = engine.warnings().to_vec();
+        warnings.extend(context_warning(&located.model, settings.context));
         let mut info = Info::new(&located, &engine, settings.context);
         let state = match &tokenizer {
             Ok(tokenizer) => {

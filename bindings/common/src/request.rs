@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tokscope_engine::{Chat, GenerateOptions, Grammar, ToolChoice};
 
 use crate::chat::{self, ToolDefinition, Turn};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::json;
 
 /// One prompt or one conversation, with its settings. `docs/bindings.md` lists the fields.
@@ -114,8 +114,14 @@ impl Request {
     }
 
     fn constraint(&self) -> Result<Option<Grammar>> {
+        let schema = match &self.json_schema {
+            Some(Value::String(text)) => Some(serde_json::from_str(text).map_err(|cause| {
+                Error::new(Kind::Constraint, format!("`json_schema` is not JSON: {cause}"))
+            })?),
+            other => other.clone(),
+        };
         let given = [
-            self.json_schema.clone().map(Grammar::JsonSchema),
+            schema.map(Grammar::JsonSchema),
             self.regex.clone().map(Grammar::Regex),
             self.choices.clone().map(Grammar::Choice),
             self.grammar.clone().map(Grammar::Lark),

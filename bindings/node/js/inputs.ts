@@ -62,8 +62,8 @@ export interface GenerateOptions {
   logprobs?: number;
   /** The same for the prompt. */
   promptLogprobs?: number;
-  /** The answer is JSON that fits this schema. */
-  jsonSchema?: JsonSchema;
+  /** The answer is JSON that fits this schema, which may be given as its text. */
+  jsonSchema?: JsonSchema | string;
   /** The answer matches this regular expression. */
   regex?: string;
   /** The answer is one of these. */

@@ -1,6 +1,6 @@
 // JavaScript's names and values, to and from the addon's JSON. Only top-level keys are renamed.
 
-import { inspect, types } from "node:util";
+import { inspect, toUSVString, types } from "node:util";
 
 import type { Reply } from "./addon";
 import * as errors from "./errors";
@@ -95,6 +95,8 @@ export function encode(fields: object): string {
       if (types.isMap(value) || types.isSet(value) || types.isRegExp(value)) {
         throw unexpected(name, value, "a plain object, an array or a string");
       }
+      // A text that was cut within an emoji gets U+FFFD, as it does everywhere in Node.
+      if (typeof value === "string") return toUSVString(value);
       return types.isUint32Array(value) ? Array.from(value) : value;
     });
   } catch (cause) {

@@ -43,7 +43,7 @@ export class LLM {
   }
 
   /** Does either, a token at a time. The request starts when the stream is first read. */
-  stream(prompt: Prompt, options?: GenerateOptions): Stream;
+  stream(input: Prompt | readonly Message[], options?: GenerateOptions): Stream;
   stream(messages: readonly Message[], options?: ChatOptions): Stream;
   stream(input: Prompt | readonly Message[], options: ChatOptions = {}): Stream {
     const isChat = Array.isArray(input) && typeof input[0] !== "number";

@@ -110,6 +110,17 @@ test("a warning becomes Node's", async (context) => {
   assert.match(String(emit.mock.calls[0]?.arguments), /no chat template.*TokscopeWarning/);
 });
 
+test("a context past the model's is warned of", async (context) => {
+  const emit = context.mock.method(process, "emitWarning", () => {});
+  await LLM.load(MODEL, { threads: 1, context: 99_999 });
+  assert.match(String(emit.mock.calls[0]?.arguments), /writes poorly past them/);
+});
+
+test("a text that is cut within an emoji ends in U+FFFD", async () => {
+  const { promptTokens } = await llm.generate("hi 😀".slice(0, 4), { maxTokens: 1 });
+  assert.deepEqual(promptTokens, llm.tokenize("hi \uFFFD"));
+});
+
 test("bad input throws a typed error that names it", async () => {
   /** @type {any} */
   const [loose, Loose, circular] = [llm, LLM, {}];

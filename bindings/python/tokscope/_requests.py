@@ -9,7 +9,7 @@ from typing import Any, Protocol, Union
 
 from . import _native
 from ._arrays import to_list, token_ids
-from ._errors import ArgumentError, ConstraintError
+from ._errors import ArgumentError
 
 
 class IdArray(Protocol):
@@ -73,12 +73,7 @@ def sampling_fields(params: SamplingParams) -> dict[str, Any]:
         biases = params.logit_bias.items()
         fields["logit_bias"] = {to_list(id): max(float(bias), -1e30) for id, bias in biases}
     schema = params.json_schema
-    if isinstance(schema, str):
-        try:
-            fields["json_schema"] = json.loads(schema)
-        except ValueError as cause:
-            raise ConstraintError(f"`json_schema` is not JSON: {cause}") from None
-    elif schema is not None and hasattr(schema, "model_json_schema"):
+    if schema is not None and hasattr(schema, "model_json_schema"):
         fields["json_schema"] = schema.model_json_schema()
     return fields
 

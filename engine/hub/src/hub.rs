@@ -171,16 +171,16 @@ impl Hub {
         let readable = fetched.as_deref().map(convert).transpose()?;
         let found = self.open_path(spec.name(), readable.clone());
         let found = match fetched.filter(|path| Some(path) != readable.as_ref()) {
-            Some(source) => {
-                found.with_context(|| format!("{}, once converted", source.display()))?
-            }
-            None => found?,
+            Some(source) => found.with_context(|| format!("{}, once converted", source.display())),
+            None => found,
         };
         let is_it = |it: &Bundled| it.quant.as_deref() == spec.quant();
         if let Some(bundled) = spec.bundled().into_iter().find(is_it) {
+            let found = found.context("a bundled model is damaged, and its bundle repairs it")?;
             let reference = Some(bundled.folder.join(Bundled::REFERENCE));
             return Ok(Located { reference, ..found });
         }
+        let found = found?;
         match spec.quant() {
             Some(label) if !found.is_gguf_of(label) => self.quantized(found, label.parse()?),
             _ => Ok(found),
@@ -226,7 +226,7 @@ impl Hub {
             (Some(path), _) => Model::open(path)?,
             (None, Some(bytes)) => Model::from_gguf_bytes(BUILTIN_NAME, bytes())?,
             (None, None) => bail!(
-                "only the tokscope command has a built-in model; name a file, a folder or a hub id"
+                "only the tokscope command and its Python package have a built-in model; name a file, a folder or a hub id"
             ),
         };
         Ok(Located { model, name, base: None, reference: None, path, _cache: self.cache.clone() })

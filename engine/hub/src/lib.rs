@@ -71,6 +71,7 @@ pub mod internal {
         children, folder_of, hash_file, is_hex, read_text, size, temporary_folder, text_of,
     };
     pub use crate::identity::hash_settings;
+    pub use crate::located::context_warning;
     pub use crate::selection::checkpoint::named_in_config;
     pub use crate::selection::names::{ADAPTER_CONFIG, SETTINGS, VOCABULARIES, settings_in};
     pub use crate::spec::BUILTIN_NAME;

@@ -64,3 +64,10 @@ impl std::fmt::Debug for Located {
         fields.field("name", &self.name).field("path", &self.path).finish_non_exhaustive()
     }
 }
+
+/// What to tell someone who asks for a longer context than the model was trained for.
+pub fn context_warning(model: &Model, context: Option<usize>) -> Option<String> {
+    let trained = model.config().context_length;
+    (context > Some(trained) && !model.config().context_is_capped)
+        .then(|| format!("the model was made for {trained} tokens, and writes poorly past them"))
+}

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use serde_json::json;
 use tokscope_hub::internal::Bundled;
@@ -61,7 +61,7 @@ fn show_installed(models: &[Installed]) -> Result<()> {
         table.push([model.clone(), folder.clone(), console::size(*bytes as usize)]);
     }
     console::print_line(format_args!(
-        "\nInstalled from bundles (`install.sh uninstall --purge` deletes them):\n{}",
+        "\nInstalled from bundles (to remove one, delete its folder):\n{}",
         table.to_terminal()
     ))
 }
@@ -69,8 +69,12 @@ fn show_installed(models: &[Installed]) -> Result<()> {
 fn remove(names: &[String]) -> Result<()> {
     let made = derived::list();
     for name in names.iter().filter(|name| *name != "all") {
+        let is_made = made.iter().any(|it| it.is_called(name));
+        if !is_made && let Some(it) = Bundled::all().iter().find(|it| it.title() == *name) {
+            bail!("{name:?} came from a bundle; to remove it, delete {}", it.folder.display());
+        }
         ensure!(
-            made.iter().any(|it| it.is_called(name)),
+            is_made,
             "tokscope made nothing called {name:?}; `tokscope models` lists the names. Downloads \
              are shared with other programs, and `hf cache rm` removes those"
         );

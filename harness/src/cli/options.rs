@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgGroup, Args};
 use tokscope_engine::{Engine, EngineOptions, KvType, Model, SessionOptions, Tokenizer};
+use tokscope_hub::internal::context_warning;
 
 use super::Outcome;
 use crate::models::draft::DraftSpec;
@@ -159,13 +160,10 @@ pub struct ContextChoice {
 
 impl ContextChoice {
     pub fn of(&self, model: &Model) -> usize {
-        let trained = model.config().context_length;
-        if self.context > Some(trained) && !model.config().context_is_capped {
-            console::warn(format_args!(
-                "the model was made for {trained} tokens, and writes poorly past them"
-            ));
+        if let Some(warning) = context_warning(model, self.context) {
+            console::warn(warning);
         }
-        self.context.unwrap_or(trained)
+        self.context.unwrap_or(model.config().context_length)
     }
 }
 

@@ -82,6 +82,15 @@ fn models_verify_and_run_on_a_board_by_their_names() {
     on(&board, "tokscope verify odd --tokens 1,2").refused_for("no-python");
     on(&board, "tokscope verify odd:Q8_0").refused_for("no-python");
     on(&board, "mkdir odd && tokscope verify odd").with_status(2);
+
+    on(&board, "tokscope models --remove owner/any").refused_for("delete ");
+    let model = on(&board, "tokscope pull owner/any").with_status(0).out;
+    let mut damaged = builtin.clone();
+    damaged[builtin.len() / 2] ^= 1;
+    std::fs::write(model.trim_end(), &damaged).unwrap();
+    on(&board, "tokscope verify owner/any").refused_for("run its bundle again");
+    std::fs::write(model.trim_end(), &damaged[..1000]).unwrap();
+    on(&board, "tokscope run owner/any -p a").refused_for("its bundle repairs it");
 }
 
 #[test]

@@ -191,6 +191,9 @@ impl Arguments {
         }
         let mut report =
             verify(&verifier, trace).map_err(|error| match error.is::<OtherWeights>() {
+                true if model.reference.is_some() && self.reference.is_none() => {
+                    anyhow!("{error}, so the bundled model is damaged; run its bundle again")
+                }
                 true => anyhow!(
                     "{error}; leave out --reference, or dump one from these weights: {}",
                     dump_command(model, base, trace)
