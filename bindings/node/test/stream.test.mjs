@@ -100,7 +100,8 @@ test("waiting streams leave libuv's pool free, and may share a signal", async (c
   await stat(MODEL);
   controller.abort("enough");
   assert.deepEqual(await outcomes, Array(50).fill({ status: "rejected", reason: "enough" }));
-  assert.equal(warned.mock.callCount(), 0);
+  // That of the long context, and none of too many listeners.
+  assert.deepEqual(warned.mock.calls.map((call) => call.arguments[0].name), ["TokscopeWarning"]);
   await slow.close();
 });
 
