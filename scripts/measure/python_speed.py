@@ -57,7 +57,7 @@ def compare(sides: list[Callable[[], Timed]], turns: int) -> list[tuple[float, .
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", action="append")
-    parser.add_argument("--turns", type=int, default=24)
+    parser.add_argument("--turns", type=int, default=60)
     parser.add_argument("-o", "--output", type=Path, help="also write the report here")
     arguments = parser.parse_args()
     tokscope, rows, medians = build(), [], []

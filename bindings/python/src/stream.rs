@@ -1,4 +1,4 @@
-//! A request under way. Its chunks and its completion go to Python as JSON.
+//! A request under way.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,10 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde_json::json;
-use tokscope_bindings::Progress;
+use tokscope_bindings::{Chunk, Progress};
 
 use crate::errors::{BusyError, raised};
 use crate::interrupts::{Interrupts, raise_kept};
+
+/// What Python gets from a stream: a tuple or a string.
+#[derive(IntoPyObject)]
+enum Next {
+    /// Only its log-probabilities are JSON. A pass leaves the caches cold, so parsing costs 50 µs.
+    Chunk(u32, String, String, Option<String>),
+    /// As JSON.
+    Completion(String),
+}
 
 #[pyclass(frozen, module = "tokscope._native")]
 pub struct Stream {
@@ -26,9 +35,9 @@ impl Stream {
 
 #[pymethods]
 impl Stream {
-    /// Returns whether it ends now, and the completion or else the next chunk; after its end, `None`.
+    /// Returns the next chunk, or else the completion; after its end, `None`.
     /// With `to_end` it skips the chunks. An exception cancels the request.
-    fn advance(&self, py: Python<'_>, to_end: bool) -> PyResult<Option<(bool, String)>> {
+    fn advance(&self, py: Python<'_>, to_end: bool) -> PyResult<Option<Next>> {
         py.detach(|| {
             let in_use = || BusyError::new_err("the stream is already being read");
             let mut slot = self.inner.try_lock().ok_or_else(in_use)?;
@@ -39,16 +48,17 @@ impl Stream {
                 raise_kept()?;
                 match progress.map_err(raised)? {
                     Progress::Done(completion) => {
-                        return Ok(Some((true, json!(completion).to_string())));
+                        return Ok(Some(Next::Completion(json!(completion).to_string())));
                     }
-                    Progress::Chunk(chunk) if !to_end => {
+                    Progress::Chunk(Chunk { token, text, reasoning, logprob }) if !to_end => {
                         *slot = Some(stream);
-                        return Ok(Some((false, json!(chunk).to_string())));
+                        let logprob = logprob.map(|it| json!(it).to_string());
+                        return Ok(Some(Next::Chunk(token, text, reasoning, logprob)));
                     }
                     _ => interrupts.check()?,
                 }
             }
-            Ok(Some((true, json!(stream.cancel()).to_string())))
+            Ok(Some(Next::Completion(json!(stream.cancel()).to_string())))
         })
     }
 

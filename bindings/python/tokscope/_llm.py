@@ -205,7 +205,8 @@ class LLM:
                         type(error)(f"prompt {index}: {error}") if prompts[1:] else error
                     ) from None
             self._warn(stacklevel=4)
-            return [completion_of(end[1]) for stream in streams if (end := stream.advance(True))]
+            ends = [stream.advance(True) for stream in streams]
+            return [completion_of(end) for end in ends if isinstance(end, str)]
         finally:
             # A traceback keeps this frame, and the requests would run on in later calls.
             # Reversed, each is dropped from the front of the queue.

@@ -74,9 +74,8 @@ def logprob_of(fields: dict[str, Any]) -> Logprob:
     return Logprob(**fields)
 
 
-def chunk_of(text: str) -> Chunk:
-    fields = json.loads(text)
-    return Chunk(**fields | {"logprob": fields["logprob"] and logprob_of(fields["logprob"])})
+def chunk_of(token: int, text: str, reasoning: str, logprob: str | None) -> Chunk:
+    return Chunk(token, text, reasoning, logprob_of(json.loads(logprob)) if logprob else None)
 
 
 def completion_of(text: str) -> Completion:

@@ -25,11 +25,10 @@ class Stream:
         except StopIteration as cause:
             # As in a generator: it would pass for the stream's own end.
             raise RuntimeError("a hook raised StopIteration") from cause
+        if isinstance(found, tuple):
+            return chunk_of(*found)
         if found:
-            is_last, text = found
-            if not is_last:
-                return chunk_of(text)
-            self.completion = completion_of(text)
+            self.completion = completion_of(found)
         raise StopIteration
 
     def cancel(self) -> None:
