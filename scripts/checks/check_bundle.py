@@ -67,8 +67,13 @@ def check(tokscope: Path, model: str, arch: str, wheel: Path | None, folder: Pat
     size = binary.stat().st_size
     assert arch != "aarch64" or size < LARGEST_BOARD_BINARY, f"the binary has {size:,} bytes"
     report = json.loads(home.run(*offline, *launcher, binary, "verify", model, "--json"))
-    text = home.run(*offline, *launcher, binary, "run", model, *GENERATE)
-    assert text.strip() and text == run(tokscope, "run", model, *GENERATE)
+    generate = ["run", model, *GENERATE]
+    text = home.run(*offline, *launcher, binary, *generate)
+    assert text.strip()
+    # Two kernel sets round differently, and may break a near tie either way.
+    generate += ["--kernels", "scalar"]
+    found, expected = home.run(*offline, *launcher, binary, *generate), run(tokscope, *generate)
+    assert found == expected, f"the bundle generated {found!r}, and the original {expected!r}"
     assert report["verdict"] == "pass" and (launcher or not report["partial"])
     wheels = [path.name for path in home.prefix.glob("share/tokscope/wheels/*")]
     assert wheels == ([wheel.name] if wheel else [])
