@@ -87,6 +87,7 @@ pub use format::blocks::DType;
 pub use format::tensor::Tensor;
 pub use graph::{Graph, Node, NodeId, Rope, RopeScaling};
 pub use kernels::Kernels;
+pub use kernels::device::{Adapter, Device};
 pub use kernels::kv::KvType;
 pub use model::Model;
 pub use model::recipe::Quant;
@@ -112,6 +113,7 @@ pub mod internal {
     pub use tokscope_base::partial::Partial;
 
     pub use crate::arch::tensors::Slot;
+    pub use crate::backend::Timing;
     pub use crate::backend::cpu::stages::{Activations, StageRunner};
     pub use crate::engine::rounding::rounding_at;
     pub use crate::format::adapter_config::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig};

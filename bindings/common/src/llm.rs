@@ -50,6 +50,8 @@ pub struct Info {
     pub kernels: String,
     /// How keys and values are stored.
     pub kv_type: String,
+    /// `cpu`, or `gpu:N`.
+    pub device: String,
     /// Every hook, in the order of execution.
     pub hooks: Vec<HookInfo>,
 }
@@ -307,6 +309,7 @@ impl Info {
             threads: options.threads,
             kernels: options.kernels.name().into(),
             kv_type: options.kv_type.to_string(),
+            device: options.device.to_string(),
             hooks: nodes
                 .map(|node| HookInfo { name: node.name.clone(), width: node.width })
                 .collect(),

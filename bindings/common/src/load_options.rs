@@ -16,6 +16,9 @@ pub struct LoadOptions {
     kernels: Option<String>,
     exact: bool,
     kv_type: Option<String>,
+    device: Option<String>,
+    /// In MiB.
+    gpu_memory: Option<usize>,
     context: Option<usize>,
     max_batch: Option<usize>,
     pub(crate) lora: Option<String>,
@@ -26,8 +29,8 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
-    /// Reads an object with any of `threads`, `kernels`, `exact`, `kv_type`, `context`, `max_batch`,
-    /// `lora`, `draft`, `tokenizer`, `template` and `offline`.
+    /// Reads an object with any of `threads`, `kernels`, `exact`, `kv_type`, `device`, `gpu_memory`,
+    /// `context`, `max_batch`, `lora`, `draft`, `tokenizer`, `template` and `offline`.
     pub fn from_json(json: &str) -> Result<Self> {
         json::parse("the options", json)
     }
@@ -52,6 +55,12 @@ impl LoadOptions {
                 )));
             }
         }
+        if let Some(name) = &self.device {
+            options.device = name.parse()?;
+        }
+        options.gpu_memory = self.gpu_memory.map(|mib| mib.saturating_mul(1 << 20));
+        // Before any download.
+        options.device.adapter()?;
         options.exact = self.exact;
         Ok(options)
     }

@@ -10,6 +10,10 @@ export interface LoadOptions {
   exact?: boolean;
   /** How keys and values are stored, such as `f32`, `f16` or `q8_0`. */
   kvType?: string;
+  /** `cpu`, or in an addon built with the feature `gpu`, `gpu` or `gpu:N`. */
+  device?: string;
+  /** The most MiB of the GPU's memory to use. */
+  gpuMemory?: number;
   /** The most tokens in a prompt and its answer. */
   context?: number;
   /** The most requests in a batch. Others wait. */

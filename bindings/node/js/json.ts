@@ -15,6 +15,8 @@ export const LOAD_NAMES: Names<LoadOptions> = {
   kernels: "kernels",
   exact: "exact",
   kvType: "kv_type",
+  device: "device",
+  gpuMemory: "gpu_memory",
   context: "context",
   maxBatch: "max_batch",
   lora: "lora",

@@ -13,6 +13,7 @@ export interface Info {
   threads: number;
   kernels: string;
   kvType: string;
+  device: string;
   /** The output of each operation, in the order of execution. */
   hooks: { name: string; width: number }[];
 }

@@ -51,16 +51,19 @@ test("a completion's seed repeats it", async () => {
 });
 
 test("every option arrives, and results have exactly their types' fields", async () => {
-  // The next test has `lora`, which needs another model.
-  /** @type {Required<Omit<import("tokscope").LoadOptions, "lora">>} */
+  // The next test has `lora`, which needs another model, and `gpuMemory` needs a GPU.
+  /** @type {Required<Omit<import("tokscope").LoadOptions, "lora" | "gpuMemory">>} */
   const loading = {
     ...{ threads: 1, kernels: "scalar", exact: true, kvType: "f32", context: 99, maxBatch: 2 },
-    ...{ draft: "lookup", tokenizer: MODEL, template: "default", offline: true },
+    ...{ draft: "lookup", tokenizer: MODEL, template: "default", offline: true, device: "cpu" },
   };
   const other = await LLM.load(MODEL, loading);
   const { name, hooks } = other.info;
   /** @type {import("tokscope").Info} */
-  const info = { name, hooks, context: 99, vocabSize: 445, threads: 1, kernels: "scalar", kvType: "f32" };
+  const info = {
+    ...{ name, hooks, context: 99, vocabSize: 445 },
+    ...{ threads: 1, kernels: "scalar", kvType: "f32", device: "cpu" },
+  };
   assert.deepEqual(other.info, info);
 
   const found = await other.chat(HELLO, {
@@ -148,6 +151,7 @@ test("bad input throws a typed error that names it", async () => {
     [ConstraintError, /unclosed group/, () => llm.generate("a", { regex: "(" })],
     [ArgumentError, /`name` is undefined/, () => Loose.load()],
     [ArgumentError, /LLM\.load/, () => new Loose(MODEL)],
+    [ArgumentError, /needs the device `gpu`/, () => LLM.load(MODEL, { gpuMemory: 1 })],
     [ArgumentError, /`kvType` is f16/, () => LLM.load(MODEL, { exact: true, kvType: "f16" })],
     [ArgumentError, /`max_tokens`, expected maxTokens$/, () => loose.generate("a", { max_tokens: 1 })],
     [ArgumentError, /`temp`.*temperature/, () => loose.stream("a", { temp: 1 })],

@@ -48,6 +48,8 @@ class LLM:
         context: int | None = None,
         kv_type: str | None = None,
         kernels: str | None = None,
+        device: str | None = None,
+        gpu_memory: int | None = None,
         max_batch: int | None = None,
         lora: str | os.PathLike[str] | None = None,
         draft: str | os.PathLike[str] | None = None,
@@ -62,6 +64,8 @@ class LLM:
             "context": context,
             "kv_type": kv_type,
             "kernels": kernels,
+            "device": device,
+            "gpu_memory": gpu_memory,
             "max_batch": max_batch,
             "offline": offline,
         } | {name: os.fspath(file) for name, file in files.items() if file is not None}
@@ -79,6 +83,7 @@ class LLM:
         self.threads: int = info["threads"]
         self.kernels: str = info["kernels"]
         self.kv_type: str = info["kv_type"]
+        self.device: str = info["device"]
         self._widths: dict[str, int] = {hook["name"]: hook["width"] for hook in info["hooks"]}
 
     def generate(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::graph::{Node, State, keepers};
-use crate::kernels::kv::{KvShape, KvType, Layout, PAGE_TOKENS, Pages, REWIND_TOKENS};
+use crate::kernels::kv::{Keeping, KvShape, KvType, Layout, PAGE_TOKENS, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
 use crate::kernels::recurrence::States;
 
@@ -34,6 +34,8 @@ pub struct KvCache {
     pub(crate) keeps_all_pages: bool,
     /// The id of the adapter that its keys and values are computed with.
     pub(crate) adapter: u128,
+    /// The number of the engine whose GPU holds some of it, or 0.
+    pub(crate) holder: u64,
 }
 
 impl KvCache {
@@ -44,26 +46,39 @@ impl KvCache {
         limit: usize,
         page_counter: &PageCounter,
     ) -> Self {
-        let states: Vec<_> = keepers(nodes).filter_map(|node| node.state).collect();
-        let layers = states.iter().filter_map(|&state| match state {
-            State::Kv { heads, key_dim, value_dim, window } => {
-                Some((KvShape { heads, key_dim, value_dim }, window))
-            }
-            State::Entries { channels, rate, .. } => {
-                Some((KvShape::of_entries(channels, rate), None))
-            }
-            State::Conv { .. } | State::Recurrent { .. } | State::Matrices(_) => None,
+        Self::placed(nodes, kv_type, limit, page_counter, &|_| false)
+    }
+
+    /// The same for an engine that runs some of the nodes on a GPU.
+    pub(crate) fn placed(
+        nodes: &[Node],
+        kv_type: KvType,
+        limit: usize,
+        page_counter: &PageCounter,
+        is_on_gpu: &dyn Fn(&Node) -> bool,
+    ) -> Self {
+        let states = || keepers(nodes).filter_map(|node| Some((node.state?, node)));
+        let layers = states().filter_map(|(state, node)| {
+            let shape = match state {
+                State::Kv { heads, key_dim, value_dim, .. } => {
+                    KvShape { heads, key_dim, value_dim }
+                }
+                State::Entries { channels, rate, .. } => KvShape::of_entries(channels, rate),
+                State::Conv { .. } | State::Recurrent { .. } | State::Matrices(_) => return None,
+            };
+            Some((shape, Keeping { window: node.window(), is_on_gpu: is_on_gpu(node) }))
         });
-        let (shapes, windows): (Vec<_>, Vec<_>) = layers.unzip();
-        let earlier_pages = states.iter().map(|state| match state {
+        let (shapes, layers): (Vec<_>, Vec<_>) = layers.unzip();
+        let placed_states = states().map(|(state, node)| (state, is_on_gpu(node)));
+        let earlier_pages = states().map(|(state, _)| match state {
             State::Entries { rate, .. } => (rate - 1).div_ceil(PAGE_TOKENS),
             _ => 0,
         });
         let earlier_pages = earlier_pages.max().unwrap_or(0);
         let layout = Layout::new(shapes, kv_type);
         Self {
-            states: States::new(states, layout.page_bytes(), page_counter),
-            pages: Pages::with_windows(layout, &windows, page_counter),
+            states: States::placed(placed_states, layout.page_bytes(), page_counter),
+            pages: Pages::keeping(layout, &layers, page_counter),
             tokens: Vec::new(),
             positions: Vec::new(),
             limit,
@@ -73,6 +88,7 @@ impl KvCache {
             is_stale: false,
             keeps_all_pages: false,
             adapter: 0,
+            holder: 0,
         }
     }
 
@@ -124,6 +140,13 @@ impl KvCache {
         self.tokens.truncate(len);
         self.positions.truncate(len);
         self.pages.fit(if self.is_stale { 0 } else { self.len() });
+    }
+
+    /// Holds only these tokens, which the next step computes again.
+    pub(crate) fn make_stale(&mut self, tokens: Vec<u32>, positions: Vec<u32>) {
+        self.truncate(0);
+        self.is_stale = !tokens.is_empty();
+        (self.tokens, self.positions) = (tokens, positions);
     }
 
     /// Whether some layer has a state that every token overwrites.

@@ -97,8 +97,8 @@ impl Engine {
             Ok(())
         };
         self.step_undoably(feeds, |engine, feeds| {
-            feeds.iter_mut().for_each(|feed| engine.refresh(feed));
-            engine.cpu.run(feeds, Some((&taps, &mut listen)))
+            feeds.iter_mut().try_for_each(|feed| engine.refresh(feed))?;
+            engine.run_pass(feeds, Some((&taps, &mut listen)))
         })
     }
 
@@ -158,7 +158,7 @@ impl Engine {
                 values,
             })
         };
-        self.cpu.run(feeds, Some((taps, &mut listen)))
+        self.run_pass(feeds, Some((taps, &mut listen)))
     }
 
     /// Validates the feeds and calls `step`. If that fails or panics, the caches are put back.
@@ -183,7 +183,7 @@ impl Engine {
             }
         }
         outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        Ok(self.cpu.logits())
+        Ok(self.logits())
     }
 
     fn savepoint(&self, feed: &Feed<'_>) -> Savepoint {

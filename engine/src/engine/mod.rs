@@ -1,6 +1,7 @@
 //! Runs a model step by step.
 
 mod cache_sizes;
+mod devices;
 mod hooks;
 pub(crate) mod rounding;
 
@@ -8,17 +9,18 @@ use std::path::PathBuf;
 
 use tokscope_base::{Error, Hook, Result, default_cache_dir};
 
+use crate::backend::Accelerator;
 use crate::backend::cache::KvCache;
-use crate::backend::cpu::Cpu;
+use crate::backend::cpu::{Cpu, Listener};
 use crate::backend::feed::{Feed, Logits};
 use crate::backend::taps::Taps;
 use crate::graph::{Node, RopeScaling};
 use crate::kernels::Kernels;
+use crate::kernels::device::Device;
 use crate::kernels::kv::KvType;
 use crate::kernels::page_counter::PageCounter;
 use crate::model::Model;
 pub use rounding::Rounding;
-use rounding::rounding_at;
 
 /// How an [`Engine`] computes. Start from the default and set fields.
 #[derive(Clone, Debug)]
@@ -38,6 +40,11 @@ pub struct EngineOptions {
     /// same results several times more slowly. A [packed](Model::pack) model needs no such file.
     /// The default is [`default_cache_dir`].
     pub cache_dir: Option<PathBuf>,
+    /// Where the model runs. With a GPU, `threads` and `kernels` serve what is left to the CPU.
+    pub device: Device,
+    /// The most bytes of a GPU's memory to use. Layers that do not fit run on the CPU. The default
+    /// is all that the driver gives.
+    pub gpu_memory: Option<usize>,
 }
 
 impl Default for EngineOptions {
@@ -48,18 +55,21 @@ impl Default for EngineOptions {
             exact: false,
             kv_type: KvType::default(),
             cache_dir: Some(default_cache_dir()),
+            device: Device::Cpu,
+            gpu_memory: None,
         }
     }
 }
 
 /// A model with the threads and buffers to run it.
 ///
-/// On one kernel set, a token's logits are the same to the bit whatever the number of threads,
+/// On one device and kernel set, a token's logits are the same to the bit whatever the number of threads,
 /// the cutting of the input into steps, and the other sequences in its batch.
 pub struct Engine {
     model: Model,
     options: EngineOptions,
     cpu: Cpu,
+    gpu: Option<Box<dyn Accelerator>>,
     /// The names that were last given for taps, and those taps.
     last_taps: Option<(Vec<String>, Taps)>,
     pub(crate) page_counter: PageCounter,
@@ -71,19 +81,36 @@ pub struct Engine {
 
 impl Engine {
     /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
+    /// A GPU gets its own copy of them.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
+        Self::with_gpu(model, options, devices::open(model, options)?)
+    }
+
+    pub(crate) fn with_gpu(
+        model: &Model,
+        options: &EngineOptions,
+        gpu: Option<Box<dyn Accelerator>>,
+    ) -> Result<Self> {
         let kv_type = rounding::kv_type(options);
         let may_use_int16 = rounding::may_use_int16(options);
         let cpu = Cpu::new(model, options.kernels, options.threads, options.exact, may_use_int16)?;
-        let mut warnings = model.notes_on_weights(options.exact);
-        warnings.extend(cpu.prepare_weights(options.cache_dir.as_deref()));
-        let page_counter = PageCounter::default();
         let (nodes, limit) = (model.graph().nodes(), model.config().context_length);
-        let mut empty_cache = KvCache::new(nodes, kv_type, limit, &page_counter);
+        let is_on_gpu = |node: &Node| gpu.as_ref().is_some_and(|it| it.why_on_cpu(node).is_none());
+        let of_gpu = gpu.iter().flat_map(|it| it.adapter().caveat().into_iter().chain(it.notes()));
+        let mut warnings = Vec::from_iter(of_gpu);
+        warnings.extend(model.notes_on_weights(options.exact));
+        if nodes.iter().any(|node| node.op.is_matmul() && !is_on_gpu(node)) {
+            warnings.extend(cpu.prepare_weights(options.cache_dir.as_deref()));
+        }
+        let page_counter = PageCounter::default();
+        let mut empty_cache = KvCache::placed(nodes, kv_type, limit, &page_counter, &is_on_gpu);
         empty_cache.adapter = model.adapter_id();
+        empty_cache.holder = gpu.as_ref().map_or(0, |_| devices::new_holder());
+        let device = gpu.as_ref().map_or(Device::Cpu, |gpu| gpu.adapter().device);
         Ok(Self {
             model: model.clone(),
-            options: EngineOptions { kv_type, ..options.clone() },
+            options: EngineOptions { kv_type, device, ..options.clone() },
+            gpu,
             empty_cache,
             cpu,
             last_taps: None,
@@ -98,15 +125,16 @@ impl Engine {
         &self.model
     }
 
-    /// The options in use.
+    /// The options in use. A GPU has its number there.
     pub fn options(&self) -> &EngineOptions {
         &self.options
     }
 
     /// Tokens in one step of [`forward`](Self::forward): enough to reuse each weight, few enough to
-    /// stay in cache. An expert sees only some of them, so a model with experts gets more.
+    /// stay in cache. An expert sees only some of them, so a model with experts gets more, and
+    /// so does a GPU.
     pub fn prefill_chunk(&self) -> usize {
-        self.model.config().prefill_chunk()
+        self.gpu.as_ref().map_or(self.model.config().prefill_chunk(), |gpu| gpu.prefill_chunk())
     }
 
     /// What the operation that produces `hook` rounds in this engine.
@@ -117,7 +145,8 @@ impl Engine {
 
     /// The same for any node of the model's graph.
     pub fn rounding_at(&self, node: &Node) -> Rounding {
-        rounding_at(node, &self.options, self.options.kernels.0.int16().is_some())
+        let has_int16 = self.options.kernels.0.int16().is_some();
+        rounding::rounding_on(self.device_at(node), node, &self.options, has_int16)
     }
 
     /// Reasons why this engine is slower than it could be, or does not compute just what the
@@ -136,11 +165,13 @@ impl Engine {
         self.validate(&Feed::new(cache, tokens))?;
         let size = self.prefill_chunk();
         let (earlier, last) = tokens.split_at((tokens.len() - 1) / size * size);
-        self.refresh(&mut Feed::new(cache, tokens));
-        for chunk in earlier.chunks(size) {
-            self.run_pass(&mut [Feed::new(cache, chunk).logits(Logits::None)]);
+        self.refresh(&mut Feed::new(cache, tokens))?;
+        let len = cache.len();
+        let chunks = earlier.chunks(size).map(|chunk| (chunk, Logits::None));
+        for (chunk, logits) in chunks.chain([(last, Logits::Last)]) {
+            let outcome = self.run_pass(&mut [Feed::new(cache, chunk).logits(logits)], None);
+            outcome.inspect_err(|_| cache.truncate(len))?;
         }
-        self.run_pass(&mut [Feed::new(cache, last)]);
         Ok(self.logits())
     }
 
@@ -151,8 +182,8 @@ impl Engine {
             return Ok(&[]);
         }
         feeds.iter().try_for_each(|feed| self.validate(feed))?;
-        feeds.iter_mut().for_each(|feed| self.refresh(feed));
-        self.run_pass(feeds);
+        feeds.iter_mut().try_for_each(|feed| self.refresh(feed))?;
+        self.run_pass(feeds, None)?;
         Ok(self.logits())
     }
 
@@ -172,8 +203,13 @@ impl Engine {
         }
     }
 
-    fn run_pass(&mut self, feeds: &mut [Feed<'_>]) {
-        self.cpu.run(feeds, None).expect("only a hook can fail");
+    /// If a GPU fails, the caches lose the step's tokens again.
+    fn run_pass(&mut self, feeds: &mut [Feed<'_>], listener: Option<Listener<'_>>) -> Result<()> {
+        let Some(gpu) = &mut self.gpu else { return self.cpu.run(feeds, listener) };
+        let lens = Vec::from_iter(feeds.iter().map(|feed| feed.cache.len()));
+        gpu.run(&mut self.cpu, feeds, listener).inspect_err(|_| {
+            feeds.iter_mut().zip(lens).for_each(|(it, len)| it.cache.truncate(len))
+        })
     }
 
     /// Whether LongRoPE rotates the sequence as a long one, once it has this feed.
@@ -190,9 +226,8 @@ impl Engine {
 
     /// Computes the cache again if it is stale, or if the feed takes it across LongRoPE's original
     /// context.
-    fn refresh(&mut self, feed: &mut Feed<'_>) {
-        self.refresh_by(feed, |engine, chunk| engine.cpu.run(&mut [chunk], None))
-            .expect("only a hook can fail");
+    fn refresh(&mut self, feed: &mut Feed<'_>) -> Result<()> {
+        self.refresh_by(feed, |engine, chunk| engine.run_pass(&mut [chunk], None))
     }
 
     /// The same, with `run` making the pass over each chunk of the cache's tokens.
@@ -211,15 +246,16 @@ impl Engine {
         let positions = cache.positions.clone();
         let size = self.prefill_chunk();
         cache.truncate(0);
-        for (tokens, positions) in tokens.chunks(size).zip(positions.chunks(size)) {
-            run(self, Feed::new(cache, tokens).positions(positions).logits(Logits::None))?;
-        }
-        Ok(())
+        let mut chunks = tokens.chunks(size).zip(positions.chunks(size));
+        let outcome = chunks.try_for_each(|(tokens, positions)| {
+            run(self, Feed::new(cache, tokens).positions(positions).logits(Logits::None))
+        });
+        outcome.inspect_err(|_| cache.make_stale(tokens, positions))
     }
 
     /// The rows of logits that the last step was asked for.
     pub(crate) fn logits(&self) -> &[f32] {
-        self.cpu.logits()
+        self.gpu.as_ref().map_or(self.cpu.logits(), |gpu| gpu.logits())
     }
 
     pub(crate) fn validate(&self, feed: &Feed<'_>) -> Result<()> {
@@ -237,6 +273,9 @@ impl Engine {
         }
         if let Some(positions) = feed.positions.filter(|positions| positions.len() != count) {
             return refuse(format!("found {} positions for {count} tokens", positions.len()));
+        }
+        if feed.cache.holder != self.empty_cache.holder {
+            return refuse("a cache on a GPU works only with the engine that made it".into());
         }
         if !feed.cache.is_like(&self.empty_cache) {
             return refuse("the cache is of another type, or for a model of another shape".into());

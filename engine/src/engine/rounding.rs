@@ -2,6 +2,7 @@
 
 use super::EngineOptions;
 use crate::graph::{Node, Op};
+use crate::kernels::device::Device;
 use crate::kernels::int16;
 use crate::kernels::kv::{KvShape, KvType, integers};
 use crate::kernels::matmul::quantizes_input;
@@ -38,6 +39,17 @@ pub(super) fn may_use_int16(options: &EngineOptions) -> bool {
 
 /// `has_int16` says whether the kernels have int16 dot products, for they may be another machine's.
 pub fn rounding_at(node: &Node, options: &EngineOptions, has_int16: bool) -> Rounding {
+    rounding_on(options.device, node, options, has_int16)
+}
+
+/// A GPU's kernels round nothing but the keys and values that they store.
+pub(super) fn rounding_on(
+    device: Device,
+    node: &Node,
+    options: &EngineOptions,
+    has_int16: bool,
+) -> Rounding {
+    let has_int16 = has_int16 && device == Device::Cpu;
     let uses_int16 = has_int16 && may_use_int16(options);
     if let Op::Attention(it) = node.op {
         let shape = KvShape { heads: it.kv_heads, key_dim: it.key_dim, value_dim: it.value_dim };
@@ -48,7 +60,7 @@ pub fn rounding_at(node: &Node, options: &EngineOptions, has_int16: bool) -> Rou
             }
             kv_type => Rounding::Cache(kv_type),
         }
-    } else if !node.op.is_matmul() {
+    } else if !node.op.is_matmul() || device != Device::Cpu {
         Rounding::None
     } else if quantizes_input(&node.weights[0], options.exact) {
         Rounding::Int8Input

@@ -137,7 +137,18 @@ impl Node {
         Some(self.parameters[index].to_vec())
     }
 
-    /// The same without weights that are the embedding's.
+    /// Whether it reads paged keys and values.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn has_pages(&self) -> bool {
+        matches!(self.state, Some(State::Kv { .. }))
+    }
+
+    /// The tokens that it sees of those, unless it sees all.
+    pub(crate) fn window(&self) -> Option<usize> {
+        if let Some(State::Kv { window, .. }) = self.state { window } else { None }
+    }
+
+    /// [`tensors`](Self::tensors), without weights that are the embedding's.
     pub(crate) fn own_tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.weights.iter().filter(|_| !self.is_tied).chain(&self.bias).chain(&self.parameters)
     }
@@ -197,8 +208,22 @@ impl Graph {
     /// last node that remembers a token.
     #[doc(hidden)]
     pub fn first_for_logits_only(&self) -> usize {
-        let before = &self.nodes[..self.nodes.partition_point(|node| !node.is_for_logits)];
+        let before = &self.nodes[..self.first_declared_for_logits()];
         keepers(before).last().map_or(before.len(), |node| node.id.0 + 1)
+    }
+
+    /// The place of the first node at which a tap sees only those rows.
+    pub(crate) fn first_declared_for_logits(&self) -> usize {
+        self.nodes.partition_point(|node| !node.is_for_logits)
+    }
+
+    /// The attention that stores the keys and values which this one reads.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn keeper_of<'a>(&'a self, attention: &'a Node) -> &'a Node {
+        let mut later = self.nodes[attention.inputs[1].0..].iter();
+        later
+            .find(|it| it.has_pages() && it.inputs[1..] == attention.inputs[1..])
+            .unwrap_or(attention)
     }
 
     /// The nodes whose names fit any of these names or globs, such as `layers.{0,1}.*`, in the

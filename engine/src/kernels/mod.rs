@@ -6,7 +6,10 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod buffer;
+pub(crate) mod device;
 pub(crate) mod gemm;
+#[cfg(feature = "gpu")]
+pub(crate) mod gpu;
 pub(crate) mod int16;
 pub(crate) mod isa;
 mod job_queue;

@@ -13,6 +13,9 @@ pub(crate) struct PageCounter {
 /// Memory that counts for some bytes while it lives. So does each clone.
 pub(crate) struct Counted<T> {
     pub values: Vec<T>,
+    /// The place of the rest of it, which is on a GPU. A clone shares that until it is written.
+    #[cfg(feature = "gpu")]
+    pub lease: Option<Arc<super::gpu::lease::Lease>>,
     bytes: usize,
     counter: PageCounter,
 }
@@ -24,20 +27,33 @@ impl PageCounter {
 
     pub fn count<T>(&self, values: Vec<T>, bytes: usize) -> Counted<T> {
         self.total.fetch_add(bytes, Relaxed);
-        Counted { values, bytes, counter: self.clone() }
+        Counted {
+            values,
+            #[cfg(feature = "gpu")]
+            lease: None,
+            bytes,
+            counter: self.clone(),
+        }
     }
 }
 
 impl<T> Counted<T> {
     /// Its address, which is equal where sequences share it, and the bytes that it counts for.
     pub fn allocation(&self) -> (usize, usize) {
-        (self.values.as_ptr().addr(), self.bytes)
+        (std::ptr::from_ref(self).addr(), self.bytes)
     }
 }
 
 impl<T: Clone> Clone for Counted<T> {
     fn clone(&self) -> Self {
-        self.counter.count(self.values.clone(), self.bytes)
+        self.counter.total.fetch_add(self.bytes, Relaxed);
+        Self {
+            values: self.values.clone(),
+            #[cfg(feature = "gpu")]
+            lease: self.lease.clone(),
+            bytes: self.bytes,
+            counter: self.counter.clone(),
+        }
     }
 }
 

@@ -30,8 +30,10 @@ pub(crate) fn state_len(state: State) -> Option<usize> {
 /// One sequence's memory in every convolution and scan. Clones share it until one of them writes.
 #[derive(Clone)]
 pub(crate) struct States {
-    /// Where each operation's values lie.
+    /// Where each operation's values lie. Those on a GPU take no room.
     pub places: Arc<[Range<usize>]>,
+    /// Of all operations.
+    bytes: usize,
     /// What it counts for in a cache.
     pub counted_bytes: usize,
     page_counter: PageCounter,
@@ -75,18 +77,29 @@ impl States {
         page_bytes: usize,
         page_counter: &PageCounter,
     ) -> Self {
-        let mut end = 0;
-        let place = |len| {
-            end += len;
-            end - len..end
+        Self::placed(states.into_iter().map(|state| (state, false)), page_bytes, page_counter)
+    }
+
+    /// The same, with whether each is on a GPU.
+    pub fn placed(
+        states: impl Iterator<Item = (State, bool)>,
+        page_bytes: usize,
+        page_counter: &PageCounter,
+    ) -> Self {
+        let (mut end, mut bytes) = (0, 0);
+        let place = |(state, is_on_gpu): (State, bool)| {
+            let (start, len) = (end, state_len(state)?);
+            bytes += len * size_of::<f32>();
+            end += if is_on_gpu { 0 } else { len };
+            Some(start..end)
         };
-        let places = states.into_iter().filter_map(state_len).map(place).collect();
-        let counted_bytes = (end * size_of::<f32>()).next_multiple_of(page_bytes.max(1));
-        Self { places, counted_bytes, page_counter: page_counter.clone(), held: None }
+        let places = states.filter_map(place).collect();
+        let counted_bytes = bytes.next_multiple_of(page_bytes.max(1));
+        Self { places, bytes, counted_bytes, page_counter: page_counter.clone(), held: None }
     }
 
     pub fn bytes(&self) -> usize {
-        self.places.last().map_or(0, |place| place.end * size_of::<f32>())
+        self.bytes
     }
 
     pub fn clear(&mut self) {
@@ -106,11 +119,27 @@ impl States {
 
     /// The memory of one operation, by its index in `places`.
     pub fn memory(&mut self, index: usize, tokens: usize) -> Memory<'_> {
-        let len = self.bytes().div_ceil(size_of::<Line>());
+        let place = self.places[index].clone();
+        Memory { tokens, values: &mut bytemuck::cast_slice_mut(&mut self.own().values)[place] }
+    }
+
+    fn own(&mut self) -> &mut Counted<Line> {
+        let len = self.places.last().map_or(0, |place| place.end.div_ceil(Line::LEN));
         let blank =
             || self.page_counter.count(vec![Line::zeroed(); len], self.counted_bytes).into();
-        let all = &mut Arc::make_mut(self.held.get_or_insert_with(blank)).values;
-        Memory { tokens, values: &mut bytemuck::cast_slice_mut(all)[self.places[index].clone()] }
+        Arc::make_mut(self.held.get_or_insert_with(blank))
+    }
+
+    /// That of the part on a GPU, which is about to be written.
+    #[cfg(feature = "gpu")]
+    pub fn lease_mut(&mut self) -> &mut Option<Arc<super::gpu::lease::Lease>> {
+        &mut self.own().lease
+    }
+
+    /// 0 if no part is on a GPU.
+    #[cfg(feature = "gpu")]
+    pub fn lease_number(&self) -> usize {
+        self.held.as_ref().and_then(|held| held.lease.as_ref()).map_or(0, |lease| lease.number)
     }
 }
 

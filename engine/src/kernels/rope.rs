@@ -28,6 +28,11 @@ impl Rotations {
         }
     }
 
+    /// Those of all rows, one after another.
+    pub fn table(&self) -> &[f32] {
+        &self.table
+    }
+
     /// Rotates every head in row `row` of the batch.
     pub fn apply(&self, row: usize, heads: &mut [f32], head_dim: usize, placement: Placement) {
         let pairs = self.frequencies[0].len();

@@ -140,21 +140,27 @@ impl KernelCase {
         Self::of_whole(name, move || Ok(model.clone()))
     }
 
-    fn of_whole(name: &str, model: impl Fn() -> Result<Model> + Clone + 'static) -> Vec<Self> {
+    pub(super) fn of_whole(
+        name: &str,
+        model: impl Fn() -> Result<Model> + Clone + 'static,
+    ) -> Vec<Self> {
         let phases =
             [("prefill", whole_model::prefill as fn(&_, &_) -> _), ("decode", whole_model::decode)];
         let case = |(phase, prepare): (_, fn(&Model, &EngineOptions) -> _)| {
             let model = model.clone();
-            Self {
-                name: format!("{name}/{phase}"),
-                is_threaded: true,
-                // Another order of sums tips some quantized activations, and the layers magnify
-                // that.
-                tolerance: 0.2,
-                prepare: Box::new(move |options, _| prepare(&model()?, options)),
-            }
+            // Another order of sums tips some quantized activations, and the layers magnify that.
+            Self::of_steps(format!("{name}/{phase}"), 0.2, move |it| prepare(&model()?, it))
         };
         phases.into_iter().map(case).collect()
+    }
+
+    /// A case that runs an engine.
+    pub(super) fn of_steps(
+        name: String,
+        tolerance: f64,
+        prepare: impl Fn(&EngineOptions) -> Result<PreparedCase> + 'static,
+    ) -> Self {
+        Self { name, is_threaded: true, tolerance, prepare: Box::new(move |it, _| prepare(it)) }
     }
 
     fn single_threaded(

@@ -3,6 +3,9 @@
 mod cases;
 mod ceilings;
 mod cold;
+#[cfg(feature = "gpu")]
+mod gpu_cases;
+mod gpu_ceilings;
 mod inputs;
 mod operations;
 mod prepared;
@@ -11,6 +14,7 @@ mod whole_model;
 pub use cases::KernelCase;
 pub use ceilings::Ceilings;
 pub use cold::ColdPool;
+pub use gpu_ceilings::GpuCeilings;
 pub use prepared::PreparedCase;
 pub use whole_model::random_model;
 

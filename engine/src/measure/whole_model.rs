@@ -2,12 +2,13 @@
 
 use tokscope_base::Result;
 
-use super::inputs::random_matrix;
+use super::inputs::{random_matrix, random_values};
 use super::prepared::PreparedCase;
 use crate::arch::Family;
 use crate::arch::config::Config;
 use crate::engine::{Engine, EngineOptions};
 use crate::format::blocks::DType;
+use crate::format::tensor::Tensor;
 use crate::graph::{Graph, Node, Rope};
 use crate::model::Model;
 
@@ -36,8 +37,13 @@ pub(super) fn small_model() -> Result<Model> {
 }
 
 /// A model of any graph, with random f32 weights. Its configuration has only the outline.
-pub fn random_model(mut graph: Graph) -> Model {
-    give_random_weights(&mut graph, |_| DType::F32);
+pub fn random_model(graph: Graph) -> Model {
+    random_model_in(graph, DType::F32)
+}
+
+/// The same, with matmuls of this type.
+pub(crate) fn random_model_in(mut graph: Graph, dtype: DType) -> Model {
+    give_random_weights(&mut graph, |node| if node.op.is_matmul() { dtype } else { DType::F32 });
     let layers =
         graph.nodes().iter().filter_map(|node| node.layer).max().map_or(1, |last| last + 1);
     let sizes = [graph.logits().width, graph.token_embedding().width, layers, 1024];
@@ -50,6 +56,9 @@ fn give_random_weights(graph: &mut Graph, dtype_of: impl Fn(&Node) -> DType) {
     let mut seeds = 1..;
     let (logits, others) = graph.nodes.split_last_mut().expect("a graph has nodes");
     for node in others.iter_mut() {
+        let lens = node.parameter_shapes.iter().map(|(_, dims)| dims.iter().product());
+        let parameter = |len| Tensor::vector("random", random_values(len, 0).iter().copied());
+        node.parameters = lens.map(parameter).collect();
         let Some(shape) = node.shape else { continue };
         let (dtype, rows, columns) = match shape.dims()[..] {
             [rows, columns] => (dtype_of(node), rows, columns),
@@ -85,17 +94,17 @@ fn steps(
         engine.forward(&mut cache, &tokens[..depth])?;
     }
     let start = (!cache.can_go_back()).then(|| cache.clone());
-    Ok(PreparedCase::new(move |times, out| {
+    Ok(PreparedCase::timing_itself(move |times, out| {
         for left in (0..times).rev() {
             match &start {
                 Some(start) => cache.clone_from(start),
                 None => cache.truncate(depth),
             }
-            let logits =
-                engine.forward(&mut cache, &tokens[depth..]).expect("the tokens are valid");
+            let logits = engine.forward(&mut cache, &tokens[depth..])?;
             if left == 0 {
                 out.sized(logits.len()).copy_from_slice(logits);
             }
         }
+        Ok(None)
     }))
 }

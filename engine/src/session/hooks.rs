@@ -111,7 +111,7 @@ pub(super) fn step_with_taps(
     feeds: &mut [Feed<'_>],
     requests: &[(RequestId, Option<Taps>)],
     dispatch: Dispatch<'_>,
-) -> HashMap<RequestId, Error> {
+) -> Result<HashMap<RequestId, Error>> {
     let wanted_by =
         |taps: &Option<Taps>, node| taps.as_ref().is_some_and(|taps| taps.contains(node));
     let all = Taps::of(engine.model().graph(), |node| {
@@ -131,8 +131,8 @@ pub(super) fn step_with_taps(
         }
         Ok(())
     };
-    engine.step_tapped(feeds, (&all, &mut split)).expect("the prompts were validated");
-    failures
+    engine.step_tapped(feeds, (&all, &mut split))?;
+    Ok(failures)
 }
 
 #[cfg(test)]

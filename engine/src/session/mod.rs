@@ -364,16 +364,18 @@ impl Session {
             feeds.push(Feed::new(&mut sequence.cache, &unseen[..count]).logits(logits));
         }
         let start = Instant::now();
-        if requests.iter().any(|(_, taps)| taps.is_some()) {
-            let mut failures =
-                hooks::step_with_taps(&mut self.engine, &mut feeds, &requests, dispatch);
-            for sequence in running.iter_mut() {
-                sequence
-                    .events
-                    .extend(failures.remove(&sequence.id).map(|error| Event::Finished(Err(error))));
-            }
-        } else {
-            self.engine.step(&mut feeds).expect("the prompts were validated");
+        let outcome = match requests.iter().any(|(_, taps)| taps.is_some()) {
+            true => hooks::step_with_taps(&mut self.engine, &mut feeds, &requests, dispatch),
+            false => self.engine.step(&mut feeds).map(|_| Default::default()),
+        };
+        let mut failures = match outcome {
+            Ok(failures) => failures,
+            Err(error) => return self.scheduler.give_way(error),
+        };
+        self.scheduler.has_failed = false;
+        for sequence in running.iter_mut() {
+            let failure = failures.remove(&sequence.id);
+            sequence.events.extend(failure.map(|error| Event::Finished(Err(error))));
         }
         let model_time = start.elapsed() / requests.len().max(1) as u32;
         let ready = running.iter_mut().zip(rows).filter(|(_, rows)| *rows > 0).collect();
@@ -394,7 +396,10 @@ impl Session {
             self.advance(&[count], &mut |_, _| Ok(()));
         } else {
             self.scheduler.make_room(&self.engine, &[count + draft.len()]);
-            self.scheduler.running[0].verify_draft(&mut self.engine, &draft);
+            if let Err(error) = self.scheduler.running[0].verify_draft(&mut self.engine, &draft) {
+                return self.scheduler.give_way(error);
+            }
+            self.scheduler.has_failed = false;
         }
         let sequence = &self.scheduler.running[0];
         speculator.update(sequence, count, draft.len(), sequence.generated() - before);

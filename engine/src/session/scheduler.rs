@@ -6,10 +6,11 @@
 use std::collections::VecDeque;
 
 use itertools::Itertools;
+use tokscope_base::Error;
 
 use super::common_prefix_len;
 use super::prefix_cache::PrefixCache;
-use super::request::RequestId;
+use super::request::{Event, RequestId};
 use super::sequence::Sequence;
 use crate::backend::cache::KvCache;
 use crate::engine::Engine;
@@ -26,6 +27,8 @@ pub(super) struct Scheduler {
     pub waiting: VecDeque<Sequence>,
     prefix_cache: PrefixCache,
     pub preemptions: u64,
+    /// Whether the last step failed.
+    pub has_failed: bool,
 }
 
 /// A shared allocation counts once.
@@ -57,6 +60,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             prefix_cache: PrefixCache::default(),
             preemptions: 0,
+            has_failed: false,
         }
     }
 
@@ -81,6 +85,17 @@ impl Scheduler {
         while engine.page_counter.bytes() + growth(&self.running) > self.byte_limit
             && self.prefix_cache.evict()
         {}
+    }
+
+    /// After a step that failed on a GPU, which may hold less than the limit. The prefix cache goes
+    /// first, and then a request each time, the youngest first. The rest try again.
+    pub fn give_way(&mut self, error: Error) {
+        while self.prefix_cache.evict() {}
+        let is_again = std::mem::replace(&mut self.has_failed, true);
+        if let Some(youngest) = self.running.last_mut().filter(|_| is_again) {
+            youngest.cache.truncate(0);
+            youngest.events.push(Event::Finished(Err(error)));
+        }
     }
 
     /// A lone sequence always fits, since the context is no longer than the budget. Each books one

@@ -188,14 +188,14 @@ impl Sequence {
     }
 
     /// Feeds the pending tokens and `draft` together, and picks for as long as the draft holds.
-    pub fn verify_draft(&mut self, engine: &mut Engine, draft: &[u32]) {
+    pub fn verify_draft(&mut self, engine: &mut Engine, draft: &[u32]) -> Result<()> {
         let pending = self.pending();
         let vocab_size = engine.model().config().vocab_size;
         let fed = [&self.tokens[self.cache.len()..], draft].concat();
         let before = (!self.cache.can_go_back()).then(|| self.cache.clone());
         let feed = Feed::new(&mut self.cache, &fed).logits(Logits::All);
         let start = Instant::now();
-        let logits = engine.step(&mut [feed]).expect("the draft was made to fit");
+        let logits = engine.step(&mut [feed])?;
         self.guide.iter().for_each(|guide| guide.note_step(start.elapsed()));
         self.drafted_tokens += draft.len();
         let drafted = draft.iter().map(Some).chain([None]);
@@ -211,6 +211,7 @@ impl Sequence {
             Some(before) if held < self.cache.len() => self.cache = before,
             _ => self.cache.truncate(held),
         }
+        Ok(())
     }
 
     fn pick(&mut self, logits: &[f32]) -> Result<Option<Finish>> {

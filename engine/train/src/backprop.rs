@@ -60,11 +60,21 @@ pub struct Backprop {
 }
 
 impl Backprop {
+    /// Refuses a GPU, which has no backward pass.
+    pub fn check_device(options: &EngineOptions) -> Result<()> {
+        if options.device == tokscope_engine::Device::Cpu {
+            return Ok(());
+        }
+        let problem = "gradients are computed only on the CPU; leave out the device";
+        Err(tokscope_engine::Error::Argument(problem.into()))
+    }
+
     /// Of the options it uses the threads, the kernels and `exact`. A model with an operation that
     /// has no backward pass is an error, which names that operation.
     pub fn new(model: &Model, parameters: Parameters, options: &EngineOptions) -> Result<Self> {
         let graph = model.graph();
         Self::check(model)?;
+        Self::check_device(options)?;
         let depth = Depth::default();
         let differentiated = Differentiated::new(graph, &parameters, &depth);
         let planner = Planner {

@@ -84,6 +84,7 @@ fn converse(
     answer(serde_json::to_string(&Catalogue {
         protocol: VERSION,
         commit: None,
+        adapter: None,
         sets: vec![set.into()],
         cases: cases.iter().map(|case| case.info.clone()).collect(),
     })?)?;

@@ -28,7 +28,14 @@ pub struct Setup {
     pub pool: Option<PathBuf>,
     /// Where the leading thread runs while it is timed.
     pub cpu: Option<usize>,
+    /// The gate's `--device`, if that is a GPU. The gate then takes only the set [`GPU_SET`], so a
+    /// build that ignores this is refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
 }
+
+/// The set of a build's kernels for [`Setup::device`].
+pub const GPU_SET: &str = "gpu";
 
 /// What a build can run: every case with every set.
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,6 +48,9 @@ pub struct Catalogue {
     pub sets: Vec<String>,
     /// In any order.
     pub cases: Vec<CaseInfo>,
+    /// The GPU that [`Setup::device`] names. Shown in the report.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<String>,
 }
 
 /// One entry of a [`Catalogue`].

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::bench::axes::KV_TYPE;
 use crate::bench::configurations::{configurations, grouped};
-use crate::bench::results::{OURS, Phase, Row};
+use crate::bench::results::{Phase, Row};
 use crate::predict::boards::BoardSpec;
 use crate::predict::{GENERATED_TOKENS, PROMPT_TOKENS};
 use candidate::Candidate;
@@ -41,7 +41,7 @@ pub struct Advice<'a> {
 pub fn measured<'a>(rows: &[&'a Row], needs: &'a Needs, trust: &Trust<'_>) -> Vec<Advice<'a>> {
     let advise = |rows: Vec<&'a Row>| {
         let ours =
-            rows.iter().copied().filter(|row| row.engine == OURS && row.is_plain()).collect_vec();
+            rows.iter().copied().filter(|row| row.is_ours_on_cpu() && row.is_plain()).collect_vec();
         let memory_bytes = ours.iter().filter_map(|row| row.origin.memory_bytes).min();
         let has_decode = ours.iter().any(|row| row.phase == Phase::Decode);
         let limits = Constraints {
@@ -63,7 +63,7 @@ pub fn predicted<'a>(rows: &[&'a Row], needs: &'a Needs) -> Vec<Advice<'a>> {
     let ours = rows
         .iter()
         .copied()
-        .filter(|row| row.engine == OURS && row.is_plain() && !row.exact)
+        .filter(|row| row.is_ours_on_cpu() && row.is_plain() && !row.exact)
         .collect_vec();
     let files = grouped(&ours, |row| (&row.model, &row.quant, row.variant.label(false)));
     let advise = |board: &'a BoardSpec| {

@@ -10,14 +10,15 @@ const CEILING_ERROR: f64 = 1.1;
 /// Smaller weights may lie in the CPU's caches, where the bandwidth does not bind them.
 const CACHED_BYTES: usize = 64 << 20;
 
-/// A board, a thread count, and whether it is that of arithmetic.
-type Ceiling<'a> = (&'a str, usize, bool);
+/// A board, a device, a thread count, and whether it is that of arithmetic.
+type Ceiling<'a> = (&'a str, tokscope_engine::Device, usize, bool);
 
 /// For each ceiling, the two files that came nearest to it, or furthest past.
 pub struct Trust<'a>(HashMap<Ceiling<'a>, Vec<(f64, &'a Row)>>);
 
 fn key(row: &Row) -> Ceiling<'_> {
-    (&row.board, row.threads, row.figures.limited_by == Some(Resource::Arithmetic))
+    let is_arithmetic = row.figures.limited_by == Some(Resource::Arithmetic);
+    (&row.board, row.variant.device(), row.threads, is_arithmetic)
 }
 
 fn share_of_limit(row: &Row) -> Option<f64> {

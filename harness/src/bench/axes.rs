@@ -4,7 +4,7 @@
 //! and the labels in tables and plots all follow from an entry in [`AXES`].
 
 use anyhow::Result;
-use tokscope_engine::{EngineOptions, KvType};
+use tokscope_engine::{Device, EngineOptions, KvType};
 
 use crate::compute;
 
@@ -42,10 +42,33 @@ pub struct AxisTable {
 
 /// Cells run in this order, with the last axis changing fastest.
 pub const AXES: &[Axis] = &[
+    DEVICE,
     KV_TYPE,
     #[cfg(test)]
     PANELS,
 ];
+
+pub const DEVICE: Axis = Axis {
+    name: "device",
+    plan_key: "devices",
+    flag: "device",
+    value_name: "cpu,gpu",
+    help: "Devices: cpu, gpu, or gpu:N as `tokscope devices` lists them [default: cpu]",
+    noun: "device",
+    parse: |text| Ok(text.parse::<Device>()?.to_string()),
+    default: |_| "cpu",
+    apply: |value, options| {
+        options.device = value.parse()?;
+        Ok(())
+    },
+    is_lossy: |_| false,
+    peer_flags: |_| None,
+    table: AxisTable {
+        title: "CPU and GPU",
+        note: "The device is the CPU where none is named. KL is always measured on the CPU.",
+        shows_cache_size: false,
+    },
+};
 
 pub const KV_TYPE: Axis = Axis {
     name: "kv_type",

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use tokscope_engine::Kernels;
-use tokscope_engine::measure::Ceilings;
+use tokscope_engine::measure::{Ceilings, GpuCeilings};
+use tokscope_engine::{Device, Kernels};
 
 use super::measurement::Phase;
 use super::workload::{Arithmetic, Run, Workload};
@@ -32,6 +32,28 @@ impl Job for MeasureCeilings {
 
     fn run(self) -> Result<Ceilings> {
         Ok(Ceilings::measure(Kernels::default(), self.threads)?)
+    }
+
+    fn time_limit(&self) -> Duration {
+        LONGEST_QUESTION
+    }
+
+    fn deadline(&self, deadlines: Deadlines) -> Duration {
+        deadlines.question()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MeasureGpu {
+    pub device: Device,
+}
+
+impl Job for MeasureGpu {
+    const NAME: &str = "gpu_ceilings";
+    type Reply = GpuCeilings;
+
+    fn run(self) -> Result<GpuCeilings> {
+        Ok(GpuCeilings::measure(self.device)?)
     }
 
     fn time_limit(&self) -> Duration {

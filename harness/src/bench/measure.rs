@@ -40,7 +40,9 @@ impl Job for Cell {
         );
         let mut found = Measurement {
             load_seconds: Some(started.elapsed().as_secs_f64()),
-            io_bound: memory.is_some_and(|free| needed > free),
+            io_bound: engine.adapter().is_none() && memory.is_some_and(|free| needed > free),
+            gpu: engine.adapter().map(|it| it.name.clone()),
+            emulated: engine.adapter().is_some_and(|it| it.emulated),
             ..Measurement::default()
         };
         found.warnings = self.warnings(&engine, found.io_bound);

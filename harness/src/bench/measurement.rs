@@ -98,8 +98,11 @@ pub struct Measurement {
     pub profile: Vec<Operation>,
     /// Which build of the peer this was.
     pub build: Option<String>,
-    /// The GPU that did some of the peer's work, or may have.
+    /// The GPU that did the work, or for a peer may have.
     pub gpu: Option<String>,
+    /// That GPU is software.
+    #[serde(default)]
+    pub emulated: bool,
     pub export: Option<Export>,
     #[serde(default)]
     pub scores: Scores,
@@ -146,6 +149,7 @@ impl Measurement {
         self.peak_rss_bytes = self.peak_rss_bytes.max(later.peak_rss_bytes);
         self.io_bound |= later.io_bound;
         self.gpu = later.gpu.or(self.gpu.take());
+        self.emulated |= later.emulated;
         for warning in later.warnings {
             if !self.warnings.contains(&warning) {
                 self.warnings.push(warning);

@@ -143,6 +143,7 @@ pub fn join(parts: Vec<Results>) -> Results {
     let mut boards = Names(HashMap::new());
     let mut models = Names(HashMap::new());
     let mut ceilings = IndexMap::new();
+    let mut gpus = IndexMap::new();
     let originals = originals(&parts);
     for mut part in parts {
         let mut renamed = HashMap::new();
@@ -158,12 +159,17 @@ pub fn join(parts: Vec<Results>) -> Results {
             true => all.rows = part.rows,
             false => all.rows.append(&mut part.rows),
         }
+        for mut found in part.gpu_ceilings {
+            found.board = renamed.get(&found.board).cloned().unwrap_or(found.board);
+            gpus.insert((found.board.clone(), found.ceilings.adapter.device), found);
+        }
         for mut found in part.ceilings {
             found.board = renamed.get(&found.board).cloned().unwrap_or(found.board);
             ceilings.insert((found.board.clone(), found.threads), found);
         }
     }
     all.ceilings = ceilings.into_values().collect();
+    all.gpu_ceilings = gpus.into_values().collect();
     share_divergences(&mut all.rows);
     imports::line_up(&mut all.rows);
     drop_repeats(&mut all.rows);

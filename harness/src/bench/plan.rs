@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use itertools::{Itertools, iproduct};
 use serde::{Deserialize, Deserializer};
-use tokscope_engine::{GenerateOptions, Kernels};
+use tokscope_engine::{Device, GenerateOptions, Kernels};
 
-use super::axes::AXES;
+use super::axes::{AXES, DEVICE};
 use super::load::Load;
 use super::measurement::Method;
 
@@ -265,10 +265,11 @@ impl Plan {
             (None, None) if planned.launcher.is_empty() => vec![Binary::this()?],
             (None, _) => candidates.to_vec(),
         };
-        if let (Some(name), None, None, []) =
-            (&planned.kernels, &ssh, &planned.binary, &planned.launcher[..])
-        {
-            name.parse::<Kernels>()?;
+        if let (None, None, []) = (&ssh, &planned.binary, &planned.launcher[..]) {
+            planned.kernels.as_deref().map(str::parse::<Kernels>).transpose()?;
+            for name in self.axes.get(DEVICE.plan_key).into_iter().flatten() {
+                name.parse::<Device>()?.adapter()?;
+            }
         }
         let peers = Peer::parse_all(&planned.peer, ssh.is_none())?;
         let usual = Board::RECONNECT_SECONDS.min(method.time_limit_seconds);

@@ -1,10 +1,11 @@
-//! Time per operation, read off the clock at each hook.
+//! Time per operation, read off the clock at each hook, or from a GPU's timestamps.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
+use tokscope_engine::internal::Timing;
 use tokscope_engine::{Engine, Feed, Graph, KvCache, Logits, Node};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,6 +51,36 @@ pub fn measure(
 ) -> Result<Vec<Operation>> {
     let model = engine.model().clone();
     let graph = model.graph();
+    let timings = match engine.adapter() {
+        Some(_) => engine.timed(|engine| {
+            tokens.chunks(step).try_for_each(|call| engine.forward(cache, call).map(drop))
+        })?,
+        None => by_taps(engine, graph, cache, tokens, step)?,
+    };
+    let mut operations = Vec::<Operation>::new();
+    for Timing { nodes, seconds } in timings {
+        let seconds = seconds / tokens.len() as f64;
+        let name = match engine.why_on_cpu(&graph[nodes[0]]) {
+            Some(_) => "on the CPU".into(),
+            None => {
+                nodes.iter().map(|&node| operation_of(graph, &graph[node])).unique().join(" + ")
+            }
+        };
+        match operations.iter_mut().find(|operation| operation.name == name) {
+            Some(operation) => operation.seconds += seconds,
+            None => operations.push(Operation { name, seconds }),
+        }
+    }
+    Ok(operations)
+}
+
+fn by_taps(
+    engine: &mut Engine,
+    graph: &Graph,
+    cache: &mut KvCache,
+    tokens: &[u32],
+    step: usize,
+) -> Result<Vec<Timing>> {
     let taps = timed_nodes(graph, step);
     let mut seconds = vec![0.0; graph.nodes().len()];
     // Compiling the plan for these taps is no operation's time.
@@ -68,14 +99,6 @@ pub fn measure(
             })?;
         }
     }
-    let mut operations = Vec::<Operation>::new();
-    for (node, total) in graph.nodes().iter().zip(seconds) {
-        let name = operation_of(graph, node);
-        let seconds = total / tokens.len() as f64;
-        match operations.iter_mut().find(|operation| operation.name == name) {
-            Some(operation) => operation.seconds += seconds,
-            None => operations.push(Operation { name, seconds }),
-        }
-    }
-    Ok(operations)
+    let timed = graph.nodes().iter().zip(seconds);
+    Ok(timed.map(|(node, seconds)| Timing { nodes: vec![node.id], seconds }).collect())
 }

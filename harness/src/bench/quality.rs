@@ -153,12 +153,13 @@ fn announce(what: &str, model: &Located, variant: &Variant) {
     console::note(format_args!(
         "measuring the {what} of {}{}, once",
         model.title(),
-        variant.label(false)
+        variant.on_cpu().label(false)
     ));
 }
 
+/// On the CPU, since the GPU may be a board's.
 fn engine(model: &Located, variant: &Variant) -> Result<Engine> {
-    Ok(Engine::new(&model.model, &variant.applied_to(EngineOptions::default())?)?)
+    Ok(Engine::new(&model.model, &variant.on_cpu().applied_to(EngineOptions::default())?)?)
 }
 
 fn cached<T: Serialize + DeserializeOwned>(
@@ -168,7 +169,7 @@ fn cached<T: Serialize + DeserializeOwned>(
 ) -> Result<Option<T>> {
     let memo = Memo(storage::cached_path(&format!(
         "{stem}-{}-{}-v{ARITHMETIC_VERSION}.bin",
-        ids::of_variant(variant),
+        ids::of_variant(&variant.on_cpu()),
         Kernels::default().name()
     ))?);
     if let Some(known) = memo.read().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {

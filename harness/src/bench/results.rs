@@ -4,7 +4,7 @@ use chrono::{DateTime, FixedOffset, SecondsFormat, Utc};
 use rayon::prelude::*;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
-use tokscope_engine::measure::Ceilings;
+use tokscope_engine::measure::{Ceilings, GpuCeilings};
 
 use super::figures::{CONFIDENCE, Figures};
 pub use super::measurement::Phase;
@@ -32,6 +32,8 @@ pub struct Results {
     pub machine: String,
     #[serde(default)]
     pub ceilings: Vec<BoardCeilings>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu_ceilings: Vec<BoardGpu>,
     #[serde(deserialize_with = "rows_on_all_cores")]
     pub rows: Vec<Row>,
 }
@@ -55,6 +57,13 @@ pub struct BoardCeilings {
     pub ceilings: Ceilings,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BoardGpu {
+    pub board: String,
+    #[serde(flatten)]
+    pub ceilings: GpuCeilings,
+}
+
 fn local() -> String {
     LOCAL.into()
 }
@@ -70,6 +79,7 @@ impl Results {
             command: ["tokscope".into()].into_iter().chain(arguments).collect::<Vec<_>>().join(" "),
             machine: machine::describe(),
             ceilings: Vec::new(),
+            gpu_ceilings: Vec::new(),
             rows: Vec::new(),
         }
     }
@@ -139,7 +149,7 @@ pub struct Origin {
     pub kl_mean_error: Option<f64>,
     /// A hash of the board's name, the model's contents and every setting.
     pub cell_id: Option<String>,
-    /// The GPU that did some of a peer's work, or may have.
+    /// The GPU that did the work, or for a peer may have.
     pub gpu: Option<String>,
     /// The format of a peer's own export, which it ran in place of the file that `quant` names.
     pub export: Option<String>,
@@ -179,6 +189,7 @@ impl Row {
             Ok(found) => {
                 self.solved.scores = found.scores.clone();
                 let mut origin = Origin { gpu: found.gpu.clone(), ..self.origin };
+                origin.emulated |= found.emulated;
                 if let Some(Export { format, bytes }) = found.export.clone() {
                     (origin.export, origin.weight_bytes) = (Some(format), bytes);
                 }
@@ -217,6 +228,11 @@ impl Row {
     /// Not a load on a server, speculative decoding or tasks.
     pub fn is_plain(&self) -> bool {
         self.concurrency.is_none() && self.draft.is_none() && self.solved.tasks.is_none()
+    }
+
+    /// One of our rows, on a CPU. Only those are recommended or predicted from.
+    pub fn is_ours_on_cpu(&self) -> bool {
+        self.engine == OURS && self.variant.device() == tokscope_engine::Device::Cpu
     }
 
     /// On a real machine.

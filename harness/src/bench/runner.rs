@@ -1,17 +1,18 @@
 //! Runs a sweep's cells, a thread for each board. Whatever goes wrong on a board becomes a row.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use itertools::Itertools;
+use tokscope_engine::Device;
 use tokscope_engine::measure::Ceilings;
 
 use super::cell::{Cell, Speculation};
 use super::figures::Figures;
-use super::limit::MeasureCeilings;
+use super::limit::{MeasureCeilings, MeasureGpu};
 use super::measurement::Method;
-use super::results::{OURS, Origin, Row, Solved};
+use super::results::{BoardGpu, OURS, Origin, Row, Solved};
 use super::rivalry::Rivalry;
 use super::store::{Finished, Repeat, Store};
 use super::subject::{Subject, Subjects};
@@ -71,6 +72,8 @@ struct Runner<'a> {
 struct BoardState<'a> {
     /// The thread counts at which its ceilings were asked for.
     probed: HashSet<usize>,
+    /// Those of the GPUs that were asked. An emulated one sets no limit.
+    gpus: HashMap<Device, Option<Ceilings>>,
     rivalry: Rivalry<'a>,
 }
 
@@ -91,8 +94,11 @@ impl Runner<'_> {
                 ));
             }
         }
-        let mut state =
-            BoardState { probed: HashSet::new(), rivalry: Rivalry::new(target, self.divergence) };
+        let mut state = BoardState {
+            probed: HashSet::new(),
+            gpus: HashMap::new(),
+            rivalry: Rivalry::new(target, self.divergence),
+        };
         for tasks in tasks.chunk_by(|a, b| a.model == b.model) {
             let mut delivered = None;
             for task in tasks {
@@ -217,8 +223,11 @@ impl Runner<'_> {
             method: self.method,
             check: true,
         };
-        let ceilings =
-            row.is_plain().then(|| self.ceilings(link, &row, &mut state.probed)).flatten();
+        let ceilings = match row.variant.device() {
+            _ if !row.is_plain() => None,
+            Device::Cpu => self.ceilings(link, &row, &mut state.probed),
+            gpu => *state.gpus.entry(gpu).or_insert_with(|| self.gpu_ceilings(link, &row)),
+        };
         let limit = ceilings
             .zip(row.origin.workload.as_ref())
             .map(|(ceilings, workload)| limit::of(workload, (phase, tokens, depth), &ceilings));
@@ -232,7 +241,10 @@ impl Runner<'_> {
                 link.drops.get() > drops && rows[0].is_ok(),
                 "the connection dropped, and the cell was run again",
             ),
-            (rows[0].origin.emulated, "emulated: the speed is no board's"),
+            (
+                rows[0].origin.emulated && rows[0].origin.gpu.is_none(),
+                "emulated: the speed is no board's",
+            ),
         ];
         rows[0]
             .figures
@@ -242,6 +254,13 @@ impl Runner<'_> {
             (row.figures.limit_tok_s, row.figures.limited_by) = limit.unzip();
         }
         Ok(rows)
+    }
+
+    fn gpu_ceilings(&self, link: &Link<'_>, row: &Row) -> Option<Ceilings> {
+        let ceilings = link.ask(&MeasureGpu { device: row.variant.device() }).ok()?;
+        let limit = (!ceilings.adapter.emulated).then(|| (&ceilings).into());
+        self.store.put_gpu(BoardGpu { board: row.board.clone(), ceilings });
+        limit
     }
 
     /// A failure is left for the cell to report. Each thread count is `probed` only once.

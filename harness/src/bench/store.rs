@@ -10,7 +10,7 @@ use tokscope_engine::internal::AtomicFile;
 use tokscope_engine::measure::Ceilings;
 
 use super::quality::Quality;
-use super::results::{BoardCeilings, Results, Row};
+use super::results::{BoardCeilings, BoardGpu, Results, Row};
 use super::{export, merge};
 use crate::board::Board;
 use crate::board::machine::Machine;
@@ -112,6 +112,7 @@ impl Store {
         }
         state.results.rows = kept.concat();
         state.results.ceilings = earlier.ceilings;
+        state.results.gpu_ceilings = earlier.gpu_ceilings;
         state.follow_rows();
         Ok(())
     }
@@ -199,6 +200,14 @@ impl Store {
         })
     }
 
+    /// Keeps these in place of any that the GPU had.
+    pub fn put_gpu(&self, new: BoardGpu) {
+        let key = |it: &BoardGpu| (it.board.clone(), it.ceilings.adapter.device);
+        let all = &mut self.state().results.gpu_ceilings;
+        all.retain(|old| key(old) != key(&new));
+        all.push(new);
+    }
+
     pub fn finish(self) -> Finished {
         let results = self.state.into_inner().unwrap_or_else(PoisonError::into_inner).results;
         Finished { results, _lock: self._lock }
@@ -208,7 +217,10 @@ impl Store {
 impl State {
     /// After rows were dropped or read.
     fn follow_rows(&mut self) {
-        let Results { ceilings, rows, .. } = &mut self.results;
+        let Results { ceilings, gpu_ceilings, rows, .. } = &mut self.results;
+        gpu_ceilings.retain(|gpu| {
+            rows.iter().any(|row| row.board == gpu.board && row.origin.gpu.is_some())
+        });
         self.done = rows.iter().map(|row| id_of(row).to_owned()).collect();
         let used: HashSet<_> = rows.iter().map(|row| (&row.board, row.threads)).collect();
         ceilings.retain(|known| used.contains(&(&known.board, known.threads)));

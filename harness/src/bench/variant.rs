@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow};
 use itertools::Itertools;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use tokscope_engine::EngineOptions;
+use tokscope_engine::{Device, EngineOptions};
 
-use super::axes::{AXES, Axis};
+use super::axes::{AXES, Axis, DEVICE};
 
 /// The values to sweep, by each axis's `plan_key`. An absent or empty list stands for the default.
 pub type AxisLists = HashMap<&'static str, Vec<String>>;
@@ -63,6 +63,18 @@ impl Variant {
     pub fn applied_to(&self, mut options: EngineOptions) -> Result<EngineOptions> {
         self.values().try_for_each(|(axis, value)| (axis.apply)(value, &mut options))?;
         Ok(options)
+    }
+
+    pub fn device(&self) -> Device {
+        self.get(&DEVICE).and_then(|name| name.parse().ok()).unwrap_or_default()
+    }
+
+    /// The same, but for its device.
+    pub fn on_cpu(&self) -> Self {
+        let mut values = self.0.clone();
+        let places = AXES.iter().zip(&mut values).filter(|(axis, _)| axis.name == DEVICE.name);
+        places.for_each(|(_, value)| *value = Some(Device::Cpu.to_string()));
+        Self(values)
     }
 
     pub fn is_lossy(&self) -> bool {

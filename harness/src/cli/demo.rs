@@ -7,6 +7,7 @@ use tokscope_engine::{Engine, GenerateOptions, Hook, Point, Session, SessionOpti
 use super::Outcome;
 use super::options::Compute;
 use crate::advice::needs::Needs;
+use crate::bench::axes::DEVICE;
 use crate::bench::plan::{Plan, PlannedBoard};
 use crate::bench::store::{Finished, Repeat};
 use crate::console::print_line;
@@ -78,7 +79,9 @@ pub fn run(Arguments { output, compute }: &Arguments) -> Result<Outcome> {
     );
     let board =
         PlannedBoard { kernels: Some(options.kernels.name().into()), ..PlannedBoard::default() };
-    let plan = Plan { boards: vec![board], exact: options.exact, ..toml::from_str(&settings)? };
+    let axes = [(DEVICE.plan_key, vec![options.device.to_string()])].into();
+    let plan =
+        Plan { boards: vec![board], exact: options.exact, axes, ..toml::from_str(&settings)? };
     let Finished { results, .. } = &plan.sweep(&[], (1, 1))?.run(output, Repeat::All)?;
     super::bench::show(Some(&Report::new(results, &Needs::default()).write(output)?), output)?;
     let swept = super::bench::outcome(results);

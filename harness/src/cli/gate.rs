@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use tokscope_engine::Device;
 use tokscope_gate::protocol::{Setup, VERSION};
 
 use super::Outcome;
@@ -51,7 +52,10 @@ pub struct Arguments {
     threads: Option<usize>,
     #[command(flatten)]
     arithmetic: Arithmetic,
-    /// When to stop timing and give the answer so far [default: 80, or 600 for another project and 900 on a board]
+    /// Compare a GPU's kernels instead: gpu, or gpu:N as `tokscope devices` lists them [default: cpu]
+    #[arg(long, default_value_t, hide_default_value = true)]
+    device: Device,
+    /// When to stop timing and give the answer so far [default: 80, or 600 for another project or a GPU and 900 on a board]
     #[arg(long, value_name = "SECONDS", value_parser = within(1..=86_400), conflicts_with = "instructions")]
     time_limit: Option<usize>,
     /// Run there instead, through ssh
@@ -76,6 +80,22 @@ impl Arguments {
         self.bare_model.as_deref().or(self.model.as_deref())
     }
 
+    fn has_gpu(&self) -> bool {
+        self.device != Device::Cpu
+    }
+
+    fn target(&self, board: Option<&Board>, sources: [&Source; 2]) -> Result<Target> {
+        let target = board.map_or(Ok(Target::ThisMachine), on_board::target)?;
+        if !self.has_gpu() {
+            return Ok(target);
+        }
+        ensure!(
+            matches!(target, Target::ThisMachine) || sources.iter().all(|it| it.root().is_none()),
+            "`cargo build-pi` has no GPU; give --base and --head as binaries built on the board"
+        );
+        Ok(Target::WithGpu)
+    }
+
     fn options(
         &self,
         policy: Policy,
@@ -90,6 +110,7 @@ impl Arguments {
                 model: model.map(models::path_on_disk).transpose()?,
                 pool: None,
                 cpu: None,
+                device: self.has_gpu().then(|| self.device.to_string()),
             },
             kernels: self.arithmetic.kernels.clone(),
             only: self.only.clone(),
@@ -111,6 +132,7 @@ impl Arguments {
             ("--threads", self.threads.is_some()),
             ("--kernels", self.arithmetic.kernels.is_some()),
             ("--exact", self.arithmetic.exact),
+            ("--device", self.has_gpu()),
         ];
         for (flag, is_given) in for_programs {
             ensure!(
@@ -132,6 +154,14 @@ impl Arguments {
 
 fn compare(arguments: &Arguments) -> Result<Findings> {
     ensure!(!arguments.base.is_empty(), "--base is empty; expected a revision or a binary");
+    if arguments.has_gpu() {
+        ensure!(
+            !arguments.instructions && arguments.arithmetic.kernels.is_none(),
+            "--instructions and --kernels are for the CPU; leave them out, or --device"
+        );
+        // Before minutes of building.
+        arguments.board.is_none().then(|| arguments.device.adapter()).transpose()?;
+    }
     let base = Source::find("base", Some(&arguments.base))?;
     let head = Source::find("head", arguments.head.as_deref())?;
     let is_project = base.root().or(head.root()).is_some_and(|root| !builds::is_tokscope(root));
@@ -150,12 +180,13 @@ fn compare(arguments: &Arguments) -> Result<Findings> {
     }
     let board = arguments.board()?;
     arguments.output.as_deref().map_or(Ok(()), |path| folder::claim(path, Kind::Gate))?;
-    let target = board.as_ref().map_or(Ok(Target::ThisMachine), on_board::target)?;
+    let target = arguments.target(board.as_ref(), [&base, &head])?;
     let model = arguments.model().map(models::open).transpose()?;
     let usual_seconds = match (&board, &project) {
         (Some(_), _) => 900,
         // A command may take a second, and a failure 48 runs of it.
         (_, Some(_)) => 600,
+        _ if arguments.has_gpu() => 600,
         _ => 80,
     };
     let options = arguments.options(policy, model.as_ref(), usual_seconds)?;

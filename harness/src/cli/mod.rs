@@ -5,6 +5,7 @@ mod bundle;
 mod calibration;
 mod completions;
 mod demo;
+mod devices;
 mod diff;
 mod dump;
 mod eval;
@@ -77,6 +78,8 @@ enum Command {
     Tokenize(tokenize::Arguments),
     /// Show a model's configuration, tensors and memory needs, or a trace's statistics and values
     Inspect(inspect::Arguments),
+    /// List the CPU and the GPUs, or show where a model's operations would run
+    Devices(devices::Arguments),
     /// Convert a model to GGUF, quantizing it to a recipe or a size
     Quantize(quantize::Arguments),
     /// Write an importance matrix, for `quantize --imatrix` or llama-quantize
@@ -197,6 +200,7 @@ fn execute(command: Command) -> Result<Outcome> {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Tokenize(arguments) => tokenize::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
+        Command::Devices(arguments) => devices::run(&arguments),
         Command::Quantize(arguments) => quantize::run(&arguments),
         Command::Imatrix(arguments) => imatrix::run(&arguments),
         Command::Pack(arguments) => pack::pack(&arguments),

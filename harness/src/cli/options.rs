@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgGroup, Args};
-use tokscope_engine::{Engine, EngineOptions, Error, KvType, Model, SessionOptions, Tokenizer};
+use tokscope_engine::{
+    Device, Engine, EngineOptions, Error, KvType, Model, SessionOptions, Tokenizer,
+};
 use tokscope_hub::internal::context_warning;
 
 use super::Outcome;
@@ -65,6 +67,10 @@ impl ModelChoice {
         }
     }
 
+    pub fn is_given(&self) -> bool {
+        self.bare_model.is_some() || self.model.is_some() || self.lora.is_some()
+    }
+
     /// Whether the word in the model's place is unlike a path, as in `run "Tell a story."`.
     pub fn may_be_prompt(&self) -> bool {
         self.bare_model.as_ref().is_some_and(|it| it.contains(' ') || !it.contains(['/', '.']))
@@ -112,6 +118,31 @@ pub struct Arithmetic {
 }
 
 #[derive(Args)]
+pub struct Place {
+    /// Where to run: cpu, gpu, or gpu:N as `tokscope devices` lists them [default: cpu]
+    #[arg(long)]
+    pub device: Option<Device>,
+    /// The most of the GPU's memory to use; layers that do not fit run on the CPU [default: all that is free]
+    #[arg(long, value_name = "MIB", value_parser = within(1..=1 << 30))]
+    gpu_memory: Option<usize>,
+}
+
+impl Place {
+    pub fn is_given(&self) -> bool {
+        self.device.is_some() || self.gpu_memory.is_some()
+    }
+
+    /// Whether it asks for anything but the CPU.
+    pub fn wants_gpu(&self) -> bool {
+        self.device.is_some_and(|it| it != Device::Cpu) || self.gpu_memory.is_some()
+    }
+
+    pub fn gpu_bytes(&self) -> Option<usize> {
+        self.gpu_memory.map(|mib| mib << 20)
+    }
+}
+
+#[derive(Args)]
 pub struct Compute {
     /// Threads [default: the cores that this process may use]
     #[arg(short, long, value_parser = within(1..=1024))]
@@ -122,13 +153,23 @@ pub struct Compute {
     /// f32 also keeps float weights from being rounded to int16 [default: f16]
     #[arg(long, value_name = "TYPE")]
     pub kv_type: Option<KvType>,
+    #[command(flatten)]
+    pub place: Place,
 }
 
 impl Compute {
     pub fn options(&self) -> Result<EngineOptions> {
+        self.options_by_default_on(Device::Cpu)
+    }
+
+    pub fn options_by_default_on(&self, device: Device) -> Result<EngineOptions> {
         let Arithmetic { kernels, exact } = &self.arithmetic;
         let mut options = compute::engine_options(self.threads, kernels.as_deref(), *exact)?;
         options.kv_type = compute::kv_type(self.kv_type, *exact)?;
+        options.device = self.place.device.unwrap_or(device);
+        options.gpu_memory = self.place.gpu_bytes();
+        let has_gpu = options.device.adapter()?.is_some();
+        ensure!(has_gpu || options.gpu_memory.is_none(), "--gpu-memory needs --device gpu");
         Ok(options)
     }
 
@@ -265,7 +306,8 @@ impl VerdictOutput {
 
 /// The options that would choose the same arithmetic again.
 pub fn compute_flags(engine: &Engine) -> String {
-    let EngineOptions { kernels, threads, kv_type, exact, .. } = engine.options();
+    let EngineOptions { kernels, threads, kv_type, exact, device, gpu_memory, .. } =
+        engine.options();
     let unusual = if *exact {
         " --exact".into()
     } else if *kv_type != KvType::default() {
@@ -273,7 +315,12 @@ pub fn compute_flags(engine: &Engine) -> String {
     } else {
         String::new()
     };
-    format!("--kernels {} -t {threads}{unusual}", kernels.name())
+    let place = match gpu_memory {
+        _ if *device == Device::Cpu => String::new(),
+        Some(bytes) => format!("--device {device} --gpu-memory {} ", bytes >> 20),
+        None => format!("--device {device} "),
+    };
+    format!("{place}--kernels {} -t {threads}{unusual}", kernels.name())
 }
 
 #[derive(clap::Args)]

@@ -14,7 +14,7 @@ use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
 use tokscope_engine::internal::vocabulary_difference;
-use tokscope_engine::{Engine, Feed, KvType, Logits, Tokenizer};
+use tokscope_engine::{Adapter, Device, Engine, Feed, KvType, Logits, Tokenizer};
 
 use crate::console;
 use crate::statistics::{Estimate, percentile};
@@ -39,6 +39,8 @@ pub struct Evaluation {
     pub context: usize,
     pub kernels: &'static str,
     pub kv_type: KvType,
+    pub device: Device,
+    pub adapter: Option<Adapter>,
 }
 
 #[derive(Debug, Serialize)]
@@ -171,6 +173,8 @@ pub fn evaluate(
         context: *context,
         kernels: model.options().kernels.name(),
         kv_type: model.options().kv_type,
+        device: model.options().device,
+        adapter: model.adapter().cloned(),
     })
 }
 

@@ -22,6 +22,8 @@ const KEPT: usize = 12;
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
     ThisMachine,
+    /// The same, with the feature `gpu`.
+    WithGpu,
     /// What `cargo build-pi` makes.
     Arm,
 }
@@ -119,6 +121,7 @@ fn build_id(root: &Path, commit: &str, target: Target) -> String {
 fn toolchain_id(target: Target, compiler: &str, variables: &[String], settings: &[u8]) -> String {
     let target = match target {
         Target::ThisMachine => "this machine",
+        Target::WithGpu => "with gpu",
         Target::Arm => "arm",
     };
     let all = serde_json::json!([target, compiler, variables, settings]).to_string();
@@ -129,6 +132,7 @@ fn cargo(folder: &Path, target: Target) -> Command {
     let mut command = Command::new("cargo");
     command.current_dir(folder).args(match target {
         Target::ThisMachine => &["build", "--release"][..],
+        Target::WithGpu => &["build", "--release", "--package", "tokscope", "--features", "gpu"],
         Target::Arm => &["build-pi"],
     });
     // What `cargo run` set for this program would make some dependencies build again.

@@ -59,7 +59,7 @@ impl Comparison {
             let mut judged = izip!(&suite.names().shared, &measured, outputs)
                 .map(|(name, measured, output)| Kernel::of(name, measured, output, policy))
                 .collect_vec();
-            if *measure == Measure::Nanoseconds {
+            if *measure == Measure::Nanoseconds && options.setup.device.is_none() {
                 let slower = measured.iter().positions(|it| it.verdict == Verdict::Fail);
                 notes.extend(instructions::explain(&**suite, &mut judged, &slower.collect_vec()));
             }
@@ -71,6 +71,7 @@ impl Comparison {
             base,
             head,
             machine: machine::describe(),
+            device: options.setup.device.clone().unwrap_or("cpu".into()),
             measure: *measure,
             seconds: started.elapsed().as_secs_f64(),
             smallest_change: kernels.iter().map(|it| it.smallest_change).fold(0.0, f64::max),
@@ -94,7 +95,8 @@ fn why_none(names: &Names, options: &Options, notes: &[String]) -> String {
 
 /// A misspelt name would otherwise go unnoticed. It may also be meant for another CPU.
 fn idle_patterns(names: &[String], options: &Options) -> Vec<String> {
-    let is_whole = options.only.is_empty() && options.kernels.is_none();
+    let is_whole =
+        options.only.is_empty() && options.kernels.is_none() && options.setup.device.is_none();
     let patterns = options.only.iter().chain(options.policy.patterns().filter(|_| is_whole));
     let idle = patterns.filter(|it| !names.iter().any(|name| it.matches(name)));
     idle.map(|pattern| format!("{pattern} matches no kernel here")).collect()

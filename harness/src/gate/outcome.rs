@@ -84,6 +84,8 @@ pub struct Findings {
     pub base: String,
     pub head: String,
     pub machine: String,
+    #[serde(default)]
+    pub device: String,
     pub measure: Measure,
     pub seconds: f64,
     /// The largest of the kernels'.

@@ -1,13 +1,13 @@
 //! tokscope's own end of the protocol.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokscope_engine::internal::Bytes;
 use tokscope_engine::measure::{ColdPool, KernelCase, PreparedCase};
-use tokscope_engine::{Kernels, Model};
-use tokscope_gate::protocol::{Ask, CaseInfo, Catalogue, Setup, Timed, VERSION};
+use tokscope_engine::{Adapter, Device, Kernels, Model};
+use tokscope_gate::protocol::{Ask, CaseInfo, Catalogue, GPU_SET, Setup, Timed, VERSION};
 
 use super::pinning::Pin;
 use crate::{compute, console};
@@ -23,11 +23,17 @@ pub fn serve() -> Result<()> {
     let setup: Setup = serde_json::from_value(setup)?;
     let pool =
         setup.pool.as_deref().map(Bytes::map).transpose()?.map(ColdPool::of).unwrap_or_default();
-    let mut cases = KernelCase::all(&pool);
+    let device = setup.device.as_deref().map_or(Ok(Device::Cpu), str::parse)?;
+    let adapter = device.adapter()?;
+    let mut cases = match adapter {
+        #[cfg(feature = "gpu")]
+        Some(_) => KernelCase::all_on_gpu(),
+        _ => KernelCase::all(&pool),
+    };
     if let Some(path) = &setup.model {
         cases.extend(KernelCase::of_model("given-model", &Model::open(path)?));
     }
-    answer(&catalogue(&cases))?;
+    answer(&catalogue(&cases, adapter.as_ref()))?;
 
     let mut current: Option<(PreparedCase, Pin)> = None;
     for line in lines {
@@ -36,21 +42,22 @@ pub fn serve() -> Result<()> {
                 // Helper threads must not inherit the pin.
                 drop(current.take());
                 let case = cases.iter().find(|known| known.name() == case);
-                let options =
-                    compute::engine_options(Some(setup.threads), Some(&set), setup.exact)?;
+                let set = adapter.is_none().then_some(set.as_str());
+                let mut options = compute::engine_options(Some(setup.threads), set, setup.exact)?;
+                options.device = device;
                 let mut prepared = case.context("no such case")?.prepare(&options)?;
                 let pin = Pin::to(setup.cpu);
-                let values = prepared.run(1);
+                let (values, _) = prepared.try_run(1)?;
                 answer(&if output { values } else { &[] })?;
                 current = Some((prepared, pin));
             }
             Ask::Time { warm, times, position } => {
                 pool.seek(position);
                 let (prepared, _) = current.as_mut().context("no case is prepared")?;
-                black_box(prepared.run(warm));
+                black_box(prepared.try_run(warm)?);
                 let started = Instant::now();
-                sampled_runs(prepared, times);
-                let nanoseconds = started.elapsed().as_nanos() as u64;
+                let on_gpu = sampled_runs(prepared, times)?;
+                let nanoseconds = on_gpu.unwrap_or_else(|| started.elapsed()).as_nanos() as u64;
                 answer(&Timed { nanoseconds, position: pool.position() })?;
             }
         }
@@ -60,11 +67,11 @@ pub fn serve() -> Result<()> {
 
 /// Its name is part of the protocol.
 #[inline(never)]
-fn sampled_runs(prepared: &mut PreparedCase, times: u64) {
-    black_box(prepared.run(times));
+fn sampled_runs(prepared: &mut PreparedCase, times: u64) -> Result<Option<Duration>> {
+    Ok(black_box(prepared.try_run(times)?).1)
 }
 
-fn catalogue(cases: &[KernelCase]) -> Catalogue {
+fn catalogue(cases: &[KernelCase], adapter: Option<&Adapter>) -> Catalogue {
     let describe = |case: &KernelCase| CaseInfo {
         name: case.name().into(),
         threaded: case.is_threaded(),
@@ -73,7 +80,11 @@ fn catalogue(cases: &[KernelCase]) -> Catalogue {
     Catalogue {
         protocol: VERSION,
         commit: option_env!("TOKSCOPE_COMMIT").map(str::to_owned),
-        sets: Kernels::available().iter().map(|set| set.name().into()).collect(),
+        sets: match adapter {
+            Some(_) => vec![GPU_SET.into()],
+            None => Kernels::available().iter().map(|set| set.name().into()).collect(),
+        },
+        adapter: adapter.map(|it| it.caveat().unwrap_or_else(|| it.to_string())),
         cases: cases.iter().map(describe).collect(),
     }
 }

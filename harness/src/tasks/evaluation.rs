@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokscope_engine::{Engine, Finish};
+use tokscope_engine::{Adapter, Device, Engine, Finish};
 use tokscope_reason::{Action, Matching, Solution, SolveOptions, Solver, Step, Task};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -26,6 +26,8 @@ pub struct Evaluation {
     pub generated_tokens: usize,
     pub read_tokens: usize,
     pub seconds: f64,
+    pub device: Device,
+    pub adapter: Option<Adapter>,
     pub method: &'static str,
     pub budget: Option<usize>,
     pub temperature: f32,
@@ -124,7 +126,9 @@ pub fn evaluate(
         },
     )?;
     results.sort_by_key(|it| it.line);
-    failure.map(|()| Evaluation::new(results, &options, started.elapsed().as_secs_f64()))
+    failure.map(|()| {
+        Evaluation::new(results, &options, session.engine(), started.elapsed().as_secs_f64())
+    })
 }
 
 impl TaskResult {
@@ -173,7 +177,12 @@ impl TaskResult {
 }
 
 impl Evaluation {
-    fn new(results: Vec<TaskResult>, options: &SolveOptions, seconds: f64) -> Self {
+    fn new(
+        results: Vec<TaskResult>,
+        options: &SolveOptions,
+        engine: &Engine,
+        seconds: f64,
+    ) -> Self {
         let count = |holds: fn(&TaskResult) -> bool| results.iter().filter(|it| holds(it)).count();
         let (tasks, right) = (results.len(), count(|it| it.outcome.right));
         let estimate =
@@ -215,6 +224,8 @@ impl Evaluation {
             accuracy_low,
             accuracy_high,
             seconds,
+            device: engine.options().device,
+            adapter: engine.adapter().cloned(),
             rejected,
             results,
         }

@@ -8,7 +8,7 @@ use std::fs::File;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::bench::cell::Cell;
-use crate::bench::limit::MeasureCeilings;
+use crate::bench::limit::{MeasureCeilings, MeasureGpu};
 use crate::bench::peer::abilities::AskAbilities;
 use crate::bench::peer::sample::PeerSample;
 use crate::board::files::{Held, Receive};
@@ -33,6 +33,7 @@ pub fn serve() -> Result<()> {
         Held::NAME => run::<Held>(&order),
         Receive::NAME => run::<Receive>(&order),
         MeasureCeilings::NAME => run::<MeasureCeilings>(&order),
+        MeasureGpu::NAME => run::<MeasureGpu>(&order),
         Cell::NAME => run::<Cell>(&order),
         AskAbilities::NAME => run::<AskAbilities>(&order),
         PeerSample::NAME => run::<PeerSample>(&order),

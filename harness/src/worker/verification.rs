@@ -24,6 +24,10 @@ pub struct Verification {
     pub kernels: Option<String>,
     pub exact: bool,
     pub kv_type: tokscope_engine::KvType,
+    #[serde(default)]
+    pub device: tokscope_engine::Device,
+    #[serde(default)]
+    pub gpu_memory: Option<usize>,
     pub pages: bool,
 }
 
@@ -41,6 +45,7 @@ impl Job for Verification {
         let mut options =
             compute::engine_options(self.threads, self.kernels.as_deref(), self.exact)?;
         options.kv_type = self.kv_type;
+        (options.device, options.gpu_memory) = (self.device, self.gpu_memory);
         let mut verifier = Verifier::new(&model).options(options);
         if let Some(base) = &base {
             verifier = verifier.base(base);

@@ -62,11 +62,12 @@ pub fn precision_of(engine: &Engine) -> Precision {
 }
 
 /// What this engine's traces say of their origin. `title` names the model.
-pub fn metadata_of(engine: &Engine, title: &str) -> Result<[(&'static str, String); 6]> {
+pub fn metadata_of(engine: &Engine, title: &str) -> Result<[(&'static str, String); 7]> {
     Ok([
         ("producer", "tokscope".into()),
         ("producer_version", env!("CARGO_PKG_VERSION").into()),
         ("kernels", engine.options().kernels.name().into()),
+        ("device", engine.options().device.to_string()),
         (KV_TYPE_KEY, engine.options().kv_type.to_string()),
         ("model", title.into()),
         ("config", serde_json::to_string(engine.model().config())?),

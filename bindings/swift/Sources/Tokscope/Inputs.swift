@@ -6,6 +6,8 @@ public struct LoadOptions: Codable, Sendable {
     public var kernels: String?
     public var exact: Bool?
     public var kvType: String?
+    public var device: String?
+    public var gpuMemory: Int?
     public var context: Int?
     public var maxBatch: Int?
     public var lora: String?

@@ -14,6 +14,7 @@ public struct Info: Codable, Equatable, Sendable {
     public let threads: Int
     public let kernels: String
     public let kvType: String
+    public let device: String
     public let hooks: [Hook]
 }
 

@@ -4,6 +4,8 @@
 
 mod ops;
 mod panel_store;
+#[cfg(feature = "gpu")]
+pub(crate) mod partial;
 mod plan;
 #[cfg(feature = "planted-faults")]
 mod planted_faults;
@@ -24,6 +26,8 @@ use crate::kernels::{Compute, Kernels};
 use crate::model::Model;
 use ops::{Pass, Scratch};
 use plan::{Compiled, MOST_INPUTS, MOST_OUTPUTS, Plan, Step};
+#[cfg(feature = "gpu")]
+pub(super) use {ops::Angles, plan::first_for_logits_only, plan::jobs};
 
 /// The taps of a pass, and what is called with each one's rows.
 pub(crate) type Listener<'a> = (&'a Taps, &'a mut dyn FnMut(&Node, &mut [f32]) -> Result<()>);
@@ -36,6 +40,8 @@ pub(crate) struct Cpu {
     pub thread_pool: ThreadPool,
     compiled: Compiled,
     plain: Plan,
+    #[cfg(feature = "gpu")]
+    last_readers: Vec<crate::graph::NodeId>,
     /// For the taps that were last asked for.
     tapped: Option<(Taps, Plan)>,
     /// Activations, allocated once. A plan says which node's output each holds when.
@@ -63,6 +69,8 @@ impl Cpu {
             thread_pool: ThreadPool::new(threads)?,
             compiled: Compiled::new(graph.nodes()),
             plain: Plan::new(graph, &Taps::of(graph, |_| false)),
+            #[cfg(feature = "gpu")]
+            last_readers: plan::last_readers(graph),
             tapped: None,
             buffers: Vec::new(),
             logits: Buffer::default(),
@@ -146,11 +154,7 @@ impl Cpu {
                         for &(buffer, width) in live {
                             keep_logit_rows(pass.feeds, &mut buffers[buffer], width);
                         }
-                        // Layers that share another's keys still need each row's place.
-                        for feed in pass.feeds.iter_mut() {
-                            feed.tokens =
-                                &feed.tokens[feed.tokens.len() - feed.rows_with_logits()..];
-                        }
+                        drop_tokens_without_logits(pass.feeds);
                         if plan.rotates_logit_rows {
                             pass.scratch.begin_pass(&self.compiled.ropes, pass.feeds);
                         }
@@ -167,6 +171,13 @@ impl Cpu {
         feeds.iter_mut().zip(fed).for_each(|(feed, tokens)| feed.tokens = tokens);
         std::mem::swap(&mut self.logits, &mut self.buffers[plan::LOGITS]);
         outcome
+    }
+}
+
+/// Layers that share another's keys still need each row's place.
+fn drop_tokens_without_logits(feeds: &mut [Feed<'_>]) {
+    for feed in feeds {
+        feed.tokens = &feed.tokens[feed.tokens.len() - feed.rows_with_logits()..];
     }
 }
 

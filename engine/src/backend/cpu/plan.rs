@@ -103,15 +103,15 @@ impl Plan {
 }
 
 /// The place of the first node that is computed only for the tokens that get logits.
-fn first_for_logits_only(graph: &Graph, taps: &Taps) -> usize {
+pub(crate) fn first_for_logits_only(graph: &Graph, taps: &Taps) -> usize {
     let (nodes, earliest) = (graph.nodes(), graph.first_for_logits_only());
-    let declared = nodes.partition_point(|node| !node.is_for_logits);
+    let declared = graph.first_declared_for_logits();
     let is_tapped = nodes[earliest..declared].iter().any(|node| taps.contains(node.id));
     if is_tapped { declared } else { earliest }
 }
 
 /// Neighbouring matmuls of one input are one job, which quantizes that input once.
-pub(super) fn jobs(nodes: &[Node]) -> impl Iterator<Item = &[Node]> {
+pub(crate) fn jobs(nodes: &[Node]) -> impl Iterator<Item = &[Node]> {
     let fuses = |a: &Node, b: &Node| {
         let is_alike = match (&a.op, &b.op) {
             (Op::Matmul { .. }, Op::Matmul { .. }) => true,

@@ -80,16 +80,8 @@ impl StageRunner {
                 scratch.begin_pass(&compiled.ropes, feeds);
                 let mut pass = Pass { compute, feeds, scratch: &mut scratch };
                 for (job, kernel) in jobs(nodes).zip(&compiled.kernels) {
-                    let mut inputs: Vec<&[f32]> =
-                        job[0].inputs.iter().map(|input| &hooks[input][..]).collect();
-                    let mut outputs: Vec<_> = job.iter().map(|_| Buffer::default()).collect();
-                    for (out, node) in outputs.iter_mut().zip(job) {
-                        out.sized(tokens.len() * node.width);
-                    }
-                    if ops::works_in_place(&job[0].op) {
-                        outputs[0].copy_from_slice(inputs.remove(0));
-                    }
-                    kernel(&mut pass, &inputs, &mut outputs);
+                    let inputs = job[0].inputs.iter().map(|input| &hooks[input][..]).collect();
+                    let outputs = ops::run_apart(kernel, job, &mut pass, inputs);
                     let done = job[job.len() - 1].id;
                     hooks.retain(|node, _| self.last_readers[node.index()] > done);
                     hooks.extend(job.iter().zip(outputs).map(|(node, out)| (node.id, out.into())));

@@ -35,11 +35,19 @@ pub(crate) struct Pages {
     page_counter: PageCounter,
 }
 
+/// How one layer's tokens are kept.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Keeping {
+    pub window: Option<usize>,
+    /// Its pages count as the others do, but take none of the CPU's memory.
+    pub is_on_gpu: bool,
+}
+
 /// Where a layer is stored.
 #[derive(Clone, Copy)]
 struct Home {
     table: usize,
-    /// The words that earlier layers have in other tables.
+    /// The words that earlier layers have in other tables, or on a GPU.
     words_elsewhere: usize,
 }
 
@@ -53,28 +61,24 @@ impl Home {
 impl Pages {
     /// Every layer keeps every token.
     pub fn new(layout: Layout, page_counter: &PageCounter) -> Self {
-        let windows = vec![None; layout.shapes().count()];
-        Self::with_windows(layout, &windows, page_counter)
+        let layers = vec![Keeping::default(); layout.shapes().count()];
+        Self::keeping(layout, &layers, page_counter)
     }
 
-    /// `windows` has an entry for each layer.
-    pub fn with_windows(
-        layout: Layout,
-        windows: &[Option<usize>],
-        page_counter: &PageCounter,
-    ) -> Self {
+    pub fn keeping(layout: Layout, layers: &[Keeping], page_counter: &PageCounter) -> Self {
         let mut tables: Vec<PageTable> = Vec::new();
         let mut homes = Vec::new();
         let mut start = 0;
-        for (layer, window) in windows.iter().enumerate() {
+        for (layer, &Keeping { window, is_on_gpu }) in layers.iter().enumerate() {
             let window = window.unwrap_or(usize::MAX);
             let table = tables.iter().position(|it| it.window == window).unwrap_or_else(|| {
                 tables.push(PageTable::new(window));
                 tables.len() - 1
             });
             let [_, last] = layout.places(layer, layout.shape(layer).heads - 1);
-            homes.push(Home { table, words_elsewhere: start - tables[table].page_words });
+            homes.push(Home { table, words_elsewhere: start - tables[table].own_words });
             tables[table].page_words += last.end - start;
+            tables[table].own_words += if is_on_gpu { 0 } else { last.end - start };
             start = last.end;
         }
         let page_counter = page_counter.clone();
@@ -128,7 +132,7 @@ impl Pages {
         let [mut key_writer, mut value_writer] = self.layout.writers(layer);
         let rows = keys.chunks(heads * key_dim).zip(values.chunks(heads * value_dim));
         for (slot, (key, value)) in (first..).zip(rows) {
-            let page = self.tables[home.table].page_mut(slot / PAGE_TOKENS);
+            let page = &mut self.tables[home.table].page_mut(slot / PAGE_TOKENS).values;
             for (head, (key, value)) in key.chunks(key_dim).zip(value.chunks(value_dim)).enumerate()
             {
                 let [keys, values] = home.places(&self.layout, layer, head);
@@ -143,7 +147,8 @@ impl Pages {
         let (home, per_slot) = (self.homes[layer], self.layout.shape(layer).value_dim);
         let [_, place] = home.places(&self.layout, layer, 0);
         for (slot, part) in (first..).zip(entry.chunks(per_slot)) {
-            let page = &mut self.tables[home.table].page_mut(slot / PAGE_TOKENS)[place.clone()];
+            let page = self.tables[home.table].page_mut(slot / PAGE_TOKENS);
+            let page = &mut page.values[place.clone()];
             page[slot % PAGE_TOKENS * per_slot..][..part.len()].copy_from_slice(cast_slice(part));
         }
     }
@@ -169,5 +174,29 @@ impl Pages {
         let home = self.homes[layer];
         let page = self.tables[home.table].page(page);
         home.places(&self.layout, layer, head).map(|place| &page[place])
+    }
+}
+
+#[cfg(feature = "gpu")]
+impl Pages {
+    fn table_with(&self, window: Option<usize>) -> usize {
+        let window = window.unwrap_or(usize::MAX);
+        self.tables.iter().position(|table| table.window == window).expect("a layer has it")
+    }
+
+    /// That of a page that is about to be written, in the layers with this window.
+    pub fn lease_mut(
+        &mut self,
+        window: Option<usize>,
+        page: usize,
+    ) -> &mut Option<Arc<super::gpu::lease::Lease>> {
+        let table = self.table_with(window);
+        &mut self.tables[table].page_mut(page).lease
+    }
+
+    /// The first page that those layers hold, and the leases from there on.
+    pub fn lease_numbers(&self, window: Option<usize>) -> (usize, impl Iterator<Item = usize>) {
+        let (first, pages) = self.tables[self.table_with(window)].held();
+        (first, pages.map(|page| page.lease.as_ref().expect("it has been written").number))
     }
 }

@@ -12,6 +12,8 @@ pub(super) struct PageTable {
     /// A token sees this many, itself included. `usize::MAX` for full attention.
     pub window: usize,
     pub page_words: usize,
+    /// Those of them that are not on a GPU.
+    pub own_words: usize,
     /// The pages before this one have been freed.
     first: usize,
     pages: VecDeque<Arc<Counted<u32>>>,
@@ -19,7 +21,7 @@ pub(super) struct PageTable {
 
 impl PageTable {
     pub fn new(window: usize) -> Self {
-        Self { window, page_words: 0, first: 0, pages: VecDeque::new() }
+        Self { window, page_words: 0, own_words: 0, first: 0, pages: VecDeque::new() }
     }
 
     fn page_bytes(&self) -> usize {
@@ -56,7 +58,7 @@ impl PageTable {
     /// Adds or drops pages at the end until there are just enough for `tokens`.
     pub fn fit(&mut self, tokens: usize, counter: &PageCounter) {
         let end = tokens.div_ceil(PAGE_TOKENS);
-        let (words, bytes) = (self.page_words, self.page_bytes());
+        let (words, bytes) = (self.own_words, self.page_bytes());
         self.first = self.first.min(end);
         self.pages.resize_with(end - self.first, || counter.count(vec![0; words], bytes).into());
     }
@@ -93,7 +95,13 @@ impl PageTable {
         &self.pages[page.saturating_sub(self.first)].values
     }
 
-    pub fn page_mut(&mut self, page: usize) -> &mut [u32] {
-        &mut Arc::make_mut(&mut self.pages[page - self.first]).values
+    pub fn page_mut(&mut self, page: usize) -> &mut Counted<u32> {
+        Arc::make_mut(&mut self.pages[page - self.first])
+    }
+
+    /// The first page that it holds, and all that it holds.
+    #[cfg(feature = "gpu")]
+    pub fn held(&self) -> (usize, impl Iterator<Item = &Counted<u32>>) {
+        (self.first, self.pages.iter().map(|page| &**page))
     }
 }

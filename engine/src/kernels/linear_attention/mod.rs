@@ -15,6 +15,8 @@ use super::isa::{Gemm, Isa, Strided};
 use super::recurrence::Memory;
 use super::tile::Tile;
 use crate::graph::Matrices;
+#[cfg(feature = "gpu")]
+pub(crate) use rules::LENGTH_EPSILON;
 pub(crate) use rules::Recurrence;
 use rules::{Step, Token};
 

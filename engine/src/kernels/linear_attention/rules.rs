@@ -7,7 +7,7 @@ use crate::kernels::isa::Isa;
 use crate::kernels::rowwise::{sigmoid, softplus};
 
 /// Added to the squared length of the delta rule's keys and queries, whatever the model's epsilon.
-const LENGTH_EPSILON: f32 = 1e-6;
+pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
 
 /// One node's linear attention, with its parameters. Those that its rule lacks are empty.
 pub(crate) struct Recurrence {

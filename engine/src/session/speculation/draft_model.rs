@@ -88,8 +88,9 @@ impl DraftModel {
         })
     }
 
-    /// Reads up to `most` of the latest tokens, and leaves their logits in the engine.
-    pub fn read(&mut self, tokens: &[u32], most: usize) {
+    /// Reads up to `most` of the latest tokens, and leaves their logits in the engine. If a GPU
+    /// cannot, it forgets them all, and the request goes on without a draft.
+    pub fn read(&mut self, tokens: &[u32], most: usize) -> bool {
         let known = common_prefix_len(&self.seen, &tokens[..tokens.len() - 1]);
         self.cache.truncate(known - self.skipped.map_or(0, |skipped| skipped.count));
         let start = known.max(tokens.len().saturating_sub(most));
@@ -99,8 +100,13 @@ impl DraftModel {
         }
         let last_token = self.vocab_size as u32 - 1;
         let unread = Vec::from_iter(tokens[start..].iter().map(|&token| token.min(last_token)));
-        self.engine.forward(&mut self.cache, &unread).expect("the tokens are valid");
+        if self.engine.forward(&mut self.cache, &unread).is_err() {
+            self.cache.truncate(0);
+            (self.seen, self.skipped) = (Vec::new(), None);
+            return false;
+        }
         self.seen = tokens.into();
+        true
     }
 
     /// Forgets a request's skips, which mean nothing to the next one.
@@ -130,7 +136,9 @@ impl DraftModel {
             return Vec::new();
         }
         self.caught_up = self.backlog(tokens);
-        self.read(tokens, if adapts { LONGEST_BACKLOG } else { usize::MAX });
+        if !self.read(tokens, if adapts { LONGEST_BACKLOG } else { usize::MAX }) {
+            return Vec::new();
+        }
         let mut sampler = sampler.clone();
         let mut draft = Vec::new();
         let can_rewind = self.cache.can_go_back() && length <= REWIND_TOKENS;
@@ -144,7 +152,9 @@ impl DraftModel {
             if draft.len() == length || (adapts && confidence() < LEAST_CONFIDENCE) {
                 break;
             }
-            self.engine.forward(&mut self.cache, &[token]).expect("it has the token");
+            if self.engine.forward(&mut self.cache, &[token]).is_err() {
+                break;
+            }
             self.seen.push(token);
         }
         if let Some(before) = before {

@@ -47,7 +47,7 @@ pub struct Arguments {
     chunks: Option<usize>,
     /// Measure what each matrix costs, by putting it into the base alone; the defaults are then
     /// -c 128 --chunks 4
-    #[arg(long, conflicts_with_all = ["kernels", "exact", "kv_type"])]
+    #[arg(long, conflicts_with_all = ["kernels", "exact", "kv_type", "device", "gpu_memory"])]
     per_tensor: bool,
     #[command(flatten)]
     text: TextChoice,

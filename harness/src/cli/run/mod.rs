@@ -212,6 +212,8 @@ impl Writer {
             "accepted_tokens": generation.accepted_tokens,
             "kv_type": self.session.engine().options().kv_type,
             "kernels": self.session.engine().options().kernels.name(),
+            "device": self.session.engine().options().device,
+            "adapter": self.session.engine().adapter(),
             "threads": self.session.engine().options().threads,
             "seed": self.options.sampling.seed,
         })

@@ -62,6 +62,7 @@ pub fn run(arguments: &Arguments, settings: &Settings, options: Checked<'_>) -> 
         .for_model(&located, &prompter.tokenizer)?;
     let can_grow = located.model.check_reach(prompter.context + 1).is_ok();
     let engine = arguments.compute.engine(&located.model)?;
+    let origin = json!({ "device": engine.options().device, "adapter": engine.adapter() });
     let (flags, mut solver) =
         (compute_flags(&engine), tasks::solver(settings, &engine, prompter, generate)?);
     let options = solver.options().clone();
@@ -91,7 +92,7 @@ pub fn run(arguments: &Arguments, settings: &Settings, options: Checked<'_>) -> 
                     if solution.rejected {
                         outcome = Ok(Outcome::Failed);
                     }
-                    show(&all[printed], &solution, &options, arguments.json)
+                    show(&all[printed], &solution, &options, arguments.json.then_some(&origin))
                 },
             );
             printed += 1;
@@ -152,9 +153,17 @@ fn of_file(file: &PromptFile) -> Result<Vec<Asked>> {
     asked.collect()
 }
 
-/// False if the reader has left.
-fn show(asked: &Asked, solution: &Solution, options: &SolveOptions, as_json: bool) -> Result<bool> {
-    let mut fields = json!(solution);
+/// It is shown as JSON if there is an `origin`, with those fields. False if the reader has left.
+fn show(
+    asked: &Asked,
+    solution: &Solution,
+    options: &SolveOptions,
+    origin: Option<&serde_json::Value>,
+) -> Result<bool> {
+    let (mut fields, as_json) = (json!(solution), origin.is_some());
+    for (name, value) in origin.and_then(|it| it.as_object()).into_iter().flatten() {
+        fields[name] = value.clone();
+    }
     fields["method"] = options.method.name().into();
     if let Some((line, id)) = &asked.entry {
         fields["line"] = json!(line);

@@ -68,6 +68,9 @@ pub struct Arguments {
     threads: Option<usize>,
     #[command(flatten)]
     arithmetic: Arithmetic,
+    /// Only cpu: a GPU has no backward pass
+    #[arg(long, default_value_t, hide_default_value = true)]
+    device: tokscope_engine::Device,
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
@@ -85,6 +88,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         arithmetic.kernels.as_deref(),
         arithmetic.exact,
     )?;
+    options.engine.device = arguments.device;
+    tokscope_train::Backprop::check_device(&options.engine)?;
     let located = arguments.model.locate()?;
     options.base_name = Some(located.weights_name.clone());
     options.template = located.adapters_template();

@@ -54,6 +54,8 @@ impl Arguments {
             kernels: self.compute.arithmetic.kernels.clone(),
             exact: self.compute.arithmetic.exact,
             kv_type: compute::kv_type(self.compute.kv_type, self.compute.arithmetic.exact)?,
+            device: self.compute.place.device.unwrap_or_default(),
+            gpu_memory: self.compute.place.gpu_bytes(),
             pages: self.output.wants_pages(),
         };
         self.output.deliver_rendered(&link.ask(&verification)?)

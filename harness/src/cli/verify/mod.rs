@@ -89,7 +89,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         .transpose()?;
     let connection = board.as_ref().map(Board::connect).transpose()?;
     if board.is_none() {
-        arguments.compute.check()?;
+        let options = arguments.compute.options()?;
+        if arguments.gradients {
+            tokscope_train::Backprop::check_device(&options)?;
+        }
+        options.device.adapter()?.and_then(|it| it.caveat()).inspect(|it| crate::console::warn(it));
     }
     if arguments.gradients {
         return arguments

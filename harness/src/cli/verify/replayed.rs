@@ -31,8 +31,9 @@ impl Arguments {
             self.board.as_deref().is_none_or(|host| host == LOCAL)
                 && self.base.is_none()
                 && engine.kv_type.is_none()
+                && !engine.place.wants_gpu()
                 && engine.arithmetic.kernels.is_none(),
-            "{name} is replayed in PyTorch, but --board, --base, --kernels and --kv-type are for tokscope's engine; leave them out"
+            "{name} is replayed in PyTorch, but --board, --base, --device, --kernels and --kv-type are for tokscope's engine; leave them out"
         );
         let tokenizer =
             || self.tokenizer.or_else(|| Ok(Tokenizer::open(model.folder.join("tokenizer.json"))?));

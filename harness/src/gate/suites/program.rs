@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use tokscope_gate::protocol::{CaseInfo, Catalogue, Setup};
+use tokscope_gate::protocol::{CaseInfo, Catalogue, GPU_SET, Setup};
 
 use super::speaker::Speaker;
 use super::{Counter, Names, Pace, Side, Suite};
@@ -47,6 +47,13 @@ impl Program {
     pub fn open(builds: [Launch; 2], options: &Options, notes: &mut Vec<String>) -> Result<Self> {
         let [base, head] = builds.each_ref().map(|it| Speaker::start(it, &options.setup));
         let [base, head] = [base?.1, head?.1];
+        if options.setup.device.is_some() {
+            for (build, catalogue) in builds.iter().zip([&base, &head]) {
+                let has_gpu = catalogue.sets == [GPU_SET];
+                ensure!(has_gpu, "{} has no kernels for a GPU; leave out --device", build.title);
+            }
+            notes.extend(head.adapter.clone());
+        }
         let (mut names, mut cases) = matched([&base, &head], options)?;
         if options.measure == Measure::Instructions {
             let [base, head] = catalogues_under_valgrind(&builds, &options.setup)?;

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::cells::{CELL, UNKNOWN, cell, known, memory};
 use super::{Section, section, table};
-use crate::bench::results::{OURS, Results, Row};
+use crate::bench::results::{BoardGpu, OURS, Results, Row};
 use crate::table::figure;
 
 pub(super) fn conditions(rows: &[&Row]) -> Section {
@@ -47,8 +47,11 @@ pub(super) fn conditions(rows: &[&Row]) -> Section {
 pub(super) fn boards(rows: &[Row]) -> Section {
     let mut table = table(["board", "machine", "memory", "build"]);
     let describe = |row: &Row| {
-        let machine =
-            row.origin.machine.clone()? + if row.origin.emulated { ", emulated" } else { "" };
+        let gpu =
+            row.origin.gpu.as_ref().filter(|_| row.engine == OURS).map(|it| format!(", with {it}"));
+        let machine = row.origin.machine.clone()?
+            + &gpu.unwrap_or_default()
+            + if row.origin.emulated { ", emulated" } else { "" };
         let build = row.figures.build.as_ref().or(row
             .origin
             .commit
@@ -77,23 +80,44 @@ pub(super) fn ceilings(results: &Results) -> Section {
     section("Limits of the machines", note, table)
 }
 
+pub(super) fn gpu_ceilings(results: &Results) -> Section {
+    let mut table = table(["board", "GPU", "read, GB/s", "f32, G/s", "a dispatch, µs"]);
+    for BoardGpu { board, ceilings: found } in &results.gpu_ceilings {
+        let name =
+            format!("{}{}", found.adapter, if found.adapter.emulated { ", emulated" } else { "" });
+        let figures = [
+            found.read_bytes_per_s / 1e9,
+            found.f32_macs_per_s / 1e9,
+            found.dispatch_seconds * 1e6,
+        ];
+        table.push([board.clone(), name].into_iter().chain(figures.map(figure)));
+    }
+    let note = "Reads from the GPU's memory, multiply-adds in registers, and the least that one \
+                dispatch in a chain takes. An emulated GPU's figures are no GPU's.";
+    section("Limits of the GPUs", note, table)
+}
+
 pub(super) fn profile(rows: &[&Row]) -> Section {
     let mut table = table(CELL.into_iter().chain(["operation", "µs a token", "share"]));
-    for row in rows.iter().filter(|row| row.speed().is_some()) {
+    for row in rows.iter().filter(|row| row.speed().is_some() || row.origin.gpu.is_some()) {
         if table.is_full() {
             table.skip(row.figures.profile.len());
             continue;
         }
         let total: f64 = row.figures.profile.iter().map(|operation| operation.seconds).sum();
         for operation in &row.figures.profile {
-            table.push(cell(row).into_iter().chain([
-                operation.name.clone(),
-                format!("{:.1}", operation.seconds * 1e6),
-                format!("{:.1}%", 100.0 * operation.seconds / total),
-            ]));
+            table.push(
+                cell(row).into_iter().chain([
+                    operation.name.clone(),
+                    row.speed()
+                        .map_or("emulated".into(), |_| format!("{:.1}", operation.seconds * 1e6)),
+                    format!("{:.1}%", 100.0 * operation.seconds / total),
+                ]),
+            );
         }
     }
     let note = "From one more run of each cell, summed over the layers. A projection's time \
-                includes rounding its input, and attention's includes storing keys and values.";
+                includes rounding its input, and attention's includes storing keys and values. \
+                A GPU's times are its own timestamps, and operations that it fuses have one.";
     section("Time per operation", note, table)
 }

@@ -14,7 +14,7 @@ use crate::bench::axes::AXES;
 use crate::bench::configurations::configurations;
 use crate::bench::results::{Results, Row};
 use crate::table::Table;
-use background::{boards, ceilings, conditions, profile};
+use background::{boards, ceilings, conditions, gpu_ceilings, profile};
 pub use changes::changes;
 pub use choice::{matrix, recommended};
 use peers::against_peers;
@@ -84,6 +84,7 @@ pub fn sections(results: &Results, rows: &[&Row], trust: &Trust<'_>) -> [Vec<Sec
         on_page(conditions(&alone)),
         on_page(boards(&results.rows)),
         on_page(ceilings(results)),
+        gpu_ceilings(results),
     ];
     [leading, details]
 }

@@ -14,6 +14,7 @@ impl Verifier<'_> {
     /// cross-entropy of each next token. If the model has an adapter, only that is trained.
     pub fn check_gradients(&self, forward: &Trace, dump: &Dump) -> Result<Report> {
         tokscope_train::Backprop::check(self.model)?;
+        tokscope_train::Backprop::check_device(&self.options)?;
         let graph = self.model.graph();
         // The engine's fast path has no part in training.
         let mut exact = self.clone();
@@ -26,6 +27,7 @@ impl Verifier<'_> {
         };
         report.hooks.iter_mut().for_each(|result| result.kernel = None);
         report.kernels = Some(self.options.kernels.name());
+        report.device = Some(self.options.device);
         report.view.layer_count = Some(self.model.config().layers);
         report.view.judges_trace |= !is_from_pytorch(forward);
         let forward = &forward.keeping(|name| graph.node(name).is_some());

@@ -13,7 +13,7 @@ pub mod text;
 pub mod view;
 
 use serde::Serialize;
-use tokscope_engine::KvType;
+use tokscope_engine::{Adapter, Device, KvType};
 use tokscope_trace::Precision;
 
 use score::Score;
@@ -147,6 +147,10 @@ pub struct Report {
     pub(crate) kernels: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) kv_type: Option<KvType>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) device: Option<Device>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) adapter: Option<Adapter>,
     #[serde(serialize_with = "by_name")]
     precision: Precision,
     pub(crate) token_count: usize,
@@ -175,6 +179,8 @@ impl Report {
             title,
             kernels: None,
             kv_type: None,
+            device: None,
+            adapter: None,
             precision,
             token_count,
             notes: Vec::new(),
@@ -248,6 +254,16 @@ impl Report {
     /// The kernel set that ran. A diff runs none.
     pub fn kernels(&self) -> Option<&str> {
         self.kernels
+    }
+
+    /// Where the engine ran. A diff runs none.
+    pub fn device(&self) -> Option<Device> {
+        self.device
+    }
+
+    /// The GPU, if it ran on one.
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_ref()
     }
 
     /// The type of the fast path's KV cache, if the fast path ran.

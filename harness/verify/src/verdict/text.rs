@@ -146,7 +146,10 @@ impl Report {
     }
 
     pub fn setting(&self) -> String {
-        let kernels = self.kernels.map(|name| format!(", {name} kernels")).unwrap_or_default();
+        let kernels = match (&self.adapter, self.kernels) {
+            (Some(gpu), _) => format!(", on {gpu}{}", if gpu.emulated { ", emulated" } else { "" }),
+            (None, name) => name.map(|name| format!(", {name} kernels")).unwrap_or_default(),
+        };
         let cache = self.kv_type.filter(|it| it.is_compressed()).map(|it| format!(", {it} cache"));
         let ours =
             if self.shows_kernels() { kernels + &cache.unwrap_or_default() } else { String::new() };

@@ -34,6 +34,7 @@ pub struct Findings {
     pub blames_trace: bool,
     /// Whether a coarser precision's limits would let an unexplained failure pass.
     pub may_be_rounding: bool,
+    pub notes: Vec<String>,
 }
 
 impl Findings {

@@ -7,6 +7,7 @@ use tokscope_trace::{Sequence, Trace, TraceWriter};
 
 use super::causes::{self, Suspect};
 use super::finding::{Findings, non_finite_hooks};
+use super::fusion::{self, has_same_bits};
 use super::non_finite;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
@@ -56,25 +57,52 @@ pub fn judge(
     chosen: impl FnMut(&Node) -> bool,
 ) -> Result<Findings> {
     let mut findings = judge_run(engine, prefill, "the kernel", chosen);
-    // Decode is meant to give the same bits, and then there is nothing more to judge.
-    let mut same_bits = true;
-    replay(engine, &prefill.sequence, &steps(prefill.sequence.len(), 1, 0), |node, token, row| {
-        same_bits &= bytemuck::cast_slice::<f32, u32>(&prefill[&node.name].row(token))
-            == bytemuck::cast_slice::<f32, u32>(row);
-        Ok(())
-    })?;
-    if !same_bits {
-        let decode = record(engine, &prefill.sequence, 1)?;
-        let mut in_decode = judge_run(engine, &decode, "the kernel, in decode,", |_| true);
-        in_decode.failures.retain(|hook, _| !findings.failures.contains_key(hook));
-        in_decode.scores.retain(|hook, _| in_decode.failures.contains_key(hook));
-        for failure in in_decode.failures.values_mut() {
-            failure.detail = format!("only in decode; {}", failure.detail);
+    let len = prefill.sequence.len();
+    judge_in_steps_of(1, len, "in decode", engine, prefill, &mut findings)?;
+    if engine.adapter().is_some() {
+        // A GPU has a third matmul for these, which takes four tokens at a time.
+        judge_in_steps_of(7, len.min(14), "in small batches", engine, prefill, &mut findings)?;
+        if findings.failures.is_empty() {
+            findings.failures.extend(fusion::check(engine, prefill)?);
         }
-        findings.failures.append(&mut in_decode.failures);
-        findings.scores.append(&mut in_decode.scores);
     }
     Ok(findings)
+}
+
+/// Smaller steps are meant to give the same bits. If the first `len` tokens do, there is nothing
+/// more to judge.
+fn judge_in_steps_of(
+    chunk: usize,
+    len: usize,
+    when: &str,
+    engine: &mut Engine,
+    prefill: &Trace,
+    findings: &mut Findings,
+) -> Result<()> {
+    let mut differing = None;
+    replay(engine, &prefill.sequence, &steps(len, chunk, 0), |node, first, rows| {
+        if !has_same_bits(prefill, node, first, rows) {
+            differing.get_or_insert_with(|| node.name.clone());
+        }
+        Ok(())
+    })?;
+    let Some(differing) = differing else { return Ok(()) };
+    let run = record(engine, &prefill.sequence, chunk)?;
+    let mut found = judge_run(engine, &run, &format!("the kernel, {when},"), |_| true);
+    if found.failures.is_empty() && findings.failures.is_empty() {
+        findings.notes.push(format!(
+            "{differing} has other bits {when} than in prefill, though both are within their \
+             limits; so a request's tokens may depend on the others in its batch"
+        ));
+    }
+    found.failures.retain(|hook, _| !findings.failures.contains_key(hook));
+    found.scores.retain(|hook, _| found.failures.contains_key(hook));
+    for failure in found.failures.values_mut() {
+        failure.detail = format!("only {when}; {}", failure.detail);
+    }
+    findings.failures.append(&mut found.failures);
+    findings.scores.append(&mut found.scores);
+    Ok(())
 }
 
 fn judge_run(

@@ -6,6 +6,7 @@ mod conversion;
 mod coverage;
 mod drift;
 mod finding;
+mod fusion;
 mod gpu_rounding;
 mod kernel_check;
 mod non_finite;
@@ -141,6 +142,8 @@ impl<'a> Verifier<'a> {
             report.blame(failure);
         }
         let mut exact = self.exact_engine(model)?;
+        report.device = Some(exact.options().device);
+        report.adapter = exact.adapter().cloned();
         let in_base = match self.base {
             Some(base) => self.compare_with_base(base, &mut exact, trace, &mut report)?,
             None => Vec::new(),
@@ -199,6 +202,8 @@ impl<'a> Verifier<'a> {
         };
 
         report.notes.extend(stand_ins::note(&fast));
+        report.notes.extend(fast.device_notes());
+        report.notes.append(&mut kernel.notes);
         let has_half_cache = fast.options().kv_type == KvType::F16;
         if has_half_cache && matches!(precision_of(&fast), Precision::F16Cache | Precision::Int16) {
             report.view.fast_path_note = drift::of_half_cache(graph, &exact_drift, &fast_drift);

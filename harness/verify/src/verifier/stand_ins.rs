@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use itertools::Itertools;
 use rayon::prelude::*;
-use tokscope_engine::{DType, Engine, Node, Rounding, Tensor};
+use tokscope_engine::{DType, Engine, Node, Tensor};
 
 use crate::verdict::{Check, Failure};
 
@@ -16,10 +16,14 @@ const F16_FLOOR: f32 = 1.0 / (1 << 25) as f32;
 /// IQ2's magnitudes 8, 25 and 43 become 7.9, 25.28 and 42.66.
 const IQ2_SHARE: f32 = 0.1 / 8.0;
 
+fn is_converted(engine: &Engine, node: &Node) -> bool {
+    let has_stand_in = node.weights.iter().any(|matrix| matrix.stand_in().is_some());
+    has_stand_in && node.op.is_matmul() && !engine.options().exact
+}
+
 /// The node with the weights that its kernel multiplies.
 pub fn as_multiplied<'a>(engine: &Engine, node: &'a Node) -> Cow<'a, Node> {
-    let is_converted = node.weights.iter().any(|matrix| matrix.stand_in().is_some());
-    if !is_converted || engine.rounding_at(node) != Rounding::Int8Input {
+    if !is_converted(engine, node) {
         return Cow::Borrowed(node);
     }
     let mut copy = node.clone();
@@ -30,7 +34,7 @@ pub fn as_multiplied<'a>(engine: &Engine, node: &'a Node) -> Cow<'a, Node> {
 /// Says what the kernels were judged on, if that is not the weights themselves.
 pub fn note(engine: &Engine) -> Option<String> {
     let nodes = engine.model().graph().nodes().iter();
-    let nodes = nodes.filter(|node| engine.rounding_at(node) == Rounding::Int8Input);
+    let nodes = nodes.filter(|node| is_converted(engine, node));
     let describe = |matrix: &Tensor| {
         let to = matrix.stand_in().filter(|it| it.rounds_codes)?.dtype;
         Some(format!("{} to {to}", matrix.dtype()))

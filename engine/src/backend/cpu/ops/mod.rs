@@ -7,6 +7,7 @@ mod sequences;
 
 use std::sync::Arc;
 
+use crate::backend::cache::KvCache;
 use crate::backend::feed::Feed;
 use crate::format::tensor::Tensor;
 use crate::graph::{Function, Node, NodeId, Op, Rope};
@@ -43,26 +44,29 @@ pub(super) struct Scratch {
 impl Scratch {
     pub fn begin_pass(&mut self, ropes: &[Angles], feeds: &[Feed<'_>]) {
         self.routed_by = None;
-        self.rotations.resize_with(ropes.len(), Rotations::default);
-        for (Angles { rope, group }, rotations) in ropes.iter().zip(&mut self.rotations) {
-            let rows = feeds.iter().flat_map(|feed| {
-                feed.slots().map(|slot| {
-                    let position = group
-                        .map_or(feed.cache.positions[slot], |size| (slot - slot % size) as u32);
-                    (position, feed.cache.is_long)
-                })
-            });
-            rotations.prepare(rope, rows);
+        self.rotations.resize_with(ropes.len().max(self.rotations.len()), Rotations::default);
+        for (angles, rotations) in ropes.iter().zip(&mut self.rotations) {
+            let rows =
+                feeds.iter().flat_map(|feed| feed.slots().map(|slot| angles.of(feed.cache, slot)));
+            rotations.prepare(&angles.rope, rows);
         }
     }
 }
 
 /// What a table of angles is made from.
 #[derive(Clone, PartialEq)]
-pub(super) struct Angles {
+pub(crate) struct Angles {
     pub rope: Arc<Rope>,
     /// As in [`Placement`](crate::graph::Placement).
-    group: Option<usize>,
+    pub group: Option<usize>,
+}
+
+impl Angles {
+    /// The position that turns the token in this slot, and whether its sequence is a long one.
+    pub fn of(&self, cache: &KvCache, slot: usize) -> (u32, bool) {
+        let in_group = self.group.map(|size| (slot - slot % size) as u32);
+        (in_group.unwrap_or(cache.positions[slot]), cache.is_long)
+    }
 }
 
 /// Numbers the tables and the parts of a cache that nodes use, in the order of the graph.
@@ -95,6 +99,25 @@ fn find_or_add<T: PartialEq>(all: &mut Vec<T>, item: T) -> (usize, bool) {
 /// Whether its kernel overwrites its first input.
 pub(super) fn works_in_place(op: &Op) -> bool {
     matches!(op, Op::Rope { .. } | Op::Add | Op::Scale(_))
+}
+
+/// Runs a job outside a plan, into new buffers.
+pub(super) fn run_apart(
+    kernel: &Kernel,
+    job: &[Node],
+    pass: &mut Pass<'_, '_>,
+    mut inputs: Vec<&[f32]>,
+) -> Vec<Buffer> {
+    let rows: usize = pass.feeds.iter().map(|feed| feed.tokens.len()).sum();
+    let mut outputs: Vec<_> = job.iter().map(|_| Buffer::default()).collect();
+    for (out, node) in outputs.iter_mut().zip(job) {
+        out.sized(rows * node.width);
+    }
+    if works_in_place(&job[0].op) {
+        outputs[0].copy_from_slice(inputs.remove(0));
+    }
+    kernel(pass, &inputs, &mut outputs);
+    outputs
 }
 
 /// Only matmuls have several nodes in a job.
