@@ -42,13 +42,16 @@ wait_for_started() {
     done
 }
 
-# Installs the Debian package that has this program's name.
-need() {
-    command -v "$1" >/dev/null && return
+install_packages() {
     local as_root=(env DEBIAN_FRONTEND=noninteractive)
     [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
     "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "$1"
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "$@"
+}
+
+# Installs the Debian package that has this program's name.
+need() {
+    command -v "$1" >/dev/null || install_packages "$1"
 }
 
 summarise() {

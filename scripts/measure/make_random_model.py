@@ -37,6 +37,11 @@ STREAMED: dict[str, tuple[str, int, int, dict[str, Any]]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e7,
                             "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
                             "mrope_interleaved": True}}),
+    # Llama-3.2-1B and Llama-3-8B.
+    "llama-1b": ("llama", 2048, 16, {"intermediate_size": 8192, "num_key_value_heads": 8,
+                                     "vocab_size": 128256, "tie_word_embeddings": True}),
+    "llama-8b": ("llama", 4096, 32, {"intermediate_size": 14336, "num_key_value_heads": 8,
+                                     "vocab_size": 128256}),
     # LFM2-1.2B.
     "lfm2": ("lfm2", 2048, 16, {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}),
     # The first ten layers of granite-4.0-h-tiny.
@@ -95,7 +100,7 @@ def usual_value(name: str, model_type: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="gets up to 4.5 GB")
+    parser.add_argument("folder", type=Path, help="gets up to 4.5 GB, or 16 for llama-8b")
     parser.add_argument("--shape", choices=SHAPES | STREAMED, default="tinyllama")
     parser.add_argument("--layers", type=int, help="(default: the shape's own)")
     arguments = parser.parse_args()

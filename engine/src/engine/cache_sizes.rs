@@ -31,7 +31,7 @@ impl Config {
     }
 
     /// See [`Engine::prefill_chunk`](crate::Engine::prefill_chunk).
-    pub(super) fn prefill_chunk(&self) -> usize {
+    pub(crate) fn prefill_chunk(&self) -> usize {
         let experts = self.experts.as_ref();
         experts.map_or(0, |experts| 64 * experts.count / experts.used).clamp(128, 512)
     }

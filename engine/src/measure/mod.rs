@@ -17,6 +17,8 @@ pub use cold::ColdPool;
 pub use gpu_ceilings::GpuCeilings;
 pub use prepared::PreparedCase;
 pub use whole_model::random_model;
+#[cfg(all(test, feature = "gpu"))]
+pub(crate) use whole_model::random_model_in;
 
 /// So many bytes that reading them in turn finds none in a cache.
 fn cold_bytes() -> usize {

@@ -51,11 +51,10 @@ pub(crate) fn random_model_in(mut graph: Graph, dtype: DType) -> Model {
     Model::in_memory("random weights", config, graph)
 }
 
-/// Matrices get the type that `dtype_of` names, and the output is tied to the embedding.
+/// Matrices get the type that `dtype_of` names, and the output is tied to an embedding of its shape.
 fn give_random_weights(graph: &mut Graph, dtype_of: impl Fn(&Node) -> DType) {
     let mut seeds = 1..;
-    let (logits, others) = graph.nodes.split_last_mut().expect("a graph has nodes");
-    for node in others.iter_mut() {
+    for node in &mut graph.nodes {
         let lens = node.parameter_shapes.iter().map(|(_, dims)| dims.iter().product());
         let parameter = |len| Tensor::vector("random", random_values(len, 0).iter().copied());
         node.parameters = lens.map(parameter).collect();
@@ -67,8 +66,11 @@ fn give_random_weights(graph: &mut Graph, dtype_of: impl Fn(&Node) -> DType) {
         let seeds = seeds.by_ref().take(shape.count());
         node.weights = seeds.map(|seed| random_matrix(dtype, rows, columns, seed)).collect();
     }
-    logits.weights.clone_from(&others[0].weights);
-    logits.is_tied = true;
+    let (logits, others) = graph.nodes.split_last_mut().expect("a graph has nodes");
+    if logits.shape.map(|it| it.dims()) == others[0].shape.map(|it| it.dims()) {
+        logits.weights.clone_from(&others[0].weights);
+        logits.is_tied = true;
+    }
 }
 
 pub(super) fn prefill(model: &Model, options: &EngineOptions) -> Result<PreparedCase> {

@@ -30,7 +30,7 @@ impl Budget {
         let usual = cache.pages.peak_bytes(context, context).saturating_add(states);
         let bytes = options.cache_bytes.unwrap_or(usual) / cache.page_bytes() * cache.page_bytes();
         // Steps beyond the usual length give way before the context does.
-        let step = step_tokens.min(engine.prefill_chunk());
+        let step = step_tokens.min(engine.model().config().prefill_chunk());
         let context = largest(context, |tokens| cache.peak_bytes(tokens, step) <= bytes);
         if context == 0 {
             let least = cache.peak_bytes(1, 1);

@@ -154,7 +154,8 @@ mod tests {
         step_with_taps(&mut engine, &mut [Feed::new(&mut cache, &[8])], &requests, &mut |_, _| {
             during = counter.bytes();
             Ok(())
-        });
+        })
+        .unwrap();
         assert!(before > 0);
         assert_eq!(during, before);
     }

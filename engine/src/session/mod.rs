@@ -370,7 +370,7 @@ impl Session {
         };
         let mut failures = match outcome {
             Ok(failures) => failures,
-            Err(error) => return self.scheduler.give_way(error),
+            Err(error) => return self.scheduler.give_way(&self.engine, error),
         };
         self.scheduler.has_failed = false;
         for sequence in running.iter_mut() {
@@ -397,7 +397,7 @@ impl Session {
         } else {
             self.scheduler.make_room(&self.engine, &[count + draft.len()]);
             if let Err(error) = self.scheduler.running[0].verify_draft(&mut self.engine, &draft) {
-                return self.scheduler.give_way(error);
+                return self.scheduler.give_way(&self.engine, error);
             }
             self.scheduler.has_failed = false;
         }

@@ -29,6 +29,8 @@ pub(super) struct Scheduler {
     pub preemptions: u64,
     /// Whether the last step failed.
     pub has_failed: bool,
+    /// The part of the limit that a GPU has turned out to lack, until no request is left.
+    shortfall: usize,
 }
 
 /// A shared allocation counts once.
@@ -61,6 +63,7 @@ impl Scheduler {
             prefix_cache: PrefixCache::default(),
             preemptions: 0,
             has_failed: false,
+            shortfall: 0,
         }
     }
 
@@ -82,14 +85,15 @@ impl Scheduler {
             let fed = running.iter().zip(counts).filter(|(_, count)| **count > 0);
             fed.map(|(it, count)| it.cache.growth(it.cache.len() + count, *count)).sum()
         };
-        while engine.page_counter.bytes() + growth(&self.running) > self.byte_limit
+        while engine.page_counter.bytes() + growth(&self.running) > self.byte_limit - self.shortfall
             && self.prefix_cache.evict()
         {}
     }
 
-    /// After a step that failed on a GPU, which may hold less than the limit. The prefix cache goes
-    /// first, and then a request each time, the youngest first. The rest try again.
-    pub fn give_way(&mut self, error: Error) {
+    /// After a step that failed on a GPU, which may hold less than the limit. The prefix cache goes,
+    /// and the others make do with what is held now. If that fails too, so does the youngest request.
+    pub fn give_way(&mut self, engine: &Engine, error: Error) {
+        self.shortfall = self.byte_limit.saturating_sub(engine.page_counter.bytes());
         while self.prefix_cache.evict() {}
         let is_again = std::mem::replace(&mut self.has_failed, true);
         if let Some(youngest) = self.running.last_mut().filter(|_| is_again) {
@@ -108,7 +112,7 @@ impl Scheduler {
             total(self.running.iter().flat_map(|it| it.cache.pages.allocations()))
                 + self.running.iter().map(more).sum::<usize>()
         };
-        self.running.len() > 1 && booked() > self.byte_limit
+        self.running.len() > 1 && booked() > self.byte_limit - self.shortfall
     }
 
     fn requeue(&mut self, mut sequence: Sequence) {
@@ -204,6 +208,9 @@ impl Scheduler {
     /// Takes out the sequences that are over, and keeps their caches.
     pub fn retire(&mut self) -> Vec<Sequence> {
         let over: Vec<_> = self.running.extract_if(.., |sequence| sequence.is_finished()).collect();
+        if self.running.is_empty() && self.waiting.is_empty() {
+            (self.shortfall, self.has_failed) = (0, false);
+        }
         let is_plain = |sequence: &&Sequence| sequence.taps.is_none();
         over.iter().filter(is_plain).for_each(|it| self.prefix_cache.finish(it));
         self.running.iter().filter(is_plain).for_each(|it| self.prefix_cache.checkpoint(it));

@@ -101,7 +101,6 @@ pub struct Measurement {
     /// The GPU that did the work, or for a peer may have.
     pub gpu: Option<String>,
     /// That GPU is software.
-    #[serde(default)]
     pub emulated: bool,
     pub export: Option<Export>,
     #[serde(default)]

@@ -24,9 +24,7 @@ pub struct Verification {
     pub kernels: Option<String>,
     pub exact: bool,
     pub kv_type: tokscope_engine::KvType,
-    #[serde(default)]
     pub device: tokscope_engine::Device,
-    #[serde(default)]
     pub gpu_memory: Option<usize>,
     pub pages: bool,
 }

@@ -21,6 +21,7 @@ mod commands;
 mod constraints;
 mod conversion;
 mod coverage;
+mod devices;
 mod diff;
 #[cfg(feature = "hub")]
 mod downloads;
@@ -35,6 +36,8 @@ mod gate_projects;
 mod gate_protocol;
 #[cfg(unix)]
 mod gate_support;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod gradients;
 mod history;
 mod hub;

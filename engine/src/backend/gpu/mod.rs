@@ -87,7 +87,7 @@ impl Accelerator for Gpu {
     }
 
     fn prefill_chunk(&self) -> usize {
-        plan::MOST_ROWS
+        self.placement.prefill_chunk
     }
 
     fn used_bytes(&self) -> usize {

@@ -4,28 +4,35 @@ use itertools::Itertools;
 use tokscope_base::{Error, Result};
 
 use super::ops::{Target, lacks_kernel};
-use super::plan::Plan;
+use super::plan::{MOST_ROWS, Plan};
 use crate::backend::cpu::jobs;
 use crate::graph::{Graph, Node};
 use crate::kernels::gpu::context::{Context, MIB};
 use crate::kernels::gpu::source::MOST_VALUES;
 use crate::kernels::kv::PAGE_TOKENS;
 
-/// Memory is left for a cache of so many tokens, and for so many rows of logits in a step.
+/// Memory is left for a cache of so many tokens.
 const RESERVED_TOKENS: usize = 4096;
-const RESERVED_LOGIT_ROWS: usize = 64;
+/// The prompt tokens in a step where memory is short.
+const SHORT_CHUNK: usize = 128;
+/// A step also has a token of each request that is decoding.
+const DECODING_ROWS: usize = 16;
 /// The states of a sequence and of some checkpoints.
 const RESERVED_STATES: usize = 8;
 
 const DOES_NOT_FIT: &str = "does not fit in the GPU's memory";
 
-/// For each node, why it runs on the CPU, if it does.
-pub(super) struct Placement(Vec<Option<String>>);
+pub(super) struct Placement {
+    /// For each node, why it runs on the CPU, if it does.
+    reasons: Vec<Option<String>>,
+    pub prefill_chunk: usize,
+}
 
 impl Placement {
     pub fn choose(target: Target<'_>, context: &Context, tokens: usize) -> Result<(Self, Plan)> {
         let graph = target.graph;
-        let mut placement = Self(graph.nodes().iter().map(|it| lacks_kernel(it, target)).collect());
+        let reasons = graph.nodes().iter().map(|node| lacks_kernel(node, target)).collect();
+        let mut placement = Self { reasons, prefill_chunk: MOST_ROWS };
         placement.keep_together(graph);
         let plan = Plan::new(target, &|node| placement.is_on_gpu(node));
         if plan.dispatches().next().is_none() {
@@ -33,9 +40,12 @@ impl Placement {
         }
 
         let costs = layer_costs(graph, &plan, tokens.min(RESERVED_TOKENS));
-        let activations = activation_bytes(&plan, tokens);
-        let needed = activations + costs.iter().sum::<usize>();
-        let available = context.available_bytes(needed)?;
+        let [ample, activations] = [MOST_ROWS, SHORT_CHUNK].map(|it| activation_bytes(&plan, it));
+        let [wanted, needed] = [ample, activations].map(|it| it + costs.iter().sum::<usize>());
+        let available = context.available_bytes(wanted)?;
+        if available < wanted {
+            placement.prefill_chunk = SHORT_CHUNK;
+        }
         if available >= needed {
             return Ok((placement, plan));
         }
@@ -59,7 +69,7 @@ impl Placement {
         for node in graph.nodes() {
             let layer = layer_of(node, layers.len());
             if layer < first || layer == layers.len() && !has_head {
-                placement.0[node.id.index()].get_or_insert_with(|| DOES_NOT_FIT.into());
+                placement.reasons[node.id.index()].get_or_insert_with(|| DOES_NOT_FIT.into());
             }
         }
         placement.keep_together(graph);
@@ -72,8 +82,10 @@ impl Placement {
         let paged = graph.nodes().iter().filter(|node| node.has_pages());
         let sharing = paged.into_group_map_by(|node| graph.keeper_of(node).id).into_values();
         for group in jobs(graph.nodes()).map(Vec::from_iter).chain(sharing) {
-            if let Some(reason) = group.iter().find_map(|node| self.0[node.id.index()].clone()) {
-                group.iter().for_each(|node| self.0[node.id.index()] = Some(reason.clone()));
+            if let Some(reason) =
+                group.iter().find_map(|node| self.reasons[node.id.index()].clone())
+            {
+                group.iter().for_each(|node| self.reasons[node.id.index()] = Some(reason.clone()));
             }
         }
     }
@@ -83,7 +95,7 @@ impl Placement {
     }
 
     pub fn reason(&self, node: &Node) -> Option<&str> {
-        self.0[node.id.index()].as_deref()
+        self.reasons[node.id.index()].as_deref()
     }
 
     /// One for each reason. Look-ups are meant to stay on the CPU, and need none.
@@ -128,7 +140,7 @@ fn layer_costs(graph: &Graph, plan: &Plan, tokens: usize) -> Vec<usize> {
     costs
 }
 
-/// The arena, and as much again for the batch and for reading results.
-fn activation_bytes(plan: &Plan, tokens: usize) -> usize {
-    2 * plan.arena_bytes(plan.most_rows.min(tokens), RESERVED_LOGIT_ROWS)
+/// The arena for a step in which every token gets logits, and as much again for reading results.
+fn activation_bytes(plan: &Plan, chunk: usize) -> usize {
+    2 * plan.arena_bytes(chunk + DECODING_ROWS, chunk + DECODING_ROWS)
 }

@@ -324,7 +324,7 @@ impl Context {
     }
 
     #[cfg(test)]
-    pub fn lose(&self) {
-        self.device.destroy();
+    pub fn raw(&self) -> wgpu::Device {
+        self.device.clone()
     }
 }

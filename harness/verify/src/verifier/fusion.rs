@@ -37,9 +37,11 @@ pub fn check(engine: &mut Engine, prefill: &Trace) -> Result<Option<(NodeId, Fai
         token: difference.token,
         error: difference.error,
         limit: 0.0,
-        cause: Some("the threads of a fused kernel do not wait for each other".into()),
+        cause: None,
         check: Some(Check::Kernel),
-        detail: "it changes when the operations before it are not tapped, and so are fused".into(),
+        detail: "it changes when the operations before it are fused, as they are without taps; \
+                 look for a missing barrier among them"
+            .into(),
         operation: None,
         is_whole: false,
         map: None,
