@@ -19,6 +19,8 @@ from transformers import AutoModelForCausalLM
 from scripts.common import ROOT, build, markdown_table, publish, run, run_json
 
 PROMPT_TOKENS = 512
+# Decode is also measured after so many tokens, where attention counts.
+DEPTH = 1920
 # Tokens a second of Q4_0 decode on an H100, and the share of transformers' prefill.
 DECODE_TARGETS = {"llama-1b": 600, "llama-8b": 250}
 PREFILL_TARGET = 0.5
@@ -42,8 +44,9 @@ def pytorch_prefill(folder: Path, device: str, tokens: int, repetitions: int) ->
 
 def bench(tokscope: Path, model: str, *flags: object) -> Any:
     results = run_json(tokscope, "bench", "-m", model, "--profile", "--no-kl", *flags)
-    if results["rows"][0]["status"] != "ok":
-        raise SystemExit(f"{model}: {results['rows'][0]['status']}")
+    for row in results["rows"]:
+        if row["status"] != "ok":
+            raise SystemExit(f"{model}: {row['status']}")
     return results
 
 
@@ -54,14 +57,14 @@ def profile(title: str, row: Any) -> str:
 
 def measure(tokscope: Path, shape: str, folder: Path, arguments: Any) -> tuple[list[str], str, Any]:
     """A line of the table, the profiles, and the GPU's ceilings."""
-    layers, prompt, answer, repetitions = (
-        (["--layers", 1], 16, 2, 1) if arguments.rehearse else ([], PROMPT_TOKENS, 128, 5)
+    layers, prompt, answer, depth, repetitions = (
+        (["--layers", 1], 16, 2, 8, 1) if arguments.rehearse else ([], PROMPT_TOKENS, 128, DEPTH, 5)
     )
     maker = ROOT / "scripts/measure/make_random_model.py"
     run(sys.executable, maker, folder, "--shape", shape, *layers)
     common = ["--device", arguments.device, "-r", repetitions]
-    results = bench(tokscope, f"{folder}:Q4_0", "-p", 0, "-n", answer, *common)
-    [decode] = results["rows"]
+    results = bench(tokscope, f"{folder}:Q4_0", "-p", 0, "-n", answer, "-d", f"0,{depth}", *common)
+    [decode, deeper] = results["rows"]
     [prefill] = bench(tokscope, f"{folder}:F16", "-p", prompt, "-n", 0, *common)["rows"]
     theirs = pytorch_prefill(folder, arguments.torch_device, prompt, repetitions)
     if arguments.torch_device.startswith("cuda"):
@@ -69,6 +72,7 @@ def measure(tokscope: Path, shape: str, folder: Path, arguments: Any) -> tuple[l
     line = [
         shape,
         f"{decode['tok_s']:.0f} ({DECODE_TARGETS[shape]})",
+        f"{deeper['tok_s']:.0f}",
         f"{prefill['tok_s']:.0f}",
         f"{theirs:.0f}",
         f"{prefill['tok_s'] / theirs:.2f} ({PREFILL_TARGET})",
@@ -100,7 +104,11 @@ def main() -> None:
     except (AssertionError, RuntimeError) as cause:
         raise SystemExit(f"PyTorch cannot use {arguments.torch_device}: {cause}") from None
     for quant in ["F16", "Q4_0"]:
-        run(tokscope, "verify", f"built-in:{quant}", "--device", arguments.device)
+        report = run_json(tokscope, "verify", f"built-in:{quant}", "--device", arguments.device)
+        if report["verdict"] != "pass" or any("other bits" in it for it in report["notes"]):
+            raise SystemExit(
+                f"verify built-in:{quant}: {report['first_failure'] or report['notes']}"
+            )
 
     measured = []
     for shape in arguments.shape or DECODE_TARGETS:
@@ -109,7 +117,8 @@ def main() -> None:
             os.environ["TOKSCOPE_CACHE"] = f"{scratch}/cache"
             measured.append(measure(tokscope, shape, Path(scratch, shape), arguments))
     ceilings = measured[0][2]
-    header = ["shape", "Q4_0 decode (target)", "F16 prefill", "transformers", "share (target)"]
+    header = ["shape", "Q4_0 decode (target)", f"after {DEPTH} tokens", "F16 prefill"]
+    header += ["transformers", "share (target)"]
     publish(
         arguments.output,
         f"# {adapter['name']}, through {adapter['api']} ({adapter['driver']})\n\n"

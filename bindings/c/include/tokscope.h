@@ -34,6 +34,8 @@ typedef enum tokscope_status {
   TOKSCOPE_STATUS_BUSY = 6,
   // A bug in tokscope. The model may have to be loaded again.
   TOKSCOPE_STATUS_INTERNAL = 7,
+  // A GPU is missing, has too little memory, or has failed.
+  TOKSCOPE_STATUS_DEVICE = 8,
 } tokscope_status;
 
 // Why generation ended.

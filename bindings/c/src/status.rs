@@ -29,6 +29,8 @@ pub enum Status {
     Busy = 6,
     /// A bug in tokscope. The model may have to be loaded again.
     Internal = 7,
+    /// A GPU is missing, has too little memory, or has failed.
+    Device = 8,
 }
 
 thread_local! {
@@ -59,6 +61,7 @@ pub fn guard(work: impl FnOnce() -> Result<()>) -> Status {
         Kind::Constraint => Status::Constraint,
         Kind::Hook => Status::Hook,
         Kind::Busy => Status::Busy,
+        Kind::Device => Status::Device,
         Kind::Internal => Status::Internal,
     }
 }

@@ -24,6 +24,8 @@ pub enum Kind {
     Busy,
     /// A bug in tokscope.
     Internal,
+    /// A GPU is missing, has too little memory, or has failed.
+    Device,
 }
 
 /// Why a call failed.
@@ -71,6 +73,7 @@ impl From<EngineError> for Error {
             EngineError::ContextFull { .. } => Kind::ContextFull,
             EngineError::Constraint(_) => Kind::Constraint,
             EngineError::Busy(_) => Kind::Busy,
+            EngineError::Device(_) => Kind::Device,
             EngineError::Hook { cause, .. } => {
                 return Self { kind: Kind::Hook, message, hook_error: Some(cause) };
             }

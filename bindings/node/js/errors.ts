@@ -28,6 +28,11 @@ export class BusyError extends TokscopeError {
   override readonly name = "BusyError";
 }
 
+/** A GPU is missing, has too little memory, or has failed. */
+export class DeviceError extends TokscopeError {
+  override readonly name = "DeviceError";
+}
+
 /** A bug in tokscope. The model may have to be loaded again. */
 export class InternalError extends TokscopeError {
   override readonly name = "InternalError";

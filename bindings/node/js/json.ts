@@ -60,6 +60,7 @@ const ERRORS: Record<string, typeof errors.TokscopeError> = {
   ContextFull: errors.ContextFullError,
   Constraint: errors.ConstraintError,
   Busy: errors.BusyError,
+  Device: errors.DeviceError,
 };
 
 const camelCase = (name: string): string =>

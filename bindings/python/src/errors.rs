@@ -8,6 +8,7 @@ use tokscope_bindings::{Error, Kind};
 import_exception!(tokscope._errors, ArgumentError);
 import_exception!(tokscope._errors, BusyError);
 import_exception!(tokscope._errors, ConstraintError);
+import_exception!(tokscope._errors, DeviceError);
 import_exception!(tokscope._errors, ContextFullError);
 import_exception!(tokscope._errors, HookError);
 import_exception!(tokscope._errors, InternalError);
@@ -25,6 +26,7 @@ pub fn raised(Error { kind, message, hook_error }: Error) -> PyErr {
         Kind::Constraint => ConstraintError::new_err(message),
         Kind::Hook => HookError::new_err(message),
         Kind::Busy => BusyError::new_err(message),
+        Kind::Device => DeviceError::new_err(message),
         Kind::Internal => InternalError::new_err(message),
     }
 }

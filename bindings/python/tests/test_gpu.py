@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tokscope import LLM, ArgumentError, SamplingParams
+from tokscope import LLM, DeviceError, SamplingParams
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is emulated on the CPU")
 
@@ -20,5 +20,5 @@ def test_a_gpu_traces_generates_and_takes_hooks(llm, builtin, fixtures):
     for hooks in [None, {"layers.0.attn": lambda name, x: x * 0}]:
         found, expected = (it.generate(prompts, greedy, hooks=hooks) for it in [gpu, llm])
         assert [it.tokens for it in found] == [it.tokens for it in expected]
-    with pytest.raises(ArgumentError, match="choose from: gpu:0"):
+    with pytest.raises(DeviceError, match="choose from: gpu:0"):
         LLM(builtin, device="gpu:99")

@@ -29,6 +29,10 @@ class BusyError(TokscopeError, RuntimeError):
     """The model cannot take this call here, as from inside one of its own hooks."""
 
 
+class DeviceError(TokscopeError, RuntimeError):
+    """A GPU is missing, has too little memory, or has failed."""
+
+
 class VerifyError(TokscopeError):
     """`verify` or `diff` could not reach a verdict."""
 

@@ -29,7 +29,17 @@ Tokens = Union[Iterable[int], IdArray, None]
 
 PRESETS = ("auto", "transformers", "llama.cpp", "tokscope")
 # Those of an LLM's options that bear on a verdict.
-SHARED_OPTIONS = ("exact", "threads", "kv_type", "kernels", "device", "gpu_memory", "lora", "tokenizer", "offline")
+SHARED_OPTIONS = (
+    "exact",
+    "threads",
+    "kv_type",
+    "kernels",
+    "device",
+    "gpu_memory",
+    "lora",
+    "tokenizer",
+    "offline",
+)
 
 
 def verify(

@@ -33,6 +33,8 @@ pub struct Metrics {
     preemptions: IntCounter,
     first_token: Histogram,
     between_tokens: Histogram,
+    /// Why no request can succeed any more, once a GPU is lost.
+    pub failure: std::sync::OnceLock<String>,
 }
 
 fn registered<T: Collector + Clone + 'static>(registry: &Registry, metric: T) -> Result<T> {
@@ -73,6 +75,7 @@ impl Metrics {
                 "From one token of a sequence to its next",
             )?,
             registry,
+            failure: Default::default(),
         })
     }
 

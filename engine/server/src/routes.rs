@@ -49,7 +49,7 @@ pub fn router(shared: Arc<Shared>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(shared.clone(), guard::admit))
         .layer(middleware::from_fn_with_state(shared.clone(), count))
-        .route("/health", get(async || Json(json!({"status": "ok"}))).fallback(wrong_method))
+        .route("/health", get(health).fallback(wrong_method))
         .with_state(shared.clone());
     let origins = match &shared.settings.origins[..] {
         [] => return router,
@@ -92,6 +92,15 @@ async fn unknown(status: StatusCode, method: Method, uri: Uri, body: Body) -> Re
         "unknown_url",
         format!("found {method} {:.80}, expected {known}", uri.path()),
     )
+}
+
+async fn health(State(shared): App) -> impl IntoResponse {
+    match shared.metrics.failure.get() {
+        None => (StatusCode::OK, Json(json!({"status": "ok"}))),
+        Some(failure) => {
+            (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"status": "failed", "message": failure})))
+        }
+    }
 }
 
 async fn metrics(State(shared): App) -> Result<impl IntoResponse> {

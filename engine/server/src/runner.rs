@@ -84,6 +84,9 @@ impl Runner<'_> {
         let events = self.session.step();
         // Before the events, so that a client that has its answer finds it counted.
         metrics.note_usage(self.session.usage());
+        if let Err(lost) = self.session.engine().check_device() {
+            metrics.failure.get_or_init(|| lost.to_string());
+        }
         for (id, event) in events {
             let choice = self.choices.get_mut(&id).expect("every request has a choice");
             let active = choice.active.clone();

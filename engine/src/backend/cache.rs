@@ -184,6 +184,15 @@ impl KvCache {
         self.pages.fit(self.tokens.len());
     }
 
+    /// Undoes that, before anything has been stored.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn retract(&mut self, count: usize) {
+        let len = self.len() - count;
+        self.tokens.truncate(len);
+        self.positions.truncate(len);
+        self.pages.fit(len);
+    }
+
     /// A page of all layers. Without attention, a sequence's state is its one page.
     pub(crate) fn page_bytes(&self) -> usize {
         match self.pages.layout.page_bytes() {

@@ -36,6 +36,9 @@ pub(crate) trait Accelerator: Send + Sync {
 
     fn prefill_chunk(&self) -> usize;
 
+    /// An error once the device has failed for good.
+    fn check(&self) -> Result<()>;
+
     /// Of the device's memory.
     fn used_bytes(&self) -> usize;
 

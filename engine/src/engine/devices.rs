@@ -47,6 +47,11 @@ impl Engine {
         self.gpu.as_ref().map(|gpu| gpu.adapter())
     }
 
+    /// An error if the GPU has been lost, after which every step fails.
+    pub fn check_device(&self) -> Result<()> {
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.check())
+    }
+
     /// Where a node of the model's graph runs.
     pub fn device_at(&self, node: &Node) -> Device {
         if self.why_on_cpu(node).is_some() { Device::Cpu } else { self.options.device }

@@ -72,7 +72,7 @@ mod probes {
             context.bind_cache(None),
         ];
 
-        let mut queue = Queue::default();
+        let mut queue = Queue::new(&mut context)?;
         // The best trial's seconds for one dispatch of a chain.
         let mut time = |reads: usize, turns: usize, workgroups: usize, chain: usize| {
             let source =

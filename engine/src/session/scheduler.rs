@@ -29,7 +29,8 @@ pub(super) struct Scheduler {
     pub preemptions: u64,
     /// Whether the last step failed.
     pub has_failed: bool,
-    /// The part of the limit that a GPU has turned out to lack, until no request is left.
+    /// The part of the limit that a GPU has turned out to lack. Each request that ends lowers it,
+    /// so that one bad moment does not hold a busy session back for good.
     shortfall: usize,
 }
 
@@ -208,6 +209,10 @@ impl Scheduler {
     /// Takes out the sequences that are over, and keeps their caches.
     pub fn retire(&mut self) -> Vec<Sequence> {
         let over: Vec<_> = self.running.extract_if(.., |sequence| sequence.is_finished()).collect();
+        if self.shortfall > 0 {
+            self.shortfall =
+                self.shortfall.saturating_sub(bytes_of(over.iter().map(|it| &it.cache)));
+        }
         if self.running.is_empty() && self.waiting.is_empty() {
             (self.shortfall, self.has_failed) = (0, false);
         }

@@ -74,6 +74,8 @@ fn faults_in_the_shaders_are_located() {
     });
     let line = "run -p a --device gpu";
     with_edited_shader(line, "math", "fn sigmoid", "fn sigmoyd").refused_for("sigmoid");
+    // As when a driver aborts a submission and says nothing.
+    with_edited_shader(line, "receipt", "+ 1u", "").refused_for("gave up some of its work");
 }
 
 #[test]

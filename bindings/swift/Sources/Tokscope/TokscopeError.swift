@@ -15,6 +15,8 @@ public struct TokscopeError: LocalizedError, CustomStringConvertible, Equatable 
         case constraint
         /// The model cannot take this call now.
         case busy
+        /// A GPU is missing, has too little memory, or has failed.
+        case device
         /// A bug in tokscope. The model may have to be loaded again.
         case `internal`
     }
@@ -34,6 +36,7 @@ func check(_ status: tokscope_status) throws {
     case TOKSCOPE_STATUS_CONTEXT_FULL: kind = .contextFull
     case TOKSCOPE_STATUS_CONSTRAINT: kind = .constraint
     case TOKSCOPE_STATUS_BUSY: kind = .busy
+    case TOKSCOPE_STATUS_DEVICE: kind = .device
     default: kind = .internal
     }
     throw TokscopeError(kind: kind, description: String(cString: tokscope_last_error()))

@@ -119,6 +119,9 @@ impl Progress {
 
     fn note_failure(&mut self, cause: Error) -> Refusal {
         let refusal = match cause {
+            Error::Device(problem) => {
+                Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "device_error", problem)
+            }
             Error::Constraint(_) => {
                 Refusal::new(StatusCode::BAD_REQUEST, "invalid_value", cause.to_string())
             }

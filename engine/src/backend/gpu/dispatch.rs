@@ -130,7 +130,7 @@ impl Weights {
 
 /// What a sequence keeps on the device for one node.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Kept {
+pub(super) struct Cached {
     /// The first node that uses it.
     pub keeper: NodeId,
     /// The page table that its pages are in. A state has none.
@@ -149,7 +149,7 @@ pub(super) struct Dispatch {
     pub variants: Vec<Variant>,
     pub arguments: Arguments,
     pub weights: Option<Weights>,
-    pub kept: Option<Kept>,
+    pub cached: Option<Cached>,
     /// The turns of loops that a thread makes for each token, if it goes through them in order.
     pub turns_per_token: usize,
 }

@@ -6,12 +6,9 @@ use wgpu::{BindGroup, ComputePipeline};
 
 use super::dispatch::{Dispatch, Weights};
 use super::plan::Plan;
-use crate::kernels::gpu::context::{Buffer, Context, MIB};
+use crate::kernels::gpu::context::{Buffer, Context, PART_BYTES};
 use crate::kernels::gpu::panels::PANEL_ROWS;
 use crate::kernels::gpu::source::MOST_VALUES;
-
-/// Panels are made in parallel, about so many bytes at a time.
-const PART_BYTES: usize = 16 * MIB;
 
 pub(super) struct Loaded {
     pub group: BindGroup,
@@ -41,7 +38,7 @@ impl Loaded {
 fn upload(context: &Context, weights: &Weights) -> Result<Buffer> {
     let format = weights.format;
     let (panel_words, at_once) =
-        (format.panel_bytes() / 4, PART_BYTES.div_ceil(format.panel_bytes()));
+        (format.panel_bytes() / 4, (PART_BYTES / format.panel_bytes()).max(1));
     let parts = weights.parts.iter().flat_map(|(matrix, panels)| {
         panels.clone().step_by(at_once).map(move |first| {
             let mut words = vec![0; at_once.min(panels.end - first) * panel_words];

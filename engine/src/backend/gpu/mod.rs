@@ -1,6 +1,6 @@
 //! The GPU back end. It compiles a graph into dispatches, and leaves to the CPU what it cannot run.
 //!
-//! A step without taps is one submission, and only its logits are read back. A tap ends the
+//! A step of decode without taps is one submission, and only its logits are read back. A tap ends the
 //! submission after its node. If that lies inside a fused kernel, the same kernel is dispatched
 //! once for each of its operations, so the traced code is still the timed code.
 
@@ -32,10 +32,13 @@ use crate::model::Model;
 use loaded::Loaded;
 use ops::Target;
 use pass::Pass;
-use placement::Placement;
+use placement::{DECODING_ROWS, Placement};
 use plan::{Plan, Step};
 use pools::Pools;
 use slabs::Slabs;
+
+/// The rows of logits that memory is held for from the start: a full batch, or a long draft.
+const USUAL_LOGIT_ROWS: usize = 32;
 
 pub(crate) struct Gpu {
     model: Model,
@@ -51,19 +54,22 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    pub fn new(model: &Model, context: Context, kv_type: KvType, exact: bool) -> Result<Self> {
+    pub fn new(model: &Model, mut context: Context, kv_type: KvType, exact: bool) -> Result<Self> {
+        let mut queue = Queue::new(&mut context)?;
         let target = Target { graph: model.graph(), adapter: &context.adapter, kv_type, exact };
         let (placement, plan) = Placement::choose(target, &context, model.config().context_length)?;
         let load = |step: &Step| match step {
             Step::Gpu(dispatch, _) => Loaded::new(&context, &plan, dispatch).map(Some),
             Step::Cpu(_) => Ok(None),
         };
+        queue.reserve(&context, 4 * USUAL_LOGIT_ROWS * model.graph().logits().width)?;
+        let rows = placement.prefill_chunk + DECODING_ROWS;
         Ok(Self {
             model: model.clone(),
             loaded: plan.steps.iter().map(load).collect::<Result<_>>()?,
             pools: Pools::new(&context, &plan)?,
-            slabs: Slabs::default(),
-            queue: Queue::default(),
+            slabs: Slabs::new(&context, &plan, rows, USUAL_LOGIT_ROWS)?,
+            queue,
             logits: Buffer::default(),
             plan: plan.into(),
             placement,
@@ -90,6 +96,10 @@ impl Accelerator for Gpu {
         self.placement.prefill_chunk
     }
 
+    fn check(&self) -> Result<()> {
+        self.context.check()
+    }
+
     fn used_bytes(&self) -> usize {
         self.context.used_bytes()
     }
@@ -102,11 +112,13 @@ impl Accelerator for Gpu {
     ) -> Result<()> {
         self.context.check()?;
         self.queue.clear();
-        for feed in feeds.iter_mut() {
-            feed.cache.append(feed.tokens, feed.positions);
-            self.pools.prepare(&self.context, &self.plan, feed)?;
+        feeds.iter_mut().for_each(|feed| feed.cache.append(feed.tokens, feed.positions));
+        let Self { context, plan, pools, slabs, .. } = self;
+        let leased = feeds.iter_mut().try_for_each(|feed| pools.prepare(context, plan, feed));
+        if let Err(error) = leased.and_then(|()| slabs.begin(context, plan, feeds)) {
+            feeds.iter_mut().for_each(|feed| feed.cache.retract(feed.tokens.len()));
+            return Err(error);
         }
-        self.slabs.begin(&self.context, &self.plan, feeds)?;
         let fed = Vec::from_iter(feeds.iter().map(|feed| feed.tokens));
         let outcome = Pass::new(self, cpu, listener).run(feeds);
         feeds.iter_mut().zip(fed).for_each(|(feed, tokens)| feed.tokens = tokens);

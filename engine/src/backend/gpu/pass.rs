@@ -15,6 +15,11 @@ use crate::graph::NodeId;
 use crate::kernels::gpu::context::stage_offset;
 use crate::kernels::gpu::queue::Launch;
 
+/// A step with more rows is submitted so many dispatches at a time. A driver resets a GPU that takes
+/// some seconds over one submission.
+const FEW_ROWS: usize = 16;
+const LONG_DISPATCHES: usize = 8;
+
 pub(super) struct Pass<'a, 'listener> {
     gpu: &'a mut Gpu,
     cpu: &'a mut Cpu,
@@ -23,13 +28,13 @@ pub(super) struct Pass<'a, 'listener> {
     outputs: Outputs,
     /// Whether the rows without logits have been dropped.
     is_cut: bool,
-    /// Whether the device has been waited for.
-    has_waited: bool,
+    /// Whether some of it has been submitted.
+    is_in_parts: bool,
 }
 
 impl<'a, 'listener> Pass<'a, 'listener> {
     pub fn new(gpu: &'a mut Gpu, cpu: &'a mut Cpu, listener: Option<Listener<'listener>>) -> Self {
-        Self { gpu, cpu, listener, outputs: Outputs::default(), is_cut: false, has_waited: false }
+        Self { gpu, cpu, listener, outputs: Outputs::default(), is_cut: false, is_in_parts: false }
     }
 
     pub fn run(mut self, feeds: &mut [Feed<'_>]) -> Result<()> {
@@ -57,7 +62,7 @@ impl<'a, 'listener> Pass<'a, 'listener> {
         if !self.outputs.has(logits.id) {
             // Its memory is used again.
             self.outputs.insert(logits.id, std::mem::take(&mut self.gpu.logits));
-            self.download(&[Value::of(logits)], !self.has_waited)?;
+            self.download(&[Value::of(logits)], !self.is_in_parts)?;
         }
         self.gpu.logits = self.outputs.remove(logits.id);
         Ok(())
@@ -96,11 +101,16 @@ impl<'a, 'listener> Pass<'a, 'listener> {
             let grid = [variant.width, variant.height.of(rows, slab.sequences), variant.depth];
             queue.push(Launch {
                 pipeline: pipeline.clone(),
-                groups: [slab.group(), &loaded.group, pools.group(dispatch.kept)].map(Clone::clone),
+                groups: [slab.group(), &loaded.group, pools.group(dispatch.cached)]
+                    .map(Clone::clone),
                 stage_offset: stage_offset(only, self.is_cut),
                 grid: grid.map(|count| count as u32),
                 label: number,
             });
+            if rows > FEW_ROWS && queue.pending() >= LONG_DISPATCHES {
+                self.is_in_parts = true;
+                queue.submit(context)?;
+            }
         }
         Ok(())
     }
@@ -120,7 +130,7 @@ impl<'a, 'listener> Pass<'a, 'listener> {
             let before = bytemuck::cast_slice::<f32, u32>(&rows).to_vec();
             listen(&model.graph()[value.node], &mut rows)?;
             if bytemuck::cast_slice::<f32, u32>(&rows) != before {
-                slabs.write(context, plan, value, self.is_cut, &rows);
+                slabs.write(context, plan, value, self.is_cut, &rows)?;
             }
         }
         Ok(())
@@ -142,7 +152,7 @@ impl<'a, 'listener> Pass<'a, 'listener> {
             .iter_mut()
             .for_each(|all| all.push((number, started.elapsed().as_secs_f64())));
         for &value in &step.uploads {
-            slabs.write(context, plan, value, self.is_cut, self.outputs.get(value.node));
+            slabs.write(context, plan, value, self.is_cut, self.outputs.get(value.node))?;
         }
         Ok(())
     }
@@ -152,7 +162,7 @@ impl<'a, 'listener> Pass<'a, 'listener> {
         let Gpu { context, plan, slabs, queue, .. } = &mut *self.gpu;
         let (is_cut, outputs) = (self.is_cut, &mut self.outputs);
         let reads = values.iter().flat_map(|&value| slabs.reads(plan, value, is_cut)).collect();
-        self.has_waited = true;
+        self.is_in_parts = true;
         queue.finish(context, reads, may_repeat, |mut found| {
             for value in values {
                 let len = slabs.rows(is_cut) * value.width;

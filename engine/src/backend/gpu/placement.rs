@@ -16,7 +16,7 @@ const RESERVED_TOKENS: usize = 4096;
 /// The prompt tokens in a step where memory is short.
 const SHORT_CHUNK: usize = 128;
 /// A step also has a token of each request that is decoding.
-const DECODING_ROWS: usize = 16;
+pub(super) const DECODING_ROWS: usize = 16;
 /// The states of a sequence and of some checkpoints.
 const RESERVED_STATES: usize = 8;
 
@@ -131,11 +131,11 @@ fn layer_costs(graph: &Graph, plan: &Plan, tokens: usize) -> Vec<usize> {
         let weights = dispatch.weights.as_ref().map_or(0, |weights| weights.bytes());
         costs[layer_of(&graph[dispatch.nodes[0]], layers)] += parameters + weights;
     }
-    for kept in plan.kept() {
+    for cached in plan.cached() {
         let count =
-            if kept.table.is_some() { tokens.div_ceil(PAGE_TOKENS) } else { RESERVED_STATES };
+            if cached.table.is_some() { tokens.div_ceil(PAGE_TOKENS) } else { RESERVED_STATES };
         // A pool grows by up to a quarter more than it needs, into a new buffer.
-        costs[layer_of(&graph[kept.keeper], layers)] += 4 * kept.floats * count * 3 / 2;
+        costs[layer_of(&graph[cached.keeper], layers)] += 4 * cached.floats * count * 3 / 2;
     }
     costs
 }

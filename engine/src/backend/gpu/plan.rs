@@ -5,15 +5,14 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
-use super::dispatch::{Dispatch, Kept, RowTable, Value};
+use super::dispatch::{Cached, Dispatch, RowTable, Value};
 use super::ops::{Compiler, Target};
 use crate::backend::cpu::jobs;
 use crate::graph::{Graph, Node, keepers};
+use crate::kernels::gpu::source::MOST_WORKGROUPS;
 
 /// The rows of one dispatch. A step with more is cut into slabs.
 pub(super) const MOST_ROWS: usize = 512;
-/// A grid is no higher on any device.
-const MOST_WORKGROUPS: usize = 65_535;
 /// llvmpipe ends a thread's loops after 65,535 turns in all, and says nothing.
 const MOST_EMULATED_TURNS: usize = 50_000;
 
@@ -110,8 +109,13 @@ impl Plan {
         })
     }
 
-    pub fn kept(&self) -> impl Iterator<Item = Kept> {
-        self.dispatches().filter_map(|dispatch| dispatch.kept).unique_by(|kept| kept.keeper)
+    pub fn cached(&self) -> impl Iterator<Item = Cached> {
+        self.dispatches().filter_map(|dispatch| dispatch.cached).unique_by(|cached| cached.keeper)
+    }
+
+    /// In a row's record: its slot, its page tables and its row tables.
+    pub fn row_words(&self) -> usize {
+        1 + self.windows.len() + self.row_tables.iter().map(RowTable::words).sum::<usize>()
     }
 
     pub fn arena_bytes(&self, rows: usize, logit_rows: usize) -> usize {

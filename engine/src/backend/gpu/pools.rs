@@ -9,11 +9,11 @@ use std::sync::Arc;
 use tokscope_base::Result;
 use wgpu::BindGroup;
 
-use super::dispatch::Kept;
+use super::dispatch::Cached;
 use super::plan::Plan;
 use crate::backend::feed::Feed;
 use crate::graph::NodeId;
-use crate::kernels::gpu::context::{Buffer, Context};
+use crate::kernels::gpu::context::{Buffer, Context, Transfer};
 use crate::kernels::gpu::lease::{Lease, Leases};
 use crate::kernels::kv::PAGE_TOKENS;
 
@@ -48,7 +48,7 @@ impl Store {
         let allocate = |leases: usize| context.allocate("a layer's cache", leases * self.bytes);
         let larger = allocate(leases + leases / 4).or_else(|_| allocate(leases))?;
         if let Some(old) = &self.buffer {
-            context.copy(Some((old, 0)), (&larger, 0), held);
+            context.transfer(&[Transfer { from: Some((old, 0)), to: (&larger, 0), bytes: held }]);
         }
         self.group = context.bind_cache(Some(&larger));
         self.buffer = Some(larger);
@@ -70,16 +70,21 @@ impl Pool {
             return Ok(());
         }
         let lease = self.leases.take();
-        for store in self.stores.values_mut() {
-            store.grow(context, lease.number + 1)?;
-            let Some(buffer) = &store.buffer else { continue };
-            let to = (buffer, lease.number * store.bytes);
+        self.stores.values_mut().try_for_each(|store| store.grow(context, lease.number + 1))?;
+        let mut transfers = Vec::new();
+        for &Store { bytes, ref buffer, .. } in self.stores.values() {
+            let Some(buffer) = buffer else { continue };
+            let to = (buffer, lease.number * bytes);
             if let Some(shared) = held {
-                context.copy(Some((buffer, shared.number * store.bytes)), (spare, 0), store.bytes);
-                context.copy(Some((spare, 0)), to, store.bytes);
+                let from = Some((buffer, shared.number * bytes));
+                transfers.push(Transfer { from, to: (spare, 0), bytes });
+                transfers.push(Transfer { from: Some((spare, 0)), to, bytes });
             } else if is_state {
-                context.copy(None, to, store.bytes);
+                transfers.push(Transfer { from: None, to, bytes });
             }
+        }
+        if !transfers.is_empty() {
+            context.transfer(&transfers);
         }
         *held = Some(Arc::new(lease));
         Ok(())
@@ -90,11 +95,11 @@ impl Pools {
     pub fn new(context: &Context, plan: &Plan) -> Result<Self> {
         let unused = context.bind_cache(None);
         let mut pools = Vec::from_iter((0..=plan.windows.len()).map(|_| Pool::default()));
-        for Kept { keeper, table, floats } in plan.kept() {
+        for Cached { keeper, table, floats } in plan.cached() {
             let store = Store { bytes: 4 * floats, buffer: None, group: unused.clone() };
             pools[table.unwrap_or(plan.windows.len())].stores.insert(keeper, store);
         }
-        let largest = plan.kept().map(|kept| 4 * kept.floats).max().unwrap_or(0);
+        let largest = plan.cached().map(|cached| 4 * cached.floats).max().unwrap_or(0);
         Ok(Self { pools, spare: context.allocate("a layer's cache", largest)?, unused })
     }
 
@@ -113,8 +118,8 @@ impl Pools {
         Ok(())
     }
 
-    pub fn group(&self, kept: Option<Kept>) -> &BindGroup {
-        let Some(Kept { keeper, table, .. }) = kept else { return &self.unused };
+    pub fn group(&self, cached: Option<Cached>) -> &BindGroup {
+        let Some(Cached { keeper, table, .. }) = cached else { return &self.unused };
         &self.pools[table.unwrap_or(self.pools.len() - 1)].stores[&keeper].group
     }
 }

@@ -38,9 +38,10 @@ pub(super) struct Slab {
     memory: Memory,
 }
 
-#[derive(Default)]
 pub(super) struct Slabs {
     pub all: Vec<Slab>,
+    /// The first slab's, before the first step.
+    reserved: Option<Memory>,
     /// One for each of the plan's tables.
     rotations: Vec<Rotations>,
 }
@@ -79,7 +80,24 @@ fn first_slab(plan: &Plan, rows: &[Row], binding_bytes: usize) -> usize {
     fitting.count().max(1)
 }
 
+impl Memory {
+    fn new(context: &Context, arena_bytes: usize, batch_bytes: usize) -> Result<Self> {
+        let arena = context.allocate("a step", arena_bytes)?;
+        let batch = context.allocate("a step", batch_bytes)?;
+        Ok(Self { group: context.bind_batch(&arena, &batch), arena, batch })
+    }
+}
+
 impl Slabs {
+    /// Takes the memory for a step of so many rows now, before caches can.
+    pub fn new(context: &Context, plan: &Plan, rows: usize, logit_rows: usize) -> Result<Self> {
+        let rows = rows.min(plan.most_rows);
+        let arena_bytes = plan.arena_bytes(rows, logit_rows).min(context.adapter.binding_bytes);
+        let batch_bytes = (4 * rows * plan.row_words()).min(context.adapter.binding_bytes);
+        let reserved = Some(Memory::new(context, arena_bytes, batch_bytes)?);
+        Ok(Self { all: Vec::new(), reserved, rotations: Vec::new() })
+    }
+
     /// The feeds' caches have grown for their tokens, and have their leases.
     pub fn begin(&mut self, context: &Context, plan: &Plan, feeds: &[Feed<'_>]) -> Result<()> {
         let rows = feeds.iter().enumerate().flat_map(|(index, feed)| {
@@ -92,12 +110,13 @@ impl Slabs {
         });
         let rows = rows.collect_vec();
         // The memory of a very long step is not kept.
-        let mut kept = self.all.drain(..).next().map(|slab| slab.memory);
+        let mut reusable =
+            self.all.drain(..).next().map(|slab| slab.memory).or(self.reserved.take());
         let mut rest = &rows[..];
         while !rest.is_empty() {
             let own;
             (own, rest) = rest.split_at(first_slab(plan, rest, context.adapter.binding_bytes));
-            let slab = self.slab(context, plan, feeds, own, kept.take())?;
+            let slab = self.slab(context, plan, feeds, own, reusable.take())?;
             self.all.push(slab);
         }
         Ok(())
@@ -109,7 +128,7 @@ impl Slabs {
         plan: &Plan,
         feeds: &[Feed<'_>],
         rows: &[Row],
-        kept: Option<Memory>,
+        reusable: Option<Memory>,
     ) -> Result<Slab> {
         let order = (0..rows.len()).sorted_by_key(|&row| !rows[row].gets_logits).collect_vec();
         let mut places = vec![0; rows.len()];
@@ -118,17 +137,13 @@ impl Slabs {
         let (words, sequences) = self.describe(plan, feeds, rows, &places, logit_rows);
 
         let needed = [plan.arena_bytes(rows.len(), logit_rows), 4 * words.len()];
-        let held = kept.as_ref().map_or([0; 2], |it| [it.arena.bytes(), it.batch.bytes()]);
-        let memory = match kept.filter(|_| held[0] >= needed[0] && held[1] >= needed[1]) {
+        let held = reusable.as_ref().map_or([0; 2], |it| [it.arena.bytes(), it.batch.bytes()]);
+        let memory = match reusable.filter(|_| held[0] >= needed[0] && held[1] >= needed[1]) {
             Some(memory) => memory,
-            None => {
-                let arena = context.allocate("a step", needed[0].max(held[0]))?;
-                // Page tables grow as a sequence does.
-                let batch = context.allocate("a step", held[1].max(needed[1] + 1024))?;
-                Memory { group: context.bind_batch(&arena, &batch), arena, batch }
-            }
+            // Page tables grow as a sequence does.
+            None => Memory::new(context, needed[0].max(held[0]), held[1].max(needed[1] + 1024))?,
         };
-        context.write(&memory.batch, 0, &words);
+        context.write(&memory.batch, 0, &words)?;
         Ok(Slab { places, logit_rows, sequences, memory })
     }
 
@@ -141,8 +156,7 @@ impl Slabs {
         places: &[usize],
         logit_rows: usize,
     ) -> (Vec<u32>, usize) {
-        let row_words =
-            1 + plan.windows.len() + plan.row_tables.iter().map(RowTable::words).sum::<usize>();
+        let row_words = plan.row_words();
         let by_sequence = rows.chunk_by(|a, b| a.feed == b.feed).collect_vec();
         let sequences_at = rows.len() * row_words;
         let places_at = sequences_at + 3 * by_sequence.len();
@@ -204,7 +218,14 @@ impl Slabs {
         }
     }
 
-    pub fn write(&self, context: &Context, plan: &Plan, value: Value, is_cut: bool, rows: &[f32]) {
+    pub fn write(
+        &self,
+        context: &Context,
+        plan: &Plan,
+        value: Value,
+        is_cut: bool,
+        rows: &[f32],
+    ) -> Result<()> {
         let mut rows = rows.chunks_exact(value.width);
         for slab in self.all.iter().filter(|slab| slab.rows(is_cut) > 0) {
             let region = slab.floats(plan, value, is_cut);
@@ -213,7 +234,8 @@ impl Slabs {
                 scrambled[slab.place(row, is_cut) * value.width..][..value.width]
                     .copy_from_slice(values);
             }
-            context.write(&slab.memory.arena, region.start, &scrambled);
+            context.write(&slab.memory.arena, region.start, &scrambled)?;
         }
+        Ok(())
     }
 }

@@ -279,6 +279,21 @@ fn a_full_device_fails_only_what_cannot_fit() {
 }
 
 #[test]
+fn a_step_that_finds_no_memory_leaves_a_recurrent_state_as_it_was() {
+    let model = fixture("jamba");
+    let options = EngineOptions { gpu_memory: Some(16 * MIB), ..on_gpu() };
+    let mut engine = Engine::new(&model, &options).unwrap();
+    let tokens = tokens(&model, 20_000);
+    let mut cache = engine.new_cache().with_limit(usize::MAX);
+    engine.forward(&mut cache, &tokens[..3]).unwrap();
+    let expected = engine.forward(&mut cache.clone(), &[1]).unwrap().to_vec();
+    let error = engine.step(&mut [Feed::new(&mut cache, &tokens)]).unwrap_err();
+    assert!(error.to_string().contains("and it may use 16"), "{error}");
+    assert!(cache.len() == 3 && !cache.is_stale);
+    assert!(engine.forward(&mut cache, &[1]).unwrap() == expected);
+}
+
+#[test]
 fn a_lost_device_ends_every_request_with_an_error() {
     let context = context(|_| {});
     let device = context.raw();
@@ -289,7 +304,7 @@ fn a_lost_device_ends_every_request_with_an_error() {
     assert!(!session.step().is_empty());
     device.destroy();
     let events = Vec::from_iter((0..8).flat_map(|_| session.step()));
-    assert!(session.is_idle() && events.len() == 2);
+    assert!(session.is_idle() && events.len() == 2 && session.engine().check_device().is_err());
     for (_, event) in events {
         let Event::Finished(Err(error)) = event else { panic!("{event:?}") };
         assert!(error.to_string().contains("was lost"), "{error}");

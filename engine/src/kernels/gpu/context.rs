@@ -3,17 +3,20 @@
 use std::collections::HashMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use tokscope_base::{Error, Result};
 use wgpu::{BindGroup, BufferUsages, ComputePipeline, ErrorFilter, Features};
 
 use super::adapters;
+use super::queue::Encoded;
 use super::source::{Shaders, Source};
 use crate::kernels::device::Adapter;
 
 pub(crate) const MIB: usize = 1 << 20;
+/// Writes are staged in pieces of this size. A card may show the CPU only 256 MiB of its memory.
+pub(crate) const PART_BYTES: usize = 16 * MIB;
 /// The operations that one kernel can run in turn.
 pub(crate) const MOST_FUSED: usize = 15;
 /// The bytes from one `Stage` to the next, which suit every device.
@@ -37,6 +40,8 @@ pub(crate) struct Context {
     /// Stand in for weights, and for a cache, in the kernels that have none.
     placeholders: [wgpu::Buffer; 2],
     used: Arc<AtomicUsize>,
+    /// Commands for a step that may come. They keep buffers alive, so any allocation drops them.
+    encoded_ahead: Mutex<Option<Encoded>>,
     /// After a failure, nothing that the device holds is trusted.
     failure: Arc<OnceLock<String>>,
 }
@@ -57,6 +62,14 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         self.used.fetch_sub(self.bytes(), Relaxed);
     }
+}
+
+/// A copy on the device. Each side is a buffer and a byte in it.
+pub(crate) struct Transfer<'a> {
+    /// Without one, it writes zeros.
+    pub from: Option<(&'a Buffer, usize)>,
+    pub to: (&'a Buffer, usize),
+    pub bytes: usize,
 }
 
 /// The dynamic offset that gives a kernel this `Stage`.
@@ -117,15 +130,18 @@ impl Context {
         let stages = device.create_buffer(&descriptor(4 * words.len(), usage));
         queue.write_buffer(&stages, 0, bytemuck::cast_slice(&words));
         let placeholder = |()| device.create_buffer(&descriptor(16, BufferUsages::STORAGE));
+        // Metal refuses no allocation. Its largest buffer is somewhat less than it can keep resident.
+        let usual_limit = (adapter.api == "metal").then(|| raw.limits().max_buffer_size as usize);
         Ok(Self {
             adapter,
-            memory_limit,
+            memory_limit: memory_limit.or(usual_limit),
             shaders: Shaders::load()?,
             group_layouts: group_layouts(&device),
             pipelines: HashMap::new(),
             stages,
             placeholders: [(); 2].map(placeholder),
             used: Arc::default(),
+            encoded_ahead: Mutex::default(),
             failure,
             device,
             queue,
@@ -157,12 +173,18 @@ impl Context {
         self.check()
     }
 
+    pub(super) fn swap_encoded_ahead(&self, new: Option<Encoded>) -> Option<Encoded> {
+        let mut held = self.encoded_ahead.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut held, new)
+    }
+
     pub fn used_bytes(&self) -> usize {
         self.used.load(Relaxed)
     }
 
     fn create(&self, purpose: &str, settings: &wgpu::BufferDescriptor<'_>) -> Result<Buffer> {
         self.check()?;
+        self.swap_encoded_ahead(None);
         let (bytes, used) = (settings.size as usize, self.used_bytes());
         let lacking = |reason: &str| {
             Error::Device(format!(
@@ -204,11 +226,21 @@ impl Context {
 
     /// For kernels to read, with the words of `parts`, one after another. Where the device shares
     /// the CPU's memory, they are written in place, with no copy in between.
-    pub fn upload(&self, bytes: usize, parts: impl Iterator<Item = Vec<u32>>) -> Result<Buffer> {
-        let mut usage = BufferUsages::STORAGE;
-        usage.set(BufferUsages::MAP_WRITE, self.adapter.shares_memory);
-        let settings =
-            wgpu::BufferDescriptor { mapped_at_creation: true, ..descriptor(bytes, usage) };
+    pub fn upload(
+        &self,
+        bytes: usize,
+        mut parts: impl Iterator<Item = Vec<u32>>,
+    ) -> Result<Buffer> {
+        if !self.adapter.shares_memory {
+            let buffer = self.allocate("the model", bytes)?;
+            parts.try_fold(0, |start, words| {
+                self.write(&buffer, start, &words).map(|()| start + words.len())
+            })?;
+            self.queue.submit([]);
+            return self.wait().map(|()| buffer);
+        }
+        let mut settings = descriptor(bytes, BufferUsages::STORAGE | BufferUsages::MAP_WRITE);
+        settings.mapped_at_creation = true;
         let buffer = self.create("the model", &settings)?;
         let mut view = buffer.raw.get_mapped_range_mut(..).map_err(|cause| self.fail(cause))?;
         let mut start = 0;
@@ -219,15 +251,10 @@ impl Context {
         }
         drop(view);
         buffer.raw.unmap();
-        if bytes > MIB {
-            // Any staging copy lives until it has been submitted and read.
-            self.queue.submit([]);
-            self.wait()?;
-        }
         Ok(buffer)
     }
 
-    /// How much of `wanted` can be had. Drivers do not say, so it is taken and given back.
+    /// How much of `wanted` can be had. wgpu does not say, so it is taken and given back.
     pub fn available_bytes(&self, wanted: usize) -> Result<usize> {
         let piece = wanted.div_ceil(64).min(self.adapter.binding_bytes);
         let wanted = self.memory_limit.map_or(wanted, |limit| limit.min(wanted));
@@ -245,20 +272,35 @@ impl Context {
     }
 
     /// Takes effect before whatever is submitted next.
-    pub fn write<T: bytemuck::Pod>(&self, buffer: &Buffer, start: usize, words: &[T]) {
-        let offset = (start * size_of::<T>()) as u64;
-        self.queue.write_buffer(&buffer.raw, offset, bytemuck::cast_slice(words));
+    pub fn write<T: bytemuck::Pod>(
+        &self,
+        buffer: &Buffer,
+        start: usize,
+        words: &[T],
+    ) -> Result<()> {
+        let offsets = ((start * size_of::<T>()) as u64..).step_by(PART_BYTES);
+        for (offset, part) in offsets.zip(bytemuck::cast_slice(words).chunks(PART_BYTES)) {
+            self.queue.write_buffer(&buffer.raw, offset, part);
+            if part.len() > PART_BYTES / 4 {
+                // Its staging copy lives until it has been submitted and read.
+                self.queue.submit([]);
+                self.wait()?;
+            }
+        }
+        self.check()
     }
 
-    /// Each side is a buffer and a byte in it. Without a source, it writes zeros.
-    pub fn copy(&self, from: Option<(&Buffer, usize)>, (to, at): (&Buffer, usize), bytes: usize) {
+    /// In order, and in one submission.
+    pub fn transfer(&self, transfers: &[Transfer<'_>]) {
         let mut encoder = self.device.create_command_encoder(&Default::default());
-        let (at, bytes) = (at as u64, bytes as u64);
-        match from {
-            Some((from, start)) => {
-                encoder.copy_buffer_to_buffer(&from.raw, start as u64, &to.raw, at, bytes)
+        for &Transfer { from, to: (to, at), bytes } in transfers {
+            let (at, bytes) = (at as u64, bytes as u64);
+            match from {
+                Some((from, start)) => {
+                    encoder.copy_buffer_to_buffer(&from.raw, start as u64, &to.raw, at, bytes)
+                }
+                None => encoder.clear_buffer(&to.raw, at, Some(bytes)),
             }
-            None => encoder.clear_buffer(&to.raw, at, Some(bytes)),
         }
         self.queue.submit([encoder.finish()]);
     }

@@ -21,6 +21,8 @@ const MOST_FILE_BYTES: u64 = 1 << 20;
 pub(crate) const MOST_VALUES: usize = 64;
 /// Routing keeps a token's scores in a workgroup's memory.
 pub(crate) const MOST_EXPERTS: usize = 1024;
+/// A grid is no larger on any device, in any dimension.
+pub(crate) const MOST_WORKGROUPS: usize = 65_535;
 /// The workgroups that share one token's attention.
 pub(crate) const SPLITS: usize = 8;
 
@@ -28,7 +30,7 @@ macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("shaders/", $name, ".wgsl")))),*] };
 }
 
-const FILES: [(&str, &str); 17] = built_in!(
+const FILES: [(&str, &str); 18] = built_in!(
     "attention",
     "attention_rows",
     "ceilings",
@@ -41,6 +43,7 @@ const FILES: [(&str, &str); 17] = built_in!(
     "matvec",
     "pages",
     "panels",
+    "receipt",
     "route",
     "routing",
     "rows",

@@ -8,13 +8,9 @@ use super::{Compiler, file};
 use crate::backend::gpu::dispatch::{Arguments, Dispatch, Height, Value, Variant, Weights};
 use crate::format::tensor::Tensor;
 use crate::graph::{Lora, Node, NodeId, Op};
-use crate::kernels::gpu::context::MIB;
 use crate::kernels::gpu::panels::{PANEL_ROWS, RowFormat};
+use crate::kernels::gpu::source::MOST_WORKGROUPS;
 
-/// Bounds the copy that is made on the way to a device with its own memory.
-const MOST_PIECE_BYTES: usize = 512 * MIB;
-/// A grid is no wider on any device.
-const MOST_PANELS: usize = 65_535;
 /// Those of `matmul.wgsl`.
 const TILE_PANELS: usize = 4;
 const TILE_TOKENS: usize = 64;
@@ -221,11 +217,10 @@ impl Compiler<'_> {
 
     fn stack(&mut self, stack: Stack) {
         stack.routes.into_iter().for_each(|routes| self.push(stack.grouping(routes)));
-        let bytes = self.target.adapter.binding_bytes.min(MOST_PIECE_BYTES);
-        let room = (bytes / stack.format.panel_bytes()).max(1);
+        let room = (self.target.adapter.binding_bytes / stack.format.panel_bytes()).max(1);
         let panels: usize = stack.members.iter().map(Member::panels).sum();
         let matrices = cut(stack.matrices(), (room / panels).max(1));
-        let pieces = matrices.cartesian_product(cut(panels, room.min(MOST_PANELS)));
+        let pieces = matrices.cartesian_product(cut(panels, room.min(MOST_WORKGROUPS)));
         let mut pieces =
             pieces.map(|(matrices, panels)| stack.piece(matrices, panels)).collect_vec();
         if let Some(last) = pieces.last_mut().filter(|_| stack.finishes) {

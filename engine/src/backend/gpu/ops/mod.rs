@@ -10,7 +10,7 @@ use crate::graph::{Function, Graph, Node, Op, Rule};
 use crate::kernels::device::Adapter;
 use crate::kernels::gpu::panels::RowFormat;
 use crate::kernels::gpu::source::{MOST_EXPERTS, Source};
-use crate::kernels::kv::KvType;
+use crate::kernels::kv::{KvType, PAGE_TOKENS};
 use rows::Fused;
 
 /// The floats in a workgroup's memory that every device has.
@@ -50,7 +50,7 @@ pub(super) fn lacks_kernel(node: &Node, target: Target<'_>) -> Option<String> {
             Some(format!("no GPU kernel for a {} cache", target.kv_type))
         }
         // Four queries, and two values for each of their scores.
-        Op::Attention(it) => too_large(4 * (it.key_dim + 2 * 64) > WORKGROUP_FLOATS),
+        Op::Attention(it) => too_large(4 * (it.key_dim + 2 * PAGE_TOKENS) > WORKGROUP_FLOATS),
         Op::LinearAttention(it, Rule::Mamba3(_)) => {
             too_large(it.rank * (2 * it.key_dim + it.value_dim) > WORKGROUP_FLOATS)
         }

@@ -5,7 +5,9 @@ use itertools::Itertools;
 
 use super::{Compiler, bias_of, file, parameter_or};
 use crate::backend::cpu::Angles;
-use crate::backend::gpu::dispatch::{Arguments, Dispatch, Height, Kept, RowTable, Value, Variant};
+use crate::backend::gpu::dispatch::{
+    Arguments, Cached, Dispatch, Height, RowTable, Value, Variant,
+};
 use crate::graph::{Node, Placement, Routing, Sinkhorn, Stretch};
 use crate::kernels::gpu::context::MOST_FUSED;
 use crate::kernels::gpu::source::{Literal, MOST_VALUES, Source};
@@ -33,7 +35,7 @@ impl Fused {
     pub fn has_room(&self, uses_cache: bool) -> bool {
         self.operations.len() < MOST_FUSED
             && self.dispatch.arguments.values.len() + MOST_OWN_VALUES <= MOST_VALUES
-            && !(uses_cache && self.dispatch.kept.is_some())
+            && !(uses_cache && self.dispatch.cached.is_some())
     }
 
     fn arguments(&mut self) -> &mut Arguments {
@@ -45,9 +47,9 @@ impl Fused {
         call("at", &[&self.arguments().add_value(value), &value.width])
     }
 
-    pub fn needs(&mut self, source: &Source, kept: Option<Kept>) {
+    pub fn needs(&mut self, source: &Source, cached: Option<Cached>) {
         self.source = std::mem::take(&mut self.source).joined(source);
-        self.dispatch.kept = kept.or(self.dispatch.kept);
+        self.dispatch.cached = cached.or(self.dispatch.cached);
     }
 
     /// Adds work for a node, which leaves its output whole if it `finishes`.

@@ -2,7 +2,7 @@
 
 use super::rows::call;
 use super::{Compiler, bias_of, file, parameter_or};
-use crate::backend::gpu::dispatch::{Arguments, Dispatch, Height, Kept, Value, Variant};
+use crate::backend::gpu::dispatch::{Arguments, Cached, Dispatch, Height, Value, Variant};
 use crate::graph::{Attention, Function, Mamba3, Matrices, Node, Rule};
 use crate::kernels::gpu::source::{SPLITS, Source};
 use crate::kernels::kv::{KvType, PAGE_TOKENS};
@@ -23,7 +23,7 @@ impl Compiler<'_> {
         let per_word = if self.target.kv_type == KvType::F16 { 2 } else { 1 };
         let words = settings.own_key_dim().div_ceil(per_word) + value_dim.div_ceil(per_word);
         let floats = kv_heads * words * PAGE_TOKENS;
-        let kept = Kept { keeper: keeper.id, table: Some(table), floats };
+        let cached = Cached { keeper: keeper.id, table: Some(table), floats };
         let shape = file("pages")
             .with("HEADS", heads)
             .with("KV_HEADS", kv_heads)
@@ -39,7 +39,7 @@ impl Compiler<'_> {
 
         if keeper.id == node.id {
             let fused = self.fused(true);
-            fused.needs(&around, Some(kept));
+            fused.needs(&around, Some(cached));
             let code = call("store", &[&fused.at(keys), &fused.at(values)]);
             fused.add(node, code, false, Some(kv_heads * words));
         }
@@ -53,11 +53,11 @@ impl Compiler<'_> {
             finishes: vec![Vec::new()],
             variants: vec![Variant::new(source, SPLITS, Height::ROWS, bundles)],
             arguments: Arguments::of([queries, partials]),
-            kept: Some(kept),
+            cached: Some(cached),
             ..Dispatch::default()
         });
         let fused = self.fused(true);
-        fused.needs(&around, Some(kept));
+        fused.needs(&around, Some(cached));
         let code = call("merge", &[&fused.at(partials), &fused.at(Value::of(node))]);
         fused.add(node, code, true, Some(node.width));
     }
@@ -78,7 +78,7 @@ impl Compiler<'_> {
             variants: vec![Variant::new(source, width, Height::Sequences, depth)],
             arguments,
             weights: None,
-            kept: Some(Kept { keeper: node.id, table: None, floats: state }),
+            cached: Some(Cached { keeper: node.id, table: None, floats: state }),
             turns_per_token,
         });
     }

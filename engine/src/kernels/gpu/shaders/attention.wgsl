@@ -93,10 +93,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
                 page_sums[part] = fma(share, vec4(value), page_sums[part]);
             }
         }
-        let kept = exponentials(before - largest);
-        total = fma(total, kept, page_total);
+        let rescale = exponentials(before - largest);
+        total = fma(total, rescale, page_total);
         for (var part = 0u; part < SHARE; part++) {
-            sums[part] = fma(sums[part], kept, page_sums[part]);
+            sums[part] = fma(sums[part], rescale, page_sums[part]);
         }
     }
 

@@ -33,12 +33,14 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         return;
     }
 
-    // What this thread puts into the tiles: eight columns of one row, and of one token.
+    // What this thread puts into the tiles: eight columns of one row, and eight of one token.
+    // Neighbours read neighbouring rows, but neighbouring columns of a token.
     let line = thread % 64u;
     let eight = thread / 64u;
     let panels = constant(PANEL_COUNT);
     let start = row_start(id.z, min(4u * id.x + line / 16u, panels - 1u), line % 16u);
-    let input = input_start(choice_of(matrix, min(first + line, count - 1u)));
+    let input = input_start(choice_of(matrix, min(first + thread / 4u, count - 1u)));
+    let input_place = 128u * (thread % 4u) + thread / 4u;
 
     let row = thread % 16u;
     let tokens = thread / 16u * 4u;
@@ -50,8 +52,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             let w = eight_weights(start, column / 8u, scales_at(start, column));
             weight_tile[128u * eight + line] = w[0];
             weight_tile[128u * eight + 64u + line] = w[1];
-            input_tile[128u * eight + line] = four_inputs(input, column);
-            input_tile[128u * eight + 64u + line] = four_inputs(input, column + 4u);
+            let input_column = 32u * group + 8u * (thread % 4u);
+            input_tile[input_place] = four_inputs(input, input_column);
+            input_tile[input_place + 64u] = four_inputs(input, input_column + 4u);
             workgroupBarrier();
             if first + tokens < count {
                 for (var at = 0u; at < 512u; at += 64u) {

@@ -99,13 +99,9 @@ fn four_inputs(start: u32, column: u32) -> vec4<f32> {
     if COLUMNS % 32u == 0u {
         return vec4(arena[at], arena[at + 1u], arena[at + 2u], arena[at + 3u]);
     }
-    var inputs = vec4(0.0);
-    for (var index = 0u; index < 4u; index++) {
-        if column + index < COLUMNS {
-            inputs[index] = arena[at + index];
-        }
-    }
-    return inputs;
+    let inside = min(column + vec4(0u, 1u, 2u, 3u), vec4(COLUMNS - 1u));
+    let inputs = vec4(arena[start + inside.x], arena[start + inside.y], arena[start + inside.z], arena[start + inside.w]);
+    return select(inputs, vec4(0.0), column + vec4(0u, 1u, 2u, 3u) != inside);
 }
 
 fn write_result(choice: u32, panel: u32, row: u32, product: f32) {

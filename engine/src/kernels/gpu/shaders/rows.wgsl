@@ -42,12 +42,12 @@ fn sum_of_sixteen(start: u32) -> f32 {
     return sum;
 }
 
-// The sum over a team of 16 neighbouring threads, or of all.
-fn team_sum(value: f32, team: u32) -> f32 {
+// The sum over 16 neighbouring threads, or over all.
+fn reduce(value: f32, sharers: u32) -> f32 {
     workgroupBarrier();
     partial_sums[thread] = value;
     workgroupBarrier();
-    if team == 16u {
+    if sharers == 16u {
         return sum_of_sixteen(thread / 16u * 16u);
     }
     if thread < 16u {
@@ -57,18 +57,18 @@ fn team_sum(value: f32, team: u32) -> f32 {
     return sum_of_sixteen(THREADS);
 }
 
-// A team takes each span. The weights repeat after `period` channels.
+// A span takes `sharers` threads. The weights repeat after `period` channels.
 fn rms_norm(input: u32, output: u32, width: u32, span: u32, weight: u32, period: u32, epsilon: f32) {
-    let team = select(THREADS, 16u, span < width && span <= 512u);
-    for (var taken = 0u; taken < width; taken += THREADS / team * span) {
-        let start = taken + thread / team * span;
+    let sharers = select(THREADS, 16u, span < width && span <= 512u);
+    for (var taken = 0u; taken < width; taken += THREADS / sharers * span) {
+        let start = taken + thread / sharers * span;
         let end = min(start + span, width);
         var squares = 0.0;
-        for (var channel = start + thread % team; channel < end; channel += team) {
+        for (var channel = start + thread % sharers; channel < end; channel += sharers) {
             squares = fma(arena[input + channel], arena[input + channel], squares);
         }
-        let factor = inverseSqrt(team_sum(squares, team) / f32(span) + epsilon);
-        for (var channel = start + thread % team; channel < end; channel += team) {
+        let factor = inverseSqrt(reduce(squares, sharers) / f32(span) + epsilon);
+        for (var channel = start + thread % sharers; channel < end; channel += sharers) {
             arena[output + channel] = arena[input + channel] * factor * parameter(weight + channel % period);
         }
     }
@@ -79,13 +79,13 @@ fn layer_norm(input: u32, output: u32, width: u32, weight: u32, bias: u32, epsil
     for (var channel = thread; channel < width; channel += THREADS) {
         sum += arena[input + channel];
     }
-    let mean = team_sum(sum, THREADS) / f32(width);
+    let mean = reduce(sum, THREADS) / f32(width);
     var squares = 0.0;
     for (var channel = thread; channel < width; channel += THREADS) {
         let centred = arena[input + channel] - mean;
         squares = fma(centred, centred, squares);
     }
-    let factor = inverseSqrt(team_sum(squares, THREADS) / f32(width) + epsilon);
+    let factor = inverseSqrt(reduce(squares, THREADS) / f32(width) + epsilon);
     for (var channel = thread; channel < width; channel += THREADS) {
         let normal = (arena[input + channel] - mean) * factor;
         arena[output + channel] = fma(normal, parameter(weight + channel), parameter(bias + channel));

@@ -28,8 +28,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         let c = region(C) + row * SIZE;
         var sum = 0.0;
         for (var index = 0u; index < SIZE; index++) {
-            let kept = exponential(step * parameter(RATES + channel * SIZE + index));
-            state[index] = fma(kept, state[index], step * value * arena[b + index]);
+            let decay = exponential(step * parameter(RATES + channel * SIZE + index));
+            state[index] = fma(decay, state[index], step * value * arena[b + index]);
             sum = fma(state[index], arena[c + index], sum);
         }
         sum = fma(parameter(SKIP + channel), value, sum);
