@@ -128,6 +128,7 @@ pub mod internal {
         head_size, operand_of,
     };
     pub use crate::kernels::buffer::Buffer;
+    pub use crate::kernels::device::replaced_shaders;
     pub use crate::kernels::gemm::{GEMM_BLOCK, Matrix, Update};
     pub use crate::kernels::kv::coded_space::CodedSpace;
     pub use crate::kernels::math::{Math, Processor, SerialMath};

@@ -1,4 +1,4 @@
-"""Verifies a GPU, then measures decode and prefill on it, and transformers' prefill in the same run.
+"""Verifies a GPU, then measures its decode and prefill, and transformers' prefill in one run.
 
 The models have random weights in Llama-3.2-1B's and Llama-3-8B's shapes, and take 45 GB of disk.
 transformers needs a PyTorch that can use the same GPU, through CUDA, ROCm or Metal.

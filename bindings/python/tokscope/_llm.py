@@ -221,7 +221,8 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<LLM {self.name}, {self.kernels}, threads={self.threads}>"
+        place = self.kernels if self.device == "cpu" else self.device
+        return f"<LLM {self.name}, {place}, threads={self.threads}>"
 
     def _complete(
         self,

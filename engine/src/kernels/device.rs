@@ -59,6 +59,14 @@ fn adapters() -> Result<Vec<Adapter>> {
     Ok(super::gpu::adapters::all().iter().map(|(adapter, _)| adapter.clone()).collect())
 }
 
+/// A warning that names the shaders which the environment replaces, and differs with their text.
+pub fn replaced_shaders() -> Result<Option<String>> {
+    #[cfg(feature = "gpu")]
+    return Ok(super::gpu::source::Shaders::load()?.warning());
+    #[cfg(not(feature = "gpu"))]
+    Ok(None)
+}
+
 impl Adapter {
     /// Those of this machine: cards first, then integrated GPUs, then software. Without the feature
     /// `gpu` it is an error.
@@ -81,6 +89,10 @@ impl Device {
         let all = Adapter::all()?;
         match all.get(number.unwrap_or(0)) {
             Some(adapter) => Ok(Some(adapter.clone())),
+            None if all.is_empty() && std::env::var_os("WGPU_BACKEND").is_some() => Err(Error::Device(
+                "found no GPU through the API that WGPU_BACKEND names; unset it, or choose from: vulkan, metal, dx12"
+                    .into(),
+            )),
             None if all.is_empty() => Err(Error::Device(
                 "found no GPU; install its Vulkan driver (on Debian, mesa-vulkan-drivers or \
                  NVIDIA's own), or use the device `cpu`"

@@ -28,13 +28,13 @@ pub struct Setup {
     pub pool: Option<PathBuf>,
     /// Where the leading thread runs while it is timed.
     pub cpu: Option<usize>,
-    /// The gate's `--device`, if that is a GPU. The gate then takes only the set [`GPU_SET`], so a
+    /// The gate's `--device`, if that is a GPU. The gate then takes only a [`GPU_SET`], so a
     /// build that ignores this is refused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
 }
 
-/// The set of a build's kernels for [`Setup::device`].
+/// Starts the name of a build's set of kernels for [`Setup::device`].
 pub const GPU_SET: &str = "gpu";
 
 /// What a build can run: every case with every set.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use itertools::{Itertools, iproduct};
 use serde::{Deserialize, Deserializer};
+use tokscope_engine::internal::replaced_shaders;
 use tokscope_engine::{Device, GenerateOptions, Kernels};
 
 use super::axes::{AXES, DEVICE};
@@ -244,9 +245,11 @@ impl Plan {
     fn setups(&self) -> Result<Vec<Setup>> {
         let options = compute::engine_options(None, None, self.exact)?;
         let variants = Variant::all(&self.axes, self.exact).take(MOST_CELLS + 1);
-        variants
-            .map(|variant| Ok(Setup { options: variant.applied_to(options.clone())?, variant }))
-            .collect()
+        let setup = |variant: Variant| {
+            let shaders = if variant.device() == Device::Cpu { None } else { replaced_shaders()? };
+            Ok(Setup { options: variant.applied_to(options.clone())?, variant, shaders })
+        };
+        variants.map(setup).collect()
     }
 
     fn target(

@@ -29,6 +29,7 @@ impl Sweep {
     pub fn run(&self, folder: &Path, repeat: Repeat) -> Result<Finished> {
         let store = Store::open(folder)?;
         let tasks = self.tasks()?;
+        self.setups.iter().filter_map(|it| it.shaders.as_ref()).unique().for_each(console::warn);
         let bases = self.open_bases()?;
         let mut subjects = self.subjects(&tasks)?;
         let models = tasks.iter().map(|task| task.model).unique().collect_vec();
@@ -134,7 +135,7 @@ impl Runner<'_> {
     fn blank_row(&self, task: &Task<'_>, id: &str, machine: Option<&Machine>) -> Row {
         let subject = self.subjects.get(task.model).ok();
         let model = subject.map(|subject| &subject.located.model);
-        let Setup { variant, options } = task.setup;
+        let Setup { variant, options, .. } = task.setup;
         let file = subject.and_then(|it| it.located.path()?.file_name());
         let Work { phase, tokens, depth, concurrency, drafting, solving } = task.work;
         let kernels = task.target.kernels.as_ref().or(machine.map(|machine| &machine.kernels));

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::iproduct;
 use tokscope_engine::EngineOptions;
 
-use super::ids::CellKey;
+use super::ids::{self, CellKey};
 use super::load::Load;
 use super::measurement::{Method, Phase};
 use super::peer::Peer;
@@ -46,6 +46,8 @@ pub struct Setup {
     pub variant: Variant,
     /// What the variant makes of the defaults, for estimates of memory and speed.
     pub options: EngineOptions,
+    /// Says which of a GPU's shaders are replaced. Another edit makes another cell.
+    pub shaders: Option<String>,
 }
 
 /// A board, and what to run on it.
@@ -125,7 +127,7 @@ impl<'a> Task<'a> {
         };
         let target = self.target;
         let work = self.work;
-        CellKey {
+        let id = CellKey {
             board: &target.board.name,
             host: target.board.ssh.as_ref().map(|ssh| ssh.host()),
             launcher: &target.board.launcher,
@@ -146,7 +148,8 @@ impl<'a> Task<'a> {
             peers: &Vec::from_iter(target.peers.iter().map(Peer::key)),
             method,
         }
-        .id()
+        .id();
+        self.setup.shaders.iter().fold(id, |id, shaders| ids::hash(&(id + shaders)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tokscope_engine::internal::Bytes;
+use tokscope_engine::internal::{Bytes, replaced_shaders};
 use tokscope_engine::measure::{ColdPool, KernelCase, PreparedCase};
 use tokscope_engine::{Adapter, Device, Kernels, Model};
 use tokscope_gate::protocol::{Ask, CaseInfo, Catalogue, GPU_SET, Setup, Timed, VERSION};
@@ -81,10 +81,13 @@ fn catalogue(cases: &[KernelCase], adapter: Option<&Adapter>) -> Catalogue {
         protocol: VERSION,
         commit: option_env!("TOKSCOPE_COMMIT").map(str::to_owned),
         sets: match adapter {
-            Some(_) => vec![GPU_SET.into()],
+            Some(it) => vec![format!("{GPU_SET}{}", if it.emulated { "-emulated" } else { "" })],
             None => Kernels::available().iter().map(|set| set.name().into()).collect(),
         },
-        adapter: adapter.map(|it| it.caveat().unwrap_or_else(|| it.to_string())),
+        adapter: adapter.map(|it| {
+            let shaders = replaced_shaders().ok().flatten().map(|warning| format!("; {warning}"));
+            it.caveat().unwrap_or_else(|| it.to_string()) + &shaders.unwrap_or_default()
+        }),
         cases: cases.iter().map(describe).collect(),
     }
 }

@@ -65,8 +65,12 @@ fn headline(findings: &Findings) -> String {
         Verdict::Fail => format!("FAIL: {} of {total} ({names})", worst.len()),
         Verdict::Inconclusive => format!(
             "INCONCLUSIVE: {} of {total} could not be judged ({names}); raise --time-limit, \
-             use a quieter machine, or try --instructions in its place",
-            worst.len()
+             {}",
+            worst.len(),
+            match findings.device.starts_with("gpu") {
+                true => "or use a quieter machine",
+                false => "use a quieter machine, or try --instructions in its place",
+            }
         ),
     }
 }

@@ -32,6 +32,7 @@ fn every_familys_fixture_passes() {
     let families = pairs.par_iter().map(|(model, trace)| {
         let report = Sandbox::new().json(&words(&verify(model, trace)), 0);
         assert_eq!(json!([report["verdict"], report["device"]]), json!(["pass", "gpu:0"]));
+        assert!(!report["unchecked"].to_string().contains("GPU"), "{model}");
         let notes = report["notes"].to_string();
         assert!(!notes.contains("other bits"), "{model}: {notes}");
         assert_eq!(notes.contains("run on the CPU"), model == "deepseek4", "{model}: {notes}");
@@ -56,13 +57,17 @@ fn faults_in_the_shaders_are_located() {
         ("rows", "select(-sine, sine, is_second)", "select(sine, -sine, is_second)", "qwen2", "layers.0.q_rope", ""),
         ("attention", "min(slot + 1u - page * PAGE, PAGE)", "min(max(slot, 1u) - page * PAGE, PAGE)", "qwen2", "layers.0.attn", ""),
         ("matvec", "other < LANES", "other + 1u < max(LANES, 2u)", "qwen2", "layers.0.q", ""),
-        ("matvec", "min(first + token, last)", "min(first + token % 2u, last)", "lfm2", "layers.0.conv_b", "only in small batches"),
+        ("matvec", "min(first + token, last)", "min(first + token % 2u, last)", "lfm2", "layers.0.conv_b", "only in steps of a few tokens"),
         ("matmul", "fma(w[3], x.wwww", "fma(w[3], x.zzzz", "lfm2", "layers.0.conv_b", ""),
         ("routing", "weight / total * how.scale", "weight * how.scale", "mixtral", "layers.0.expert_weights", ""),
         ("conv", "remember(state + (tap - 1u) * WIDTH, window[tap])", "remember(state + (tap - 1u) * WIDTH, window[tap - 1u])", "mamba", "layers.0.ssm_conv", "tokens 9 to 10"),
         ("scan", "step * value * arena[b + index]", "value * arena[b + index]", "mamba", "layers.0.ssm_scan", ""),
         ("math", "+ 0xfffu + ((size >> 13u) & 1u)", "", "qwen2", "layers.0.attn", ""),
         ("rows", "stage.only == 0u ||", "(stage.only == 0u && operation != 2u) ||", "qwen2", "layers.0.attn", "fused"),
+        ("matmul", "min(first + thread / 4u", "min(thread / 4u", "qwen2", "layers.0.q", "in a batch of two"),
+        ("attention", "fma(sums[part], rescale, page_sums[part])", "sums[part] + page_sums[part]", "qwen2", "layers.0.attn", "in a batch of two"),
+        ("common", "row_word(row, 1u + table)", "row_word(0u, 1u + table)", "qwen2", "layers.0.attn", "in a batch of two"),
+        ("route", "expert * choices + place", "expert * row_count() + place", "mixtral", "layers.0.expert_gate", "in a batch of two"),
     ];
     faults.par_iter().for_each(|&(file, old, new, model, hook, detail)| {
         let done = with_edited_shader(&(verify(model, model) + " --json"), file, old, new);
@@ -73,7 +78,8 @@ fn faults_in_the_shaders_are_located() {
         assert!(report["notes"].to_string().contains(&format!("replaces {file}.wgsl")));
     });
     let line = "run -p a --device gpu";
-    with_edited_shader(line, "math", "fn sigmoid", "fn sigmoyd").refused_for("sigmoid");
+    with_edited_shader(line, "math", "const LOWEST =", "const LOWEST")
+        .refused_for("math.wgsl:4 does not compile");
     // As when a driver aborts a submission and says nothing.
     with_edited_shader(line, "receipt", "+ 1u", "").refused_for("gave up some of its work");
 }
@@ -167,10 +173,9 @@ fn the_gate_compares_a_gpus_kernels_and_refuses_a_build_without_them() {
         format!("gate --base {real} --device gpu --only */convolution/decode --time-limit 1");
     let found = sandbox.json(&words(&format!("{line} --head new")), 1);
     let kernel = &found["kernels"][0];
-    assert_eq!(
-        json!([kernel["name"], kernel["same_output"]]),
-        json!(["gpu/convolution/decode", false])
-    );
+    let set = if is_emulated(&sandbox) { "gpu-emulated" } else { "gpu" };
+    assert_eq!(kernel["name"], format!("{set}/convolution/decode"));
+    assert!(kernel["same_output"] == false && found["notes"].to_string().contains("replaces conv"));
     assert_eq!(found["device"], "gpu");
 
     sandbox.write_script(

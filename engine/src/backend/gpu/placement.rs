@@ -49,23 +49,22 @@ impl Placement {
         if available >= needed {
             return Ok((placement, plan));
         }
-        // The last layers, so that the activations cross over once. The output matmul may be left out.
+        // The last layer, then the output matmul if it fits, then the layers before. The activations
+        // cross over once.
         let (head, layers) = costs.split_last().expect("the last is the output's");
-        let mut left = available.saturating_sub(activations);
+        let (last, earlier) = layers.split_last().expect("there is a layer");
+        let Some(mut left) = available.checked_sub(activations + last) else {
+            let [available, least, needed] =
+                [available, activations + last, needed].map(|bytes| bytes as f64 / MIB as f64);
+            return Err(Error::Device(format!(
+                "{} has too little memory: {available:.1} MiB can be had, one layer needs \
+                 {least:.1} and the whole model {needed:.1}; free or allow more, or use the CPU",
+                context.adapter,
+            )));
+        };
         let mut take = |cost: usize| left.checked_sub(cost).map(|rest| left = rest).is_some();
         let has_head = take(*head);
-        let first = layers.len() - layers.iter().rev().take_while(|&&cost| take(cost)).count();
-        if first == layers.len() {
-            return Err(Error::Device(format!(
-                "{} has too little memory: {:.1} MiB can be had, one layer needs {:.1} and the \
-                 whole model {:.1}; free or allow more, or use the CPU",
-                context.adapter,
-                available as f64 / MIB as f64,
-                (activations + usize::from(has_head) * head + layers[first - 1]) as f64
-                    / MIB as f64,
-                needed as f64 / MIB as f64,
-            )));
-        }
+        let first = earlier.len() - earlier.iter().rev().take_while(|&&cost| take(cost)).count();
         for node in graph.nodes() {
             let layer = layer_of(node, layers.len());
             if layer < first || layer == layers.len() && !has_head {
@@ -104,6 +103,7 @@ impl Placement {
         let warning = |reason: &str| {
             let nodes = computed().filter(|node| self.reason(node) == Some(reason)).collect_vec();
             let what = match nodes.iter().filter_map(|node| node.layer).minmax().into_option() {
+                Some((0, 0)) if reason == DOES_NOT_FIT => "layer 0".into(),
                 Some((first, last)) if reason == DOES_NOT_FIT => {
                     format!("layers {first} to {last}")
                 }

@@ -159,7 +159,7 @@ fn what_does_not_fit_runs_on_the_cpu_and_is_named() {
         let in_layers = Vec::from_iter(nodes.iter().filter(|node| node.layer.is_some()));
         assert!(engine.why_on_cpu(in_layers[0]).unwrap().contains("does not fit"));
         assert_eq!(engine.device_at(in_layers[in_layers.len() - 1]), engine.options().device);
-        assert!(engine.warnings().iter().any(|it| it.contains("run on the CPU (layers 0 to")));
+        assert!(engine.warnings().iter().any(|it| it.contains("run on the CPU (layer")));
         let tokens = tokens(&model, 100);
         let expected = exact_logits(&model, &tokens);
         assert_close(&logits(&mut engine, &tokens, &[30, 1]), &expected, 1e-4);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
+use itertools::Itertools;
 use tokscope_base::{Error, Result};
 use wgpu::{BindGroup, BufferUsages, ComputePipeline, ErrorFilter, Features};
 
@@ -155,6 +156,7 @@ impl Context {
     /// Gives the device up. The error names the first failure.
     pub fn fail(&self, cause: impl std::fmt::Display) -> Error {
         let first = self.failure.get_or_init(|| cause.to_string());
+        let first = first.split_whitespace().join(" ");
         Error::Device(format!("{} failed: {first}; start again, or use the CPU", self.adapter))
     }
 
@@ -257,7 +259,9 @@ impl Context {
     /// How much of `wanted` can be had. wgpu does not say, so it is taken and given back.
     pub fn available_bytes(&self, wanted: usize) -> Result<usize> {
         let piece = wanted.div_ceil(64).min(self.adapter.binding_bytes);
-        let wanted = self.memory_limit.map_or(wanted, |limit| limit.min(wanted));
+        let wanted = self
+            .memory_limit
+            .map_or(wanted, |limit| limit.saturating_sub(self.used_bytes()).min(wanted));
         let mut held = Vec::new();
         let mut total = 0;
         while total + 16 <= wanted {
@@ -341,9 +345,21 @@ impl Context {
         let settings = wgpu::ShaderModuleDescriptor { label: Some(&label), source: text };
         // The counter that would bound each loop keeps drivers from unrolling it.
         let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..Default::default() };
+        let scope = self.device.push_error_scope(ErrorFilter::Validation);
         #[allow(unsafe_code)]
         // SAFETY: Every loop in the shaders counts up or down to a bound, and accesses stay checked.
         let module = unsafe { self.device.create_shader_module_trusted(settings, checks) };
+        if let Some(error) = pollster::block_on(scope.pop()) {
+            let found =
+                pollster::block_on(module.get_compilation_info()).messages.into_iter().next();
+            let line = found.as_ref().and_then(|it| it.location).map(|it| it.line_number as usize);
+            let place = line.and_then(|line| self.shaders.place_of(source, line)).unwrap_or(label);
+            let message = found.map_or_else(|| error.to_string(), |it| it.message);
+            // The rest quotes the joined text, with its own numbers for the lines.
+            let prose = message.lines().map(str::trim).filter(|it| !it.contains(['│', '┌', '·']));
+            let problem = prose.filter(|it| !it.is_empty()).join(" ");
+            return Err(Error::Device(format!("{place} does not compile: {problem}")));
+        }
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label: None,
             bind_group_layouts: &self.group_layouts.each_ref().map(Some),

@@ -148,9 +148,21 @@ impl Shaders {
 
     fn replace_from(&mut self, folder: &Path) -> Result<()> {
         let mut is_any = false;
-        for (name, text) in &mut self.0 {
-            let path = folder.join(format!("{name}.wgsl"));
-            let Ok(file) = path.metadata() else { continue };
+        for entry in folder.read_dir().in_file(folder)? {
+            let path = entry.in_file(folder)?.path();
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            // Editors keep hidden files beside the real ones.
+            let Some(name) = name.strip_suffix(".wgsl").filter(|it| !it.starts_with('.')) else {
+                continue;
+            };
+            let Some(text) = self.0.get_mut(name) else {
+                let names = FILES.map(|(name, _)| name).join(", ");
+                return Err(Error::file(
+                    &path,
+                    format!("no shader has this name; there are {names}"),
+                ));
+            };
+            let file = path.metadata().in_file(&path)?;
             if !file.is_file() || file.len() > MOST_FILE_BYTES {
                 return Err(Error::file(&path, "expected a shader of at most 1 MiB"));
             }
@@ -159,20 +171,41 @@ impl Shaders {
             is_any = true;
         }
         let problem = format!(
-            "{FOLDER_VARIABLE} names this folder, but it has none of the engine's shaders, such as \
-             matvec.wgsl; copy them from engine/src/kernels/gpu/shaders"
+            "{FOLDER_VARIABLE} names this folder, but it has no .wgsl file; copy some from \
+             engine/src/kernels/gpu/shaders"
         );
         if is_any { Ok(()) } else { Err(Error::file(folder, problem)) }
     }
 
+    /// Names the files that were replaced, and ends with a hash that tells one edit from another.
     pub fn warning(&self) -> Option<String> {
         let changed = FILES.iter().filter(|(name, text)| self.0[name] != *text);
         let names = changed.map(|(name, _)| format!("{name}.wgsl")).join(", ");
-        (!names.is_empty()).then(|| format!("{FOLDER_VARIABLE} replaces {names}"))
+        (!names.is_empty()).then(|| {
+            let hash = xxhash_rust::xxh3::xxh3_64(self.0.values().join("").as_bytes());
+            format!("{FOLDER_VARIABLE} replaces {names} (edit {:08x})", hash as u32)
+        })
     }
 
     pub fn text_of(&self, source: &Source) -> String {
-        let all = Source::default()
+        let all = Self::whole(source);
+        all.files.iter().fold(all.text.clone(), |text, name| text + &self.0[name] + "\n")
+    }
+
+    /// The file and the line there, for a line of that text. `None` among the constants.
+    pub fn place_of(&self, source: &Source, line: usize) -> Option<String> {
+        let all = Self::whole(source);
+        let mut line = line.checked_sub(all.text.lines().count()).filter(|&line| line > 0)?;
+        all.files.iter().find_map(|name| {
+            let count = self.0[name].matches('\n').count() + 1;
+            let place = (line <= count).then(|| format!("{name}.wgsl:{line}"));
+            line = line.saturating_sub(count);
+            place
+        })
+    }
+
+    fn whole(source: &Source) -> Source {
+        Source::default()
             .with_file("common")
             .with_file("math")
             .with("MOST_VALUES", MOST_VALUES)
@@ -192,7 +225,6 @@ impl Shaders {
             .with("SCORES_BY_SOFTMAX", Scoring::Softmax)
             .with("SCORES_BY_SIGMOID", Scoring::Sigmoid)
             .with("SCORES_BY_SQRT_SOFTPLUS", Scoring::SqrtSoftplus)
-            .joined(source);
-        all.files.iter().fold(all.text.clone(), |text, name| text + &self.0[name] + "\n")
+            .joined(source)
     }
 }

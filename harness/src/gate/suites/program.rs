@@ -49,10 +49,10 @@ impl Program {
         let [base, head] = [base?.1, head?.1];
         if options.setup.device.is_some() {
             for (build, catalogue) in builds.iter().zip([&base, &head]) {
-                let has_gpu = catalogue.sets == [GPU_SET];
+                let has_gpu = catalogue.sets.iter().all(|set| set.starts_with(GPU_SET));
                 ensure!(has_gpu, "{} has no kernels for a GPU; leave out --device", build.title);
+                notes.extend(catalogue.adapter.iter().map(|it| format!("{}: {it}", build.title)));
             }
-            notes.extend(head.adapter.clone());
         }
         let (mut names, mut cases) = matched([&base, &head], options)?;
         if options.measure == Measure::Instructions {

@@ -35,9 +35,21 @@ pub struct Findings {
     /// Whether a coarser precision's limits would let an unexplained failure pass.
     pub may_be_rounding: bool,
     pub notes: Vec<String>,
+    pub unchecked: Option<String>,
 }
 
 impl Findings {
+    /// Takes another run's failures, at the hooks that have none yet. `when` says which run it was.
+    pub fn add_failures(&mut self, mut other: Self, when: &str) {
+        other.failures.retain(|hook, _| !self.failures.contains_key(hook));
+        other.scores.retain(|hook, _| other.failures.contains_key(hook));
+        for failure in other.failures.values_mut() {
+            failure.detail = format!("only {when}; {}", failure.detail);
+        }
+        self.failures.append(&mut other.failures);
+        self.scores.append(&mut other.scores);
+    }
+
     pub fn wants_causes(&self) -> bool {
         self.failures.len() < MOST_DIAGNOSED
     }

@@ -8,12 +8,12 @@ use tokscope_trace::{Sequence, Trace, TraceWriter};
 use super::causes::{self, Suspect};
 use super::finding::{Findings, non_finite_hooks};
 use super::fusion::{self, has_same_bits};
-use super::non_finite;
 use super::oracle::rounding::Rounding;
 use super::oracle::tolerance::Tolerance;
 use super::oracle::{Site, Values};
 use super::span::recorded;
 use super::stand_ins;
+use super::{long_step, non_finite};
 use crate::record::{DEFAULT_CHUNK, precision_of, replay, steps};
 use crate::verdict::score::NOT_FINITE;
 use crate::verdict::{Check, Failure};
@@ -61,12 +61,37 @@ pub fn judge(
     judge_in_steps_of(1, len, "in decode", engine, prefill, &mut findings)?;
     if engine.adapter().is_some() {
         // A GPU has a third matmul for these, which takes four tokens at a time.
-        judge_in_steps_of(7, len.min(14), "in small batches", engine, prefill, &mut findings)?;
+        judge_in_steps_of(
+            7,
+            len.min(14),
+            "in steps of a few tokens",
+            engine,
+            prefill,
+            &mut findings,
+        )?;
         if findings.failures.is_empty() {
             findings.failures.extend(fusion::check(engine, prefill)?);
         }
+        if findings.failures.is_empty() {
+            judge_long_step(engine, &mut findings)?;
+        }
     }
     Ok(findings)
+}
+
+fn judge_long_step(engine: &mut Engine, findings: &mut Findings) -> Result<()> {
+    let chosen = long_step::representatives(engine);
+    let Some(run) = long_step::record(engine, &chosen)? else {
+        findings.unchecked = Some(
+            "the GPU's kernels were not checked in a long step, for want of memory or of context"
+                .into(),
+        );
+        return Ok(());
+    };
+    let when = format!("in a batch of two, with {} tokens of the check's own", run.sequence.len());
+    let found = judge_run(engine, &run, "the kernel", |node| chosen.contains(&node.id));
+    findings.add_failures(found, &when);
+    Ok(())
 }
 
 /// Smaller steps are meant to give the same bits. If the first `len` tokens do, there is nothing
@@ -88,20 +113,14 @@ fn judge_in_steps_of(
     })?;
     let Some(differing) = differing else { return Ok(()) };
     let run = record(engine, &prefill.sequence, chunk)?;
-    let mut found = judge_run(engine, &run, &format!("the kernel, {when},"), |_| true);
+    let found = judge_run(engine, &run, &format!("the kernel, {when},"), |_| true);
     if found.failures.is_empty() && findings.failures.is_empty() {
         findings.notes.push(format!(
             "{differing} has other bits {when} than in prefill, though both are within their \
              limits; so a request's tokens may depend on the others in its batch"
         ));
     }
-    found.failures.retain(|hook, _| !findings.failures.contains_key(hook));
-    found.scores.retain(|hook, _| found.failures.contains_key(hook));
-    for failure in found.failures.values_mut() {
-        failure.detail = format!("only {when}; {}", failure.detail);
-    }
-    findings.failures.append(&mut found.failures);
-    findings.scores.append(&mut found.scores);
+    findings.add_failures(found, when);
     Ok(())
 }
 

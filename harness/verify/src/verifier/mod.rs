@@ -9,6 +9,7 @@ mod finding;
 mod fusion;
 mod gpu_rounding;
 mod kernel_check;
+mod long_step;
 mod non_finite;
 pub(crate) mod oracle;
 mod other_weights;
@@ -186,6 +187,7 @@ impl<'a> Verifier<'a> {
         drop(check);
         let expected = if reference.blames_trace { Side::Engine } else { Side::Trace };
         let exact_drift = drift::of_engine(&mut exact, trace, expected)?;
+        let exact_notes = exact.device_notes();
         drop(exact);
 
         let mut fast = Engine::new(model, &self.options)?;
@@ -202,7 +204,11 @@ impl<'a> Verifier<'a> {
         };
 
         report.notes.extend(stand_ins::note(&fast));
-        report.notes.extend(fast.device_notes());
+        let fast_notes = fast.device_notes();
+        let only_exact = exact_notes.iter().filter(|note| !fast_notes.contains(note));
+        report.notes.extend(only_exact.map(|note| format!("in exact mode, {note}")));
+        report.notes.extend(fast_notes);
+        report.leave_unchecked(kernel.unchecked.take());
         report.notes.append(&mut kernel.notes);
         let has_half_cache = fast.options().kv_type == KvType::F16;
         if has_half_cache && matches!(precision_of(&fast), Precision::F16Cache | Precision::Int16) {

@@ -18,6 +18,8 @@ const TILE_TOKENS: usize = 64;
 const FEW_TOKENS: usize = 4;
 /// From so many tokens for each matrix, tiles are used.
 const TILED_TOKENS: usize = 17;
+/// Experts have no kernel for a few tokens, so they take to tiles sooner.
+const TILED_EXPERT_TOKENS: usize = 8;
 
 /// One output of a stack.
 struct Member {
@@ -75,7 +77,8 @@ impl Stack {
     }
 
     fn tiled_from(&self) -> usize {
-        (TILED_TOKENS * self.matrices()).div_ceil(self.used())
+        let tokens = if self.routes.is_some() { TILED_EXPERT_TOKENS } else { TILED_TOKENS };
+        (tokens * self.matrices()).div_ceil(self.used())
     }
 
     /// Each member's share of these panels of the stack.
