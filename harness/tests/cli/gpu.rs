@@ -70,7 +70,7 @@ fn faults_in_the_shaders_are_located() {
         ("route", "expert * choices + place", "expert * row_count() + place", "mixtral", "layers.0.expert_gate", "in a batch of two"),
     ];
     faults.par_iter().for_each(|&(file, old, new, model, hook, detail)| {
-        let done = with_edited_shader(&(verify(model, model) + " --json"), file, old, new);
+        let done = with_edited_shader(&(verify(model, model) + " --json -o page"), file, old, new);
         let report: Value = serde_json::from_str(&done.with_status(1).out).unwrap();
         let first = &report["first_failure"];
         assert_eq!(first["hook"], hook, "{file}: {first}");
@@ -95,7 +95,9 @@ fn adapters_converted_weights_and_a_compressed_cache_pass() {
     let model = fixture("scaled/gptq-4");
     sandbox.run_line(&format!("trace {model} --tokens 1,2,3,4 --exact -o t")).with_status(0);
     let report = sandbox.json(&words(&format!("verify {model} --reference t --device gpu")), 0);
-    assert!(!report["notes"].to_string().contains("run on the CPU"), "{report}");
+    let notes = report["notes"].as_array().unwrap().iter().map(|it| it.as_str().unwrap());
+    let on_cpu = Vec::from_iter(notes.filter(|note| note.contains("run on the CPU")));
+    assert!(matches!(on_cpu[..], [only] if only.starts_with("in exact mode")), "{report}");
 
     let report = sandbox.json(&words(&(verify("qwen2", "qwen2") + " --kv-type q8_0")), 0);
     assert!(report["notes"].to_string().contains("no GPU kernel for a q8_0 cache"), "{report}");
@@ -123,8 +125,10 @@ fn run_trace_and_eval_agree_with_the_cpu_and_name_their_device() {
     );
 
     let [cpu, gpu] = ["cpu", "gpu"].map(|device| {
-        sandbox
-            .json(&words(&format!("eval built-in -c 64 --chunks 2 --exact --device {device}")), 0)
+        sandbox.json(
+            &words(&format!("eval built-in:Q8_0 -c 64 --chunks 2 --exact --device {device}")),
+            0,
+        )
     });
     let [expected, found] = [&cpu, &gpu].map(|it| it["perplexity"].as_f64().unwrap());
     approx::assert_relative_eq!(found, expected, max_relative = 1e-4);

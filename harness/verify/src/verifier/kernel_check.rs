@@ -56,7 +56,7 @@ pub fn judge(
     prefill: &Trace,
     chosen: impl FnMut(&Node) -> bool,
 ) -> Result<Findings> {
-    let mut findings = judge_run(engine, prefill, "the kernel", chosen);
+    let mut findings = judge_run(engine, prefill, Some("the kernel"), chosen);
     let len = prefill.sequence.len();
     judge_in_steps_of(1, len, "in decode", engine, prefill, &mut findings)?;
     if engine.adapter().is_some() {
@@ -81,7 +81,8 @@ pub fn judge(
 
 fn judge_long_step(engine: &mut Engine, findings: &mut Findings) -> Result<()> {
     let chosen = long_step::representatives(engine);
-    let Some(run) = long_step::record(engine, &chosen)? else {
+    let (model, is_chosen) = (engine.model().clone(), |node: &Node| chosen.contains(&node.id));
+    let Some(run) = long_step::record(engine, long_step::around(model.graph(), &chosen))? else {
         findings.unchecked = Some(
             "the GPU's kernels were not checked in a long step, for want of memory or of context"
                 .into(),
@@ -89,7 +90,19 @@ fn judge_long_step(engine: &mut Engine, findings: &mut Findings) -> Result<()> {
         return Ok(());
     };
     let when = format!("in a batch of two, with {} tokens of the check's own", run.sequence.len());
-    let found = judge_run(engine, &run, "the kernel", |node| chosen.contains(&node.id));
+    let mut found = judge_run(engine, &run, None, is_chosen);
+    // The search for a cause may read any hook.
+    if !found.failures.is_empty()
+        && let Some(whole) = long_step::record(engine, model.graph().nodes())?
+    {
+        found.failures.extend(judge_run(engine, &whole, Some("the kernel"), is_chosen).failures);
+    }
+    // The report's tables and maps are of the trace's tokens.
+    found.scores.clear();
+    for failure in found.failures.values_mut() {
+        failure.map = None;
+        failure.cause.iter_mut().for_each(|cause| *cause += &format!(" ({when})"));
+    }
     findings.add_failures(found, &when);
     Ok(())
 }
@@ -113,7 +126,7 @@ fn judge_in_steps_of(
     })?;
     let Some(differing) = differing else { return Ok(()) };
     let run = record(engine, &prefill.sequence, chunk)?;
-    let found = judge_run(engine, &run, &format!("the kernel, {when},"), |_| true);
+    let found = judge_run(engine, &run, Some(&format!("the kernel, {when},")), |_| true);
     if found.failures.is_empty() && findings.failures.is_empty() {
         findings.notes.push(format!(
             "{differing} has other bits {when} than in prefill, though both are within their \
@@ -124,10 +137,11 @@ fn judge_in_steps_of(
     Ok(())
 }
 
+/// With a `name` for the suspect, it also looks for causes.
 fn judge_run(
     engine: &Engine,
     run: &Trace,
-    name: &str,
+    name: Option<&str>,
     mut chosen: impl FnMut(&Node) -> bool,
 ) -> Findings {
     let graph = engine.model().graph();
@@ -144,7 +158,7 @@ fn judge_run(
         let score = site.score(|tokens| site.judge(tolerance, tokens, output));
         if let Some(failure) = score.failure(&node.name) {
             let mut failure = Failure { check: Some(Check::Kernel), ..failure };
-            if findings.wants_causes() {
+            if let Some(name) = name.filter(|_| findings.wants_causes()) {
                 causes::explain(
                     &Suspect { name, sites: &[site], output, tolerance },
                     &score,

@@ -5,7 +5,7 @@
 use anyhow::Result;
 use itertools::Itertools;
 use tokscope_engine::internal::Op;
-use tokscope_engine::{Device, Engine, Error, Feed, Logits, Node, NodeId, Tensor};
+use tokscope_engine::{Device, Engine, Error, Feed, Graph, Logits, Node, NodeId, Tensor};
 use tokscope_trace::{Sequence, Trace, TraceWriter};
 
 use super::probes;
@@ -27,14 +27,20 @@ pub fn representatives(engine: &Engine) -> Vec<NodeId> {
     on_gpu.unique_by(kernel).map(|node| node.id).collect()
 }
 
-/// The hooks from the first input of the `chosen` to the last of them, in the second of two
-/// sequences. The rest of the long step is not run. `None` if the GPU has too little memory.
-pub fn record(engine: &mut Engine, chosen: &[NodeId]) -> Result<Option<Trace>> {
-    let model = engine.model().clone();
-    let (config, graph) = (model.config(), model.graph());
-    let inputs = chosen.iter().flat_map(|&node| &graph[node].inputs);
-    let (Some(first), Some(&last)) = (inputs.min(), chosen.last()) else { return Ok(None) };
-    let recorded = &graph.nodes()[first.index()..=last.index()];
+/// The nodes from the first input of the `chosen` to the last of them.
+pub fn around<'a>(graph: &'a Graph, chosen: &[NodeId]) -> &'a [Node] {
+    let first = chosen.iter().flat_map(|&node| &graph[node].inputs).min();
+    first
+        .zip(chosen.last())
+        .map_or(&[], |(first, last)| &graph.nodes()[first.index()..=last.index()])
+}
+
+/// These neighbouring hooks, in the second of two sequences. The rest of the long step is not run.
+/// `None` if the GPU has too little memory, or the model too little context.
+pub fn record(engine: &mut Engine, recorded: &[Node]) -> Result<Option<Trace>> {
+    let config = &engine.model().config().clone();
+    let Some(last) = recorded.last() else { return Ok(None) };
+    let logits = if last.is_for_logits { Logits::All } else { Logits::None };
     let names = Vec::from_iter(recorded.iter().map(|node| node.name.as_str()));
 
     let len = if config.context_is_capped { TOKENS.min(config.context_length) } else { TOKENS };
@@ -49,17 +55,12 @@ pub fn record(engine: &mut Engine, chosen: &[NodeId]) -> Result<Option<Trace>> {
         [&others, &sequence.tokens].map(|tokens| tokens.split_at(OPENING));
     for (other, own, is_last) in [(other_opening, opening, false), (other_rest, rest, true)] {
         let [other_cache, own_cache] = &mut caches;
-        let feeds =
-            &mut [Feed::new(other_cache, other), Feed::new(own_cache, own).logits(Logits::None)];
+        let feeds = &mut [Feed::new(other_cache, other), Feed::new(own_cache, own).logits(logits)];
         let mut is_whole = false;
         let outcome = engine.step_with_taps(feeds, &names, |tap| {
-            let node = tap.node();
-            writer.append_named(
-                &node.name,
-                node.width,
-                &tap.values()[other.len() * node.width..],
-            )?;
-            is_whole = is_last && node.id == last;
+            let (node, theirs) = (tap.node(), tap.rows().partition_point(|row| row.feed == 0));
+            writer.append_named(&node.name, node.width, &tap.values()[theirs * node.width..])?;
+            is_whole = is_last && node.id == last.id;
             if is_whole { Err("that is all".into()) } else { Ok(()) }
         });
         match outcome.map(drop) {
