@@ -7,10 +7,11 @@ use tokscope_base::Result;
 use super::cases::KernelCase;
 use super::prepared::PreparedCase;
 use super::whole_model::{self, random_model_in};
+use crate::backend::feed::{Feed, Logits};
 use crate::engine::{Engine, EngineOptions};
 use crate::format::blocks::DType;
 use crate::graph::{Attention, Builder, Function, Matrices, NodeId, Rope, Routing, Rule};
-use crate::{Feed, Logits, Model};
+use crate::model::Model;
 
 const WIDTH: usize = 1024;
 const VOCABULARY: usize = 64;

@@ -129,6 +129,7 @@ fn report_json(report: &Report) -> Value {
         "title": report.title(),
         "kernels": report.kernels(),
         "kv_type": report.kv_type(),
+        "device": report.device(),
         "precision": report.precision().to_string(),
         "token_count": report.token_count(),
         "notes": report.notes(),

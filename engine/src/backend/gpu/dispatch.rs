@@ -152,4 +152,6 @@ pub(super) struct Dispatch {
     pub cached: Option<Cached>,
     /// The turns of loops that a thread makes for each token, if it goes through them in order.
     pub turns_per_token: usize,
+    /// The same for each page that it attends to.
+    pub turns_per_page: usize,
 }

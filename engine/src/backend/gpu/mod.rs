@@ -17,7 +17,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use tokscope_base::Result;
+use tokscope_base::{Error, Result};
 
 use super::cpu::{Cpu, Listener};
 use super::feed::Feed;
@@ -111,6 +111,13 @@ impl Accelerator for Gpu {
         listener: Option<Listener<'_>>,
     ) -> Result<()> {
         self.context.check()?;
+        let longest = feeds.iter().map(|feed| feed.cache.len() + feed.tokens.len()).max();
+        let most = self.context.adapter.emulated.then(|| self.plan.most_emulated_tokens());
+        if let Some(most) = most.filter(|&most| longest > Some(most)) {
+            return Err(Error::Device(format!(
+                "an emulated GPU attends to at most {most} tokens of this model; use the CPU"
+            )));
+        }
         self.queue.clear();
         feeds.iter_mut().for_each(|feed| feed.cache.append(feed.tokens, feed.positions));
         let Self { context, plan, pools, slabs, .. } = self;

@@ -9,7 +9,8 @@ use super::dispatch::{Cached, Dispatch, RowTable, Value};
 use super::ops::{Compiler, Target};
 use crate::backend::cpu::jobs;
 use crate::graph::{Graph, Node, keepers};
-use crate::kernels::gpu::source::MOST_WORKGROUPS;
+use crate::kernels::gpu::source::{MOST_WORKGROUPS, SPLITS};
+use crate::kernels::kv::PAGE_TOKENS;
 
 /// The rows of one dispatch. A step with more is cut into slabs.
 pub(super) const MOST_ROWS: usize = 512;
@@ -100,6 +101,12 @@ impl Plan {
         let most = plan.dispatches().map(|it| most_rows(it, target.adapter.emulated)).min();
         plan.most_rows = most.unwrap_or(MOST_ROWS);
         plan
+    }
+
+    /// The longest sequence that attention's loops get through on an emulated GPU.
+    pub fn most_emulated_tokens(&self) -> usize {
+        let turns = self.dispatches().map(|dispatch| dispatch.turns_per_page).max().unwrap_or(0);
+        MOST_EMULATED_TURNS.checked_div(turns).map_or(usize::MAX, |it| it * SPLITS * PAGE_TOKENS)
     }
 
     pub fn dispatches(&self) -> impl Iterator<Item = &Dispatch> {

@@ -54,6 +54,7 @@ impl Compiler<'_> {
             variants: vec![Variant::new(source, SPLITS, Height::ROWS, bundles)],
             arguments: Arguments::of([queries, partials]),
             cached: Some(cached),
+            turns_per_page: key_dim + value_dim + 4 * PAGE_TOKENS,
             ..Dispatch::default()
         });
         let fused = self.fused(true);
@@ -77,9 +78,9 @@ impl Compiler<'_> {
             finishes: vec![vec![node.id]],
             variants: vec![Variant::new(source, width, Height::Sequences, depth)],
             arguments,
-            weights: None,
             cached: Some(Cached { keeper: node.id, table: None, floats: state }),
             turns_per_token,
+            ..Dispatch::default()
         });
     }
 
