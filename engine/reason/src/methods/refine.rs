@@ -23,7 +23,8 @@ pub async fn refine(
             other => other?,
         };
         let (before, after) = (draft.ids(), revision.ids());
-        let edits = strsim::generic_levenshtein(&before, &after);
+        // Inferring these overflows on macOS, once wgpu has brought objc2 in.
+        let edits = strsim::generic_levenshtein::<Vec<_>, Vec<_>, _, _>(&before, &after);
         let distance = edits as f64 / before.len().max(after.len()).max(1) as f64;
         solution.rounds.push(Round {
             draft: std::mem::replace(&mut draft, revision).text,
