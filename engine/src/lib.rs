@@ -115,6 +115,10 @@ pub mod internal {
     pub use crate::arch::tensors::Slot;
     pub use crate::backend::Timing;
     pub use crate::backend::cpu::stages::{Activations, StageRunner};
+    pub use crate::engine::ranks::{
+        Batch, Cluster, Held, Move, PoolPlacement, Portion, RankHook, Ranks, Seat, Serving, Spread,
+        Ticket, View, Workers,
+    };
     pub use crate::engine::rounding::rounding_at;
     pub use crate::format::adapter_config::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig};
     pub use crate::format::blocks::{CODEBOOK, Scales, Scheme, StandIn, Unpacked};

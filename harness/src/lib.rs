@@ -45,6 +45,7 @@ mod verdict;
 
 // Machines that run jobs, and what is installed on them.
 mod board;
+mod cluster;
 
 mod bundle;
 

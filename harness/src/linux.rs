@@ -66,6 +66,12 @@ impl Linux {
         self.bytes(&format!("proc/{process}/status"), "VmHWM")
     }
 
+    /// Has this process's peak start again from what it holds now.
+    pub fn reset_peak_rss() {
+        // Without it, the peak is only an upper bound.
+        let _ = std::fs::write("/proc/self/clear_refs", "5");
+    }
+
     pub fn total_memory(&self) -> Option<usize> {
         self.within_cgroup(self.bytes("proc/meminfo", "MemTotal")?)
     }

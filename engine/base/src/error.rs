@@ -42,7 +42,7 @@ pub enum Error {
     /// The same call may succeed later.
     #[error("{0}; try again later")]
     Busy(String),
-    /// A GPU is missing, has too little memory, or has failed. Every cache has the tokens that it had.
+    /// A GPU or a rank is missing, has too little memory, or has failed. Every cache has the tokens that it had.
     #[error("{0}")]
     Device(String),
     /// A hook's callback returned an error, which ended the step.

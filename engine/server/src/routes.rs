@@ -166,7 +166,7 @@ async fn complete(
     let (prompts, request, slot) = in_thread(threads, constrain).await?;
 
     let (outbox, events) = tokio::sync::mpsc::unbounded_channel();
-    let progress = Progress::new(&request, &prompts, events, slot, record);
+    let progress = Progress::new(&request, &prompts, events, slot, record, shared.stopper.clone());
     let reply = Reply::new(&shared, &request, &prompts, progress);
     let job = Job {
         prompts,

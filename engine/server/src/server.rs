@@ -24,7 +24,6 @@ const WRITING_THREADS: usize = 2;
 /// A session, ready to answer requests.
 pub struct Server {
     shared: Arc<Shared>,
-    stopper: Stopper,
     /// Closes if the session's thread dies.
     session_alive: oneshot::Receiver<()>,
 }
@@ -57,6 +56,7 @@ impl Server {
             slots: Semaphore::new(settings.max_requests.min(Semaphore::MAX_PERMITS)).into(),
             in_flight: watch::Sender::new(()),
             metrics: Metrics::new()?,
+            stopper: Stopper::new(),
             settings,
             tokenizer,
             jobs,
@@ -67,12 +67,12 @@ impl Server {
             runner::run(session, &inbox, &metrics, on_finish);
             drop(alive);
         })?;
-        Ok(Self { shared: shared.into(), stopper: Stopper::new(), session_alive })
+        Ok(Self { shared: shared.into(), session_alive })
     }
 
     /// The handle that ends [`run`](Self::run).
     pub fn stopper(&self) -> Stopper {
-        self.stopper.clone()
+        self.shared.stopper.clone()
     }
 
     /// Serves on the calling thread until it is stopped. It starts its own tokio runtime, so do not
@@ -101,9 +101,9 @@ impl Server {
 
     async fn serve(self, listener: TcpListener) -> Result<()> {
         let router = routes::router(self.shared.clone());
-        let serving = connections::serve(listener, router, self.stopper.clone());
+        let serving = connections::serve(listener, router, self.shared.stopper.clone());
         let drained = async {
-            self.stopper.stopped().await;
+            self.shared.stopper.stopped().await;
             loop {
                 self.shared.in_flight.closed().await;
                 tokio::time::sleep(DRAIN_TIMEOUT).await;

@@ -12,6 +12,7 @@ use crate::metrics::Metrics;
 use crate::recent::RecentMessages;
 use crate::runner::Job;
 use crate::settings::Settings;
+use crate::stop::Stopper;
 
 pub struct Shared {
     pub settings: Settings,
@@ -30,6 +31,7 @@ pub struct Shared {
     /// Has a receiver for each request whose answer is not yet computed.
     pub in_flight: watch::Sender<()>,
     pub metrics: Metrics,
+    pub stopper: Stopper,
     pub recent: RecentMessages,
     /// A permit for each thread that may tokenize, and for each that may compile a grammar. They are
     /// apart so that slow grammars hold up no plain request.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::copies::Copies;
 use crate::graph::{Node, State, keepers};
 use crate::kernels::kv::{Keeping, KvShape, KvType, Layout, PAGE_TOKENS, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
@@ -34,8 +35,9 @@ pub struct KvCache {
     pub(crate) keeps_all_pages: bool,
     /// The id of the adapter that its keys and values are computed with.
     pub(crate) adapter: u128,
-    /// The number of the engine whose GPU holds some of it, or 0.
+    /// The number of the engine whose GPU or ranks hold some of it, or 0.
     pub(crate) holder: u64,
+    pub(crate) copies: Copies,
 }
 
 impl KvCache {
@@ -49,13 +51,13 @@ impl KvCache {
         Self::placed(nodes, kv_type, limit, page_counter, &|_| false)
     }
 
-    /// The same for an engine that runs some of the nodes on a GPU.
+    /// The same for an engine that runs some of the nodes on a GPU or on other ranks.
     pub(crate) fn placed(
         nodes: &[Node],
         kv_type: KvType,
         limit: usize,
         page_counter: &PageCounter,
-        is_on_gpu: &dyn Fn(&Node) -> bool,
+        is_elsewhere: &dyn Fn(&Node) -> bool,
     ) -> Self {
         let states = || keepers(nodes).filter_map(|node| Some((node.state?, node)));
         let layers = states().filter_map(|(state, node)| {
@@ -66,10 +68,10 @@ impl KvCache {
                 State::Entries { channels, rate, .. } => KvShape::of_entries(channels, rate),
                 State::Conv { .. } | State::Recurrent { .. } | State::Matrices(_) => return None,
             };
-            Some((shape, Keeping { window: node.window(), is_on_gpu: is_on_gpu(node) }))
+            Some((shape, Keeping { window: node.window(), is_elsewhere: is_elsewhere(node) }))
         });
         let (shapes, layers): (Vec<_>, Vec<_>) = layers.unzip();
-        let placed_states = states().map(|(state, node)| (state, is_on_gpu(node)));
+        let placed_states = states().map(|(state, node)| (state, is_elsewhere(node)));
         let earlier_pages = states().map(|(state, _)| match state {
             State::Entries { rate, .. } => (rate - 1).div_ceil(PAGE_TOKENS),
             _ => 0,
@@ -89,6 +91,7 @@ impl KvCache {
             keeps_all_pages: false,
             adapter: 0,
             holder: 0,
+            copies: Copies::default(),
         }
     }
 
@@ -139,7 +142,9 @@ impl KvCache {
         }
         self.tokens.truncate(len);
         self.positions.truncate(len);
-        self.pages.fit(if self.is_stale { 0 } else { self.len() });
+        let computed = if self.is_stale { 0 } else { self.len() };
+        self.pages.fit(computed);
+        self.copies.truncate(computed);
     }
 
     /// Holds only these tokens, which the next step computes again.
@@ -191,6 +196,30 @@ impl KvCache {
         self.tokens.truncate(len);
         self.positions.truncate(len);
         self.pages.fit(len);
+    }
+
+    /// What a cache of the same shape lacks of this one, if it has the first `shared` tokens.
+    pub(crate) fn export(&self, shared: usize) -> Vec<u32> {
+        let mut words = vec![self.len() as u32];
+        words.extend(self.tokens.iter().chain(&self.positions));
+        self.pages.export(self.first_page_after(shared), &mut words);
+        self.states.export(&mut words);
+        words
+    }
+
+    /// Catches up with the cache that was exported for one of this length.
+    pub(crate) fn import(&mut self, words: &[u32]) {
+        let (len, first_page) = (words[0] as usize, self.first_page_after(self.len()));
+        let (tokens, rest) = words[1..].split_at(len);
+        let (positions, mut rest) = rest.split_at(len);
+        (self.tokens, self.positions) = (tokens.into(), positions.into());
+        self.pages.import(first_page, &mut rest);
+        self.states.import(rest);
+    }
+
+    /// The first page that tokens after so many may be written to.
+    fn first_page_after(&self, len: usize) -> usize {
+        (len / PAGE_TOKENS).saturating_sub(self.earlier_pages)
     }
 
     /// A page of all layers. Without attention, a sequence's state is its one page.

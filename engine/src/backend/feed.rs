@@ -20,7 +20,7 @@ pub struct Feed<'a> {
     pub(crate) cache: &'a mut KvCache,
     pub(crate) tokens: &'a [u32],
     pub(crate) positions: Option<&'a [u32]>,
-    logits: Logits,
+    pub(crate) logits: Logits,
     pub(crate) is_disposable: bool,
 }
 

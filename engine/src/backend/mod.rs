@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod cache;
+pub(crate) mod copies;
 pub(crate) mod cpu;
 pub(crate) mod feed;
 #[cfg(feature = "gpu")]

@@ -71,11 +71,24 @@ impl<'a> Tap<'a> {
 
 /// For each node of a graph, whether someone listens to it.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Taps(Arc<[bool]>);
+pub(crate) struct Taps(Arc<[Wanted]>);
+
+/// The rows that a listener wants of a node.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wanted {
+    None,
+    /// Those that later nodes read, as when ranks add up their terms.
+    Computed,
+    All,
+}
 
 impl Taps {
     pub fn of(graph: &Graph, is_tapped: impl Fn(&Node) -> bool) -> Self {
-        Self(graph.nodes().iter().map(is_tapped).collect())
+        Self::wanting(graph, |node| if is_tapped(node) { Wanted::All } else { Wanted::None })
+    }
+
+    pub fn wanting(graph: &Graph, wanted: impl Fn(&Node) -> Wanted) -> Self {
+        Self(graph.nodes().iter().map(wanted).collect())
     }
 
     /// See [`Graph::matching`].
@@ -85,6 +98,10 @@ impl Taps {
     }
 
     pub fn contains(&self, node: NodeId) -> bool {
-        self.0[node.index()]
+        self.0[node.index()] != Wanted::None
+    }
+
+    pub fn wants_all_rows(&self, node: NodeId) -> bool {
+        self.0[node.index()] == Wanted::All
     }
 }

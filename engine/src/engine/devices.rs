@@ -44,17 +44,23 @@ pub(super) fn new_holder() -> u64 {
 impl Engine {
     /// The GPU in use, if there is one.
     pub fn adapter(&self) -> Option<&Adapter> {
-        self.gpu.as_ref().map(|gpu| gpu.adapter())
+        let of_ranks = self.spread().and_then(|spread| spread.adapter.as_ref());
+        self.gpu.as_ref().map(|gpu| gpu.adapter()).or(of_ranks)
     }
 
-    /// An error if the GPU has been lost, after which every step fails.
+    /// An error if the GPU or a rank has been lost, after which every step fails.
     pub fn check_device(&self) -> Result<()> {
-        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.check())
+        self.ranks.iter().try_for_each(|it| it.ranks.check())?;
+        self.gpu.iter().try_for_each(|gpu| gpu.check())
     }
 
     /// Where a node of the model's graph runs.
     pub fn device_at(&self, node: &Node) -> Device {
-        if self.why_on_cpu(node).is_some() { Device::Cpu } else { self.options.device }
+        match self.seats(node).first() {
+            Some(seat) => seat.device,
+            None if self.why_on_cpu(node).is_some() => Device::Cpu,
+            None => self.options.device,
+        }
     }
 
     /// In an engine with a GPU, why a node does not run there.

@@ -3,9 +3,11 @@
 mod cache_sizes;
 mod devices;
 mod hooks;
+pub(crate) mod ranks;
 pub(crate) mod rounding;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use tokscope_base::{Error, Hook, Result, default_cache_dir};
 
@@ -20,6 +22,7 @@ use crate::kernels::device::Device;
 use crate::kernels::kv::KvType;
 use crate::kernels::page_counter::PageCounter;
 use crate::model::Model;
+use ranks::{Cluster, Leading};
 pub use rounding::Rounding;
 
 /// How an [`Engine`] computes. Start from the default and set fields.
@@ -45,6 +48,9 @@ pub struct EngineOptions {
     /// The most bytes of a GPU's memory to use. Layers that do not fit run on the CPU. The default
     /// is all that the driver gives.
     pub gpu_memory: Option<usize>,
+    /// The ranks that share the model, this one included.
+    #[doc(hidden)]
+    pub cluster: Option<Arc<dyn Cluster>>,
 }
 
 impl Default for EngineOptions {
@@ -57,6 +63,7 @@ impl Default for EngineOptions {
             cache_dir: Some(default_cache_dir()),
             device: Device::Cpu,
             gpu_memory: None,
+            cluster: None,
         }
     }
 }
@@ -70,6 +77,8 @@ pub struct Engine {
     options: EngineOptions,
     cpu: Cpu,
     gpu: Option<Box<dyn Accelerator>>,
+    /// If it is present, `cpu` only lends its threads to sampling.
+    pub(crate) ranks: Option<Leading>,
     /// The names that were last given for taps, and those taps.
     last_taps: Option<(Vec<String>, Taps)>,
     pub(crate) page_counter: PageCounter,
@@ -83,34 +92,47 @@ impl Engine {
     /// Starts the threads and, the first time that a quantized file is used, lays out its weights.
     /// A GPU gets its own copy of them.
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
-        Self::with_gpu(model, options, devices::open(model, options)?)
+        let cluster = options.cluster.as_ref();
+        match cluster.map(|cluster| cluster.open(model, options)).transpose()?.flatten() {
+            Some(ranks) => Self::assemble(model, options, None, Some(Leading::new(ranks))),
+            None => Self::assemble(model, options, devices::open(model, options)?, None),
+        }
     }
 
-    pub(crate) fn with_gpu(
+    pub(crate) fn assemble(
         model: &Model,
         options: &EngineOptions,
         gpu: Option<Box<dyn Accelerator>>,
+        ranks: Option<Leading>,
     ) -> Result<Self> {
         let kv_type = rounding::kv_type(options);
         let may_use_int16 = rounding::may_use_int16(options);
         let cpu = Cpu::new(model, options.kernels, options.threads, options.exact, may_use_int16)?;
         let (nodes, limit) = (model.graph().nodes(), model.config().context_length);
-        let is_on_gpu = |node: &Node| gpu.as_ref().is_some_and(|it| it.why_on_cpu(node).is_none());
+        let is_elsewhere = |node: &Node| {
+            ranks.is_some() || gpu.as_ref().is_some_and(|it| it.why_on_cpu(node).is_none())
+        };
         let of_gpu = gpu.iter().flat_map(|it| it.adapter().caveat().into_iter().chain(it.notes()));
         let mut warnings = Vec::from_iter(of_gpu);
-        warnings.extend(model.notes_on_weights(options.exact));
-        if nodes.iter().any(|node| node.op.is_matmul() && !is_on_gpu(node)) {
+        warnings.extend(ranks.iter().flat_map(|it| it.spread().warnings.clone()));
+        if !model.is_shard() {
+            warnings.extend(model.notes_on_weights(options.exact));
+        }
+        if nodes.iter().any(|node| node.op.is_matmul() && !is_elsewhere(node)) {
             warnings.extend(cpu.prepare_weights(options.cache_dir.as_deref()));
         }
         let page_counter = PageCounter::default();
-        let mut empty_cache = KvCache::placed(nodes, kv_type, limit, &page_counter, &is_on_gpu);
+        let mut empty_cache = KvCache::placed(nodes, kv_type, limit, &page_counter, &is_elsewhere);
         empty_cache.adapter = model.adapter_id();
-        empty_cache.holder = gpu.as_ref().map_or(0, |_| devices::new_holder());
-        let device = gpu.as_ref().map_or(Device::Cpu, |gpu| gpu.adapter().device);
+        if gpu.is_some() || ranks.is_some() {
+            empty_cache.holder = devices::new_holder();
+        }
+        let device = gpu.as_ref().map_or(options.device, |gpu| gpu.adapter().device);
         Ok(Self {
             model: model.clone(),
             options: EngineOptions { kv_type, device, ..options.clone() },
             gpu,
+            ranks,
             empty_cache,
             cpu,
             last_taps: None,
@@ -134,7 +156,11 @@ impl Engine {
     /// stay in cache. An expert sees only some of them, so a model with experts gets more, and
     /// so does a GPU.
     pub fn prefill_chunk(&self) -> usize {
-        self.gpu.as_ref().map_or(self.model.config().prefill_chunk(), |gpu| gpu.prefill_chunk())
+        match (&self.gpu, &self.ranks) {
+            (Some(gpu), _) => gpu.prefill_chunk(),
+            (_, Some(ranks)) => ranks.spread().prefill_chunk,
+            _ => self.model.config().prefill_chunk(),
+        }
     }
 
     /// What the operation that produces `hook` rounds in this engine.
@@ -145,8 +171,13 @@ impl Engine {
 
     /// The same for any node of the model's graph.
     pub fn rounding_at(&self, node: &Node) -> Rounding {
-        let has_int16 = self.options.kernels.0.int16().is_some();
-        rounding::rounding_on(self.device_at(node), node, &self.options, has_int16)
+        match self.seats(node).first() {
+            Some(seat) => self.rounding_in(seat, node),
+            None => {
+                let has_int16 = self.options.kernels.0.int16().is_some();
+                rounding::rounding_on(self.device_at(node), node, &self.options, has_int16)
+            }
+        }
     }
 
     /// Reasons why this engine is slower than it could be, or does not compute just what the
@@ -169,7 +200,11 @@ impl Engine {
         let len = cache.len();
         let chunks = earlier.chunks(size).map(|chunk| (chunk, Logits::None));
         for (chunk, logits) in chunks.chain([(last, Logits::Last)]) {
-            let outcome = self.run_pass(&mut [Feed::new(cache, chunk).logits(logits)], None);
+            let feeds = &mut [Feed::new(cache, chunk).logits(logits)];
+            let outcome = match &mut self.ranks {
+                Some(ranks) if logits == Logits::None => ranks.run_unawaited(feeds),
+                _ => self.run_pass(feeds, None),
+            };
             outcome.inspect_err(|_| cache.truncate(len))?;
         }
         Ok(self.logits())
@@ -203,11 +238,15 @@ impl Engine {
         }
     }
 
-    /// If a GPU fails, the caches lose the step's tokens again.
+    /// If a GPU or a rank fails, the caches lose the step's tokens again.
     fn run_pass(&mut self, feeds: &mut [Feed<'_>], listener: Option<Listener<'_>>) -> Result<()> {
-        let Some(gpu) = &mut self.gpu else { return self.cpu.run(feeds, listener) };
         let lens = Vec::from_iter(feeds.iter().map(|feed| feed.cache.len()));
-        gpu.run(&mut self.cpu, feeds, listener).inspect_err(|_| {
+        let outcome = match (&mut self.gpu, &mut self.ranks) {
+            (Some(gpu), _) => gpu.run(&mut self.cpu, feeds, listener),
+            (_, Some(ranks)) => ranks.run(self.model.graph(), feeds, listener),
+            _ => return self.cpu.run(feeds, listener),
+        };
+        outcome.inspect_err(|_| {
             feeds.iter_mut().zip(lens).for_each(|(it, len)| it.cache.truncate(len))
         })
     }
@@ -255,7 +294,11 @@ impl Engine {
 
     /// The rows of logits that the last step was asked for.
     pub(crate) fn logits(&self) -> &[f32] {
-        self.gpu.as_ref().map_or(self.cpu.logits(), |gpu| gpu.logits())
+        match (&self.gpu, &self.ranks) {
+            (Some(gpu), _) => gpu.logits(),
+            (_, Some(ranks)) => &ranks.logits,
+            _ => self.cpu.logits(),
+        }
     }
 
     pub(crate) fn validate(&self, feed: &Feed<'_>) -> Result<()> {
@@ -275,7 +318,10 @@ impl Engine {
             return refuse(format!("found {} positions for {count} tokens", positions.len()));
         }
         if feed.cache.holder != self.empty_cache.holder {
-            return refuse("a cache on a GPU works only with the engine that made it".into());
+            return refuse(
+                "a cache on a GPU or on several ranks works only with the engine that made it"
+                    .into(),
+            );
         }
         if !feed.cache.is_like(&self.empty_cache) {
             return refuse("the cache is of another type, or for a model of another shape".into());

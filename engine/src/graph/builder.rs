@@ -327,7 +327,20 @@ impl Builder {
         node.needs(&["sink"], &[heads])
     }
 
-    /// The graph, whose nodes have no weights yet.
+    /// A node of another graph, with its name and weights, for the caller to narrow.
+    pub fn copy(&mut self, node: &Node, inputs: Vec<NodeId>) -> &mut Node {
+        (self.layer, self.is_for_logits) = (node.layer, node.is_for_logits);
+        let id = NodeId(self.nodes.len());
+        self.nodes.push(Node { id, inputs, shape: None, ..node.clone() });
+        &mut self.nodes[id.0]
+    }
+
+    /// A gather of nothing, whose rows a tap has to fill.
+    pub fn input(&mut self, role: &str, width: usize) -> NodeId {
+        self.push(role, Op::Gather(Arc::new([])), &[], width).id
+    }
+
+    /// The graph. Only copied nodes have their weights.
     pub fn finish(self) -> Graph {
         let by_name: HashMap<_, _> =
             self.nodes.iter().map(|node| (node.name.clone(), node.id)).collect();

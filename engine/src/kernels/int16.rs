@@ -23,10 +23,25 @@ pub(crate) const TINY: f32 = 1e-30;
 /// A matrix with rows no longer than this is fast as it is, and keeps f32.
 const LONGEST_F32_ROW: usize = 512;
 
-/// Whether the kernels take these weights.
+/// Whether the kernels take these weights. A slice is rounded as its whole matrix is.
 pub(crate) fn suits(weights: &Tensor) -> bool {
     let is_half = matches!(weights.dtype(), DType::F16 | DType::BF16);
-    is_half && weights.columns() > LONGEST_F32_ROW && weights.columns().is_multiple_of(BLOCK)
+    is_half
+        && weights.whole_columns > LONGEST_F32_ROW
+        && weights.whole_columns.is_multiple_of(BLOCK)
+}
+
+impl Tensor {
+    /// A [slice](Self::slice) that starts and ends at multiples of so many columns splits no block,
+    /// whether of weights or of activations.
+    #[doc(hidden)]
+    pub fn block_columns(&self) -> usize {
+        match self.panel_dtype().scheme() {
+            Some(scheme) => scheme.len().max(self.dtype().block_len()),
+            None if suits(self) => BLOCK,
+            None => self.dtype().block_len(),
+        }
+    }
 }
 
 /// The 32-bit words that some tokens' quantized activations take, in any set's layout.

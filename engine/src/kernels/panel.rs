@@ -237,6 +237,7 @@ impl Tensor {
             let rows = (index * PANEL_ROWS..self.rows()).take(PANEL_ROWS);
             let rows = rows.map(|row| match self.stand_in() {
                 Some(stand_in) => Cow::Owned(self.converted_row(row, stand_in)),
+                None if self.is_slice() => Cow::Owned(self.copy_row(row)),
                 None => Cow::Borrowed(self.row(row)),
             });
             with_block!(self.panel_dtype(), B => pack::<B>(rows, out), _ => unreachable!());

@@ -30,7 +30,7 @@ pub(crate) fn state_len(state: State) -> Option<usize> {
 /// One sequence's memory in every convolution and scan. Clones share it until one of them writes.
 #[derive(Clone)]
 pub(crate) struct States {
-    /// Where each operation's values lie. Those on a GPU take no room.
+    /// Where each operation's values lie. Those on a GPU or another rank take no room.
     pub places: Arc<[Range<usize>]>,
     /// Of all operations.
     bytes: usize,
@@ -80,17 +80,17 @@ impl States {
         Self::placed(states.into_iter().map(|state| (state, false)), page_bytes, page_counter)
     }
 
-    /// The same, with whether each is on a GPU.
+    /// The same, with whether each is elsewhere.
     pub fn placed(
         states: impl Iterator<Item = (State, bool)>,
         page_bytes: usize,
         page_counter: &PageCounter,
     ) -> Self {
         let (mut end, mut bytes) = (0, 0);
-        let place = |(state, is_on_gpu): (State, bool)| {
+        let place = |(state, is_elsewhere): (State, bool)| {
             let (start, len) = (end, state_len(state)?);
             bytes += len * size_of::<f32>();
-            end += if is_on_gpu { 0 } else { len };
+            end += if is_elsewhere { 0 } else { len };
             Some(start..end)
         };
         let places = states.filter_map(place).collect();
@@ -121,6 +121,19 @@ impl States {
     pub fn memory(&mut self, index: usize, tokens: usize) -> Memory<'_> {
         let place = self.places[index].clone();
         Memory { tokens, values: &mut bytemuck::cast_slice_mut(&mut self.own().values)[place] }
+    }
+
+    pub fn export(&self, words: &mut Vec<u32>) {
+        self.held
+            .iter()
+            .for_each(|held| words.extend(bytemuck::cast_slice::<_, u32>(&held.values)));
+    }
+
+    pub fn import(&mut self, words: &[u32]) {
+        self.clear();
+        if !self.places.is_empty() {
+            bytemuck::cast_slice_mut(&mut self.own().values).copy_from_slice(words);
+        }
     }
 
     fn own(&mut self) -> &mut Counted<Line> {

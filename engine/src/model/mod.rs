@@ -56,6 +56,8 @@ struct Contents {
     adapter: Option<Adapter>,
     /// A hash of how its weights differ from those in its files; 0 if they do not.
     changes: u128,
+    /// In a shard, the model that it is part of.
+    whole: Option<Model>,
 }
 
 #[derive(Clone)]
@@ -160,7 +162,24 @@ impl Model {
             stop_tokens,
             adapter: None,
             changes: 0,
+            whole: None,
         }))
+    }
+
+    /// One rank's part of it. Only the graph differs.
+    #[doc(hidden)]
+    pub fn shard(&self, graph: Graph) -> Self {
+        Self(Arc::new(Contents { graph, whole: Some(self.clone()), ..(*self.0).clone() }))
+    }
+
+    pub(crate) fn is_shard(&self) -> bool {
+        self.0.whole.is_some()
+    }
+
+    /// Whether one is a clone of the other.
+    #[doc(hidden)]
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// The model's sizes and constants.
@@ -265,6 +284,9 @@ impl Model {
 
     /// The same without the adapter.
     pub(crate) fn weights_id(&self, cache_dir: Option<&Path>) -> u128 {
+        if let Some(whole) = &self.0.whole {
+            return whole.weights_id(cache_dir);
+        }
         let mut hasher = Xxh3::new();
         for file in &self.0.files {
             hasher.update(&file.content_id(cache_dir).to_le_bytes());
@@ -282,6 +304,14 @@ impl Model {
     /// Drops what has been read of the files from this process's resident memory.
     pub(crate) fn release(&self) {
         self.0.files.iter().for_each(|file| file.bytes.release());
+    }
+
+    /// The same for its panels too.
+    #[doc(hidden)]
+    pub fn release_all(&self) {
+        self.release();
+        let matrices = self.graph().nodes().iter().flat_map(|node| &node.weights);
+        matrices.filter_map(|matrix| matrix.panels.get()).for_each(Bytes::release);
     }
 }
 

@@ -5,6 +5,7 @@ mod checkpoints;
 mod embedding;
 mod guide;
 mod hooks;
+mod in_flight;
 mod output;
 mod prefix_cache;
 mod request;
@@ -15,7 +16,7 @@ mod stop_strings;
 
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokscope_base::{Error, Result};
 
@@ -27,6 +28,7 @@ use crate::text::tokenizer::Tokenizer;
 use budget::Budget;
 pub use embedding::Pooling;
 use hooks::{Dispatch, OwnedHooks};
+use in_flight::InFlight;
 pub use request::{
     Event, Finish, GenerateOptions, Generation, LogProbabilities, Prompt, RequestId, Token,
 };
@@ -115,6 +117,7 @@ pub struct Session {
     scheduler: Scheduler,
     speculator: Option<Speculator>,
     hooks: OwnedHooks,
+    in_flight: InFlight,
     submitted: u64,
 }
 
@@ -140,6 +143,7 @@ impl Session {
             template: options.template.clone(),
             scheduler: Scheduler::new(max_batch, step_tokens.min(longest_step), bytes),
             hooks: OwnedHooks::new(),
+            in_flight: InFlight::default(),
             submitted: 0,
             engine,
             tokenizer,
@@ -332,12 +336,13 @@ impl Session {
     /// [`step`](Self::step), with `dispatch` called for the requests that have taps.
     fn step_dispatching(&mut self, dispatch: Dispatch<'_>) -> Vec<(RequestId, Event)> {
         let counts = self.scheduler.plan(&self.engine);
-        let may_draft = matches!(&self.scheduler.running[..], [only] if only.taps.is_none());
+        let may_draft = matches!(&self.scheduler.running[..], [only] if only.taps.is_none() && only.awaits.is_none());
         match self.speculator.take_if(|_| may_draft) {
             Some(mut speculator) => {
                 self.advance_with_draft(&mut speculator, counts[0]);
                 self.speculator = Some(speculator);
             }
+            None if self.engine.workers().overlap() => self.advance_in_flight(dispatch),
             None => self.advance(&counts, dispatch),
         }
         let mut over = self.scheduler.retire();
@@ -358,10 +363,9 @@ impl Session {
             running.iter_mut().zip(counts).zip(&mut rows).filter(|((_, count), _)| **count > 0);
         for ((sequence, &count), rows) in fed {
             requests.push((sequence.id, sequence.taps.clone()));
-            let logits;
-            (logits, *rows) = sequence.wanted_logits(count);
-            let unseen = &sequence.tokens[sequence.cache.len()..];
-            feeds.push(Feed::new(&mut sequence.cache, &unseen[..count]).logits(logits));
+            let feed = sequence.feed(count);
+            *rows = feed.rows_with_logits();
+            feeds.push(feed);
         }
         let start = Instant::now();
         let outcome = match requests.iter().any(|(_, taps)| taps.is_some()) {
@@ -378,13 +382,8 @@ impl Session {
             sequence.events.extend(failure.map(|error| Event::Finished(Err(error))));
         }
         let model_time = start.elapsed() / requests.len().max(1) as u32;
-        let ready = running.iter_mut().zip(rows).filter(|(_, rows)| *rows > 0).collect();
-        let vocab_size = self.engine.model().graph().logits().width;
-        self.engine.with_rows(ready, |sequence: &mut Sequence, logits| {
-            if !sequence.is_finished() {
-                sequence.accept_rows(logits, vocab_size, model_time);
-            }
-        });
+        let ready = running.iter_mut().map(Some).zip(rows).filter(|(_, rows)| *rows > 0);
+        accept_logits(&self.engine, ready.collect(), model_time);
     }
 
     /// [`advance`](Self::advance) for a sequence that runs alone, with draft tokens after its own.
@@ -432,6 +431,20 @@ impl Session {
             preemptions: *preemptions,
         }
     }
+}
+
+/// Gives each sequence so many rows of the last step's logits. Nobody waits for the rows of `None`.
+fn accept_logits(
+    engine: &Engine,
+    ready: Vec<(Option<&mut Sequence>, usize)>,
+    model_time: Duration,
+) {
+    let vocab_size = engine.model().graph().logits().width;
+    engine.with_rows(ready, |sequence, logits| {
+        if let Some(sequence) = sequence.filter(|it| !it.is_finished()) {
+            sequence.accept_rows(logits, vocab_size, model_time);
+        }
+    });
 }
 
 fn common_prefix_len(first: &[u32], second: &[u32]) -> usize {

@@ -118,6 +118,7 @@ impl Scheduler {
 
     fn requeue(&mut self, mut sequence: Sequence) {
         sequence.cache.truncate(0);
+        (sequence.worker, sequence.awaits) = (None, None);
         self.waiting.insert(self.waiting.partition_point(|it| it.id < sequence.id), sequence);
     }
 
@@ -186,10 +187,15 @@ impl Scheduler {
         })
     }
 
+    fn share_step(&self) -> Vec<usize> {
+        self.share_step_among(|_| true)
+    }
+
     /// A lone pending token always runs. Of the prompts, the oldest gets half of the step, so that
     /// it cannot starve, and the shortest get the rest, so that they need not wait for it.
-    fn share_step(&self) -> Vec<usize> {
-        let pending: Vec<_> = self.running.iter().map(Sequence::ready).collect();
+    pub fn share_step_among(&self, takes_part: impl Fn(&Sequence) -> bool) -> Vec<usize> {
+        let ready = |sequence: &Sequence| if takes_part(sequence) { sequence.ready() } else { 0 };
+        let pending: Vec<_> = self.running.iter().map(ready).collect();
         let mut counts: Vec<_> = pending.iter().map(|&count| usize::from(count == 1)).collect();
         let mut prompts: Vec<_> = (0..pending.len()).filter(|&index| pending[index] > 1).collect();
         let mut left = self.step_tokens;

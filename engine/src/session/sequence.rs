@@ -17,6 +17,7 @@ use crate::backend::cache::KvCache;
 use crate::backend::feed::{Feed, Logits};
 use crate::backend::taps::Taps;
 use crate::engine::Engine;
+use crate::engine::ranks::Ticket;
 use crate::sampler::{Sampler, ranking};
 use crate::text::tokenizer::Tokenizer;
 
@@ -35,6 +36,10 @@ pub(super) struct Sequence {
     pub fork: usize,
     /// The lengths at which a step ends, so that a recurrent state can be kept.
     pub pauses: Vec<(usize, End)>,
+    /// In a cluster, the worker that it has been placed on.
+    pub worker: Option<usize>,
+    /// The step whose logits are on their way to it.
+    pub awaits: Option<Ticket>,
     options: GenerateOptions,
     pub sampler: Sampler,
     guide: Option<Guide>,
@@ -77,7 +82,8 @@ impl Sequence {
             pauses: Vec::new(),
             events: Vec::new(),
             taps: None,
-
+            worker: None,
+            awaits: None,
             submitted: Instant::now(),
             started: None,
             cached_tokens: 0,
@@ -99,6 +105,9 @@ impl Sequence {
 
     /// Those of them that the next step may feed.
     pub fn ready(&self) -> usize {
+        if self.awaits.is_some() {
+            return 0;
+        }
         let ahead = self.pauses.iter().map(|(len, _)| *len).filter(|&len| len > self.cache.len());
         ahead.fold(self.tokens.len(), usize::min) - self.cache.len()
     }
@@ -148,13 +157,15 @@ impl Sequence {
         is_scoring || self.pool.as_ref().is_some_and(|pool| pool.pooling == Pooling::Mean)
     }
 
-    /// The logits that it needs from a step that feeds `count` of its tokens, and their rows.
-    pub fn wanted_logits(&self, count: usize) -> (Logits, usize) {
-        match count {
-            _ if self.needs_every_row() => (Logits::All, count),
-            _ if count == self.pending() => (Logits::Last, 1),
-            _ => (Logits::None, 0),
-        }
+    /// So many of its pending tokens, with the logits that it needs of them.
+    pub fn feed(&mut self, count: usize) -> Feed<'_> {
+        let logits = match count {
+            _ if self.needs_every_row() => Logits::All,
+            _ if count == self.pending() => Logits::Last,
+            _ => Logits::None,
+        };
+        let unseen = &self.tokens[self.cache.len()..];
+        Feed::new(&mut self.cache, &unseen[..count]).logits(logits)
     }
 
     /// Takes those rows, after a step of which it had a share of `model_time`.

@@ -3,9 +3,10 @@
 //! The flag, the key in plans, the expansion into cells, the cell ids, the field in results and CSV,
 //! and the labels in tables and plots all follow from an entry in [`AXES`].
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokscope_engine::{Device, EngineOptions, KvType};
 
+use crate::cluster::MOST_RANKS;
 use crate::compute;
 
 /// Values are text, in the spelling that `parse` gives them.
@@ -43,6 +44,8 @@ pub struct AxisTable {
 /// Cells run in this order, with the last axis changing fastest.
 pub const AXES: &[Axis] = &[
     DEVICE,
+    PIPELINE,
+    TENSOR,
     KV_TYPE,
     #[cfg(test)]
     PANELS,
@@ -69,6 +72,45 @@ pub const DEVICE: Axis = Axis {
         shows_cache_size: false,
     },
 };
+
+/// This and the next need other ranks, which the cell itself sets to work.
+pub const PIPELINE: Axis = Axis {
+    name: "pipeline_parallel",
+    plan_key: "pipeline_parallel",
+    flag: "pipeline-parallel",
+    value_name: "1,2",
+    help: "Stages of a pipeline, under mpirun with enough ranks for the largest [default: 1]",
+    noun: "stages",
+    parse: rank_count,
+    default: |_| "1",
+    apply: |_, _| Ok(()),
+    is_lossy: |_| false,
+    peer_flags: |_| None,
+    table: AxisTable {
+        title: "Pipeline stages",
+        note: "One process runs where no stages are named. Threads and memory are each rank's.",
+        shows_cache_size: false,
+    },
+};
+
+pub const TENSOR: Axis = Axis {
+    name: "tensor_parallel",
+    plan_key: "tensor_parallel",
+    flag: "tensor-parallel",
+    help: "Ranks that share each layer, under mpirun. A pair with too many stages is left out [default: 1]",
+    noun: "tensor ranks",
+    table: AxisTable {
+        title: "Tensor parallelism",
+        note: "A layer is on one rank where no count is named. Threads and memory are each rank's.",
+        shows_cache_size: false,
+    },
+    ..PIPELINE
+};
+
+fn rank_count(text: &str) -> Result<String> {
+    let count = text.parse().ok().filter(|count| (1..=MOST_RANKS).contains(count));
+    Ok(count.with_context(|| format!("expected a number from 1 to {MOST_RANKS}"))?.to_string())
+}
 
 pub const KV_TYPE: Axis = Axis {
     name: "kv_type",

@@ -32,6 +32,7 @@ fn csv_part(rows: &[Row], has_header: bool) -> Result<Vec<u8>> {
     for (index, mut row) in rows.iter().cloned().enumerate() {
         // They are left out, and would take most of the time.
         (row.figures.profile, row.figures.conditions, row.origin.workload) = Default::default();
+        row.figures.cluster = None;
         let Value::Object(mut fields) = serde_json::to_value(row)? else { continue };
         for name in ["profile", "conditions", "workload", "passage_bits_per_byte"] {
             fields.shift_remove(name);

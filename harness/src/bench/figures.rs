@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::limit::Resource;
 use super::measurement::{Measurement, Phase, Sample};
 use super::profile::Operation;
+use super::ranks::ClusterFigures;
 use crate::sensors::Conditions;
 use crate::statistics::{median, median_interval, percentile};
 
@@ -60,6 +61,8 @@ pub struct Figures {
     pub peer_ratio_low: Option<f64>,
     pub peer_ratio_high: Option<f64>,
     pub clean_turns: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Box<ClusterFigures>>,
 }
 
 impl Figures {
@@ -108,6 +111,7 @@ impl Figures {
             frequency_mhz: percentile(&each(|sample| sample.conditions.frequency_mhz), 0.0),
             joules_per_token: median(&joules_per_token),
             build: found.build.clone(),
+            cluster: found.cluster.clone(),
             conditions: samples.iter().map(|sample| sample.conditions.clone()).collect(),
             profile: found.profile.clone(),
             ..Self::of_speeds(found.speeds())

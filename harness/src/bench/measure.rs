@@ -4,15 +4,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng};
-use tokscope_engine::{Draft, Engine, EngineOptions, KvCache};
+use tokscope_cluster::Assignment;
+use tokscope_engine::{Draft, Engine, EngineOptions, Kernels, KvCache};
 
 use super::cell::Cell;
 use super::measurement::{Measurement, Phase, Sample};
+use super::ranks::RankClock;
 use super::{load, memory, profile, solving, speculation};
 use crate::board::job::Job;
 use crate::linux::Linux;
 use crate::models::draft::DraftSpec;
-use crate::{compute, models};
+use crate::{cluster, compute, models};
 
 const WARM_UP_TOKENS: usize = 512;
 
@@ -40,25 +42,31 @@ impl Job for Cell {
         );
         let mut found = Measurement {
             load_seconds: Some(started.elapsed().as_secs_f64()),
-            io_bound: engine.adapter().is_none() && memory.is_some_and(|free| needed > free),
+            io_bound: engine.adapter().is_none()
+                && engine.spread().is_none()
+                && memory.is_some_and(|free| needed > free),
             gpu: engine.adapter().map(|it| it.name.clone()),
             emulated: engine.adapter().is_some_and(|it| it.emulated),
             ..Measurement::default()
         };
         found.warnings = self.warnings(&engine, found.io_bound);
+        let mut clock = RankClock::new(self.variant.layout());
         if let Some(concurrency) = self.concurrency {
-            let loaded = load::measure_own(engine, &self, concurrency)?;
+            let loaded = clock.time(|| load::measure_own(engine, &self, concurrency))?;
             found.absorb(Measurement { load_seconds: found.load_seconds, ..loaded });
             engine = self.engine()?;
         } else if let Some((asked, draft)) = self.speculation.as_ref().zip(draft) {
-            speculation::measure(&engine, &self, &draft, &asked.text, &mut found, started)?;
+            clock.time(|| {
+                speculation::measure(&engine, &self, &draft, &asked.text, &mut found, started)
+            })?;
         } else if let Some(asked) = &self.solving {
-            solving::measure(&engine, asked, self.tokens, &mut found)?;
+            clock.time(|| solving::measure(&engine, asked, self.tokens, &mut found))?;
         } else {
-            self.run_alone(&mut engine, &mut found, started)?;
+            self.run_alone(&mut engine, &mut found, &mut clock, started)?;
         }
         // Before the check, which also maps the weights as the file has them.
-        found.peak_rss_bytes = linux.peak_rss_bytes(std::process::id());
+        found.peak_rss_bytes = clock.peak_rss_bytes().or(linux.peak_rss_bytes(std::process::id()));
+        found.cluster = clock.figures(&engine, self.step())?.map(Box::new);
         if self.check {
             tokscope_verify::spot_check(&mut engine)?;
         }
@@ -72,6 +80,7 @@ impl Cell {
         &self,
         engine: &mut Engine,
         found: &mut Measurement,
+        clock: &mut RankClock,
         started: Instant,
     ) -> Result<()> {
         let total = self.depth + self.tokens;
@@ -88,7 +97,8 @@ impl Cell {
         let io_bound = found.io_bound;
         self.sample(engine, cache.clone(), &timed[..warm_up], io_bound)?;
         found.take_samples(self.method, started, true, || {
-            self.sample(engine, cache.clone(), timed, io_bound)
+            clock.calls += timed.len() / self.step();
+            clock.time(|| self.sample(engine, cache.clone(), timed, io_bound))
         })?;
         if self.method.profile {
             found.profile = profile::measure(engine, &mut cache, timed, self.step())?;
@@ -100,7 +110,22 @@ impl Cell {
         let model = models::open(&self.model.to_string_lossy())?.model;
         let options =
             compute::engine_options(Some(self.threads), Some(&self.kernels), self.method.exact)?;
-        Ok(Engine::new(&model, &self.variant.applied_to(options)?)?)
+        let mut options = self.variant.applied_to(options)?;
+        if let Some(leader) = cluster::leader().filter(|_| self.variant.has_ranks()) {
+            let assignment = Assignment {
+                model: std::path::absolute(&self.model)
+                    .ok()
+                    .filter(|path| path.exists())
+                    .unwrap_or_else(|| self.model.clone())
+                    .to_string_lossy()
+                    .into(),
+                threads: self.threads,
+                kernels: Some(self.kernels.clone()).filter(|it| it != Kernels::default().name()),
+                device: options.device,
+            };
+            options = leader.share(&model, &self.variant.layout(), Some(assignment), options);
+        }
+        Ok(Engine::new(&model, &options)?)
     }
 
     fn warnings(&self, engine: &Engine, io_bound: bool) -> Vec<String> {

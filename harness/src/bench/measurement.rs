@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::profile::Operation;
+use super::ranks::ClusterFigures;
 use crate::board::Deadlines;
 use crate::sensors::Conditions;
 use crate::sensors::judge::Judge;
@@ -105,6 +106,8 @@ pub struct Measurement {
     pub export: Option<Export>,
     #[serde(default)]
     pub scores: Scores,
+    #[serde(default)]
+    pub cluster: Option<Box<ClusterFigures>>,
 }
 
 /// What `eval --tasks` found, under its names.

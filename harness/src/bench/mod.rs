@@ -21,6 +21,7 @@ pub mod plan;
 pub mod preview;
 pub mod profile;
 mod quality;
+pub mod ranks;
 pub mod results;
 mod rivalry;
 mod runner;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 use tokscope_engine::internal::replaced_shaders;
 use tokscope_engine::{Device, GenerateOptions, Kernels};
 
-use super::axes::{AXES, DEVICE};
+use super::axes::{AXES, DEVICE, PIPELINE, TENSOR};
 use super::load::Load;
 use super::measurement::Method;
 
@@ -24,10 +24,10 @@ use super::variant::{AxisLists, Variant};
 use crate::board::binary::Binary;
 use crate::board::ssh::Ssh;
 use crate::board::{Board, Deadlines, LOCAL};
-use crate::compute;
 use crate::models::BUILTIN_NAME;
 use crate::models::draft::LOOKUP;
 use crate::settings::{self, Within};
+use crate::{cluster, compute};
 
 const WEEK: usize = 7 * 24 * 3600;
 
@@ -249,7 +249,18 @@ impl Plan {
             let shaders = if variant.device() == Device::Cpu { None } else { replaced_shaders()? };
             Ok(Setup { options: variant.applied_to(options.clone())?, variant, shaders })
         };
-        variants.map(setup).collect()
+        let most = cluster::ranks().unwrap_or(usize::MAX);
+        variants.filter(|variant| variant.layout().ranks() <= most).map(setup).collect()
+    }
+
+    /// The fewest ranks with which every count of stages and of tensor ranks is in some cell.
+    pub fn least_ranks(&self) -> usize {
+        let [stages, tensor] = [PIPELINE, TENSOR].map(|axis| {
+            let counts =
+                self.axes.get(axis.plan_key).into_iter().flatten().flat_map(|it| it.parse());
+            counts.minmax().into_option().unwrap_or((1usize, 1))
+        });
+        (stages.1 * tensor.0).max(stages.0 * tensor.1)
     }
 
     fn target(
@@ -263,12 +274,19 @@ impl Plan {
         let ssh = (host != LOCAL)
             .then(|| Ssh::new(host, &planned.ssh_options, planned.folder.as_deref(), deadlines))
             .transpose()?;
+        let is_this_binary =
+            ssh.is_none() && planned.binary.is_none() && planned.launcher.is_empty();
+        ensure!(
+            is_this_binary || self.least_ranks() == 1,
+            "several ranks run where mpirun starts them, so they do not go with the board {:?}; give its host to mpirun",
+            planned.name()
+        );
         let binaries = match (&planned.binary, &ssh) {
             (Some(path), _) => vec![Binary::open(path)?],
             (None, None) if planned.launcher.is_empty() => vec![Binary::this()?],
             (None, _) => candidates.to_vec(),
         };
-        if let (None, None, []) = (&ssh, &planned.binary, &planned.launcher[..]) {
+        if is_this_binary {
             planned.kernels.as_deref().map(str::parse::<Kernels>).transpose()?;
             for name in self.axes.get(DEVICE.plan_key).into_iter().flatten() {
                 name.parse::<Device>()?.adapter()?;

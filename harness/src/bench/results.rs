@@ -230,9 +230,11 @@ impl Row {
         self.concurrency.is_none() && self.draft.is_none() && self.solved.tasks.is_none()
     }
 
-    /// One of our rows, on a CPU. Only those are recommended or predicted from.
+    /// One of our rows, in one process on a CPU. Only those are recommended or predicted from.
     pub fn is_ours_on_cpu(&self) -> bool {
-        self.engine == OURS && self.variant.device() == tokscope_engine::Device::Cpu
+        self.engine == OURS
+            && self.variant.device() == tokscope_engine::Device::Cpu
+            && !self.variant.has_ranks()
     }
 
     /// On a real machine.

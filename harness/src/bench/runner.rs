@@ -20,6 +20,7 @@ use super::sweep::{Setup, Sweep, Task, Work};
 use super::workload::Workload;
 use super::{ids, limit};
 use crate::board::Link;
+use crate::board::job::Job;
 use crate::board::machine::Machine;
 use crate::models::draft::LOOKUP;
 use crate::{console, models};
@@ -225,7 +226,7 @@ impl Runner<'_> {
             check: true,
         };
         let ceilings = match row.variant.device() {
-            _ if !row.is_plain() => None,
+            _ if !row.is_plain() || row.variant.has_ranks() => None,
             Device::Cpu => self.ceilings(link, &row, &mut state.probed),
             gpu => *state.gpus.entry(gpu).or_insert_with(|| self.gpu_ceilings(link, &row)),
         };
@@ -234,6 +235,8 @@ impl Runner<'_> {
             .map(|(ceilings, workload)| limit::of(workload, (phase, tokens, depth), &ceilings));
         let drops = link.drops.get();
         let mut rows = match row.is_plain() {
+            // This process is rank 0.
+            _ if row.variant.has_ranks() => vec![row.with_outcome(cell.run())],
             true => state.rivalry.measure(link, &cell, subject, row),
             false => vec![row.with_outcome(link.ask(&cell))],
         };

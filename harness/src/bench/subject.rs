@@ -107,6 +107,9 @@ impl<'a> Subjects<'a> {
                     ((*variant).clone(), found)
                 };
                 subject.quality = variants.iter().map(measure).collect();
+                // A cell with several ranks has this process as its rank 0, and counts its memory.
+                let models = [&subject.located].into_iter().chain(&subject.original);
+                models.for_each(|it| it.model.release_all());
             }
         }
         let originals = || self.0.values().flatten().filter_map(|it| it.original.as_ref());

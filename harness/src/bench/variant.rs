@@ -7,9 +7,10 @@ use anyhow::{Result, anyhow};
 use itertools::Itertools;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use tokscope_cluster::Layout;
 use tokscope_engine::{Device, EngineOptions};
 
-use super::axes::{AXES, Axis, DEVICE};
+use super::axes::{AXES, Axis, DEVICE, PIPELINE, TENSOR};
 
 /// The values to sweep, by each axis's `plan_key`. An absent or empty list stands for the default.
 pub type AxisLists = HashMap<&'static str, Vec<String>>;
@@ -69,11 +70,22 @@ impl Variant {
         self.get(&DEVICE).and_then(|name| name.parse().ok()).unwrap_or_default()
     }
 
-    /// The same, but for its device.
+    pub fn layout(&self) -> Layout {
+        let count =
+            |axis| self.get(axis).and_then(|it| it.parse::<u16>().ok()).map_or(1, usize::from);
+        Layout::new(count(&PIPELINE), count(&TENSOR))
+    }
+
+    pub fn has_ranks(&self) -> bool {
+        self.layout().ranks() > 1
+    }
+
+    /// The same in one process on the CPU.
     pub fn on_cpu(&self) -> Self {
         let mut values = self.0.clone();
-        let places = AXES.iter().zip(&mut values).filter(|(axis, _)| axis.name == DEVICE.name);
-        places.for_each(|(_, value)| *value = Some(Device::Cpu.to_string()));
+        let names = [DEVICE.name, PIPELINE.name, TENSOR.name];
+        let places = AXES.iter().zip(&mut values).filter(|(axis, _)| names.contains(&axis.name));
+        places.for_each(|(axis, value)| *value = Some((axis.default)(false).into()));
         Self(values)
     }
 

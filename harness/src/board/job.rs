@@ -15,7 +15,7 @@ use super::deadline::Deadlines;
 /// Sets the answer apart from what a login shell prints.
 pub const REPLY: &str = "tokscope-reply ";
 /// Change it with any request or answer.
-pub const PROTOCOL: u64 = 6;
+pub const PROTOCOL: u64 = 7;
 
 /// A request with its answer. `worker::serve` lists them all.
 pub trait Job: Serialize + DeserializeOwned {

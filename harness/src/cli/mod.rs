@@ -21,6 +21,7 @@ mod needs;
 mod options;
 mod other_engine;
 mod pack;
+mod parallel;
 mod predict;
 mod prompt;
 mod pull;
@@ -45,8 +46,7 @@ use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokscope_engine::internal::Mapping;
 
-use crate::inputs;
-use crate::{console, shutdown, storage};
+use crate::{cluster, console, inputs, shutdown, storage};
 
 #[derive(Parser)]
 #[command(
@@ -162,7 +162,7 @@ fn run_words(words: impl Iterator<Item = OsString>) -> u8 {
     }
     let outcome = shutdown::listen(!is_timed)
         .and_then(|()| guard_files(&matches))
-        .and_then(|()| execute(command));
+        .and_then(|()| execute_on_rank_0(command));
     shutdown::wait_if_ending();
     storage::clean_up();
     match outcome {
@@ -190,6 +190,23 @@ fn guard_files(matches: &ArgMatches) -> Result<()> {
         Some(folder) if folder.is_dir() => inputs::note_model_folder(folder),
         Some(file) => inputs::note(file),
         None => Ok(()),
+    }
+}
+
+/// Any other rank of a job only does what rank 0 tells it.
+fn execute_on_rank_0(command: Command) -> Result<Outcome> {
+    let part = match &command {
+        Command::Run(arguments) => arguments.part_in_job(),
+        Command::Serve(arguments) => arguments.part_in_job(),
+        Command::Trace(arguments) => arguments.part_in_job(),
+        Command::Verify(arguments) => arguments.part_in_job(),
+        Command::Eval(arguments) => arguments.part_in_job(),
+        Command::Bench(arguments) => arguments.part_in_job(),
+        _ => Ok(None),
+    };
+    match part? {
+        Some(part) => Ok(cluster::run(part, || execute(command))?.unwrap_or(Outcome::Passed)),
+        None => execute(command),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::models::draft::DraftSpec;
 use crate::models::{self, Located, ModelSpec};
 use crate::outputs::folder::{self, Kind};
 use crate::report::verdict::Rendered;
-use crate::{compute, console};
+use crate::{cluster, compute, console};
 use tokscope_verify::Report;
 
 pub fn within(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
@@ -165,6 +165,7 @@ impl Compute {
     pub fn options_by_default_on(&self, device: Device) -> Result<EngineOptions> {
         let Arithmetic { kernels, exact } = &self.arithmetic;
         let mut options = compute::engine_options(self.threads, kernels.as_deref(), *exact)?;
+        options.threads = self.threads.or(cluster::default_threads()).unwrap_or(options.threads);
         options.kv_type = compute::kv_type(self.kv_type, *exact)?;
         options.device = self.place.device.unwrap_or(device);
         options.gpu_memory = self.place.gpu_bytes();
@@ -178,11 +179,21 @@ impl Compute {
         self.options().map(drop)
     }
 
-    pub fn engine(&self, model: &Model) -> Result<Engine> {
-        let engine = Engine::new(model, &self.options()?)?;
-        engine.warnings().iter().for_each(console::warn);
-        Ok(engine)
+    /// In a job of several ranks, these options spread this model over them.
+    pub fn options_for(&self, model: &Model) -> Result<EngineOptions> {
+        Ok(cluster::share(model, self.options()?))
     }
+
+    pub fn engine(&self, model: &Model) -> Result<Engine> {
+        Ok(announced(Engine::new(model, &self.options_for(model)?)?))
+    }
+}
+
+/// Tells the user what the engine has to say.
+pub fn announced(engine: Engine) -> Engine {
+    engine.spread().iter().flat_map(|it| &it.description).for_each(console::note);
+    engine.warnings().iter().for_each(console::warn);
+    engine
 }
 
 #[derive(Args)]

@@ -5,7 +5,9 @@ use anyhow::{Result, anyhow, ensure};
 use tokscope_engine::{Engine, Graph, Node, NodeId};
 
 use super::Outcome;
-use super::options::{Compute, ModelChoice, TraceInput, within};
+use super::options::{Compute, ModelChoice, TraceInput, announced, within};
+use super::parallel::Parallel;
+use crate::cluster::Part;
 use crate::console;
 use tokscope_trace::{Sequence, TraceWriter};
 use tokscope_verify::record::{DEFAULT_CHUNK, metadata_of, precision_of, replay, steps};
@@ -32,6 +34,15 @@ pub struct Arguments {
     chunk: usize,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten, next_help_heading = "Several ranks, under mpirun")]
+    parallel: Parallel,
+}
+
+impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        self.parallel.refuse_with(self.gradients, "--gradients")?;
+        self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
@@ -51,10 +62,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     ensure!(last.len() <= len, "found {} positions for {len} tokens", last.len());
     sequence.positions[len - last.len()..].copy_from_slice(last);
 
-    let mut options = arguments.compute.options()?;
+    let mut options = arguments.compute.options_for(model)?;
     options.exact |= arguments.gradients;
-    let mut engine = Engine::new(model, &options)?;
-    engine.warnings().iter().for_each(console::warn);
+    let mut engine = announced(Engine::new(model, &options)?);
     let mut writer =
         TraceWriter::create(&arguments.output, &sequence.tokens, precision_of(&engine))?;
     writer.set_positions(&sequence.positions)?;

@@ -8,6 +8,7 @@ use tokscope_engine::{Error, Event, Finish, Generation, LogProbabilities, Part, 
 use crate::log::Record;
 use crate::refusal::{Refusal, Result};
 use crate::request::Request;
+use crate::stop::Stopper;
 
 pub enum News {
     Prompt(Vec<LogProbabilities>),
@@ -30,6 +31,7 @@ pub struct Progress {
     /// Given up before the client sees the end, so that its next request finds it free.
     slot: Option<OwnedSemaphorePermit>,
     record: Record,
+    stopper: Stopper,
     copies: usize,
     is_forced: bool,
     /// For each choice, its tokens since the last that brought reasoning.
@@ -45,6 +47,7 @@ impl Progress {
         events: UnboundedReceiver<(usize, Event)>,
         slot: OwnedSemaphorePermit,
         record: Record,
+        stopper: Stopper,
     ) -> Self {
         let usage = Usage { prompt: prompts.iter().map(Vec::len).sum(), ..Usage::default() };
         record.update(|entry| {
@@ -60,6 +63,7 @@ impl Progress {
             unfinished: choices,
             events,
             record,
+            stopper,
             usage,
         }
     }
@@ -67,7 +71,11 @@ impl Progress {
     /// News, with the index of its choice. `None` when all are over.
     pub(super) async fn next(&mut self) -> Result<Option<(usize, News)>> {
         while self.unfinished > 0 {
-            let received = self.events.recv().await;
+            let received = tokio::select! {
+                biased;
+                received = self.events.recv() => received,
+                reason = self.stopper.failed() => Some((0, Event::Finished(Err(Error::Device(reason))))),
+            };
             let (choice, event) =
                 received.ok_or_else(|| Refusal::internal("the engine has stopped"))?;
             let news = match event {

@@ -3,6 +3,7 @@
 //! A copy on the heap could not be paged out, which is fatal on a small board. The file is just
 //! the matrices' panels in the order of use, so that decoding reads it from start to end.
 
+use std::cell::OnceCell;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -28,39 +29,30 @@ pub(crate) fn prepare(
     cache_dir: Option<&Path>,
     thread_pool: &ThreadPool,
 ) -> Vec<String> {
-    let matmuls = model.graph().nodes().iter().filter(|node| node.op.is_matmul());
-    let matrices = matmuls.flat_map(|node| &node.weights);
-    // A packed model may still have matrices that need a stand-in.
-    let matrices: Vec<_> = matrices.filter(|it| it.panel_bytes() > 0 && !it.is_packed()).collect();
     let Some(cache_dir) = cache_dir else { return Vec::new() };
-    if matrices.iter().all(|matrix| matrix.panels().is_some()) {
-        return Vec::new();
-    }
-    let layout = Layout { matrices, thread_pool };
+    let id = OnceCell::new();
     let mut warnings = Vec::new();
-    let panels = if layout.len() <= HEAP_LIMIT {
-        layout.on_heap()
-    } else {
-        let id = model.weights_id(Some(cache_dir));
-        let name = format!("panels/{id:032x}-v{LAYOUT_VERSION}.bin");
-        layout.in_cache(&Checksum::of(cache_dir, &name).seeded(layout.order_id())).or_else(
-            |cause| {
-                warnings.push(format!(
-                "cannot cache the weights' fast layout ({cause}), so every start makes it anew; \
-                 set TOKSCOPE_CACHE to a writable folder with {} MiB free",
-                layout.len().div_ceil(1 << 20)
-            ));
-                layout.in_temporary_file()
-            },
-        )
-    };
-    match panels {
-        Ok(panels) => layout.attach(&panels),
-        Err(cause) => warnings.push(format!(
-            "cannot write a temporary file either ({cause}), so decoding is several times slower"
-        )),
+    // A shard has a file for each layer, which serves however the layers are divided.
+    for nodes in model.graph().nodes().chunk_by(|a, b| !model.is_shard() || a.layer == b.layer) {
+        let matrices = nodes.iter().filter(|node| node.op.is_matmul()).flat_map(|it| &it.weights);
+        // A packed model may still have matrices that need a stand-in.
+        let matrices: Vec<_> =
+            matrices.filter(|it| it.panel_bytes() > 0 && !it.is_packed()).collect();
+        if matrices.iter().all(|matrix| matrix.panels().is_some()) {
+            continue;
+        }
+        let layout = Layout { matrices, thread_pool };
+        let checksum = || {
+            let id = id.get_or_init(|| model.weights_id(Some(cache_dir)));
+            let order = layout.order_id();
+            let part = if model.is_shard() { format!("-{order:016x}") } else { String::new() };
+            let name = format!("panels/{id:032x}-v{LAYOUT_VERSION}{part}.bin");
+            Checksum::of(cache_dir, &name).seeded(order)
+        };
+        let found = layout.attach_anywhere(checksum);
+        warnings = if warnings.is_empty() { found } else { warnings };
+        model.release();
     }
-    model.release();
     warnings
 }
 
@@ -87,6 +79,30 @@ fn size_of_panels(matrix: &Tensor) -> usize {
 impl Layout<'_> {
     fn len(&self) -> usize {
         self.matrices.iter().copied().map(size_of_panels).sum()
+    }
+
+    /// Returns warnings if the panels are in a worse place than they should be.
+    fn attach_anywhere(&self, checksum: impl FnOnce() -> Checksum) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let panels = if self.len() <= HEAP_LIMIT {
+            self.on_heap()
+        } else {
+            self.in_cache(&checksum()).or_else(|cause| {
+                warnings.push(format!(
+                    "cannot cache the weights' fast layout ({cause}), so every start makes it \
+                     anew; set TOKSCOPE_CACHE to a writable folder with {} MiB free",
+                    self.len().div_ceil(1 << 20)
+                ));
+                self.in_temporary_file()
+            })
+        };
+        match panels {
+            Ok(panels) => self.attach(&panels),
+            Err(cause) => warnings.push(format!(
+                "cannot write a temporary file either ({cause}), so decoding is several times slower"
+            )),
+        }
+        warnings
     }
 
     fn on_heap(&self) -> io::Result<Bytes> {

@@ -106,7 +106,7 @@ impl Plan {
 pub(crate) fn first_for_logits_only(graph: &Graph, taps: &Taps) -> usize {
     let (nodes, earliest) = (graph.nodes(), graph.first_for_logits_only());
     let declared = graph.first_declared_for_logits();
-    let is_tapped = nodes[earliest..declared].iter().any(|node| taps.contains(node.id));
+    let is_tapped = nodes[earliest..declared].iter().any(|node| taps.wants_all_rows(node.id));
     if is_tapped { declared } else { earliest }
 }
 

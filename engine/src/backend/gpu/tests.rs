@@ -30,7 +30,7 @@ fn context(change: impl FnOnce(&mut Adapter)) -> Context {
 
 fn engine_in(model: &Model, context: Context) -> Engine {
     let gpu = Gpu::new(model, context, KvType::F16, false).unwrap();
-    Engine::with_gpu(model, &on_gpu(), Some(Box::new(gpu))).unwrap()
+    Engine::assemble(model, &on_gpu(), Some(Box::new(gpu)), None).unwrap()
 }
 
 fn tokens(model: &Model, len: usize) -> Vec<u32> {

@@ -39,15 +39,15 @@ pub(crate) struct Pages {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Keeping {
     pub window: Option<usize>,
-    /// Its pages count as the others do, but take none of the CPU's memory.
-    pub is_on_gpu: bool,
+    /// On a GPU or another rank. Its pages count as the others do, but take no memory here.
+    pub is_elsewhere: bool,
 }
 
 /// Where a layer is stored.
 #[derive(Clone, Copy)]
 struct Home {
     table: usize,
-    /// The words that earlier layers have in other tables, or on a GPU.
+    /// The words that earlier layers have in other tables, or elsewhere.
     words_elsewhere: usize,
 }
 
@@ -69,7 +69,7 @@ impl Pages {
         let mut tables: Vec<PageTable> = Vec::new();
         let mut homes = Vec::new();
         let mut start = 0;
-        for (layer, &Keeping { window, is_on_gpu }) in layers.iter().enumerate() {
+        for (layer, &Keeping { window, is_elsewhere }) in layers.iter().enumerate() {
             let window = window.unwrap_or(usize::MAX);
             let table = tables.iter().position(|it| it.window == window).unwrap_or_else(|| {
                 tables.push(PageTable::new(window));
@@ -78,7 +78,7 @@ impl Pages {
             let [_, last] = layout.places(layer, layout.shape(layer).heads - 1);
             homes.push(Home { table, words_elsewhere: start - tables[table].own_words });
             tables[table].page_words += last.end - start;
-            tables[table].own_words += if is_on_gpu { 0 } else { last.end - start };
+            tables[table].own_words += if is_elsewhere { 0 } else { last.end - start };
             start = last.end;
         }
         let page_counter = page_counter.clone();
@@ -123,6 +123,16 @@ impl Pages {
     /// Adds or drops pages at the end until there are just enough for `tokens`.
     pub fn fit(&mut self, tokens: usize) {
         self.tables.iter_mut().for_each(|table| table.fit(tokens, &self.page_counter));
+    }
+
+    /// Appends the pages from `first` on, and all that lie in a window.
+    pub fn export(&self, first: usize, words: &mut Vec<u32>) {
+        self.tables.iter().for_each(|table| table.export(first, words));
+    }
+
+    /// Takes those from the start of `words`, in place of its own.
+    pub fn import(&mut self, first: usize, words: &mut &[u32]) {
+        self.tables.iter_mut().for_each(|table| table.import(first, words, &self.page_counter));
     }
 
     /// Stores whole rows of keys and values from slot `first` on.

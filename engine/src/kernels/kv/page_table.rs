@@ -12,7 +12,7 @@ pub(super) struct PageTable {
     /// A token sees this many, itself included. `usize::MAX` for full attention.
     pub window: usize,
     pub page_words: usize,
-    /// Those of them that are not on a GPU.
+    /// Those of them that are in this process's memory.
     pub own_words: usize,
     /// The pages before this one have been freed.
     first: usize,
@@ -83,6 +83,26 @@ impl PageTable {
         // New pages take the place of freed ones, unless another sequence keeps those.
         let own = self.pages.iter().filter(is_own).count() * self.page_bytes();
         added.min(self.peak_bytes(slots.end, step.min(slots.len())).saturating_sub(own))
+    }
+
+    /// How many of its pages stay when another table's are imported from page `first` on.
+    fn kept_on_import(&self, first: usize) -> usize {
+        if self.window == usize::MAX { first } else { 0 }
+    }
+
+    pub fn export(&self, first: usize, words: &mut Vec<u32>) {
+        let pages = self.pages.range(self.kept_on_import(first)..);
+        words.extend([self.first as u32, pages.len() as u32]);
+        pages.for_each(|page| words.extend(&page.values));
+    }
+
+    pub fn import(&mut self, first: usize, words: &mut &[u32], counter: &PageCounter) {
+        let mut take = |len: usize| words.split_off(..len).expect("the tables are alike");
+        let (first_held, count) = (take(1)[0], take(1)[0]);
+        let (len, bytes) = (self.own_words, self.page_bytes());
+        self.first = first_held as usize;
+        self.pages.truncate(self.kept_on_import(first));
+        self.pages.extend((0..count).map(|_| counter.count(take(len).into(), bytes).into()));
     }
 
     pub fn allocations(&self) -> impl Iterator<Item = (usize, usize)> {

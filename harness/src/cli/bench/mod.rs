@@ -10,12 +10,14 @@ use itertools::Itertools;
 use super::Outcome;
 use super::needs::NeedFlags;
 use super::options::{Arithmetic, ModelList};
+use super::parallel::RankLimits;
 use crate::bench::plan::{
     Concurrency, Plan, PlannedBoard, Repetitions, Threads, TimeLimit, Tokens,
 };
 use crate::bench::results::{Results, Row};
 use crate::bench::store::{Finished, Repeat};
 use crate::bench::{preview, servers};
+use crate::cluster::{Needs, Part};
 use crate::models::BUILTIN_NAME;
 use crate::report::sweep::Report;
 use crate::settings::Within;
@@ -121,6 +123,8 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     needs: NeedFlags,
+    #[command(flatten, next_help_heading = "Several ranks, under mpirun")]
+    rank: RankLimits,
 }
 
 fn shard(text: &str) -> Result<(usize, usize), &'static str> {
@@ -141,6 +145,11 @@ fn overrule<T: Clone>(planned: &mut Vec<T>, given: &[T]) {
 }
 
 impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        let least = self.plan()?.least_ranks();
+        Ok((least > 1 && !self.dry_run).then(|| self.rank.part(Needs::AtLeast(least), None)))
+    }
+
     fn repeat(&self) -> Repeat {
         match (self.fresh, self.redo_doubtful) {
             (true, _) => Repeat::All,

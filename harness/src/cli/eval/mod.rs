@@ -9,7 +9,9 @@ use tokscope_quantize::tensor_costs;
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, within};
+use super::parallel::Parallel;
 use super::template::TextChoice;
+use crate::cluster::Part;
 use crate::eval::{self, Evaluation, SAMPLE_TEXT, SHORTEST_CONTEXT, Text};
 use crate::lines::open_input;
 use crate::report::costs;
@@ -58,6 +60,15 @@ pub struct Arguments {
     compute: Compute,
     #[command(flatten)]
     task_choice: tasks::TaskChoice,
+    #[command(flatten, next_help_heading = "Several ranks, under mpirun")]
+    parallel: Parallel,
+}
+
+impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        self.parallel.refuse_with(self.per_tensor, "--per-tensor")?;
+        self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {

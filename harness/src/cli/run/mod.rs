@@ -19,8 +19,10 @@ use super::generation::{Checked, GenerationChoice};
 use super::options::{
     Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, with_context_flag,
 };
+use super::parallel::Parallel;
 use super::prompt::{self, Prompt, PromptChoice};
 use super::template;
+use crate::cluster::Part;
 use crate::models::{self, Located};
 use crate::tasks::flags::MethodChoice;
 use crate::{console, shutdown};
@@ -55,6 +57,14 @@ pub struct Arguments {
     /// be longer than the context
     #[arg(long, value_name = "FILE")]
     document: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Several ranks, under mpirun")]
+    parallel: Parallel,
+}
+
+impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
+    }
 }
 
 /// Generates, and shows what comes.

@@ -11,12 +11,14 @@ use tokscope_server::{LogEntry, Origin, Server, SettingNames, Settings};
 
 use super::Outcome;
 use super::options::{Compute, ContextChoice, DraftChoice, ModelChoice, compute_flags, within};
+use super::parallel::{Parallel, Pools};
 use super::sampling::{SamplingChoice, token_count};
 use super::template::{TextChoice, render};
 use crate::api::KEY_VARIABLE;
+use crate::cluster::Part;
 use crate::linux::Linux;
 use crate::models::{self, Located};
-use crate::{console, shutdown};
+use crate::{cluster, console, shutdown};
 
 /// Where the free memory is unknown.
 const USUAL_CACHE_BYTES: usize = 1 << 30;
@@ -82,6 +84,20 @@ pub struct Arguments {
     /// to 512 with experts]
     #[arg(long, value_name = "N", value_parser = within(1..=1 << 16))]
     step_tokens: Option<usize>,
+    #[command(flatten, next_help_heading = "Several ranks, under mpirun")]
+    parallel: Parallel,
+    #[command(flatten)]
+    pools: Pools,
+}
+
+impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        self.parallel.part(
+            self.pools.applied_to(self.parallel.layout()),
+            &self.model,
+            &self.compute,
+        )
+    }
 }
 
 impl Arguments {
@@ -114,7 +130,10 @@ impl Arguments {
     }
 
     fn cache_bytes(&self, model: &Model, context: usize) -> Result<usize> {
+        // The other ranks are taken to have as much room as this one.
+        let layout = self.parallel.layout();
         let free = Linux::default().available_memory();
+        let free = free.map(|free| free / cluster::ranks_on_host() * layout.ranks());
         let share = free.map(|free| free.saturating_sub(models::weight_bytes(model)) / 2);
         let one = model.config().cache_bytes(self.compute.options()?.kv_type, context);
         let checkpoints = if model.config().state_space.is_some() { MOST_CHECKPOINTS } else { 0 };
@@ -185,6 +204,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     );
     let server = Server::new(session, tokenizer, template, settings)?;
     let stopper = server.stopper();
+    cluster::answer_failures_through(stopper.clone());
     server.run_after(listener, || {
         signals::listen(stopper)?;
         console::note(greeting);

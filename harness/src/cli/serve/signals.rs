@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokscope_server::Stopper;
 
-use crate::{console, shutdown};
+use crate::{cluster, console, shutdown};
 
 /// Call it inside the server's runtime.
 pub fn listen(stopper: Stopper) -> Result<()> {
@@ -26,7 +26,9 @@ pub fn listen(stopper: Stopper) -> Result<()> {
                 shutdown::fail("stopped with requests unfinished");
             }
             stopper.stop();
-            console::note("finishing the accepted requests; signal again to stop at once");
+            if !cluster::abandon_soon() {
+                console::note("finishing the accepted requests; signal again to stop at once");
+            }
         }
     });
     Ok(())

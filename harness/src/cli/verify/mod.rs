@@ -12,9 +12,11 @@ use anyhow::{Result, anyhow, ensure};
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, VerdictOutput};
 use super::other_engine::{Against, OtherEngine};
+use super::parallel::Parallel;
 use crate::api::Api;
 use crate::board::binary::Binary;
 use crate::board::{Board, LOCAL};
+use crate::cluster::Part;
 use crate::models::{self, Located, builtin};
 use crate::pytorch::Checkpoint;
 use crate::verdict::{verify, with_flags};
@@ -69,6 +71,16 @@ pub struct Arguments {
     output: VerdictOutput,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten, next_help_heading = "Several ranks, under mpirun")]
+    parallel: Parallel,
+}
+
+impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        self.parallel.refuse_with(self.gradients, "--gradients")?;
+        self.parallel.refuse_with(self.board.is_some(), "--board")?;
+        self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
@@ -195,7 +207,8 @@ impl Arguments {
     }
 
     fn check(&self, model: &Located, base: Option<&Located>, trace: &Trace) -> Result<Report> {
-        let mut verifier = Verifier::new(&model.model).options(self.compute.options()?);
+        let mut verifier =
+            Verifier::new(&model.model).options(self.compute.options_for(&model.model)?);
         if let Some(base) = base {
             verifier = verifier.base(&base.model);
         }
@@ -216,7 +229,8 @@ impl Arguments {
                 false => error,
             })?;
         if let Some(prompt) = continued {
-            let mut source = EngineSource::new(&model.model, &self.compute.options()?)?;
+            let mut source =
+                EngineSource::new(&model.model, &self.compute.options_for(&model.model)?)?;
             logprobs::check_continuation(&mut source, trace, &prompt, &mut report)?;
         }
         Ok(match self.tokenizer.tokenizer {
@@ -232,7 +246,8 @@ impl Arguments {
         api: Option<Api>,
         dump: Option<&Dump>,
     ) -> Result<Option<Report>> {
-        let new_source = || EngineSource::new(&model.model, &self.compute.options()?);
+        let new_source =
+            || EngineSource::new(&model.model, &self.compute.options_for(&model.model)?);
         let (title, precision) = (&model.title(), self.other.precision);
         if let Some(api) = api {
             let expected = Expected {

@@ -35,6 +35,7 @@ impl Arguments {
                 && engine.arithmetic.kernels.is_none(),
             "{name} is replayed in PyTorch, but --board, --base, --device, --kernels and --kv-type are for tokscope's engine; leave them out"
         );
+        self.parallel.refuse_with(true, "a model that PyTorch replays")?;
         let tokenizer =
             || self.tokenizer.or_else(|| Ok(Tokenizer::open(model.folder.join("tokenizer.json"))?));
         let start = |sequence: &Sequence| PyTorch::start(model, engine.threads, sequence);

@@ -7,6 +7,7 @@ mod changes;
 mod choice;
 mod devices;
 mod peers;
+mod ranks;
 mod speeds;
 
 use crate::advice::trust::Trust;
@@ -73,10 +74,12 @@ pub fn sections(results: &Results, rows: &[&Row], trust: &Trust<'_>) -> [Vec<Sec
     let mut leading = vec![
         accuracy::accuracy(rows),
         under_load(&loaded),
+        ranks::pools(rows),
         on_page(devices::devices(&configurations(rows), trust, MOST_ROWS)),
         against_peers(rows),
     ];
     leading.extend(AXES.iter().map(|axis| along(axis, &alone)));
+    leading.extend([ranks::times(rows), ranks::predictions(rows)]);
     leading.extend([speculation(rows), without_speed(rows)]);
     let details = vec![
         measurements(&alone, trust),

@@ -54,6 +54,9 @@ pub struct Failure {
     /// For a gradient, the node whose backward operation is to blame, or `loss`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operation: Option<String>,
+    /// In a run on several ranks, those whose own part of the hook is wrong.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<usize>,
     /// Whether it is of a parameter's gradient, which has no row for each token.
     #[serde(skip)]
     pub(crate) is_whole: bool,
@@ -322,6 +325,7 @@ impl Failure {
             check,
             detail,
             operation: None,
+            ranks: Vec::new(),
             is_whole: false,
             map: None,
         }

@@ -141,6 +141,7 @@ impl Score {
             check: None,
             detail,
             operation: None,
+            ranks: Vec::new(),
             is_whole: false,
             map: None,
         })

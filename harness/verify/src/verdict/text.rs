@@ -7,6 +7,8 @@ use comfy_table::{CellAlignment, presets};
 use tokscope_base::text::printable;
 use tokscope_trace::order::is_own_name;
 
+use itertools::Itertools;
+
 use super::kinds::Kinds;
 use super::score::{NOT_FINITE, Score};
 use super::{Check, Failure, HookResult, Quantization, Report, Status};
@@ -168,7 +170,8 @@ impl Report {
             1 => "1 hook is within its limit".to_owned(),
             _ => format!("{judged} hooks are within their limits"),
         };
-        let first = self.first_failure().map(Failure::subject).unwrap_or_default();
+        let first =
+            self.first_failure().map(|it| it.subject() + &it.on_ranks()).unwrap_or_default();
         match &self.failures[..] {
             [] if self.partial && judged == 0 => {
                 format!("PASS in part: {within}, so no fault could have shown")
@@ -197,6 +200,17 @@ impl Quantization {
     }
 }
 
+impl Failure {
+    /// Such as " on rank 1", or nothing.
+    fn on_ranks(&self) -> String {
+        match &self.ranks[..] {
+            [] => String::new(),
+            [rank] => format!(" on rank {rank}"),
+            [others @ .., last] => format!(" on ranks {} and {last}", others.iter().join(", ")),
+        }
+    }
+}
+
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { hook, token, error, limit, .. } = self;
@@ -208,8 +222,9 @@ impl Display for Failure {
         let start = if self.is_whole { String::new() } else { format!(" from token {token} on") };
         write!(
             f,
-            "{} is wrong{path}{start} (error {}, limit {}); ",
+            "{} is wrong{}{path}{start} (error {}, limit {}); ",
             self.subject(),
+            self.on_ranks(),
             number(*error),
             number(*limit)
         )?;

@@ -43,6 +43,7 @@ pub fn check(engine: &mut Engine, prefill: &Trace) -> Result<Option<(NodeId, Fai
                  look for a missing barrier among them"
             .into(),
         operation: None,
+        ranks: Vec::new(),
         is_whole: false,
         map: None,
     };

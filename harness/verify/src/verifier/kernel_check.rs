@@ -138,7 +138,7 @@ fn judge_in_steps_of(
 }
 
 /// With a `name` for the suspect, it also looks for causes.
-fn judge_run(
+pub fn judge_run(
     engine: &Engine,
     run: &Trace,
     name: Option<&str>,
@@ -177,7 +177,7 @@ fn judge_run(
 }
 
 /// The operation, rounding just what the engine says that it rounds.
-fn declared_site<'a>(engine: &'a Engine, node: &'a Node, run: &'a Trace) -> Site<'a> {
+pub fn declared_site<'a>(engine: &'a Engine, node: &'a Node, run: &'a Trace) -> Site<'a> {
     use tokscope_engine::Rounding::{Cache, Int8Input, Int16, Int16Cache};
     let site = Site::new(engine.model(), node, Values { trace: run, fallback: run }.into());
     match engine.rounding_at(node) {

@@ -15,6 +15,7 @@ pub(crate) mod oracle;
 mod other_weights;
 pub(crate) mod preflight;
 pub mod probes;
+mod ranks;
 mod reference_check;
 mod rope_coverage;
 mod span;
@@ -187,15 +188,21 @@ impl<'a> Verifier<'a> {
         drop(check);
         let expected = if reference.blames_trace { Side::Engine } else { Side::Trace };
         let exact_drift = drift::of_engine(&mut exact, trace, expected)?;
+        if !reference.blames_trace {
+            ranks::blame(&mut exact, &trace.sequence, &mut reference)?;
+        }
         let exact_notes = exact.device_notes();
         drop(exact);
 
         let mut fast = Engine::new(model, &self.options)?;
+        ranks::check_rounding(&fast)?;
         let prefill = kernel_check::record(&mut fast, &trace.sequence, DEFAULT_CHUNK)?;
         let mut kernel = kernel_check::judge(&mut fast, &prefill, |_| {
             advance();
             true
         })?;
+        ranks::judge_each_copy(&mut fast, &trace.sequence, &mut kernel)?;
+        ranks::blame(&mut fast, &trace.sequence, &mut kernel)?;
         attention_maps::add(graph, &mut kernel, |node| &prefill[&node.name]);
         let fast_drift = if self.options.exact {
             BTreeMap::new()
@@ -208,6 +215,7 @@ impl<'a> Verifier<'a> {
         let only_exact = exact_notes.iter().filter(|note| !fast_notes.contains(note));
         report.notes.extend(only_exact.map(|note| format!("in exact mode, {note}")));
         report.notes.extend(fast_notes);
+        report.notes.extend(fast.spread().iter().flat_map(|it| it.description.clone()));
         report.leave_unchecked(kernel.unchecked.take());
         report.notes.append(&mut kernel.notes);
         let has_half_cache = fast.options().kv_type == KvType::F16;
@@ -324,7 +332,12 @@ fn merge_failures(
     kernel: &Findings,
 ) -> BTreeMap<NodeId, Failure> {
     let mut failures = kernel.failures.clone();
-    failures.extend(reference.failures.clone());
+    for (hook, mut failure) in reference.failures.clone() {
+        if let Some(of_kernel) = failures.remove(&hook).filter(|_| failure.ranks.is_empty()) {
+            failure.ranks = of_kernel.ranks;
+        }
+        failures.insert(hook, failure);
+    }
     for (hook, failure) in before_activations.into_iter().rev() {
         failures
             .entry(hook)

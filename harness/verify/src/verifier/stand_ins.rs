@@ -76,6 +76,7 @@ pub fn check(stored: &Node, multiplied: &Node) -> Option<Failure> {
             check: Some(Check::Kernel),
             detail,
             operation: None,
+            ranks: Vec::new(),
             is_whole: false,
             map: None,
         })

@@ -32,6 +32,7 @@ pub(super) fn lacks_kernel(node: &Node, target: Target<'_>) -> Option<String> {
         Op::Embedding { .. } | Op::PositionEmbedding | Op::ExpertLookup => {
             Some("a look-up, whose table needs no GPU memory".into())
         }
+        Op::Gather(_) if node.inputs.is_empty() => Some("it comes from another rank".into()),
         Op::Compress(_) | Op::SelectEntries(_) | Op::SparseAttention(_) => {
             Some(format!("no GPU kernel for {}", node.kind()))
         }

@@ -1,5 +1,8 @@
 //! A matrix of weights, read in place from its file.
 
+mod rows;
+mod slice;
+
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -7,99 +10,9 @@ use tokscope_base::bytes::Bytes;
 
 use super::blocks::{DType, StandIn};
 use super::scaled::{Scaled, ScaledRows};
-
-/// The order in which a file stores the rows (or, for a vector, the elements) of a tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum RowOrder {
-    Natural,
-    /// In each head of this size, the rows of the two halves alternate.
-    InterleavedHalves(usize),
-    /// Runs of `run` rows start `period` apart, with rows of other matrices between them.
-    Spaced {
-        run: usize,
-        period: usize,
-    },
-    /// Heads of `size` rows, in `groups` groups of `members`: the first of each group, then the
-    /// second of each, and so on.
-    Tiled {
-        size: usize,
-        groups: usize,
-        members: usize,
-    },
-}
-
-impl RowOrder {
-    #[inline]
-    pub fn stored(self, row: usize) -> usize {
-        match self {
-            Self::Natural => row,
-            Self::InterleavedHalves(head) => KernelOrder::InterleavedHalves(head).stored(row),
-            Self::Spaced { run, period } => row / run * period + row % run,
-            Self::Tiled { size, groups, members } => {
-                let head = row / size;
-                (head % members * groups + head / members) * size + row % size
-            }
-        }
-    }
-}
-
-/// The orders that kernels look up for each row. Their decode loops are sensitive to this code.
-#[derive(Clone, Copy)]
-enum KernelOrder {
-    Natural,
-    InterleavedHalves(usize),
-}
-
-impl KernelOrder {
-    #[inline]
-    fn stored(self, row: usize) -> usize {
-        match self {
-            Self::Natural => row,
-            Self::InterleavedHalves(head) => {
-                let channel = row % head;
-                if channel < head / 2 { row + channel } else { row + channel + 1 - head }
-            }
-        }
-    }
-}
-
-/// Some of a matrix's rows as stored.
-#[derive(Clone, Copy)]
-pub(crate) struct Rows<'a> {
-    bytes: &'a [u8],
-    row_bytes: usize,
-    order: KernelOrder,
-    first: usize,
-    last: usize,
-}
-
-impl<'a> Rows<'a> {
-    pub fn of_f32(values: &'a [f32], columns: usize) -> Self {
-        Self::of(values, columns)
-    }
-
-    pub fn of<T: bytemuck::Pod>(values: &'a [T], columns: usize) -> Self {
-        let (bytes, last) = (bytemuck::cast_slice(values), values.len() / columns - 1);
-        Self {
-            bytes,
-            row_bytes: columns * size_of::<T>(),
-            order: KernelOrder::Natural,
-            first: 0,
-            last,
-        }
-    }
-
-    pub fn count(&self) -> usize {
-        self.last + 1 - self.first
-    }
-
-    /// Past the end, the last row is repeated.
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> &'a [u8] {
-        let stored = self.order.stored((self.first + index).min(self.last));
-        &self.bytes[stored * self.row_bytes..][..self.row_bytes]
-    }
-}
+use rows::KernelOrder;
+pub(crate) use rows::{RowOrder, Rows};
+use slice::Slice;
 
 /// A weight matrix, or a vector as a matrix of one row.
 ///
@@ -117,11 +30,15 @@ pub struct Tensor {
     pub(crate) panels: Arc<OnceLock<Bytes>>,
     /// What the int16 kernels round each block of float weights to, once they have been used.
     pub(crate) int16_exponents: Arc<OnceLock<Vec<u8>>>,
-    /// Only in a matrix that is stored as panels or is scaled, and has no `data`: the rows, once
-    /// [`row`](Self::row) has had to lend one.
+    /// Only in a matrix that is stored as panels, is scaled or is a slice, and has no `data`: the
+    /// rows, once [`row`](Self::row) has had to lend one.
     unpacked: Option<Arc<OnceLock<Vec<u8>>>>,
     /// Only in a quantized checkpoint's matrix.
     scaled: Option<ScaledRows>,
+    /// Only in a quantized part of another matrix.
+    slice: Option<Arc<Slice>>,
+    /// Those of the matrix that it is a slice of, or else its own.
+    pub(crate) whole_columns: usize,
 }
 
 impl Tensor {
@@ -141,6 +58,8 @@ impl Tensor {
             int16_exponents: Arc::default(),
             unpacked: None,
             scaled: None,
+            slice: None,
+            whole_columns: columns,
         }
     }
 
@@ -161,13 +80,14 @@ impl Tensor {
 
     /// Whether it exists only as panels.
     pub(crate) fn is_packed(&self) -> bool {
-        self.unpacked.is_some() && self.scaled.is_none()
+        self.unpacked.is_some() && self.scaled.is_none() && self.slice.is_none()
     }
 
     /// What it is converted to for the fast path, if its own type has no kernel.
     #[doc(hidden)]
     pub fn stand_in(&self) -> Option<StandIn> {
-        self.scaled().map_or_else(|| StandIn::of(self.dtype), |scaled| scaled.stand_in)
+        let whole = self.slice.as_ref().map_or(self, |slice| &slice.whole);
+        whole.scaled().map_or_else(|| StandIn::of(self.dtype), |scaled| scaled.stand_in)
     }
 
     /// Bytes that the fast path reads.
@@ -179,6 +99,9 @@ impl Tensor {
 
     /// A row in the type of its stand-in.
     pub(crate) fn converted_row(&self, row: usize, stand_in: StandIn) -> Vec<u8> {
+        if let Some(slice) = &self.slice {
+            return slice.converted_row(row, stand_in);
+        }
         let mut bytes = Vec::with_capacity(stand_in.dtype.bytes_for(self.columns));
         match self.in_scaled(row) {
             Some((scaled, row)) => scaled.convert(row, stand_in, &mut bytes),
@@ -252,9 +175,10 @@ impl Tensor {
             return self.dtype.decode(self.row(row), values);
         }
         assert_eq!(values.len(), self.columns);
-        match self.in_scaled(row) {
-            Some((scaled, row)) => scaled.decode(row, values),
-            None => self.read_resident_row(row, values),
+        match (self.in_scaled(row), &self.slice) {
+            (Some((scaled, row)), _) => scaled.decode(row, values),
+            (None, Some(slice)) => slice.read_row(row, values),
+            (None, None) => self.read_resident_row(row, values),
         }
     }
 
@@ -313,6 +237,9 @@ impl Tensor {
         if let Some((scaled, row)) = self.in_scaled(row) {
             return scaled.codes(row);
         }
+        if let Some(slice) = &self.slice {
+            return slice.copy_row(row);
+        }
         let mut bytes = vec![0; self.row_bytes];
         self.unpack_row(row, &mut bytes);
         bytes
@@ -358,6 +285,7 @@ impl Tensor {
     pub fn release(&self) {
         self.data.release();
         self.scaled().inspect(|scaled| scaled.release());
+        self.slice.iter().for_each(|slice| slice.whole.release());
         // A packed matrix has nothing else.
         self.panels.get().filter(|_| self.is_packed()).inspect(|panels| panels.release());
     }
@@ -444,6 +372,7 @@ impl Tensor {
             int16_exponents: Arc::default(),
             unpacked: None,
             scaled: None,
+            slice: None,
             ..*self
         }
     }

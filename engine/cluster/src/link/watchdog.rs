@@ -1,0 +1,89 @@
+//! A thread on every rank that sends heartbeats to all others, and listens for theirs.
+//!
+//! It does not depend on the rank's work, so a slow rank is told from a lost one.
+
+use std::time::{Duration, Instant};
+
+use bytemuck::cast_slice;
+
+use super::{Link, Tag, words_of};
+
+const BEATS_PER_TIMEOUT: u32 = 10;
+const IDLE_NAP: Duration = Duration::from_millis(50);
+/// While a message is on its way out.
+const BUSY_NAP: Duration = Duration::from_micros(250);
+/// A longer pause between two looks means that this process was stopped, not that others were silent.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// A rank's last heartbeat. An ordinary one is empty, and any other is the reason for a failure.
+const GOODBYE: [u32; 1] = [0];
+
+/// When a job counts as failed, and what happens then.
+pub struct Alarm {
+    /// The silence after which a rank counts as lost.
+    pub timeout: Duration,
+    /// Is called on a thread of its own with this rank's number and the reason. It should end the
+    /// process, whose main thread may be waiting for input, or inside MPI.
+    pub on_failure: fn(usize, &str),
+}
+
+pub(super) fn watch(link: &Link, alarm: &Alarm) {
+    let others = || (0..link.size()).filter(|&rank| rank != link.rank());
+    let tell_all = |words: &[u32]| {
+        others().for_each(|rank| _ = link.world.send(rank, Tag::Heartbeat, words.into()));
+    };
+    // The ranks that have not said goodbye, each with how long it has been silent.
+    let mut watched = Vec::from_iter(others().map(|rank| (rank, Duration::ZERO)));
+    let (mut last_look, mut last_beat) = (Instant::now(), Instant::now());
+    let mut has_left = false;
+    while link.failure.get().is_none() {
+        if !has_left && link.is_closing.get().is_some() {
+            has_left = true;
+            tell_all(&GOODBYE);
+        } else if !has_left && last_beat.elapsed() >= alarm.timeout / BEATS_PER_TIMEOUT {
+            last_beat = Instant::now();
+            tell_all(&[]);
+        }
+        if has_left || last_look.elapsed() >= IDLE_NAP {
+            let pause = last_look.elapsed().min(LONGEST_PAUSE);
+            last_look = Instant::now();
+            watched.retain_mut(|(rank, silence)| {
+                *silence += pause;
+                listen(link, *rank, silence, alarm.timeout)
+            });
+        }
+        let has_sent_all = link.world.advance_sends();
+        if has_left && has_sent_all && watched.is_empty() {
+            return;
+        }
+        std::thread::park_timeout(if has_sent_all && !has_left { IDLE_NAP } else { BUSY_NAP });
+    }
+    let reason = link.failure.get().expect("the loop has ended");
+    tell_all(&words_of(reason));
+    (alarm.on_failure)(link.rank(), reason);
+}
+
+/// False once the rank has said goodbye.
+fn listen(link: &Link, rank: usize, silence: &mut Duration, timeout: Duration) -> bool {
+    // A heartbeat is short, and so is there as a whole once it is there at all.
+    let wait = |is_done: &mut dyn FnMut() -> bool| {
+        while !is_done() {}
+        Ok(())
+    };
+    while let Ok(Some(beat)) = link.world.receive(rank, Tag::Heartbeat, &wait) {
+        *silence = Duration::ZERO;
+        match &beat[..] {
+            [] => {}
+            words if words == GOODBYE => return false,
+            reason => drop(link.fail(String::from_utf8_lossy(cast_slice(reason)).trim_end())),
+        }
+    }
+    if *silence >= timeout {
+        link.fail(format_args!(
+            "rank {} has heard nothing from rank {rank} for {} s, so that rank has died or the \
+             link is cut; if it is only overloaded, raise --rank-timeout",
+            link.rank(),
+            timeout.as_secs_f64()
+        ));
+    }
+    true
+}

@@ -1,0 +1,114 @@
+//! Any rank's side: runs batches on its shard, with the caches that rank 0 has it keep.
+
+use std::collections::HashMap;
+
+use tokscope_base::Result;
+
+use super::{Batch, Engine, Move, RankHook};
+use crate::backend::cache::KvCache;
+use crate::backend::copies::Claim;
+use crate::backend::feed::{Feed, Logits};
+use crate::backend::taps::{Taps, Wanted};
+use crate::graph::Node;
+
+/// An engine for a shard, and its caches.
+pub struct Serving {
+    engine: Engine,
+    caches: HashMap<u64, KvCache>,
+}
+
+impl Serving {
+    /// It has no caches yet.
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, caches: HashMap::new() }
+    }
+
+    /// The engine inside.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// Whether its kernels have int16 dot products.
+    pub fn has_int16(&self) -> bool {
+        self.engine.options.kernels.0.int16().is_some()
+    }
+
+    fn take(&mut self, Claim { number, source, len }: Claim) -> KvCache {
+        let held = match source {
+            Some(source) if source == number => self.caches.remove(&source),
+            Some(source) => self.caches.get(&source).cloned(),
+            None => Some(self.engine.new_cache()),
+        };
+        let mut cache = held.expect("rank 0 knows what each worker holds");
+        cache.truncate(len);
+        cache
+    }
+
+    /// Returns the rows of the shard's last node. `hook` gets every token's row of a node that is
+    /// `shown`, and of one that is only `exchanged` the rows that are computed anyway.
+    pub fn run(
+        &mut self,
+        batch: &Batch,
+        [shown, exchanged]: [&dyn Fn(&Node) -> bool; 2],
+        hook: RankHook<'_>,
+    ) -> Result<&[f32]> {
+        batch.freed.iter().for_each(|number| drop(self.caches.remove(number)));
+        let mut caches = Vec::from_iter(batch.feeds.iter().map(|feed| self.take(feed.cache)));
+        let feeds = caches.iter_mut().zip(&batch.feeds).map(|(cache, given)| {
+            (cache.is_long, cache.keeps_all_pages) = (given.is_long, given.keeps_all_pages);
+            let mut feed = Feed::new(cache, &given.tokens);
+            feed.positions = given.positions.as_deref();
+            feed.logits(match given.logit_rows {
+                0 => Logits::None,
+                1 => Logits::Last,
+                _ => Logits::All,
+            })
+        });
+        let taps = Taps::wanting(self.engine.model.graph(), |node| match node {
+            _ if shown(node) => Wanted::All,
+            _ if exchanged(node) => Wanted::Computed,
+            _ => Wanted::None,
+        });
+        self.engine.run_pass(&mut Vec::from_iter(feeds), Some((&taps, hook)))?;
+        self.caches.extend(batch.feeds.iter().map(|feed| feed.cache.number).zip(caches));
+        Ok(self.engine.logits())
+    }
+
+    /// What the other side of a move has to [`import`](Self::import). A GPU's caches cannot move.
+    pub fn export(&self, Move { source, len, target }: &Move) -> Vec<u32> {
+        let mut cache = self.caches[source].clone();
+        cache.truncate(*len);
+        cache.export(target.len)
+    }
+
+    /// Completes a move.
+    pub fn import(&mut self, what: &Move, words: &[u32]) {
+        let mut cache = self.take(what.target);
+        cache.import(words);
+        self.caches.insert(what.target.number, cache);
+    }
+}
+
+impl Batch {
+    /// Whether it reads or frees a cache that this move reads or makes on its target.
+    pub fn needs(&self, what: &Move) -> bool {
+        let sources = self.feeds.iter().filter_map(|feed| feed.cache.source);
+        sources.chain(self.freed.iter().copied()).any(|number| what.touches(number))
+    }
+}
+
+impl Move {
+    /// The same for the source of another move.
+    pub fn needs(&self, what: &Self) -> bool {
+        what.touches(self.source)
+    }
+
+    /// The same for the cache that a move to the same worker starts from.
+    pub fn follows(&self, what: &Self) -> bool {
+        self.target.source.is_some_and(|number| what.touches(number))
+    }
+
+    fn touches(&self, number: u64) -> bool {
+        self.target.number == number || self.target.source == Some(number)
+    }
+}
