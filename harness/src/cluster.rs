@@ -18,8 +18,10 @@ pub const MOST_RANKS: usize = 1024;
 const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// The others stay a little longer, for mpirun ends every rank as soon as one has gone.
 const FOLLOWER_TIME: Duration = Duration::from_secs(3);
-/// Open MPI's SIGKILL comes a second after its SIGTERM.
-const DRAIN_TIME: Duration = Duration::from_millis(200);
+/// Open MPI's SIGKILL comes a second after its SIGTERM, or as soon as a rank has died of that. So a
+/// server gives up early in that second, and the other ranks die late in it.
+const DRAIN_TIME: Duration = Duration::from_millis(100);
+const LINGERING_TIME: Duration = Duration::from_millis(800);
 
 /// What a command asks of its job.
 pub struct Part {
@@ -54,13 +56,16 @@ pub fn run<T>(part: Part, command: impl FnOnce() -> Result<T>) -> Result<Option<
         reset_peak_rss: Linux::reset_peak_rss,
     };
     match tokscope_cluster::join(machine, Alarm { timeout, on_failure })? {
-        Role::Follower(follower) => match follower.follow() {
-            Ok(()) => Ok(None),
-            Err(_) => loop {
-                // The alarm ends the process.
+        Role::Follower(follower) => {
+            shutdown::linger_for(LINGERING_TIME);
+            if follower.follow().is_ok() {
+                return Ok(None);
+            }
+            // The alarm ends the process.
+            loop {
                 std::thread::park();
-            },
-        },
+            }
+        }
         Role::Leader(leader) => {
             let (leader, needs) = JOB.get_or_init(|| (leader, needs));
             leader.greet()?;
@@ -147,15 +152,17 @@ fn launched_ranks() -> Option<usize> {
 }
 
 /// From now on this process counts as a rank, and shares its host with the job's other ranks there.
-pub fn take_part(has_threads: bool) {
+pub fn take_part(threads: Option<usize>) -> Result<()> {
+    tokscope_cluster::check_build()?;
     HAS_PART.get_or_init(|| ());
-    if let Some((own, all)) =
-        binding().filter(|(own, all)| all / ranks_on_host() > *own && !has_threads)
+    if let Some((own, all)) = binding()
+        && threads.unwrap_or(all / ranks_on_host()) > own
     {
         console::warn(format_args!(
             "mpirun has bound this rank to {own} of {all} cores; give mpirun `--bind-to none` to use more"
         ));
     }
+    Ok(())
 }
 
 pub fn ranks_on_host() -> usize {

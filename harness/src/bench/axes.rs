@@ -34,7 +34,7 @@ pub struct Axis {
     pub table: AxisTable,
 }
 
-/// The report's table that compares an axis's values.
+/// The report's table that compares an axis's values. Axes with one title share it.
 pub struct AxisTable {
     pub title: &'static str,
     pub note: &'static str,
@@ -87,8 +87,8 @@ pub const PIPELINE: Axis = Axis {
     is_lossy: |_| false,
     peer_flags: |_| None,
     table: AxisTable {
-        title: "Pipeline stages",
-        note: "One process runs where no stages are named. Threads and memory are each rank's.",
+        title: "Layouts of ranks",
+        note: "One process runs where no stages or tensor ranks are named. Threads are each rank's.",
         shows_cache_size: false,
     },
 };
@@ -99,11 +99,6 @@ pub const TENSOR: Axis = Axis {
     flag: "tensor-parallel",
     help: "Ranks that share each layer, under mpirun. A pair with too many stages is left out [default: 1]",
     noun: "tensor ranks",
-    table: AxisTable {
-        title: "Tensor parallelism",
-        note: "A layer is on one rank where no count is named. Threads and memory are each rank's.",
-        shows_cache_size: false,
-    },
     ..PIPELINE
 };
 

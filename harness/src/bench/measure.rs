@@ -134,7 +134,7 @@ impl Cell {
         let own = [
             (total > context)
                 .then(|| format!("{total} tokens exceed the model's context of {context}")),
-            (self.threads > EngineOptions::default().threads)
+            (self.threads > cluster::default_threads().unwrap_or(EngineOptions::default().threads))
                 .then(|| "more threads than cores".into()),
             io_bound.then(|| "bound by I/O: the model does not fit in memory".into()),
         ];

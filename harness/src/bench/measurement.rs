@@ -177,6 +177,7 @@ impl Measurement {
     ) -> Result<()> {
         let has_time = || started.elapsed() < method.time_limit() / 2;
         let mut judge = method.judge();
+        judge.has_helpers = crate::cluster::ranks_on_host() > 1;
         while self.samples.len() < method.repetitions {
             if !self.samples.is_empty() && !has_time() {
                 self.warnings

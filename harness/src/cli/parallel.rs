@@ -77,8 +77,7 @@ impl Parallel {
         if layout.ranks() == 1 {
             return Ok(None);
         }
-        tokscope_cluster::check_build()?;
-        cluster::take_part(compute.threads.is_some());
+        cluster::take_part(compute.threads)?;
         // Rank 0 reports a mistake here, when it asks for the model.
         let own = model.spec().and_then(|spec| Ok((spec, compute.options()?)));
         let own = own.map_err(|error| format!("{error:#}"));

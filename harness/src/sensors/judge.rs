@@ -17,6 +17,8 @@ pub struct Judge {
     retries_left: usize,
     top_frequency_mhz: f64,
     pub retried: usize,
+    /// Other processes do part of the work, so their load is no disturbance.
+    pub has_helpers: bool,
 }
 
 impl Judge {
@@ -29,6 +31,7 @@ impl Judge {
             retries_left: retries,
             top_frequency_mhz: 0.0,
             retried: 0,
+            has_helpers: false,
         }
     }
 
@@ -42,6 +45,7 @@ impl Judge {
             self.cool();
             let (sample, mut conditions) = self.sensors.watch(&mut take);
             let sample = sample?;
+            conditions.other_load.take_if(|_| self.has_helpers);
             self.top_frequency_mhz =
                 self.top_frequency_mhz.max(conditions.frequency_mhz.unwrap_or(0.0));
             conditions.doubts = doubts(&conditions, self.sensors.hot_c(), self.top_frequency_mhz);

@@ -11,8 +11,10 @@ mod signals;
 mod terminal;
 
 use std::fmt::Display;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 #[cfg(unix)]
 pub use children::end_with_this_process;
@@ -52,11 +54,17 @@ static IS_CLEANING_UP: AtomicBool = AtomicBool::new(false);
 static IS_CHATTING: AtomicBool = AtomicBool::new(false);
 static IS_TRAINING: AtomicBool = AtomicBool::new(false);
 static IS_SERVING: AtomicBool = AtomicBool::new(false);
+static LINGERING: OnceLock<Duration> = OnceLock::new();
 static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// From now on Ctrl-C and SIGTERM are the server's, which finishes its requests first.
 pub fn leave_to_server() {
     IS_SERVING.store(true, SeqCst);
+}
+
+/// From now on the process lives for so long after a signal.
+pub fn linger_for(time: Duration) {
+    LINGERING.get_or_init(|| time);
 }
 
 /// From now on Ctrl-C does not end the process, and only shows in [`was_interrupted`].

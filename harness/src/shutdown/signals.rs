@@ -13,7 +13,8 @@ use anyhow::{Context, Result};
 use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM};
 
 use super::{
-    IS_CHATTING, IS_ENDING, IS_SERVING, IS_TRAINING, WAS_INTERRUPTED, children, mapped_files,
+    IS_CHATTING, IS_ENDING, IS_SERVING, IS_TRAINING, LINGERING, WAS_INTERRUPTED, children,
+    mapped_files,
 };
 
 /// How often the thread looks for mapped files that have changed.
@@ -92,6 +93,7 @@ fn watch(mut woken: &UnixStream) {
     if signal == SIGBUS {
         mapped_files::explain_fault(FAULT_ADDRESS.load(SeqCst));
     }
+    std::thread::sleep(LINGERING.get().copied().unwrap_or_default());
     die_of(signal)
 }
 

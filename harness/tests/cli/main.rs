@@ -67,6 +67,7 @@ mod peers;
 mod plans;
 mod predict;
 mod prompt_files;
+mod ranks;
 mod reports;
 mod rewards;
 mod routing;

@@ -20,7 +20,10 @@ pub struct Server {
 impl Server {
     pub fn start(options: &str) -> Self {
         let (sandbox, line) = (Sandbox::new(), format!("serve --port 0 -t 1 {options}"));
-        let mut command = sandbox.command(&line.split_whitespace().collect::<Vec<_>>());
+        Self::spawn(sandbox.command(&line.split_whitespace().collect::<Vec<_>>()), sandbox)
+    }
+
+    pub fn spawn(mut command: Command, sandbox: Sandbox) -> Self {
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut errors = BufReader::new(child.stderr.take().unwrap());
         let address = (&mut errors).lines().find_map(|line| {

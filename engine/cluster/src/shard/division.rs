@@ -13,8 +13,6 @@ use tokscope_engine::{Error, Graph, Node, Result, Tensor};
 
 use super::narrowing::{input_portion, widened};
 
-/// Floats have no blocks, but vectors of this many are common.
-const SMALLEST_BLOCK: usize = 8;
 /// The most ranks in a stage that a refusal looks at.
 const MOST_LISTED: usize = 64;
 
@@ -39,7 +37,7 @@ impl Division {
             let counts = (1..=MOST_LISTED).filter(|&count| Self::try_new(graph, count).is_ok());
             Error::Argument(format!(
                 "cannot divide this model's tensors among {ranks} ranks: {problem}; the counts \
-                 that work are {}, and a pipeline can use more ranks",
+                 that work are {}; a pipeline can use more ranks",
                 counts.format(", ")
             ))
         })
@@ -60,7 +58,7 @@ impl Division {
             if let Some(columns) = columns_by_rank(graph, node, head_block, ranks)? {
                 *own = columns.into_iter().map(|it| Held::Term(Some(it))).collect();
             } else if node.id == graph.logits().id {
-                let ranges = divide(node.width, SMALLEST_BLOCK, ranks)
+                let ranges = divide(node.width, 1, ranks)
                     .ok_or_else(|| format!("its vocabulary has only {} tokens", node.width))?;
                 *own = portions(ranges, node.width).map(Held::Channels).collect();
             } else if let Some(Need::Portions(needed)) = needs[node.id.index()].take()
@@ -100,7 +98,7 @@ impl Division {
 }
 
 fn block_columns(node: &Node) -> usize {
-    node.weights.iter().map(Tensor::block_columns).fold(SMALLEST_BLOCK, usize::max)
+    node.weights.iter().map(Tensor::block_columns).max().unwrap_or(1)
 }
 
 fn is_linear(node: &Node) -> bool {

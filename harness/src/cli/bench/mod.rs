@@ -17,7 +17,7 @@ use crate::bench::plan::{
 use crate::bench::results::{Results, Row};
 use crate::bench::store::{Finished, Repeat};
 use crate::bench::{preview, servers};
-use crate::cluster::{Needs, Part};
+use crate::cluster::{self, Needs, Part};
 use crate::models::BUILTIN_NAME;
 use crate::report::sweep::Report;
 use crate::settings::Within;
@@ -147,7 +147,11 @@ fn overrule<T: Clone>(planned: &mut Vec<T>, given: &[T]) {
 impl Arguments {
     pub fn part_in_job(&self) -> Result<Option<Part>> {
         let least = self.plan()?.least_ranks();
-        Ok((least > 1 && !self.dry_run).then(|| self.rank.part(Needs::AtLeast(least), None)))
+        if least == 1 || self.dry_run {
+            return Ok(None);
+        }
+        cluster::take_part(self.threads.iter().map(|it| it.0).max())?;
+        Ok(Some(self.rank.part(Needs::AtLeast(least), None)))
     }
 
     fn repeat(&self) -> Repeat {

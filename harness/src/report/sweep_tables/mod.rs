@@ -78,7 +78,8 @@ pub fn sections(results: &Results, rows: &[&Row], trust: &Trust<'_>) -> [Vec<Sec
         on_page(devices::devices(&configurations(rows), trust, MOST_ROWS)),
         against_peers(rows),
     ];
-    leading.extend(AXES.iter().map(|axis| along(axis, &alone)));
+    leading
+        .extend(AXES.chunk_by(|a, b| a.table.title == b.table.title).map(|it| along(it, &alone)));
     leading.extend([ranks::times(rows), ranks::predictions(rows)]);
     leading.extend([speculation(rows), without_speed(rows)]);
     let details = vec![

@@ -75,12 +75,13 @@ pub(super) fn under_load(rows: &[&Row]) -> Section {
 }
 
 /// Empty unless the axis has values to compare.
-pub(super) fn along(axis: &Axis, rows: &[&Row]) -> Section {
-    let AxisTable { title, note, shows_cache_size } = axis.table;
+pub(super) fn along(axes: &[Axis], rows: &[&Row]) -> Section {
+    let AxisTable { title, note, shows_cache_size } = axes[0].table;
     let mut table = table(CELL.into_iter().chain(["bytes a token", "KL", "tok/s", "interval"]));
     let ours = rows.iter().filter(|row| row.engine == OURS && row.speed().is_some());
-    let are_several =
-        !ours.clone().map(|row| row.variant.non_default_on(axis, row.exact)).all_equal();
+    let are_several = axes.iter().any(|axis| {
+        !ours.clone().map(|row| row.variant.non_default_on(axis, row.exact)).all_equal()
+    });
     for row in ours.filter(|_| are_several) {
         let bytes = row.origin.kv_bytes_per_token.map_or(UNKNOWN.into(), |bytes| bytes.to_string());
         table.push(cell(row).into_iter().chain([
