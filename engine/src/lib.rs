@@ -115,6 +115,7 @@ pub mod internal {
     pub use crate::arch::tensors::Slot;
     pub use crate::backend::Timing;
     pub use crate::backend::cpu::stages::{Activations, StageRunner};
+    pub use crate::backend::taps::Wanted;
     pub use crate::engine::ranks::{
         Batch, Cluster, Held, Move, PoolPlacement, Portion, RankHook, Ranks, Seat, Serving, Spread,
         Ticket, View, Workers,

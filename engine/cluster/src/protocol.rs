@@ -45,6 +45,10 @@ pub(crate) enum Order {
         from: usize,
         what: Move,
     },
+    Free {
+        engine: u64,
+        caches: Vec<u64>,
+    },
     Close {
         engine: u64,
     },
@@ -98,8 +102,9 @@ pub(crate) struct Opened {
     pub adapter: Option<Adapter>,
     pub prefill_chunk: usize,
     pub weight_bytes: usize,
-    /// Such as "avx2, 4 threads".
+    /// Its GPU, or else its kernel set.
     pub arithmetic: String,
+    pub threads: usize,
     pub warnings: Vec<String>,
 }
 

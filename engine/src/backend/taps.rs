@@ -75,10 +75,12 @@ pub(crate) struct Taps(Arc<[Wanted]>);
 
 /// The rows that a listener wants of a node.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Wanted {
+pub enum Wanted {
+    /// It does not listen there.
     None,
     /// Those that later nodes read, as when ranks add up their terms.
     Computed,
+    /// Every token's.
     All,
 }
 

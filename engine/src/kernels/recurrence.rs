@@ -123,6 +123,13 @@ impl States {
         Memory { tokens, values: &mut bytemuck::cast_slice_mut(&mut self.own().values)[place] }
     }
 
+    /// Counts a state that other ranks are about to write.
+    pub fn count(&mut self) {
+        if !self.places.is_empty() {
+            self.own();
+        }
+    }
+
     pub fn export(&self, words: &mut Vec<u32>) {
         self.held
             .iter()

@@ -336,13 +336,19 @@ impl Session {
     /// [`step`](Self::step), with `dispatch` called for the requests that have taps.
     fn step_dispatching(&mut self, dispatch: Dispatch<'_>) -> Vec<(RequestId, Event)> {
         let counts = self.scheduler.plan(&self.engine);
-        let may_draft = matches!(&self.scheduler.running[..], [only] if only.taps.is_none() && only.awaits.is_none());
+        let overlap = self.engine.workers().overlap();
+        let may_draft = match &self.scheduler.running[..] {
+            // Where steps overlap, a prompt is read sooner that way.
+            [only] if overlap && (only.generated() == 0 || only.awaits.is_some()) => false,
+            [only] => only.taps.is_none(),
+            _ => false,
+        };
         match self.speculator.take_if(|_| may_draft) {
             Some(mut speculator) => {
                 self.advance_with_draft(&mut speculator, counts[0]);
                 self.speculator = Some(speculator);
             }
-            None if self.engine.workers().overlap() => self.advance_in_flight(dispatch),
+            None if overlap => self.advance_in_flight(dispatch),
             None => self.advance(&counts, dispatch),
         }
         let mut over = self.scheduler.retire();

@@ -118,7 +118,7 @@ impl Scheduler {
 
     fn requeue(&mut self, mut sequence: Sequence) {
         sequence.cache.truncate(0);
-        (sequence.worker, sequence.awaits) = (None, None);
+        (sequence.worker, sequence.decoder, sequence.awaits) = (None, None, None);
         self.waiting.insert(self.waiting.partition_point(|it| it.id < sequence.id), sequence);
     }
 

@@ -38,6 +38,10 @@ pub(super) struct Sequence {
     pub pauses: Vec<(usize, End)>,
     /// In a cluster, the worker that it has been placed on.
     pub worker: Option<usize>,
+    /// While that is a prefill worker, the one that its cache is sent to.
+    pub decoder: Option<usize>,
+    /// The last step that it was in.
+    pub last_step: Ticket,
     /// The step whose logits are on their way to it.
     pub awaits: Option<Ticket>,
     options: GenerateOptions,
@@ -83,6 +87,8 @@ impl Sequence {
             events: Vec::new(),
             taps: None,
             worker: None,
+            decoder: None,
+            last_step: 0,
             awaits: None,
             submitted: Instant::now(),
             started: None,

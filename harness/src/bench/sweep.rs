@@ -54,7 +54,7 @@ pub struct Setup {
 pub struct Target {
     pub board: Board,
     pub models: Vec<Named>,
-    /// Empty for all its cores.
+    /// Empty for all its cores, or a rank's share of them.
     pub threads: Vec<usize>,
     pub kernels: Option<String>,
     pub peers: Vec<Peer>,
@@ -224,7 +224,9 @@ impl Sweep {
         let mut tasks = Vec::new();
         for target in &self.targets {
             let threads = match &target.threads[..] {
-                [] => vec![None],
+                [] => {
+                    vec![crate::cluster::default_threads().filter(|_| target.board.ssh.is_none())]
+                }
                 counts => counts.iter().copied().map(Some).collect(),
             };
             for (model, threads, setup) in iproduct!(&target.models, threads, &self.setups) {

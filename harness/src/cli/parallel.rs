@@ -18,7 +18,7 @@ pub struct Parallel {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1..=MOST_RANKS as u64))]
     tensor_parallel: usize,
     /// The layers of each stage [default: by each rank's memory and measured speed]
-    #[arg(long, value_name = "10,12", value_delimiter = ',', value_parser = within(1..=1 << 16))]
+    #[arg(long, conflicts_with = "rank_memory", value_name = "10,12", value_delimiter = ',', value_parser = within(1..=1 << 16))]
     stage_layers: Vec<usize>,
     #[command(flatten)]
     rank: RankLimits,
@@ -73,6 +73,10 @@ impl Parallel {
             "--stage-layers has {} counts, expected one for each stage of --pipeline-parallel {}",
             self.stage_layers.len(),
             layout.pipeline
+        );
+        ensure!(
+            layout.pipeline > 1 || self.stage_layers.is_empty() && self.rank.rank_memory.is_none(),
+            "--stage-layers and --rank-memory divide layers among stages; add --pipeline-parallel"
         );
         if layout.ranks() == 1 {
             return Ok(None);

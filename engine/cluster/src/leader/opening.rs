@@ -65,6 +65,12 @@ pub(super) fn open(
     for (rank, opened) in opened.iter().enumerate() {
         warnings.extend(opened.warnings.iter().map(|warning| format!("rank {rank}: {warning}")));
     }
+    let is_mixed = |stage: &[Opened]| !stage.iter().map(|it| &it.arithmetic).all_equal();
+    if model.config().experts.is_some() && opened.chunks(grid.tensor).any(is_mixed) {
+        let warning = "the ranks of a stage have different kernels or devices, so at a near tie \
+                       they may choose different experts for a token; a pipeline has no such risk";
+        warnings.push(warning.into());
+    }
     let describe = |rank| describe(rank, layout, layers_of(rank), &described[rank], &opened[rank]);
     let spread = Spread {
         workers: layout.workers(),
@@ -172,8 +178,13 @@ fn describe(
         1 => format!("layer {}", layers.start),
         _ => format!("layers {} to {}", layers.start, layers.end - 1),
     };
+    let threads = match opened.threads {
+        _ if opened.adapter.is_some() => String::new(),
+        1 => ", 1 thread".into(),
+        count => format!(", {count} threads"),
+    };
     format!(
-        "rank {rank} on {}: {pool}{part}{layers}, {:.1} MiB ({})",
+        "rank {rank} on {}: {pool}{part}{layers}, {:.1} MiB ({}{threads})",
         described.host,
         opened.weight_bytes as f64 / MIB,
         opened.arithmetic

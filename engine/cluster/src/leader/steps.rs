@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokscope_engine::internal::{Batch, Held, Move, RankHook, Ranks, Spread, Ticket, View};
-use tokscope_engine::{Model, NodeId, Result};
+use tokscope_engine::{Model, Node, NodeId, Result};
 
 use super::{Leader, State};
 use crate::gather::{gathered, has_same_bits, piece_of};
@@ -88,7 +88,7 @@ impl SharedEngine {
         id: NodeId,
         mut own: Option<&mut [f32]>,
         view: View,
-        hook: &mut dyn FnMut(&tokscope_engine::Node, &mut [f32]),
+        hook: &mut dyn FnMut(&Node, &mut [f32]),
     ) -> Result<()> {
         let (link, node) = (&self.leader.link, &self.model.graph()[id]);
         let ranks = || self.spread.seats[id.index()].iter().map(|seat| seat.rank);
@@ -123,7 +123,7 @@ impl SharedEngine {
         worker: usize,
         batches: Vec<Batch>,
         (tapped, view): (&[NodeId], View),
-        hook: &mut dyn FnMut(&tokscope_engine::Node, &mut [f32]),
+        hook: &mut dyn FnMut(&Node, &mut [f32]),
     ) -> Result<Ticket> {
         let (leader, engine, grid) = (self.leader.clone(), self.engine, self.grid);
         let mut state = lock(&leader.state);
@@ -215,8 +215,14 @@ impl Ranks for SharedEngine {
         Self::fatal(&self.leader.link, told)
     }
 
-    fn take_disagreement(&mut self) -> bool {
-        std::mem::take(&mut self.has_disagreed)
+    fn free(&mut self, worker: usize, caches: Vec<u64>) -> Result<()> {
+        let order = Order::Free { engine: self.engine, caches };
+        let told = lock(&self.leader.state).tell(self.grid.ranks_of_worker(worker), &order);
+        Self::fatal(&self.leader.link, told)
+    }
+
+    fn has_disagreed(&self) -> bool {
+        self.has_disagreed
     }
 
     fn check(&self) -> Result<()> {

@@ -180,6 +180,12 @@ impl Link {
         Ok(self.wait(Duration::MAX, || self.try_receive(from, tag))?.unwrap_or_default())
     }
 
+    /// The watchdog takes caches in as they come, so that their senders need not hold them.
+    pub fn receive_cache(&self, from: usize) -> Result<Vec<u32>> {
+        let next = || Ok(self.world.take_collected(from, Tag::Cache));
+        Ok(self.wait(Duration::MAX, next)?.unwrap_or_default())
+    }
+
     pub fn send_json(&self, to: Range<usize>, tag: Tag, value: &impl Serialize) -> Result<()> {
         let words = words_of(&serde_json::to_string(value).expect("it has only plain fields"));
         to.filter(|&to| to != self.rank()).try_for_each(|to| self.send(to, tag, words.clone()))

@@ -1,7 +1,7 @@
 //! The calls of MPI. None blocks for another rank once the job is under way, but for forming a group.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Mutex;
@@ -48,6 +48,17 @@ impl Operation {
         operation
     }
 
+    /// `None` unless a message has begun to arrive.
+    fn receive(from: usize, tag: Tag) -> Option<Self> {
+        let world = SimpleCommunicator::world();
+        let (message, status) =
+            world.process_at_rank(from as i32).immediate_matched_probe_with_tag(tag as i32)?;
+        let len = status.count(<u32 as mpi::traits::Equivalence>::equivalent_datatype()) as usize;
+        Some(Self::start(Vec::new(), len, |_, words| {
+            message.immediate_matched_receive_into(StaticScope, words)
+        }))
+    }
+
     fn is_done(&mut self) -> bool {
         self.request = self.request.take().and_then(|request| request.test().err());
         self.request.is_none()
@@ -81,6 +92,8 @@ unsafe impl Send for Handles {}
 pub(super) struct World {
     handles: ManuallyDrop<Mutex<Handles>>,
     sends: Mutex<Vec<Operation>>,
+    /// The messages that have begun to arrive before anyone has asked, by sender.
+    collected: Mutex<HashMap<usize, VecDeque<Operation>>>,
     rank: usize,
     size: usize,
 }
@@ -97,6 +110,7 @@ impl World {
         Ok(Self {
             handles: ManuallyDrop::new(handles.into()),
             sends: Mutex::default(),
+            collected: Mutex::default(),
             rank: world.rank() as usize,
             size: world.size() as usize,
         })
@@ -134,14 +148,27 @@ impl World {
 
     /// `None` unless a message has begun to arrive.
     pub fn receive(&self, from: usize, tag: Tag, wait: Wait<'_>) -> Result<Option<Vec<u32>>> {
-        let world = SimpleCommunicator::world();
-        let found = world.process_at_rank(from as i32).immediate_matched_probe_with_tag(tag as i32);
-        let Some((message, status)) = found else { return Ok(None) };
-        let len = status.count(<u32 as mpi::traits::Equivalence>::equivalent_datatype()) as usize;
-        let receive = Operation::start(Vec::new(), len, |_, words| {
-            message.immediate_matched_receive_into(StaticScope, words)
-        });
-        receive.output(wait).map(Some)
+        Operation::receive(from, tag).map(|it| it.output(wait)).transpose()
+    }
+
+    /// Begins to receive what a rank has sent. Only one tag may be collected.
+    pub fn collect(&self, from: usize, tag: Tag) {
+        let mut collected = lock(&self.collected);
+        while let Some(receive) = Operation::receive(from, tag) {
+            collected.entry(from).or_default().push_back(receive);
+        }
+    }
+
+    /// The oldest such message, if all of it has arrived.
+    pub fn take_collected(&self, from: usize, tag: Tag) -> Option<Vec<u32>> {
+        self.collect(from, tag);
+        let receive = lock(&self.collected).get_mut(&from)?.pop_front_if(Operation::is_done)?;
+        receive.output(&|_| Ok(())).ok()
+    }
+
+    /// Whether all that has begun to arrive is there.
+    pub fn advance_collected(&self) -> bool {
+        lock(&self.collected).values_mut().flatten().all(Operation::is_done)
     }
 
     pub fn form_group(&self, group: Range<usize>) {

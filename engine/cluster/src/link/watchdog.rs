@@ -1,6 +1,7 @@
 //! A thread on every rank that sends heartbeats to all others, and listens for theirs.
 //!
-//! It does not depend on the rank's work, so a slow rank is told from a lost one.
+//! It does not depend on the rank's work, so a slow rank is told from a lost one. It also
+//! keeps long messages moving, which MPI does only while it is called.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use super::{Link, Tag, words_of};
 
 const BEATS_PER_TIMEOUT: u32 = 10;
 const IDLE_NAP: Duration = Duration::from_millis(50);
-/// While a message is on its way out.
+/// While a message is on its way.
 const BUSY_NAP: Duration = Duration::from_micros(250);
 /// A longer pause between two looks means that this process was stopped, not that others were silent.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -36,7 +37,8 @@ pub(super) fn watch(link: &Link, alarm: &Alarm) {
     let (mut last_look, mut last_beat) = (Instant::now(), Instant::now());
     let mut has_left = false;
     while link.failure.get().is_none() {
-        if !has_left && link.is_closing.get().is_some() {
+        let has_sent_all = link.world.advance_sends();
+        if !has_left && has_sent_all && link.is_closing.get().is_some() {
             has_left = true;
             tell_all(&GOODBYE);
         } else if !has_left && last_beat.elapsed() >= alarm.timeout / BEATS_PER_TIMEOUT {
@@ -48,14 +50,19 @@ pub(super) fn watch(link: &Link, alarm: &Alarm) {
             last_look = Instant::now();
             watched.retain_mut(|(rank, silence)| {
                 *silence += pause;
+                link.world.collect(*rank, Tag::Cache);
                 listen(link, *rank, silence, alarm.timeout)
             });
         }
-        let has_sent_all = link.world.advance_sends();
-        if has_left && has_sent_all && watched.is_empty() {
+        let is_idle = link.world.advance_collected() && link.world.advance_sends();
+        if has_left && is_idle && watched.is_empty() {
             return;
         }
-        std::thread::park_timeout(if has_sent_all && !has_left { IDLE_NAP } else { BUSY_NAP });
+        std::thread::park_timeout(if is_idle && link.is_closing.get().is_none() {
+            IDLE_NAP
+        } else {
+            BUSY_NAP
+        });
     }
     let reason = link.failure.get().expect("the loop has ended");
     tell_all(&words_of(reason));

@@ -47,6 +47,16 @@ impl World {
         match *self {}
     }
 
+    pub fn collect(&self, _: usize, _: Tag) {}
+
+    pub fn take_collected(&self, _: usize, _: Tag) -> Option<Vec<u32>> {
+        match *self {}
+    }
+
+    pub fn advance_collected(&self) -> bool {
+        match *self {}
+    }
+
     pub fn form_group(&self, _: Range<usize>) {}
 
     pub fn all_gather(&self, _: Range<usize>, _: Vec<u32>, _: Wait<'_>) -> Result<Vec<u32>> {

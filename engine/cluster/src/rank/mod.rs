@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use tokscope_engine::internal::Serving;
+use tokscope_engine::internal::{Batch, Serving};
 use tokscope_engine::{Device, Engine, EngineOptions, Error, Feed, Logits, Model, Result};
 
 use crate::link::{Link, Tag};
@@ -102,6 +102,7 @@ impl Rank {
                 self.part(engine).expect(from, what);
                 Ok(())
             }
+            Order::Free { engine, ref caches } => self.part(engine).free(&link, caches),
             Order::Close { engine } => {
                 self.parts.remove(&engine).map_or(Ok(()), |mut part| part.receive_all(&link))
             }
@@ -131,7 +132,7 @@ impl Rank {
     pub fn step(
         &mut self,
         engine: u64,
-        batches: &[tokscope_engine::internal::Batch],
+        batches: &[Batch],
         shown: &[usize],
         show: pass::Show<'_>,
     ) -> Result<Option<Vec<f32>>> {
@@ -172,14 +173,15 @@ impl Rank {
         Ok((shard, engine))
     }
 
-    /// The time does not depend on the values, so the shard's inputs are left as they are.
+    /// The time does not depend on the values, so the shard's inputs are left as they are. Without
+    /// logits, its last layer would end at its keys.
     fn probe(&self, layers: [usize; 2]) -> Result<f64> {
         let (_, mut engine) = self.shard(layers)?;
         let mut best = f64::INFINITY;
         for _ in 0..PROBE_RUNS {
             let tokens = &[0; PROBE_TOKENS][..PROBE_TOKENS.min(engine.new_cache().limit())];
             let (mut cache, start) = (engine.new_cache(), Instant::now());
-            engine.step(&mut [Feed::new(&mut cache, tokens).logits(Logits::None)])?;
+            engine.step(&mut [Feed::new(&mut cache, tokens).logits(Logits::All)])?;
             best = best.min(start.elapsed().as_secs_f64());
         }
         Ok(best)
@@ -202,16 +204,13 @@ impl Rank {
         let devices =
             devices.filter_map(|(node, it)| Some((it.origin?.index(), engine.device_at(node))));
         let devices = devices.collect();
-        let EngineOptions { kernels, threads, .. } = engine.options();
-        let arithmetic = match (engine.adapter(), threads) {
-            (Some(adapter), _) => adapter.to_string(),
-            (None, 1) => format!("{}, 1 thread", kernels.name()),
-            (None, _) => format!("{}, {threads} threads", kernels.name()),
-        };
+        let EngineOptions { kernels, threads, .. } = *engine.options();
+        let arithmetic = engine.adapter().map_or(kernels.name().into(), ToString::to_string);
         let serving = Serving::new(engine);
         let opened = Opened {
             devices,
             arithmetic,
+            threads,
             has_int16: serving.has_int16(),
             adapter: serving.engine().adapter().cloned(),
             prefill_chunk: serving.engine().prefill_chunk(),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use tokscope_engine::internal::{Batch, Move, Serving};
+use tokscope_engine::internal::{Batch, Move, Serving, Wanted};
 use tokscope_engine::{Node, NodeId, Result};
 
 use crate::layout::Grid;
@@ -18,7 +18,7 @@ pub(super) struct Part {
     serving: Serving,
     duties: Vec<Duty>,
     grid: Grid,
-    /// Caches that are on their way, with their senders. They are taken in only when they are
+    /// Caches that are on their way, with their senders. They are waited for only when they are
     /// needed, so that a busy sender holds up no other request.
     arriving: VecDeque<(usize, Move)>,
 }
@@ -70,15 +70,15 @@ impl Part {
                 in_hooks += start.elapsed();
                 Ok(())
             };
-            // Only the last stage may drop the rows that get no logits.
             let last_node = self.duties.len() - 1;
-            let needs_all_rows =
-                |node: &Node| shown_as(node).is_some() || !is_last && node.id.index() == last_node;
-            let is_exchanged = |node: &Node| {
-                let Duty { is_received, is_reduced, is_sent, .. } = duty(node);
-                is_received || is_reduced || is_sent
+            let wanted = |node: &Node| match duty(node) {
+                _ if shown_as(node).is_some() => Wanted::All,
+                // Only the last stage may drop the rows that get no logits.
+                _ if !is_last && node.id.index() == last_node => Wanted::All,
+                it if it.is_received || it.is_reduced || it.is_sent => Wanted::Computed,
+                _ => Wanted::None,
             };
-            let output = self.serving.run(batch, [&needs_all_rows, &is_exchanged], &mut hook)?;
+            let output = self.serving.run(batch, wanted, &mut hook)?;
             let computing = (start.elapsed() - in_hooks).as_secs_f64();
             tally.iter_mut().for_each(|it| it.computing += computing);
             match is_last {
@@ -96,6 +96,12 @@ impl Part {
 
     pub fn expect(&mut self, from: usize, what: Move) {
         self.arriving.push_back((from, what));
+    }
+
+    pub fn free(&mut self, link: &Link, caches: &[u64]) -> Result<()> {
+        self.receive_while_needed(link, |what| caches.iter().any(|&it| what.touches(it)))?;
+        self.serving.free(caches);
+        Ok(())
     }
 
     pub fn receive_all(&mut self, link: &Link) -> Result<()> {
@@ -117,7 +123,7 @@ impl Part {
             }
         }
         for (from, what) in due.iter().rev() {
-            self.serving.import(what, &link.receive(*from, Tag::Cache)?);
+            self.serving.import(what, &link.receive_cache(*from)?);
         }
         Ok(())
     }

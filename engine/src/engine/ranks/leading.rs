@@ -96,6 +96,7 @@ impl Leading {
         listener: Option<(&Graph, Listener<'_>)>,
     ) -> Result<Ticket> {
         feeds.iter_mut().try_for_each(|feed| self.bring(feed.cache, worker))?;
+        self.free(worker)?;
         let Some((graph, (taps, hook))) = listener else {
             let batches = self.batches(worker, feeds, self.batch_rows(feeds));
             return self.ranks.start(worker, batches, None);
@@ -119,7 +120,7 @@ impl Leading {
     /// The caches grow as the worker's will, a batch at a time.
     fn batches(&self, worker: usize, feeds: &mut [Feed<'_>], most_rows: usize) -> Vec<Batch> {
         let freed = &self.freed[worker];
-        let mut batches = vec![Batch { feeds: Vec::new(), freed: freed.take() }];
+        let mut batches = vec![Batch::default()];
         let mut room = most_rows;
         for feed in feeds {
             let mut done = 0;
@@ -133,6 +134,7 @@ impl Leading {
                 let positions = feed.positions.map(|positions| &positions[span.clone()]);
                 let tokens = &feed.tokens[span];
                 feed.cache.append(tokens, positions);
+                feed.cache.states.count();
                 let len = feed.cache.len();
                 let part = BatchFeed {
                     cache: feed.cache.copies.claim(worker, len, freed),
@@ -152,6 +154,12 @@ impl Leading {
         batches
     }
 
+    /// Call it before the worker takes more memory.
+    fn free(&mut self, worker: usize) -> Result<()> {
+        let caches = self.freed[worker].take();
+        if caches.is_empty() { Ok(()) } else { self.ranks.free(worker, caches) }
+    }
+
     /// Has what the worker lacks of a cache sent to it.
     pub fn bring(&mut self, cache: &mut KvCache, worker: usize) -> Result<()> {
         let len = cache.len();
@@ -159,6 +167,7 @@ impl Leading {
             return Ok(());
         }
         let (from, source) = cache.copies.whole(len).expect("some worker computed its last token");
+        self.free(worker)?;
         let target = cache.copies.claim(worker, len, &self.freed[worker]);
         self.ranks.transfer(from, worker, Move { source, len, target })
     }

@@ -56,8 +56,11 @@ pub trait Ranks: Send + Sync {
     /// Has one worker send pages and states to another.
     fn transfer(&mut self, from: usize, to: usize, what: Move) -> Result<()>;
 
-    /// Whether, since the last call, ranks that all compute a tapped node have disagreed on its bits.
-    fn take_disagreement(&mut self) -> bool;
+    /// Has a worker drop caches that are no longer needed.
+    fn free(&mut self, worker: usize, caches: Vec<u64>) -> Result<()>;
+
+    /// Whether ranks that all compute a tapped node have ever disagreed on its bits.
+    fn has_disagreed(&self) -> bool;
 
     /// An error once a rank has been lost.
     fn check(&self) -> Result<()>;
@@ -165,8 +168,6 @@ pub enum PoolPlacement {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
     feeds: Vec<BatchFeed>,
-    /// Caches that are no longer needed.
-    freed: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -219,9 +220,9 @@ impl Engine {
         self.ranks.iter_mut().for_each(|it| it.view = view);
     }
 
-    /// See [`Ranks::take_disagreement`].
-    pub fn take_disagreement(&mut self) -> bool {
-        self.ranks.as_mut().is_some_and(|it| it.ranks.take_disagreement())
+    /// See [`Ranks::has_disagreed`].
+    pub fn has_disagreed(&self) -> bool {
+        self.ranks.as_ref().is_some_and(|it| it.ranks.has_disagreed())
     }
 
     pub(crate) fn workers(&self) -> Workers {

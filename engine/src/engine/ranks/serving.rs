@@ -44,15 +44,18 @@ impl Serving {
         cache
     }
 
-    /// Returns the rows of the shard's last node. `hook` gets every token's row of a node that is
-    /// `shown`, and of one that is only `exchanged` the rows that are computed anyway.
+    /// Drops these caches.
+    pub fn free(&mut self, caches: &[u64]) {
+        caches.iter().for_each(|number| drop(self.caches.remove(number)));
+    }
+
+    /// Returns the rows of the shard's last node. `hook` gets the rows that are wanted of each node.
     pub fn run(
         &mut self,
         batch: &Batch,
-        [shown, exchanged]: [&dyn Fn(&Node) -> bool; 2],
+        wanted: impl Fn(&Node) -> Wanted,
         hook: RankHook<'_>,
     ) -> Result<&[f32]> {
-        batch.freed.iter().for_each(|number| drop(self.caches.remove(number)));
         let mut caches = Vec::from_iter(batch.feeds.iter().map(|feed| self.take(feed.cache)));
         let feeds = caches.iter_mut().zip(&batch.feeds).map(|(cache, given)| {
             (cache.is_long, cache.keeps_all_pages) = (given.is_long, given.keeps_all_pages);
@@ -64,11 +67,7 @@ impl Serving {
                 _ => Logits::All,
             })
         });
-        let taps = Taps::wanting(self.engine.model.graph(), |node| match node {
-            _ if shown(node) => Wanted::All,
-            _ if exchanged(node) => Wanted::Computed,
-            _ => Wanted::None,
-        });
+        let taps = Taps::wanting(self.engine.model.graph(), wanted);
         self.engine.run_pass(&mut Vec::from_iter(feeds), Some((&taps, hook)))?;
         self.caches.extend(batch.feeds.iter().map(|feed| feed.cache.number).zip(caches));
         Ok(self.engine.logits())
@@ -90,10 +89,9 @@ impl Serving {
 }
 
 impl Batch {
-    /// Whether it reads or frees a cache that this move reads or makes on its target.
+    /// Whether it reads a cache that this move reads or makes on its target.
     pub fn needs(&self, what: &Move) -> bool {
-        let sources = self.feeds.iter().filter_map(|feed| feed.cache.source);
-        sources.chain(self.freed.iter().copied()).any(|number| what.touches(number))
+        self.feeds.iter().filter_map(|feed| feed.cache.source).any(|number| what.touches(number))
     }
 }
 
@@ -108,7 +106,8 @@ impl Move {
         self.target.source.is_some_and(|number| what.touches(number))
     }
 
-    fn touches(&self, number: u64) -> bool {
+    /// Whether it reads or makes this cache on its target.
+    pub fn touches(&self, number: u64) -> bool {
         self.target.number == number || self.target.source == Some(number)
     }
 }

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokscope_engine::{ChatFormat, Message, Model, Pooling, Session, SessionOptions};
+use tokscope_engine::{ChatFormat, Engine, Message, Pooling, Session, SessionOptions};
 use tokscope_server::{LogEntry, Origin, Server, SettingNames, Settings};
 
 use super::Outcome;
@@ -98,9 +98,7 @@ impl Arguments {
             &self.compute,
         )
     }
-}
 
-impl Arguments {
     fn settings(&self, model: &Located) -> Result<Settings> {
         let default_name = format!("{}:{}", model.name, model.model.quant_label());
         let mut settings = Settings::new(self.name.clone().unwrap_or(default_name));
@@ -129,17 +127,21 @@ impl Arguments {
         Ok(settings)
     }
 
-    fn cache_bytes(&self, model: &Model, context: usize) -> Result<usize> {
-        // The other ranks are taken to have as much room as this one.
-        let layout = self.parallel.layout();
-        let free = Linux::default().available_memory();
-        let free = free.map(|free| free / cluster::ranks_on_host() * layout.ranks());
-        let share = free.map(|free| free.saturating_sub(models::weight_bytes(model)) / 2);
-        let one = model.config().cache_bytes(self.compute.options()?.kv_type, context);
+    /// `free` is the memory that was free before the engine was made.
+    fn cache_bytes(&self, engine: &Engine, context: usize, free: Option<usize>) -> usize {
+        // Other ranks are taken to have as much room as this one. Those of a stage may all keep the
+        // same keys.
+        let (model, layout) = (engine.model(), self.parallel.layout());
+        let own_weights = models::weight_bytes(model) / layout.ranks();
+        let free = free.map(|free| (free / cluster::ranks_on_host()).saturating_sub(own_weights));
+        let share = free.map(|free| free / 2 * layout.pipeline);
+        let one = model.config().cache_bytes(engine.options().kv_type, context);
         let checkpoints = if model.config().state_space.is_some() { MOST_CHECKPOINTS } else { 0 };
-        let usable = one.saturating_mul(self.max_batch + checkpoints);
+        // One process can wait for room on a full GPU, but a rank cannot.
+        let must_fit = engine.spread().is_some() && engine.adapter().is_some();
+        let usable = one.saturating_mul(if must_fit { 1 } else { self.max_batch + checkpoints });
         let usual = share.unwrap_or(USUAL_CACHE_BYTES).max(LEAST_CACHE_BYTES).min(usable);
-        Ok(self.kv_memory.map_or(usual, |mib| mib << 20))
+        self.kv_memory.map_or(usual, |mib| mib << 20)
     }
 }
 
@@ -180,10 +182,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     options.context = Some(context);
     options.max_batch = *max_batch;
     options.step_tokens = arguments.step_tokens;
-    options.cache_bytes = Some(arguments.cache_bytes(&located.model, context)?);
+    let free = Linux::default().available_memory();
     arguments.draft.apply(&mut options)?;
-    let session =
-        Session::new(arguments.compute.engine(&located.model)?, tokenizer.clone(), &options)?;
+    let engine = arguments.compute.engine(&located.model)?;
+    options.cache_bytes = Some(arguments.cache_bytes(&engine, context, free));
+    let session = Session::new(engine, tokenizer.clone(), &options)?;
     if session.context() < context {
         console::warn(format_args!(
             "the KV cache holds only {} of the context's {context} tokens; raise --kv-memory for more",

@@ -75,14 +75,6 @@ pub struct Arguments {
     parallel: Parallel,
 }
 
-impl Arguments {
-    pub fn part_in_job(&self) -> Result<Option<Part>> {
-        self.parallel.refuse_with(self.gradients, "--gradients")?;
-        self.parallel.refuse_with(self.board.is_some(), "--board")?;
-        self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
-    }
-}
-
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let describes_a_trace =
         arguments.other.describes_names() || arguments.other.precision.is_some();
@@ -144,8 +136,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         let title = format!("{} against PyTorch", located.title());
         return arguments.output.deliver(&report.with_title(&title));
     };
+    let options = arguments.compute.options_for(&located.model)?;
     let against = Against {
-        reference: &mut EngineReference::new(&located.model, &arguments.compute.options()?),
+        reference: &mut EngineReference::new(&located.model, &options),
         known: &|| Ok(known_of_model(&located.model, arguments.given_tokens(&located)?)),
         has_our_hooks: true,
     };
@@ -156,7 +149,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             arguments.check(&located, base, trace)
         })?;
     if !outputs.is_empty() {
-        let mut source = EngineSource::new(&located.model, &arguments.compute.options()?)?;
+        let mut source = EngineSource::new(&located.model, &options)?;
         outputs.judge(&mut source, &sequence, &mut report)?;
     }
     let title = format!("{} against {}", located.title(), dump.name);
@@ -177,6 +170,13 @@ fn is_for_pytorch(refusal: &anyhow::Error) -> bool {
 }
 
 impl Arguments {
+    pub fn part_in_job(&self) -> Result<Option<Part>> {
+        self.parallel.refuse_with(self.gradients, "--gradients")?;
+        self.parallel.refuse_with(self.board.is_some(), "--board")?;
+        self.parallel.refuse_with(self.pytorch || self.trust_remote_code, "PyTorch")?;
+        self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
+    }
+
     /// The engine, unless it lacks the model and there is another engine to judge.
     fn runner(&self, has_server: bool) -> Result<Runner> {
         let spec = self.model.spec()?;

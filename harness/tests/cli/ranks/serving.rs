@@ -80,7 +80,7 @@ fn pipelines_and_pools_give_one_servers_answers() {
     };
     let pipeline = |stages| (stages, format!("--pipeline-parallel {stages}"));
     let both = (4, "--prefill-workers 1 --pipeline-parallel 2".to_owned());
-    // Pages alone, windows, recurrent states, and entries that are written to earlier pages.
+    // Pages alone, windows, recurrent states, LongRoPE, and entries that are written to earlier pages.
     let cases = [
         (
             "llama-mixed.gguf",
@@ -94,6 +94,7 @@ fn pipelines_and_pools_give_one_servers_answers() {
         ),
         ("gemma4", "", vec![pipeline(3), pools(2, 1, "turn")]),
         ("jamba", "", vec![pipeline(4), pools(1, 2, "prefix"), both]),
+        ("phi3", "", vec![pools(1, 1, "turn")]),
         ("deepseek4", "", vec![pools(2, 2, "load")]),
     ];
     cases.par_iter().for_each(|(model, settings, layouts)| {

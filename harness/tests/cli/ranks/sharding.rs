@@ -121,9 +121,14 @@ fn a_rank_with_little_memory_gets_few_layers() {
     };
     assert!(errors(&[(2, format!("{line} --stage-layers 1,4"))]).contains(": layers 1 to 4,"));
 
-    let line = format!("{TOKSCOPE} run -p Once -n 1 --pipeline-parallel 2");
-    let short = errors(&[(1, line.clone()), (1, format!("{line} --rank-memory 1"))]);
-    assert!(short.contains("times the memory that the ranks have"), "{short}");
+    let line =
+        format!("{TOKSCOPE} trace {} --tokens 1,2 -o out --pipeline-parallel 2", fixture("gemma3"));
+    let layers = Model::open(fixture("gemma3")).unwrap().config().layers;
+    let [ample, short] = [(1, line.clone()), (1, format!("{line} --rank-memory 1"))];
+    let [first_is_short, last_is_short] =
+        [[short.clone(), ample.clone()], [ample, short]].map(|programs| errors(&programs));
+    assert!(first_is_short.contains(": layer 0,"), "{first_is_short}");
+    assert!(last_is_short.contains(&format!(": layer {},", layers - 1)), "{last_is_short}");
 }
 
 #[test]
@@ -148,6 +153,7 @@ fn what_cannot_work_is_refused_before_any_work() {
             "--gradients runs in one process",
         ),
         (2, "run -p Once --pipeline-parallel 2 --stage-layers 1,2".into(), "add up to 2"),
+        (2, "run -p Once --tensor-parallel 2 --rank-memory 9".into(), "add --pipeline-parallel"),
     ];
     cases
         .par_iter()

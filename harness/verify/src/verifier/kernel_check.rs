@@ -69,7 +69,8 @@ pub fn judge(
             prefill,
             &mut findings,
         )?;
-        if findings.failures.is_empty() {
+        // Taps change the bits of ranks that disagree.
+        if findings.failures.is_empty() && !engine.has_disagreed() {
             findings.failures.extend(fusion::check(engine, prefill)?);
         }
         if findings.failures.is_empty() {

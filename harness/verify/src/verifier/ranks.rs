@@ -8,7 +8,7 @@ use tokscope_engine::{Engine, Node, NodeId};
 use tokscope_trace::{Sequence, Trace};
 
 use super::finding::Findings;
-use super::kernel_check::{declared_site, judge_run, record};
+use super::kernel_check::{declared_site, judge, record};
 use super::oracle::{Rows, rows_of};
 use super::stand_ins;
 use crate::record::DEFAULT_CHUNK;
@@ -36,11 +36,11 @@ fn stage_size(engine: &Engine) -> usize {
     engine.seats(engine.model().graph().logits()).len()
 }
 
-fn record_in(view: View, engine: &mut Engine, sequence: &Sequence, chunk: usize) -> Result<Trace> {
+fn in_view<T>(view: View, engine: &mut Engine, run: impl FnOnce(&mut Engine) -> T) -> T {
     engine.set_view(view);
-    let run = record(engine, sequence, chunk);
+    let outcome = run(engine);
     engine.set_view(View::Gathered);
-    run
+    outcome
 }
 
 /// Every rank of a stage computes the norms and the sums, and a tap shows only the first one's. If
@@ -50,19 +50,25 @@ pub fn judge_each_copy(
     sequence: &Sequence,
     findings: &mut Findings,
 ) -> Result<()> {
-    if !engine.take_disagreement() {
+    if !engine.has_disagreed() {
         return Ok(());
     }
-    // A rank's matmul was judged on another rank's input.
-    findings.failures.clear();
-    for (chunk, position) in [DEFAULT_CHUNK, 1].into_iter().cartesian_product(0..stage_size(engine))
-    {
-        let run = record_in(View::CopyOf(position), engine, sequence, chunk)?;
-        let mut found = judge_run(engine, &run, Some("the kernel"), |_| true);
+    // A rank's matmul was judged on another rank's input. What compared bits still holds.
+    findings.failures.retain(|_, failure| failure.limit == 0.0);
+    for position in 0..stage_size(engine) {
+        let mut found = in_view(View::CopyOf(position), engine, |engine| {
+            let prefill = record(engine, sequence, DEFAULT_CHUNK)?;
+            judge(engine, &prefill, |_| true)
+        })?;
         found.scores.retain(|hook, _| !findings.failures.contains_key(hook));
         found.failures.retain(|hook, _| !findings.failures.contains_key(hook));
         findings.scores.append(&mut found.scores);
         findings.failures.append(&mut found.failures);
+    }
+    if engine.adapter().is_some() {
+        let note =
+            "the ranks of a stage differ in their bits, so fused operations were not checked";
+        findings.notes.push(note.into());
     }
     Ok(())
 }
@@ -97,7 +103,7 @@ fn blame_in(
     let (model, count) = (engine.model().clone(), stage_size(engine));
     let mut errors = vec![Vec::new(); failures.len()];
     for position in (0..count).filter(|_| !failures.is_empty()) {
-        let run = record_in(view(position), engine, sequence, chunk)?;
+        let run = in_view(view(position), engine, |engine| record(engine, sequence, chunk))?;
         for ((hook, failure), errors) in failures.iter().zip(&mut errors) {
             let token = failure.token.min(sequence.len() - 1);
             errors.push(error_of(engine, &model.graph()[**hook], position, &run, token));

@@ -3,9 +3,13 @@
 //! A sequence sits out while its logits are on their way. The chunks of a prompt need none, and
 //! follow each other at once.
 
+#[cfg(test)]
+mod tests;
+
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use tokscope_base::{Error, Result};
 
 use super::hooks::Dispatch;
@@ -54,7 +58,8 @@ impl Session {
         for index in 0..self.scheduler.running.len() {
             let sequence = &self.scheduler.running[index];
             if sequence.worker.is_none() && sequence.taps.is_none() {
-                self.place(index, workers.prefill > 0 && sequence.pending() > 1);
+                let worker = self.place(index, workers.prefill > 0 && sequence.pending() > 1);
+                self.scheduler.running[index].worker = Some(worker);
             }
         }
         let start = Instant::now();
@@ -84,10 +89,11 @@ impl Session {
     fn place(&mut self, index: usize, is_prefill: bool) -> usize {
         let Workers { decode, prefill, placement, .. } = self.engine.workers();
         let pool = if is_prefill { decode..decode + prefill } else { 0..decode };
-        let running = &mut self.scheduler.running;
+        let running = &self.scheduler.running;
         let load = |worker| {
             let placed = running.iter().filter(|it| it.worker == Some(worker));
-            placed.map(|it| it.pending().max(1)).sum::<usize>()
+            let coming = running.iter().filter(|it| it.decoder == Some(worker));
+            placed.map(|it| it.pending().max(1)).sum::<usize>() + coming.count()
         };
         let held = |worker| running[index].cache.copies.len_on(worker);
         let placed = &mut self.in_flight.placed[usize::from(is_prefill)];
@@ -99,7 +105,7 @@ impl Session {
             PoolPlacement::Load => in_turn.min_by_key(|&worker| load(worker)),
             PoolPlacement::Prefix => in_turn.min_by_key(|&it| (Reverse(held(it)), load(it))),
         };
-        *running[index].worker.insert(worker.expect("no pool is empty"))
+        worker.expect("no pool is empty")
     }
 
     /// Starts a step, if the worker has room and work for one.
@@ -112,11 +118,12 @@ impl Session {
         }
         let is_here = |sequence: &Sequence| sequence.worker == Some(worker);
         let mut counts = self.scheduler.share_step_among(|it| is_here(it) && !it.is_finished());
-        // The sequences that decode go in as many groups as there are stages.
+        // The sequences that decode go in as many groups as there are stages, and take turns.
         let running = &self.scheduler.running;
         let decoding = running.iter().filter(|it| is_here(it) && it.pending() <= 1).count();
         let ready =
             running.iter().zip(&mut counts).filter(|(it, count)| it.pending() == 1 && **count == 1);
+        let ready = ready.sorted_by_key(|(it, _)| it.last_step);
         ready.skip(decoding.div_ceil(workers.stages)).for_each(|(_, count)| *count = 0);
         let fed = Vec::from_iter((0..counts.len()).filter(|&index| counts[index] > 0));
         if fed.is_empty() {
@@ -133,15 +140,30 @@ impl Session {
         let ticket = self.engine.start(worker, &mut feeds)?;
         for (&index, &(_, rows)) in fed.iter().zip(&rows) {
             let sequence = &mut self.scheduler.running[index];
-            sequence.awaits = (rows > 0).then_some(ticket);
-            // The cache follows the prompt's last chunk, and so is there with the first token.
-            if is_prefill && sequence.pending() == 0 && sequence.room() > 1 {
-                let decoder = self.place(index, false);
-                self.engine.leading().bring(&mut self.scheduler.running[index].cache, decoder)?;
+            (sequence.last_step, sequence.awaits) = (ticket, (rows > 0).then_some(ticket));
+            if is_prefill && sequence.room() > 1 {
+                self.hand_over(index)?;
             }
         }
         self.in_flight.steps.push(Step { ticket, worker, started, rows });
         Ok(true)
+    }
+
+    /// Pages follow each chunk of a prompt, so that little is left to wait for after the last. A
+    /// recurrent state is new after every chunk, so it goes only then.
+    fn hand_over(&mut self, index: usize) -> Result<()> {
+        let sequence = &self.scheduler.running[index];
+        let is_read = sequence.pending() == 0;
+        if !is_read && sequence.cache.is_recurrent() {
+            return Ok(());
+        }
+        let decoder = sequence.decoder.unwrap_or_else(|| self.place(index, false));
+        let sequence = &mut self.scheduler.running[index];
+        match is_read {
+            true => (sequence.worker, sequence.decoder) = (Some(decoder), None),
+            false => sequence.decoder = Some(decoder),
+        }
+        self.engine.leading().bring(&mut sequence.cache, decoder)
     }
 
     /// A request that was cancelled or gave up its pages meanwhile awaits nothing.
