@@ -9,13 +9,14 @@ import fcntl
 import multiprocessing
 import os
 import select
+import signal
 import struct
 import subprocess
 import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,6 +66,11 @@ class Hosts:
             if network in networks and name.strip() in {"tokscope", "mpirun", "orted", "prted"}:
                 found[int(folder.name)] = networks.index(network), name.strip()
         return found
+
+    def end_processes(self) -> None:
+        for process in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
 
     def cut(self, host: int) -> None:
         """Its packets vanish, as when a cable is pulled behind a switch."""
@@ -129,6 +135,7 @@ def hosts(count: int, delay: float = 0.0) -> Iterator[Hosts]:
         else:
             join_by_bridge(holders)
         made = Hosts(holders, Path(stack.enter_context(tempfile.TemporaryDirectory()), "agent"))
+        stack.callback(made.end_processes)
         cases = ""
         for host in range(count):
             inside, link = made.inside(host), f"link{host}"

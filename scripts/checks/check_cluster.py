@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from scripts.common import ROOT, SAMPLE_TEXT, SMOLLM, build, markdown_table, model_file, run
-from scripts.hosts import Hosts, hosts
+from scripts.hosts import Hosts, address, hosts
 from scripts.server import KEY, Server
 
 LAYOUTS = [(2, 1), (1, 2), (3, 1), (1, 3), (4, 1), (2, 2)]
@@ -25,11 +25,11 @@ POOLS = [(1, 1, "turn"), (1, 2, "load"), (2, 2, "prefix")]
 PROMPT = "The keeper's log, 14 March 1907: wind NW, and the lamp lit at six."
 # What docs/cluster.md states for the default --rank-timeout.
 ANSWER_SECONDS = 11
-END_SECONDS = 20
-# Open MPI's own daemons notice a cut link only with these.
+END_SECONDS = 15
+# Open MPI's own daemons notice a cut link with these, if they do so before the ranks.
 KEEPALIVE = [
     word
-    for name, value in [("time", 10), ("intvl", 1), ("probes", 5)]
+    for name, value in [("time", 2), ("intvl", 1), ("probes", 5)]
     for word in ["--mca", f"oob_tcp_keepalive_{name}", str(value)]
 ]
 
@@ -50,7 +50,7 @@ def serving(launcher: list[str], tokscope: Path, *options: object) -> Iterator[S
             raise
         finally:
             process.terminate()
-            process.wait(60)
+            process.wait(END_SECONDS)
 
 
 def read(descriptor: int) -> str:
@@ -94,6 +94,19 @@ def check_results(network: Hosts, tokscope: Path, model: Path, reference: Path) 
         print(line, "gives one server's answers", flush=True)
 
 
+def check_division(network: Hosts, tokscope: Path, model: Path) -> None:
+    """Of 30 layers, equal ranks take 15 each."""
+    job = [tokscope, "run", model, "-p", PROMPT, "-n", 1, "-t", 1, "--pipeline-parallel", 2]
+    for handicap in [["--kernels", "scalar"], ["--rank-memory", "60"]]:
+        second = ["-n", 1, "--host", address(1), *job, *handicap]
+        words = [str(word) for word in [*network.mpirun(1), *job, ":", *second]]
+        said = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+        found = re.search(r"rank 1 on host1: layers? (\d+)", said)
+        if not found or int(found[1]) < 20:
+            raise SystemExit(f"with {handicap}, rank 1 should have few layers:\n{said}")
+        print(*handicap, f"leaves rank 1 with {30 - int(found[1])} of 30 layers", flush=True)
+
+
 def wait_until(is_so: Callable[[], object], seconds: float, problem: Callable[[], str]) -> None:
     deadline = time.monotonic() + seconds
     while not is_so():
@@ -102,8 +115,11 @@ def wait_until(is_so: Callable[[], object], seconds: float, problem: Callable[[]
         time.sleep(0.02)
 
 
-def lose(network: Hosts, server: Server, accident: Callable[[], None]) -> list[str]:
-    """The seconds until a stream and a plain request have their errors, and until all has ended."""
+def lose(network: Hosts, server: Server, accident: Callable[[], None], all_end: bool) -> list[str]:
+    """The seconds until a stream and a plain request have their errors, and until the ranks end.
+
+    With `all_end`, mpirun and its daemons must end too.
+    """
     body = {"prompt": "Once", "ignore_eos": True, "max_tokens": 8000}
     with ThreadPoolExecutor(2) as clients:
         replies = [
@@ -118,9 +134,12 @@ def lose(network: Hosts, server: Server, accident: Callable[[], None]) -> list[s
             if status != expected or "device_error" not in text[-500:]:
                 raise SystemExit(f"an open request got {status}: {text[-500:]}")
     answered = time.monotonic() - started
-    left = END_SECONDS - answered
-    wait_until(lambda: not network.processes(), left, lambda: f"left: {network.processes()}")
-    if not server.process.wait():
+
+    def left() -> list[tuple[int, str]]:
+        return [it for it in network.processes().values() if all_end or it[1] == "tokscope"]
+
+    wait_until(lambda: not left(), END_SECONDS - answered, lambda: f"left: {left()}")
+    if all_end and not server.process.wait():
         raise SystemExit("mpirun's status was 0")
     return [f"{answered:.1f}", f"{time.monotonic() - started:.1f}"]
 
@@ -130,15 +149,23 @@ def check_losses(network: Hosts, tokscope: Path, model: Path) -> None:
         ranks = {it: process for process, it in network.processes().items()}
         os.kill(ranks[1, "tokscope"], signal.SIGKILL)
 
+    def cut() -> None:
+        network.cut(1)
+
     rows = []
     jobs = [(2, "--pipeline-parallel 2"), (3, "--tensor-parallel 3"), (4, "--decode-workers 4")]
+    accidents: list[tuple[str, Callable[[], None], list[str], bool]] = [
+        ("killed", kill, [], True),
+        ("cut off, with keepalive", cut, KEEPALIVE, True),
+        ("cut off, without", cut, [], False),
+    ]
     for ranks, line in jobs:
-        for name, accident in [("killed", kill), ("cut off", lambda: network.cut(1))]:
-            mpirun = network.mpirun(ranks, *KEEPALIVE)
-            with serving(mpirun, tokscope, model, *line.split()) as server:
-                rows.append([f"`{line}`", name, *lose(network, server, accident)])
+        for name, accident, options, all_end in accidents:
+            with serving(network.mpirun(ranks, *options), tokscope, model, *line.split()) as server:
+                rows.append([f"`{line}`", name, *lose(network, server, accident, all_end)])
+                network.end_processes()
             network.mend(1)
-    print(markdown_table(["job", "rank 1", "errors after, s", "no process after, s"], rows))
+    print(markdown_table(["job", "rank 1", "errors after, s", "ended after, s"], rows))
 
 
 def main() -> None:
@@ -155,6 +182,7 @@ def main() -> None:
         with hosts(4) as network:
             if only != "losses":
                 check_results(network, tokscope, model, reference)
+                check_division(network, tokscope, model)
             if only != "results":
                 check_losses(network, tokscope, model)
 

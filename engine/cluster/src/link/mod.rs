@@ -2,14 +2,15 @@
 //!
 //! A send never waits. Every wait polls, and ends with an error once the job has failed.
 
+mod alarm;
 mod watchdog;
 #[cfg_attr(feature = "mpi", path = "mpi.rs")]
 #[cfg_attr(not(feature = "mpi"), path = "without_mpi.rs")]
 mod world;
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokscope_engine::{Error, Result};
 
-pub use watchdog::Alarm;
+pub use alarm::Alarm;
 use world::World;
 pub use world::check_build;
 
@@ -50,7 +51,11 @@ pub(crate) struct Link {
     failure: OnceLock<String>,
     /// Set when rank 0 has ended the job.
     is_closing: OnceLock<()>,
+    /// Set when all ranks have agreed on that.
+    has_ended: OnceLock<()>,
     watchdog: Mutex<Option<JoinHandle<()>>>,
+    /// The watchdog's sign of life.
+    has_looked: AtomicBool,
     /// Spent in sending, and in receiving what had begun to arrive.
     transfer_nanos: AtomicU64,
 }
@@ -65,13 +70,18 @@ impl Link {
             world: World::join()?,
             failure: OnceLock::new(),
             is_closing: OnceLock::new(),
+            has_ended: OnceLock::new(),
             watchdog: Mutex::default(),
+            has_looked: AtomicBool::new(true),
             transfer_nanos: AtomicU64::new(0),
         });
-        let watched = Arc::clone(&link);
-        let thread = std::thread::Builder::new().name("watchdog".into());
-        let thread = thread.spawn(move || watchdog::watch(&watched, &alarm));
-        *lock(&link.watchdog) = Some(thread.map_err(|cause| Error::Device(cause.to_string()))?);
+        let spawn = |name: &str, run: fn(&Self, Alarm)| {
+            let (thread, link) = (std::thread::Builder::new().name(name.into()), Arc::clone(&link));
+            thread.spawn(move || run(&link, alarm)).map_err(|it| Error::Device(it.to_string()))
+        };
+        let watchdog = spawn("watchdog", |link, alarm| watchdog::watch(link, alarm.timeout))?;
+        *lock(&link.watchdog) = Some(watchdog);
+        spawn("alarm", alarm::stand_by)?;
         Ok(link)
     }
 
@@ -116,6 +126,7 @@ impl Link {
         match self.failure.get() {
             Some(reason) => Err(Error::Device(reason.clone())),
             None => {
+                self.has_ended.get_or_init(|| ());
                 self.world.finalize();
                 Ok(())
             }

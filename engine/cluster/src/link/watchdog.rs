@@ -3,6 +3,7 @@
 //! It does not depend on the rank's work, so a slow rank is told from a lost one. It also
 //! keeps long messages moving, which MPI does only while it is called.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytemuck::cast_slice;
@@ -18,16 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// A rank's last heartbeat. An ordinary one is empty, and any other is the reason for a failure.
 const GOODBYE: [u32; 1] = [0];
 
-/// When a job counts as failed, and what happens then.
-pub struct Alarm {
-    /// The silence after which a rank counts as lost.
-    pub timeout: Duration,
-    /// Is called on a thread of its own with this rank's number and the reason. It should end the
-    /// process, whose main thread may be waiting for input, or inside MPI.
-    pub on_failure: fn(usize, &str),
-}
-
-pub(super) fn watch(link: &Link, alarm: &Alarm) {
+pub(super) fn watch(link: &Link, timeout: Duration) {
     let others = || (0..link.size()).filter(|&rank| rank != link.rank());
     let tell_all = |words: &[u32]| {
         others().for_each(|rank| _ = link.world.send(rank, Tag::Heartbeat, words.into()));
@@ -37,11 +29,12 @@ pub(super) fn watch(link: &Link, alarm: &Alarm) {
     let (mut last_look, mut last_beat) = (Instant::now(), Instant::now());
     let mut has_left = false;
     while link.failure.get().is_none() {
+        link.has_looked.store(true, Relaxed);
         let has_sent_all = link.world.advance_sends();
         if !has_left && has_sent_all && link.is_closing.get().is_some() {
             has_left = true;
             tell_all(&GOODBYE);
-        } else if !has_left && last_beat.elapsed() >= alarm.timeout / BEATS_PER_TIMEOUT {
+        } else if !has_left && last_beat.elapsed() >= timeout / BEATS_PER_TIMEOUT {
             last_beat = Instant::now();
             tell_all(&[]);
         }
@@ -51,7 +44,7 @@ pub(super) fn watch(link: &Link, alarm: &Alarm) {
             watched.retain_mut(|(rank, silence)| {
                 *silence += pause;
                 link.world.collect(*rank, Tag::Cache);
-                listen(link, *rank, silence, alarm.timeout)
+                listen(link, *rank, silence, timeout)
             });
         }
         let is_idle = link.world.advance_collected() && link.world.advance_sends();
@@ -64,9 +57,7 @@ pub(super) fn watch(link: &Link, alarm: &Alarm) {
             BUSY_NAP
         });
     }
-    let reason = link.failure.get().expect("the loop has ended");
-    tell_all(&words_of(reason));
-    (alarm.on_failure)(link.rank(), reason);
+    tell_all(&words_of(link.failure.get().expect("the loop has ended")));
 }
 
 /// False once the rank has said goodbye.

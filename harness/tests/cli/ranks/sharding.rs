@@ -112,23 +112,15 @@ fn only_rank_0_reads_and_prints() {
 }
 
 #[test]
-fn a_rank_with_little_memory_gets_few_layers() {
+fn stages_take_the_layers_given_and_too_little_memory_is_a_warning() {
     let sandbox = Sandbox::new();
-    let line =
-        format!("{TOKSCOPE} trace {} --tokens 1,2 -o out --pipeline-parallel 2", fixture("jamba"));
-    let errors = |programs: &[(usize, String)]| {
-        finish(&mut mpirun(&sandbox, programs)).with_status(0).errors
-    };
-    assert!(errors(&[(2, format!("{line} --stage-layers 1,4"))]).contains(": layers 1 to 4,"));
+    let line = format!("trace {} --tokens 1,2 -o out --pipeline-parallel 2", fixture("jamba"));
+    let given = run(&sandbox, 2, &format!("{line} --stage-layers 1,4")).with_status(0).errors;
+    assert!(given.contains(": layers 1 to 4,"), "{given}");
 
-    let line =
-        format!("{TOKSCOPE} trace {} --tokens 1,2 -o out --pipeline-parallel 2", fixture("gemma3"));
-    let layers = Model::open(fixture("gemma3")).unwrap().config().layers;
-    let [ample, short] = [(1, line.clone()), (1, format!("{line} --rank-memory 1"))];
-    let [first_is_short, last_is_short] =
-        [[short.clone(), ample.clone()], [ample, short]].map(|programs| errors(&programs));
-    assert!(first_is_short.contains(": layer 0,"), "{first_is_short}");
-    assert!(last_is_short.contains(&format!(": layer {},", layers - 1)), "{last_is_short}");
+    let line = "run -p Once -n 1 --pipeline-parallel 2 --rank-memory 1";
+    let short = run(&sandbox, 2, line).with_status(0).errors;
+    assert!(short.contains("times the memory that the ranks have"), "{short}");
 }
 
 #[test]
