@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CRATES = sorted(path.parent for path in ROOT.glob("[beh]*/**/src/lib.rs"))
 LAYERED = [
     ROOT / "engine/src",
+    ROOT / "engine/cluster/src",
     ROOT / "engine/ingest/src",
     ROOT / "engine/quantize/src",
     ROOT / "engine/reason/src",
