@@ -89,7 +89,9 @@ def relay(ends: list[int], delay: float) -> None:
         for end in select.select(ends, [], [], timeout)[0]:
             queue.append((time.monotonic() + delay, sum(ends) - end, os.read(end, RELAY_MTU)))
         while queue and queue[0][0] <= time.monotonic():
-            os.write(*queue.popleft()[1:])
+            # One end may not be up yet.
+            with suppress(OSError):
+                os.write(*queue.popleft()[1:])
 
 
 def join_by_relay(stack: ExitStack, holder: int, delay: float) -> None:

@@ -4,6 +4,7 @@ It needs two cores, root, Open MPI and iproute2, and downloads SmolLM3-3B.
 """
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -22,13 +23,14 @@ from scripts.common import (
     model_file,
     publish,
     run,
-    run_json,
 )
 from scripts.hosts import hosts
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 LOCAL = ["mpirun", "--bind-to", "none", "--oversubscribe"]
 DELAY_SECONDS = 1e-3
+# Decode is quick, and varies more.
+TURNS = {"prefill": 5, "decode": 11}
 # Each phase with the flag that should speed it up, and its lengths.
 CELLS = [
     ("prefill", "--pipeline-parallel", ["-p", 512, "-n", 0]),
@@ -66,9 +68,9 @@ def memory_table(tokscope: Path, model: Path) -> str:
     return markdown_table(["layout", "each rank's peak, MiB", "largest, of one process"], rows)
 
 
-def compared(bench: Callable[..., Any], launcher: list[str], flags: list[Any], turns: int) -> Any:
+def compared(bench: Callable[..., Any], launcher: list[str], flags: list[Any], phase: str) -> Any:
     """One process and the other setting take turns, since the machine's speed drifts."""
-    pairs = [(bench([], *flags[2:]), bench(launcher, *flags)) for _ in range(turns)]
+    pairs = [(bench([], *flags[2:]), bench(launcher, *flags)) for _ in range(TURNS[phase])]
     ratios = sorted(other["tok_s"] / alone["tok_s"] for alone, other in pairs)
     speeds = [f"{median(row['tok_s'] for row in rows):.1f}" for rows in zip(*pairs, strict=True)]
     clusters = [other["cluster"] for _, other in pairs if "cluster" in other]
@@ -84,23 +86,22 @@ def compared(bench: Callable[..., Any], launcher: list[str], flags: list[Any], t
     return [*cells, shares, f"{latency * 1e6:.0f}", f"{predicted:.1f}"]
 
 
-def speed_table(tokscope: Path, model: Path, turns: int) -> str:
+def speed_table(tokscope: Path, model: Path) -> str:
     def bench(launcher: list[str], *flags: object) -> Any:
         threads = [] if "-t" in flags else ["-t", 1]
         command = [*launcher, tokscope, "bench", model, "--no-kl", "-r", 1, *threads, *flags]
-        [row] = run_json(*command)["rows"]
-        if row["status"] != "ok":
-            raise SystemExit(row["status"])
+        [row] = json.loads(run(*command, "--json"))["rows"]
+        print(*flags, f"{row['tok_s']:.1f} tok/s", file=sys.stderr)
         return row
 
     def rows_of(link: str, launcher: list[str]) -> list[list[str]]:
         return [
-            [link, phase, f"`{flag} 2`", *compared(bench, launcher, [flag, 2, *lengths], turns)]
+            [link, phase, f"`{flag} 2`", *compared(bench, launcher, [flag, 2, *lengths], phase)]
             for phase, flag, lengths in CELLS
         ]
 
     rows = [
-        ["none", phase, "`-t 2`", *compared(bench, [], ["-t", 2, *lengths], turns)]
+        ["none", phase, "`-t 2`", *compared(bench, [], ["-t", 2, *lengths], phase)]
         for phase, _, lengths in CELLS[::2]
     ]
     rows += rows_of("shared memory", [*LOCAL, "-n", "2"])
@@ -112,7 +113,6 @@ def speed_table(tokscope: Path, model: Path, turns: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--model", type=Path, help="a file in place of the random 1B model")
     parser.add_argument("-o", "--output", type=Path)
     arguments = parser.parse_args()
@@ -126,7 +126,7 @@ def main() -> None:
             maker = [sys.executable, "-m", "scripts.measure.make_random_model"]
             run(*maker, Path(folder, "random"), "--shape", "llama-1b")
             run(tokscope, "quantize", Path(folder, "random"), "-q", "Q4_K_M", "-o", model)
-        speed = speed_table(tokscope, model, arguments.turns)
+        speed = speed_table(tokscope, model)
     text = f"""# Several ranks
 
 From `python -m scripts.measure.cluster`, on {machine(tokscope)}, with Open MPI {version}.
@@ -134,8 +134,9 @@ From `python -m scripts.measure.cluster`, on {machine(tokscope)}, with Open MPI 
 ## Speed
 
 Random weights in Llama-3.2-1B's shape, in Q4_K_M; a prompt of 512 tokens, or 32 tokens of decode.
-Each rank has one thread. A ratio is the median of {arguments.turns} turns with one process of one
-thread. The first two lines are one process with two threads, which shows what the two cores and
+Each rank has one thread. A ratio is the median over turns with one process of one thread:
+{TURNS["prefill"]} turns in prefill, and {TURNS["decode"]} in decode.
+The first two lines are one process with two threads, which shows what the two cores and
 their shared memory allow.
 
 The 1 ms link joins two network namespaces through a relay that delays each packet, each way, and
