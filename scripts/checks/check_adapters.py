@@ -13,7 +13,6 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from adapters.torch_dump import Recorder
-from scripts.checks.check_llama_cpp import build_adapter
 from scripts.common import (
     ROOT,
     SAMPLE_TEXT,
@@ -25,6 +24,7 @@ from scripts.common import (
     run,
     run_json,
 )
+from scripts.llama_tools import build_adapter
 
 # Each model, the module whose weights the fault scales, and the hook that is then wrong.
 FAULTS = {

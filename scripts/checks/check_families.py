@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from family_fixtures import CONVERTED, FAMILIES, wide_model
 from loading import open_model
 from recording import record
-from scripts.checks.check_llama_cpp import build_adapter
 from scripts.common import FIXTURES, build, markdown_table, publish, run, run_json
+from scripts.llama_tools import build_adapter
 from trace_file import describe, write_trace
 
 LIMIT = 1e-4

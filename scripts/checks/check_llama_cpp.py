@@ -1,14 +1,11 @@
 """Holds tokscope and llama.cpp against each other: quantized files, perplexity, activations."""
 
 import argparse
-import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from scripts.common import (
-    ROOT,
     SAMPLE_TEXT,
     SMOLLM,
     build,
@@ -18,30 +15,9 @@ from scripts.common import (
     run,
     run_json,
 )
+from scripts.llama_tools import build_adapter, figure, llama_perplexity
 
 QUANTS = ["F16", "BF16", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M", "Q4_0"]
-
-
-def llama_perplexity(program: Path, model: Path, text: Path, *options: object) -> str:
-    command = [program, "-m", model, "-f", text, "--no-escape", *options]
-    log = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
-    return log.stdout + log.stderr
-
-
-def figure(log: str, name: str) -> tuple[float, float]:
-    """A value in llama-perplexity's log, and its uncertainty."""
-    value, error = re.findall(rf"{name}\s*[:=]\s*(-?[\d.]+)\s*(?:±|\+/-)\s*([\d.]+)", log)[-1]
-    return float(value), float(error)
-
-
-def build_adapter(prefix: Path, folder: Path) -> Path:
-    adapter, libraries = folder / "llama_dump", prefix / "lib"
-    flags = [f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
-    source = ROOT / "adapters/llama_dump.c"
-    # Newer versions deprecate the only batch interface that older ones have.
-    flags += ["-Wall", "-Werror", "-Wno-deprecated-declarations"]
-    run("cc", source, *flags, "-lllama", "-lggml", "-lggml-base", "-o", adapter)
-    return adapter
 
 
 def verdicts(tokscope: Path, adapter: Path, model: Path, folder: Path) -> list[str]:

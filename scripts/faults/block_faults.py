@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from scripts.faults.torch_faults import (
+from scripts.faults.planters import (
     Planter,
     TorchFault,
     attribute_of,

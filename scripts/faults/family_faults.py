@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scripts.faults.torch_faults import (
+from scripts.faults.planters import (
     GELU,
     ROPES,
     Planter,

@@ -20,7 +20,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen35
 
 import mamba3_mixer as mamba3
 from recorder import source_of
-from scripts.faults.torch_faults import Planter, attribute_of, module, parameter_of
+from scripts.faults.planters import Planter, attribute_of, module, parameter_of
 
 
 @dataclass

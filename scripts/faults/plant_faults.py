@@ -26,7 +26,8 @@ from scripts.faults.block_faults import BLOCK_FAULTS
 from scripts.faults.engine_faults import ENGINE_FAULTS, EngineFault, build_faulty_engine
 from scripts.faults.family_faults import FAMILY_FAULTS
 from scripts.faults.fault import MODELS, Fault
-from scripts.faults.torch_faults import TORCH_FAULTS, TorchFault
+from scripts.faults.llama_faults import LLAMA_FAULTS
+from scripts.faults.planters import TorchFault
 from trace_file import describe, write_trace
 
 NMSE_LIMIT = 1e-2
@@ -175,7 +176,7 @@ def main() -> int:
     tokscope, faulty = build(), cache(build_faulty_engine)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        chosen = (f for f in TORCH_FAULTS + FAMILY_FAULTS + BLOCK_FAULTS if is_chosen("PyTorch", f))
+        chosen = (f for f in LLAMA_FAULTS + FAMILY_FAULTS + BLOCK_FAULTS if is_chosen("PyTorch", f))
         outcomes = [in_pytorch(fault, tokscope, folder) for fault in chosen]
         for fault in ENGINE_FAULTS:
             if is_chosen("engine", fault):

@@ -16,7 +16,7 @@ from scripts.api.answers import CHAT, Body
 from scripts.api.bodies import asking, formatted
 from scripts.api.schemas import BOOLEAN, NESTED, SERVED, STRING, array, integer, record
 from scripts.common import SMOLLM, build, machine, markdown_table, publish, run_json
-from scripts.measure.serve_cost import ratio
+from scripts.measure.timing import ratio_cell, ratios
 from scripts.server import Server, serving
 
 TOKENS, TOGETHER, TARGET = 128, 8, 0.9
@@ -107,8 +107,8 @@ def main() -> int:
                 )
                 rows.append([name, str(min(counts)), f"{median(plain[0]):.0f}"])
                 for tops, bottoms in zip(held, plain, strict=True):
-                    rows[-1].append(ratio(tops, bottoms))
-                    medians.append(median(a / b for a, b in zip(tops, bottoms, strict=True)))
+                    rows[-1].append(ratio_cell(tops, bottoms))
+                    medians.append(median(ratios(tops, bottoms)))
         tables.append(f"## {model}\n\n{markdown_table([*header, f'{TOGETHER} at once'], rows)}")
     text = f"""# The cost of a constraint
 

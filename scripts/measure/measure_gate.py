@@ -6,17 +6,15 @@ Needs an x86-64 CPU with AVX2, and an otherwise idle machine.
 import argparse
 import json
 import shutil
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from scripts.common import ROOT, build, build_patched, markdown_table, publish, run
+from scripts.measure.timing import busy_neighbour
 
 FOLDER = ROOT / "target/gate-trial"
 SLOWED = "avx2/Q8_0/prefill/"
@@ -69,15 +67,6 @@ def kept(name: str, binary: Path) -> Path:
     return Path(shutil.copy(binary, FOLDER / name))
 
 
-@contextmanager
-def busy_neighbour() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR]) as neighbour:
-        try:
-            yield
-        finally:
-            neighbour.kill()
-
-
 def gate(base: Path, head: Path, percent: int) -> dict[str, Any]:
     started = time.monotonic()
     command = [base, "gate", "--base", base, "--head", head, "--threshold", 5, "--json"]
@@ -122,7 +111,7 @@ def main() -> None:
     ]
     rows = []
     for trial in trials:
-        with busy_neighbour() if trial.busy else nullcontext():
+        with busy_neighbour(NEIGHBOUR) if trial.busy else nullcontext():
             heads = (trial.heads[index % len(trial.heads)] for index in range(trial.runs))
             found = [gate(base, head, trial.percent) for head in heads]
         rows.append(row(trial, found))

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from scripts.common import SMOLLM, build, machine, markdown_table, publish, run_json
-from scripts.measure.serve_cost import ratio
+from scripts.measure.timing import ratio_cell, ratios
 from tokscope import LLM, Capture, SamplingParams
 
 TOKENS, TARGET = 256, 0.97
@@ -69,8 +69,8 @@ def main() -> int:
             partial(in_generate, model, True),
         ]
         command, *ours = compare(sides, arguments.turns)
-        rows.append([model, f"{median(command):.0f}", *(ratio(it, command) for it in ours)])
-        medians += [median(a / b for a, b in zip(it, command, strict=True)) for it in ours[:2]]
+        rows.append([model, f"{median(command):.0f}", *(ratio_cell(it, command) for it in ours)])
+        medians += [median(ratios(it, command)) for it in ours[:2]]
     header = ["Model", "`run`, tok/s", "`generate`", "`stream`", "`generate` with hooks"]
     text = f"""# Generation from Python
 

@@ -13,8 +13,8 @@ from statistics import mean
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from scripts.checks.check_llama_cpp import figure, llama_perplexity
 from scripts.common import FIXTURES, ROOT, build, machine, markdown_table, publish, run
+from scripts.llama_tools import figure, llama_perplexity
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 QUANTS = ["Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M"]

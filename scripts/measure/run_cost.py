@@ -4,15 +4,14 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 from scripts.common import SAMPLE_TEXT, build, machine, markdown_table, publish, run, run_json
+from scripts.measure.timing import busy_neighbour
 
 TURNS = 7
 TEN_TOKENS = "The quick brown fox jumps over the lazy dog."
@@ -58,15 +57,6 @@ def memory_beyond_file(tokscope: Path, model: Path, first_run: bool) -> str:
     if status:
         raise SystemExit(f"run failed on {model}")
     return f"{(usage.ru_maxrss * 1024 - model.stat().st_size) / MIB:.0f} MiB"
-
-
-@contextmanager
-def busy_neighbour() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
-        try:
-            yield
-        finally:
-            process.kill()
 
 
 def measure(tokscope: Path, model: Path) -> dict[str, str]:

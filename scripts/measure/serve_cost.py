@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from scripts.common import SAMPLE_TEXT, SMOLLM, build, machine, markdown_table, publish, run_json
+from scripts.measure.timing import ratio_cell
 from scripts.server import HEADERS, Server, serving
 
 TOKENS, WORDS, TOGETHER = 128, 48, 8
@@ -47,12 +48,6 @@ def run_speed(tokscope: Path, *options: object) -> float:
     return float(TOKENS / (prefill + (TOKENS - 1) / found["decode_tok_s"]))
 
 
-def ratio(tops: tuple[float, ...], bottoms: tuple[float, ...]) -> str:
-    ratios = sorted(top / bottom for top, bottom in zip(tops, bottoms, strict=True))
-    quarter = len(ratios) // 4
-    return f"{median(ratios):.2f} ({ratios[quarter]:.2f} to {ratios[-1 - quarter]:.2f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", default=f"{SMOLLM}:Q8_0")
@@ -73,7 +68,7 @@ def main() -> None:
             ]
             run, one, many = zip(*turns, strict=True)
             speeds = [f"{median(side):.0f}" for side in [run, one, many]]
-            rows.append([name, *speeds, ratio(one, run), ratio(many, one)])
+            rows.append([name, *speeds, ratio_cell(one, run), ratio_cell(many, one)])
     header = ["Sampling", "`run`", "One request", f"{TOGETHER} at once", "One over `run`"]
     text = f"""# The server's speed
 
