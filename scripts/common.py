@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "fixtures"
 SAMPLE_TEXT = ROOT / "harness/embedded/sample.txt"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A file, a text that it has once, and its replacement.
+Edit = tuple[str, str, str]
 
 os.environ.setdefault("TOKSCOPE_PYTHON", sys.executable)
 
@@ -34,8 +37,16 @@ def seeded(target: Path) -> Path:
     return target
 
 
-def build_patched(edits: list[tuple[str, str, str]]) -> Path:
-    """Builds a copy of the source. An edit is a file of the engine, a text and its replacement."""
+def apply_edits(folder: Path, edits: list[Edit]) -> None:
+    for file, old, new in edits:
+        text = (folder / file).read_text()
+        if text.count(old) != 1:
+            raise SystemExit(f"{file} no longer has `{old}` once; update the script")
+        (folder / file).write_text(text.replace(old, new))
+
+
+def build_patched(edits: list[Edit]) -> Path:
+    """Builds a copy of the source, with these edits in engine/src."""
     copy = ROOT / "target/planted"
     for name in ["engine", "harness", "bindings"]:
         built = shutil.ignore_patterns("node_modules", ".build", "*.so", "*.node")
@@ -45,11 +56,7 @@ def build_patched(edits: list[tuple[str, str, str]]) -> Path:
     source = copy / "engine/src"
     # A file that the last build patched has its old date again, so cargo would miss the change.
     (source / "lib.rs").touch()
-    for file, old, new in edits:
-        text = (source / file).read_text()
-        if text.count(old) != 1:
-            raise SystemExit(f"{file} no longer has `{old}` once; update the script")
-        (source / file).write_text(text.replace(old, new))
+    apply_edits(source, edits)
     return build(copy, "--no-default-features", "--target-dir", str(seeded(copy / "target")))
 
 
@@ -63,6 +70,11 @@ def run(*command: object, allowed: tuple[int, ...] = (0,), **variables: str) -> 
 
 def run_json(*command: object, **variables: str) -> Any:
     return json.loads(run(*command, "--json", allowed=(0, 1), **variables))
+
+
+def listed(numbers: Iterable[int]) -> str:
+    """As --tokens and --last-positions take them."""
+    return ",".join(map(str, numbers))
 
 
 def model_file(tokscope: Path, model: str) -> Path:

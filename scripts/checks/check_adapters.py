@@ -18,6 +18,7 @@ from scripts.common import (
     SAMPLE_TEXT,
     SMOLLM,
     build,
+    listed,
     markdown_table,
     model_file,
     publish,
@@ -92,7 +93,7 @@ def dump_onnx(model: Any, tokens: list[int], path: Path) -> None:
             dynamic_shapes=({1: free}, {1: free}, {1: free}, tuple({2: free} for _ in past)),
             verbose=False,
         )
-        ids = ",".join(map(str, tokens))
+        ids = listed(tokens)
         run(sys.executable, ROOT / "adapters/onnx_dump.py", graph, "--tokens", ids, "-o", path)
 
 
@@ -117,9 +118,7 @@ def cases(tokscope: Path, name: str, folder: Path, llama: Path | None) -> Iterat
         return
     gguf, path = model_file(tokscope, f"{name}:F16"), folder / f"llama.cpp-{stem}-F16.safetensors"
     path.unlink(missing_ok=True)
-    run(
-        build_adapter(llama.resolve(), folder), gguf, path, f"--tokens={','.join(map(str, tokens))}"
-    )
+    run(build_adapter(llama.resolve(), folder), gguf, path, f"--tokens={listed(tokens)}")
     yield Case("llama.cpp, through the C header", f"{name}:F16", path)
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from family_fixtures import CONVERTED, FAMILIES, wide_model
 from loading import open_model
 from recording import record
-from scripts.common import FIXTURES, build, markdown_table, publish, run, run_json
+from scripts.common import FIXTURES, build, listed, markdown_table, publish, run, run_json
 from scripts.llama_tools import build_adapter
 from trace_file import describe, write_trace
 
@@ -61,10 +61,6 @@ DIFFERENCES = {
     "deepseek3-F32.gguf": OTHER_EPSILON,
     "deepseek3.gguf": OTHER_EPSILON,
 }
-
-
-def listed(numbers: list[int]) -> str:
-    return ",".join(map(str, numbers))
 
 
 def worst_error(tokscope: Path, model: Path, expected: Path, folder: Path) -> float:

@@ -16,7 +16,7 @@ from loading import open_model
 from recording import record
 from scripts.checks.gguf_forms import GGUF_FORMS, GgufForm
 from scripts.checks.saved_forms import FORMS, Form
-from scripts.common import build, run, run_json
+from scripts.common import build, listed, run, run_json
 from trace_file import describe, write_trace
 
 LIMIT = 1e-4
@@ -34,8 +34,7 @@ def logits_of(model: Any) -> torch.Tensor:
 def check(tokscope: Path, path: Path, expected: torch.Tensor, *options: object) -> None:
     """The engine and the reference each give these logits, and `verify` passes."""
     ours, theirs = (path.with_name(f"{path.name}-{it}.safetensors") for it in ["ours", "theirs"])
-    tokens = ",".join(map(str, TOKENS))
-    run(tokscope, "trace", "-m", path, "--tokens", tokens, "--exact", "-t", 1, "-o", ours)
+    run(tokscope, "trace", "-m", path, "--tokens", listed(TOKENS), "--exact", "-t", 1, "-o", ours)
     model = open_model(str(path)).load()
     metadata = describe(model, path.name, None, "f32")
     write_trace(theirs, TOKENS, None, record(model, TOKENS), metadata)

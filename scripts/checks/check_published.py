@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from near_ties import smallest_margin
 from published_form import published_tensors, random_text_model, write_checkpoint
-from scripts.common import FIXTURES, build, run
+from scripts.common import FIXTURES, build, listed, run
 from text_model import text_settings
 
 PUBLISHED = sorted((FIXTURES / "published").glob("*.json"))
@@ -109,7 +109,7 @@ def error_of(tokscope: Path, config: Path, scratch: Path) -> float:
     folder, trace = scratch / "model", scratch / "trace.safetensors"
     expected = write_model(settings, folder)
     tokens, positions = run_of(settings)
-    options = ["--tokens", ",".join(map(str, tokens)), "--last-positions", positions[-1]]
+    options = ["--tokens", listed(tokens), "--last-positions", positions[-1]]
     run(tokscope, "trace", "-m", folder, *options, "--exact", "-t", 1, "-o", trace)
     gap = load_file(trace)["logits"] - expected
     return float((gap.norm(dim=1) / expected.norm(dim=1)).max())

@@ -22,6 +22,7 @@ from scripts.common import (
     SAMPLE_TEXT,
     SMOLLM,
     build,
+    listed,
     markdown_table,
     publish,
     run,
@@ -146,7 +147,7 @@ class Study:
             values, ids = torch.stack(rows).topk(10)
             dump = self.folder / "outputs.npz"
             numpy.savez(dump, tokens=tokens[:-1], top_ids=ids, top_logprobs=values)
-            options = ["--tokens", ",".join(map(str, prompt)), "--precision", precision]
+            options = ["--tokens", listed(prompt), "--precision", precision]
             reports.append(self.verify("-m", model, "--reference", dump, *options))
         return reports
 

@@ -24,6 +24,7 @@ from scripts.common import (
     SAMPLE_TEXT,
     SMOLLM,
     build,
+    listed,
     markdown_table,
     model_file,
     publish,
@@ -119,7 +120,7 @@ def verify(case: Case, tokscope: Path, trace: Path) -> Any:
     if model.config.model_type == "mamba" and case.recorded in SUBSETS[-2:]:
         case.recorded = "*.ssm_[bc]*"
     if case.producer == "tokscope":
-        options = ["--tokens", ",".join(map(str, tokens)), "--last-positions", last]
+        options = ["--tokens", listed(tokens), "--last-positions", last]
         run(tokscope, "trace", "-m", path, *options, "--hooks", case.recorded, "-o", trace)
     else:
         positions = [*range(case.length - 1), last]

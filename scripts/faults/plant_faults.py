@@ -21,7 +21,16 @@ from safetensors.torch import load_file
 from loading import open_model
 from problems import InputError
 from recording import record
-from scripts.common import SAMPLE_TEXT, build, markdown_table, model_file, publish, run, run_json
+from scripts.common import (
+    SAMPLE_TEXT,
+    build,
+    listed,
+    markdown_table,
+    model_file,
+    publish,
+    run,
+    run_json,
+)
 from scripts.faults.block_faults import BLOCK_FAULTS
 from scripts.faults.engine_faults import ENGINE_FAULTS, EngineFault, build_faulty_engine
 from scripts.faults.family_faults import FAMILY_FAULTS
@@ -140,8 +149,8 @@ def in_engine(fault: EngineFault, tokscope: Path, faulty: Path, folder: Path) ->
             faulty, *sweep, allowed=(1,), PLANTED_FAULT=switch
         ):
             raise SystemExit(f"a sweep did not notice: {fault.name}")
-    lists = [",".join(map(str, numbers)) for numbers in [probe.tokens, probe.last_positions]]
-    options += ["--tokens", lists[0], "--last-positions", lists[1], "--hooks", "logits"]
+    options += ["--tokens", listed(probe.tokens), "--hooks", "logits"]
+    options += ["--last-positions", listed(probe.last_positions)]
     run(faulty, "trace", *options, "--chunk", 1, "-o", trace, PLANTED_FAULT=switch)
     return Outcome(fault, "engine", report, nmse(load_file(trace)["logits"], hooks["logits"]))
 

@@ -15,11 +15,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from scripts.common import FIXTURES, ROOT, build, markdown_table, publish, run
+from scripts.common import FIXTURES, ROOT, Edit, apply_edits, build, markdown_table, publish, run
 
 FOLDER = ROOT / "target/gate-projects"
-# A file, a text that it has once, and its replacement.
-Edit = tuple[str, str, str]
 
 
 def unrelated_c(size: int) -> list[Edit]:
@@ -88,11 +86,7 @@ def check_out(project: Project) -> Path:
 
 def gate(tokscope: Path, folder: Path, edits: list[Edit]) -> dict[str, Any]:
     git(folder, "checkout", "--quiet", ".")
-    for file, old, new in edits:
-        text = (folder / file).read_text()
-        if text.count(old) != 1:
-            raise SystemExit(f"{file} no longer has `{old}` once; update the script")
-        (folder / file).write_text(text.replace(old, new))
+    apply_edits(folder, edits)
     command = [str(tokscope), "gate", "--base", "HEAD", "--json"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode not in (0, 1, 3):

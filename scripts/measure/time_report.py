@@ -15,7 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).resolve().parents[2] / "fixtures/results"
+from scripts.common import FIXTURES
+
+RESULTS = FIXTURES / "results"
 Record = dict[str, Any]
 # From a row's number: its board, model, quantization, thread count and depth.
 SHAPES: dict[str, Callable[[int], tuple[int, int, int, int, int]]] = {

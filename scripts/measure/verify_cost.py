@@ -10,7 +10,16 @@ import time
 from pathlib import Path
 
 from loading import open_model
-from scripts.common import ROOT, SAMPLE_TEXT, SMOLLM, build, machine, markdown_table, publish
+from scripts.common import (
+    ROOT,
+    SAMPLE_TEXT,
+    SMOLLM,
+    build,
+    listed,
+    machine,
+    markdown_table,
+    publish,
+)
 
 
 def watch(*command: object) -> tuple[float, float]:
@@ -35,7 +44,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         theirs, ours = Path(folder, "pytorch.safetensors"), Path(folder, "ours.safetensors")
         for length, repeats in [(64, 3), (2048, 1)]:
-            run = ["-m", SMOLLM, "--tokens", ",".join(map(str, text[:length]))]
+            run = ["-m", SMOLLM, "--tokens", listed(text[:length])]
             for name, command in {
                 "dump.py": [sys.executable, ROOT / "reference/dump.py", *run, "-o", theirs],
                 "verify --reference": [tokscope, "verify", "-m", SMOLLM, "--reference", theirs],

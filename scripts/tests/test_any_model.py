@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from scripts.common import FIXTURES, build, run, run_json
+from scripts.common import FIXTURES, build, listed, run, run_json
 
 TOKENS = [(index * 37 + 5) % 90 + 3 for index in range(20)]
-IDS = ",".join(map(str, TOKENS))
+IDS = listed(TOKENS)
 
 
 @pytest.fixture(scope="module")

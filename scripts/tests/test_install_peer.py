@@ -2,11 +2,13 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "setup/install_peer.sh"
+from scripts.common import ROOT
+from scripts.installing import write_script
+
+SCRIPT = ROOT / "scripts/setup/install_peer.sh"
 
 
 def install(*arguments, **variables):
@@ -14,20 +16,13 @@ def install(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
-def program(path, body):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
-    return path
-
-
 def test_a_named_program_is_used_as_it_is(tmp_path):
-    named = program(tmp_path / "my bench", "true")
+    named = write_script(tmp_path / "my bench", "true")
     assert install("--llama-cpp", named).stdout == f"{named}\n"
 
 
 def test_a_named_checkout_is_what_cmake_builds(tmp_path):
-    program(tmp_path / "bin/cmake", f'echo "$@" >>{tmp_path}/calls')
+    write_script(tmp_path / "bin/cmake", f'echo "$@" >>{tmp_path}/calls')
     (tmp_path / "include").mkdir()
     (tmp_path / "include/llama.h").touch()
     path = f"{tmp_path}/bin:{os.environ['PATH']}"

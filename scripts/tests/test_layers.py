@@ -2,11 +2,11 @@
 
 import re
 from graphlib import TopologicalSorter
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from scripts.common import ROOT
+
 CRATES = sorted(path.parent for path in ROOT.glob("[beh]*/**/src/lib.rs"))
 LAYERED = [
     ROOT / "engine/src",

@@ -52,7 +52,7 @@ def answer(folder, template, **request):
     config["response_template"] = template
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     with serving(build(), "-m", folder, "-c", 1024) as server:
-        client = openai.OpenAI(base_url=f"http://{server.address}/v1", api_key=KEY)
+        client = openai.OpenAI(base_url=server.url, api_key=KEY)
         request |= {"model": "any", "logprobs": True, "temperature": 0}
         [choice] = client.chat.completions.create(**request).choices
     text = b"".join(bytes(token.bytes) for token in choice.logprobs.content).decode()

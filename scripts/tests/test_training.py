@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from scripts.common import FIXTURES, build, run, run_json
+from scripts.common import FIXTURES, build, listed, run, run_json
 from scripts.training import curves, dates
 from scripts.training.gradients import LIMIT, own_drift, verify_fixture, worst
 from scripts.training.pytorch import (
@@ -23,8 +23,7 @@ TOKENS = [3, 14, 15, 9, 26, 5, 3, 14, 8, 9]
 
 
 def logits_of(folder, *model):
-    ids = ",".join(map(str, TOKENS))
-    run(build(), "trace", *model, "--tokens", ids, "--exact", "-o", folder / "trace")
+    run(build(), "trace", *model, "--tokens", listed(TOKENS), "--exact", "-o", folder / "trace")
     return load_file(folder / "trace")["logits"]
 
 
