@@ -76,9 +76,8 @@ def check_gguf(tokscope: Path, form: GgufForm, scratch: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", dest="pattern", default="", help="only forms whose names match this")
-    parser.add_argument("--binary", type=Path, help="a tokscope to use (default: build one)")
     arguments = parser.parse_args()
-    tokscope, failures = arguments.binary or build(), 0
+    tokscope, failures = build(), 0
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     forms: dict[str, Form | GgufForm] = {**FORMS}

@@ -118,9 +118,8 @@ def error_of(tokscope: Path, config: Path, scratch: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", type=Path, nargs="*", help="(default: fixtures/published)")
-    parser.add_argument("--binary", type=Path, help="a tokscope to use (default: build one)")
     arguments = parser.parse_args()
-    tokscope, failures = arguments.binary or build(), 0
+    tokscope, failures = build(), 0
     torch.set_num_threads(1)
     for config in arguments.configs or PUBLISHED:
         with tempfile.TemporaryDirectory() as scratch:

@@ -186,13 +186,13 @@ def on_small_models(study: Study, prefix: Path, count: int) -> None:
         study.count(f"transformers, {len(FAMILIES)} tiny families", reports)
 
 
-def page(study: Study, model: str) -> str:
+def page(study: Study) -> str:
     error = ["median error (nats)", "in healthy spreads"]
     verdicts = ["server", "judged as", "verdict", *error, "cause"]
     healthy = ["engine", "judged as", "checks", "false alarms", "typical error", "largest"]
     bound = f", which bounds the rate at {1 - 0.05 ** (1 / study.checks):.1%} with 95% confidence"
     return (
-        f"# Judging servers\n\n`scripts/checks/check_servers.py` on {model}, unless a row names "
+        f"# Judging servers\n\n`scripts/checks/check_servers.py` on {SMOLLM}, unless a row names "
         "another model. The reference is its F16 file, except where Q4_0 is judged as itself.\n\n"
         f"{markdown_table(verdicts, study.verdicts)}\n## False alarms\n\n"
         "Each check has its own prompt. transformers generates with its KV cache, and is judged by "
@@ -224,7 +224,7 @@ def main() -> int:
             options = ["--url", f"http://{server.address}", "--precision", "f16-cache"]
             study.judge("`serve`, healthy", study.verify("-m", files["F16"], *options))
         on_llama_server(study, arguments.prefix, files, arguments.real)
-    publish(arguments.output, page(study, SMOLLM))
+    publish(arguments.output, page(study))
     return 0 if study.passed and not study.alarms else 1
 
 

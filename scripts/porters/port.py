@@ -165,8 +165,6 @@ class Port:
 
     def qkv(self, x: Array, prefix: str) -> list[Array]:
         q, k, v = (self.project(role, x, f"{prefix}.{role}_proj") for role in "qkv")
-        if self.bug("kv_swapped"):
-            k, v = v, k
         if self.style.scale_in_q:
             q = q * self.scale
         if self.style.interleaved:

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,11 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from scripts.common import FIXTURES, ROOT, SMOLLM, build, machine, markdown_table, publish, run_json
-from scripts.training.pytorch import TRAINABLE, load, with_new_adapter
-
-sys.path.insert(0, str(ROOT / "reference"))
-
 from gradients import record_with_gradients
 from loading import open_model
 from lora import adapt
+from scripts.common import FIXTURES, SMOLLM, build, machine, markdown_table, publish, run_json
+from scripts.training.pytorch import TRAINABLE, load, with_new_adapter
 from trace_file import describe, write_trace
 
 LIMIT = 1e-4
