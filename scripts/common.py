@@ -50,7 +50,9 @@ def build_patched(edits: list[Edit]) -> Path:
     copy = ROOT / "target/planted"
     for name in ["engine", "harness", "bindings"]:
         built = shutil.ignore_patterns("node_modules", ".build", "*.so", "*.node")
-        shutil.copytree(ROOT / name, copy / name, ignore=built, dirs_exist_ok=True)
+        # A module that has moved since the last copy would be found twice.
+        shutil.rmtree(copy / name, ignore_errors=True)
+        shutil.copytree(ROOT / name, copy / name, ignore=built)
     for name in ["Cargo.toml", "Cargo.lock", "README.md"]:
         shutil.copy2(ROOT / name, copy / name)
     source = copy / "engine/src"

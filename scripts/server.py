@@ -39,9 +39,9 @@ class Server:
 
     def metrics(self) -> dict[str, float]:
         """By name, without the prefix; a label's value follows a colon."""
-        connection = self.connect()
-        connection.request("GET", "/metrics", headers=HEADERS)
-        families = text_string_to_metric_families(connection.getresponse().read().decode())
+        with closing(self.connect()) as connection:
+            connection.request("GET", "/metrics", headers=HEADERS)
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
         return {
             ":".join([sample.name.removeprefix("tokscope_"), *sample.labels.values()]): sample.value
             for family in families

@@ -90,6 +90,8 @@ def main() -> int:
     parser.add_argument("--work", type=Path, help="a folder that keeps the runs, for resuming")
     arguments = parser.parse_args()
     output = arguments.output and arguments.output.resolve()
+    # Found once, and before a relative $TOKSCOPE loses its meaning.
+    os.environ["TOKSCOPE"] = str(build())
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.work or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
