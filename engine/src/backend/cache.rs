@@ -6,7 +6,7 @@ use super::copies::Copies;
 use crate::graph::{Node, State, keepers};
 use crate::kernels::kv::{Keeping, KvShape, KvType, Layout, PAGE_TOKENS, Pages, REWIND_TOKENS};
 use crate::kernels::page_counter::PageCounter;
-use crate::kernels::recurrence::States;
+use crate::kernels::states::States;
 
 /// The keys and values of the tokens fed so far, and the state of any state-space layers. Get one
 /// from [`Engine::new_cache`](crate::Engine::new_cache).

@@ -1,21 +1,24 @@
-//! A reusable slice of floats that starts on a cache line, so that no vector load straddles two.
+//! A reusable slice of floats that starts on a cache line.
 
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
 
-const LINE: usize = 16;
-
+/// A vector that straddles two takes twice as long to load.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct CacheLine([f32; LINE]);
+pub(super) struct CacheLine([f32; CacheLine::LEN]);
 
-/// The same for an array on the stack.
+impl CacheLine {
+    pub const LEN: usize = 16;
+}
+
+/// Starts an array on the stack on a cache line.
 #[cfg(target_arch = "x86_64")]
 #[repr(C, align(64))]
 pub(crate) struct Aligned<T>(pub T);
 
-/// Its length and its memory are set apart.
+/// It keeps the memory of its greatest length so far.
 #[derive(Default)]
 pub struct Buffer {
     lines: Vec<CacheLine>,
@@ -23,11 +26,11 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Sets the length, leaving the contents unspecified. Memory is kept for the next use.
+    /// Sets the length, leaving the contents unspecified.
     pub fn sized(&mut self, len: usize) -> &mut [f32] {
-        if self.lines.len() * LINE < len {
-            self.lines.reserve_exact(len.div_ceil(LINE) - self.lines.len());
-            self.lines.resize(len.div_ceil(LINE), CacheLine::zeroed());
+        if self.lines.len() * CacheLine::LEN < len {
+            self.lines.reserve_exact(len.div_ceil(CacheLine::LEN) - self.lines.len());
+            self.lines.resize(len.div_ceil(CacheLine::LEN), CacheLine::zeroed());
         }
         self.len = len;
         self

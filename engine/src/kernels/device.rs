@@ -62,7 +62,7 @@ fn adapters() -> Result<Vec<Adapter>> {
 /// A warning that names the shaders which the environment replaces, and differs with their text.
 pub fn replaced_shaders() -> Result<Option<String>> {
     #[cfg(feature = "gpu")]
-    return Ok(super::gpu::source::Shaders::load()?.warning());
+    return Ok(super::gpu::shaders::Shaders::load()?.warning());
     #[cfg(not(feature = "gpu"))]
     Ok(None)
 }

@@ -31,6 +31,7 @@ pub(crate) mod rope;
 pub(crate) mod rowwise;
 mod scalar;
 pub(crate) mod sparse_attention;
+pub(crate) mod states;
 pub(crate) mod streams;
 #[cfg(test)]
 mod tests;

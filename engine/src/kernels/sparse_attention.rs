@@ -9,7 +9,7 @@ use super::buffer::Buffer;
 use super::isa::{Gemm, Isa, Strided, TILE_TOKENS};
 use super::kv::Pages;
 use super::moe::top_k;
-use super::recurrence::{recalled, remember};
+use super::states::{recalled, remember};
 use super::tile::Tile;
 use crate::format::tensor::Rows;
 use crate::graph::{Compression, Indexer, SparseAttention};

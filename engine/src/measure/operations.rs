@@ -16,7 +16,8 @@ use crate::kernels::linear_attention::Recurrence;
 use crate::kernels::matmul::{Batch, QuantizedInput, matmul_quantized};
 use crate::kernels::moe::Routes;
 use crate::kernels::page_counter::PageCounter;
-use crate::kernels::recurrence::{Convolution, Decay, Selection, States};
+use crate::kernels::recurrence::{Convolution, Decay, Selection};
+use crate::kernels::states::States;
 
 const ROWS: usize = 128;
 const COLUMNS: usize = 768;

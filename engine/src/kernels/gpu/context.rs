@@ -12,7 +12,8 @@ use wgpu::{BindGroup, BufferUsages, ComputePipeline, ErrorFilter, Features};
 
 use super::adapters;
 use super::queue::Encoded;
-use super::source::{Shaders, Source};
+use super::shaders::Shaders;
+use super::source::Source;
 use crate::kernels::device::Adapter;
 
 pub(crate) const MIB: usize = 1 << 20;

@@ -5,4 +5,5 @@ pub(crate) mod context;
 pub(crate) mod lease;
 pub(crate) mod panels;
 pub(crate) mod queue;
+pub(crate) mod shaders;
 pub(crate) mod source;

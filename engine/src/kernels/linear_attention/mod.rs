@@ -12,7 +12,7 @@ use std::cell::RefCell;
 use super::Compute;
 use super::buffer::Buffer;
 use super::isa::{Gemm, Isa, Strided};
-use super::recurrence::Memory;
+use super::states::Memory;
 use super::tile::Tile;
 use crate::graph::Matrices;
 #[cfg(feature = "gpu")]

@@ -4,7 +4,7 @@ use super::random_values;
 use crate::graph::{Matrices, Rule, State};
 use crate::kernels::linear_attention::Recurrence;
 use crate::kernels::page_counter::PageCounter;
-use crate::kernels::recurrence::States;
+use crate::kernels::states::States;
 use crate::kernels::thread_pool::ThreadPool;
 use crate::kernels::{Compute, Kernels};
 

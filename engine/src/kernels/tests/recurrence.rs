@@ -6,7 +6,8 @@ use crate::format::tensor::Tensor;
 use crate::graph::State;
 use crate::kernels::buffer::Buffer;
 use crate::kernels::page_counter::PageCounter;
-use crate::kernels::recurrence::{Decay, Selection, States};
+use crate::kernels::recurrence::{Decay, Selection};
+use crate::kernels::states::States;
 use crate::kernels::thread_pool::ThreadPool;
 use crate::kernels::{Compute, Kernels};
 

@@ -10,7 +10,8 @@ use crate::graph::{
 use crate::kernels::Compute;
 use crate::kernels::attention::{self, Heads, Sequence};
 use crate::kernels::linear_attention::Recurrence;
-use crate::kernels::recurrence::{Convolution, Decay, Memory, Selection};
+use crate::kernels::recurrence::{Convolution, Decay, Selection};
+use crate::kernels::states::Memory;
 use crate::kernels::sparse_attention::{self, Entries};
 
 pub fn attention(node: &Node, settings: &Attention, slots: &mut Slots) -> Kernel {
