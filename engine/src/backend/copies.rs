@@ -32,7 +32,7 @@ impl Drop for Lease {
 }
 
 #[derive(Clone)]
-struct Copy {
+struct WorkerCopy {
     worker: usize,
     /// The tokens of it that are still this cache's. The worker cuts off the rest at its next use.
     len: usize,
@@ -50,7 +50,7 @@ pub(crate) struct Claim {
 
 /// At most one for each worker.
 #[derive(Clone, Default)]
-pub(crate) struct Copies(Vec<Copy>);
+pub(crate) struct Copies(Vec<WorkerCopy>);
 
 impl Copies {
     pub fn truncate(&mut self, len: usize) {
@@ -77,7 +77,7 @@ impl Copies {
             None => Lease { number: LAST.fetch_add(1, Relaxed), freed: freed.clone() }.into(),
         };
         let claim = Claim { number: lease.number, source, len: held };
-        self.0.push(Copy { worker, len, lease });
+        self.0.push(WorkerCopy { worker, len, lease });
         claim
     }
 }

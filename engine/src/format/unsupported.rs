@@ -34,7 +34,7 @@ pub(crate) fn check_for_adapter(folder: &Path) -> Result<()> {
     Err(Error::file(folder, problem))
 }
 
-/// Refuses the `config.json` of a checkpoint that is quantized in a way that is not implemented.
+/// How `config.json` says the checkpoint is quantized. A way that is not implemented is an error.
 pub(crate) fn check_settings(fields: &Fields) -> std::result::Result<Option<Method>, String> {
     for (key, method) in
         [("quantization", "MLX"), ("compression_config", "early compressed-tensors")]

@@ -245,7 +245,7 @@ impl Task<'_> {
                 for (row, values) in (first..).zip(decoded.chunks_exact_mut(weights.columns())) {
                     weights.read_row(row, values);
                 }
-                isa.matmul_f32(Rows::of_f32(decoded, weights.columns()), input, out);
+                isa.matmul_f32(Rows::of(decoded, weights.columns()), input, out);
             }
         });
     }

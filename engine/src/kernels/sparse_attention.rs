@@ -91,7 +91,7 @@ pub(crate) fn compress(
 /// `out[query][key] = keys[key] · queries[query]`.
 fn score(isa: &dyn Isa, keys: &[f32], queries: &[f32], dim: usize, mut out: Tile<'_>) {
     for queries in queries.chunks(TILE_TOKENS * dim) {
-        isa.matmul_f32(Rows::of_f32(keys, dim), queries, out.take_rows(TILE_TOKENS));
+        isa.matmul_f32(Rows::of(keys, dim), queries, out.take_rows(TILE_TOKENS));
     }
 }
 

@@ -39,11 +39,11 @@ pub(crate) fn weights(
     }
 }
 
-/// The sum of the streams, each times its weight.
-pub(crate) fn read(isa: &dyn Rowwise, streams: &[f32], weights: &[f32], out: &mut [f32]) {
+/// The sum of the streams, or of the experts' outputs, each times its weight.
+pub(crate) fn weighted_sum(isa: &dyn Rowwise, [parts, weights]: [&[f32]; 2], out: &mut [f32]) {
     out.fill(0.0);
-    for (stream, &weight) in streams.chunks_exact(out.len()).zip(weights) {
-        isa.add_scaled(out, stream, weight);
+    for (part, &weight) in parts.chunks_exact(out.len()).zip(weights) {
+        isa.add_scaled(out, part, weight);
     }
 }
 

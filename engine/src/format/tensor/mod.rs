@@ -292,8 +292,7 @@ impl Tensor {
 
     /// Itself if it holds floats in their natural order, and otherwise an f32 copy.
     pub(crate) fn as_floats(&self) -> Self {
-        let is_float = matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16);
-        if is_float && self.order == RowOrder::Natural {
+        if self.dtype.is_float() && self.order == RowOrder::Natural {
             self.clone()
         } else {
             self.mapped(|it| it)

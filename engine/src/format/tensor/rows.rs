@@ -66,10 +66,6 @@ pub(crate) struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    pub fn of_f32(values: &'a [f32], columns: usize) -> Self {
-        Self::of(values, columns)
-    }
-
     pub fn of<T: bytemuck::Pod>(values: &'a [T], columns: usize) -> Self {
         let (bytes, last) = (bytemuck::cast_slice(values), values.len() / columns - 1);
         Self {

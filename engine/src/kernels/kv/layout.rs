@@ -230,7 +230,7 @@ impl Layout {
             tiles.for_each(|queries| run(queries, out.take_rows(TILE_TOKENS)));
         };
         let mut in_f32 = |values: &[f32]| {
-            each_tile(&|queries, out| isa.matmul_f32(Rows::of_f32(values, dim), queries, out));
+            each_tile(&|queries, out| isa.matmul_f32(Rows::of(values, dim), queries, out));
         };
         match &self.layers[layer].codecs[Side::Values as usize] {
             Some(codec) => {

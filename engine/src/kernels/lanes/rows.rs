@@ -12,11 +12,11 @@ macro_rules! rowwise_kernels {
         impl $crate::kernels::rowwise::Rowwise for $set {
             $crate::kernels::lanes::with_features! { $features, lanes: $proof;
                 fn rms_norm(input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-                    $crate::kernels::lanes::rows::rms_norm(lanes, input, weight, epsilon, out);
+                    $crate::kernels::lanes::rows::rms_norm(input, weight, epsilon, out);
                 }
 
                 fn layer_norm(input: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
-                    $crate::kernels::lanes::rows::layer_norm(lanes, input, weight, bias, epsilon, out);
+                    $crate::kernels::lanes::rows::layer_norm(input, weight, bias, epsilon, out);
                 }
 
                 fn activation(function: $crate::graph::Function, input: &[f32], out: &mut [f32]) {
@@ -58,7 +58,7 @@ pub(in crate::kernels) use rowwise_kernels;
 
 /// The compiler vectorises this one.
 #[inline(always)]
-pub fn rms_norm(_: impl Lanes, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+pub fn rms_norm(input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
     let (whole, rest) = input.as_chunks::<16>();
     let mut sums = [0.0; 16];
     for values in whole {
@@ -80,14 +80,7 @@ pub fn rms_norm(_: impl Lanes, input: &[f32], weight: &[f32], epsilon: f32, out:
 
 /// The compiler vectorises this one too.
 #[inline(always)]
-pub fn layer_norm(
-    _: impl Lanes,
-    input: &[f32],
-    weight: &[f32],
-    bias: &[f32],
-    epsilon: f32,
-    out: &mut [f32],
-) {
+pub fn layer_norm(input: &[f32], weight: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
     let mean = sum_of(input, |value| value) / input.len() as f64;
     let squares = sum_of(input, |value| (value - mean) * (value - mean));
     let factor = inverse_rms(squares, input.len(), epsilon);

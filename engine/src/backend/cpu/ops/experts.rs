@@ -1,4 +1,4 @@
-//! Choosing experts, and weighing their outputs.
+//! Choosing experts, and finding their weights.
 
 use super::{Kernel, array, parameter, rowwise};
 use crate::graph::{Node, Routing};
@@ -32,15 +32,6 @@ pub fn weights(node: &Node, routing: Routing, normalises: bool) -> Kernel {
             for (weight, &number) in out[0].iter_mut().zip(chosen) {
                 *weight *= scales[moe::expert_of(number, scales.len())];
             }
-        }
-    })
-}
-
-pub fn sum(width: usize) -> Kernel {
-    rowwise(width, move |isa, [outputs, weights], sums| {
-        sums.fill(0.0);
-        for (output, &weight) in outputs.chunks_exact(width).zip(weights) {
-            isa.add_scaled(sums, output, weight);
         }
     })
 }

@@ -191,16 +191,13 @@ pub(super) fn compile(job: &[Node], slots: &mut Slots) -> Kernel {
             [a, b] => matrices::expert_matmuls([a, b]),
             _ => matrices::expert_matmuls([node]),
         },
-        Op::ExpertSum => experts::sum(node.width),
         &Op::StreamWeights(sinkhorn) => {
             let [base, scales] = ["base", "scale"].map(|name| parameter(node, name));
             rowwise(node.width, move |_, [x], out| {
                 streams::weights(sinkhorn, x, &base, &scales, out)
             })
         }
-        Op::ReadStreams => {
-            rowwise(node.width, |isa, [all, weights], out| streams::read(isa, all, weights, out))
-        }
+        Op::ExpertSum | Op::ReadStreams => rowwise(node.width, streams::weighted_sum),
         Op::WriteStreams => rowwise(node.width, streams::write),
         &Op::Compress(compression) => sequences::compress(node, compression, slots.state()),
         &Op::SelectEntries(indexer) => sequences::select_entries(node, indexer, slots),

@@ -11,8 +11,8 @@ use crate::kernels::Compute;
 use crate::kernels::attention::{self, Heads, Sequence};
 use crate::kernels::linear_attention::Recurrence;
 use crate::kernels::recurrence::{Convolution, Decay, Selection};
-use crate::kernels::states::Memory;
 use crate::kernels::sparse_attention::{self, Entries};
+use crate::kernels::states::Memory;
 
 pub fn attention(node: &Node, settings: &Attention, slots: &mut Slots) -> Kernel {
     let (layer, stores) = find_or_add(&mut slots.kv_layers, node.inputs[1..].to_vec());
