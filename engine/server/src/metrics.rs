@@ -1,5 +1,6 @@
 //! What /metrics shows.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::http::StatusCode;
@@ -21,6 +22,7 @@ const GAUGES: [(&str, &str, Reading); 6] = [
     ("kv_page_bytes", "The size of a page", |it| it.page_bytes),
 ];
 
+/// Clones share everything: the session's thread writes to one, and the routes read another.
 #[derive(Clone)]
 pub struct Metrics {
     registry: Registry,
@@ -33,8 +35,8 @@ pub struct Metrics {
     preemptions: IntCounter,
     first_token: Histogram,
     between_tokens: Histogram,
-    /// Why no request can succeed any more, once a GPU is lost.
-    pub failure: std::sync::OnceLock<String>,
+    /// Why no request can succeed any more, once a GPU or a rank is lost.
+    pub failure: Arc<OnceLock<String>>,
 }
 
 fn registered<T: Collector + Clone + 'static>(registry: &Registry, metric: T) -> Result<T> {
@@ -75,7 +77,7 @@ impl Metrics {
                 "From one token of a sequence to its next",
             )?,
             registry,
-            failure: Default::default(),
+            failure: Arc::default(),
         })
     }
 
@@ -108,5 +110,18 @@ impl Metrics {
             self.first_token
                 .observe((generation.queue_time + generation.prefill_time).as_secs_f64());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_that_a_clone_notes_shows_in_the_original() {
+        let metrics = Metrics::new().unwrap();
+        let of_session = metrics.clone();
+        of_session.failure.get_or_init(|| "lost".into());
+        assert_eq!(metrics.failure.get().unwrap(), "lost");
     }
 }
