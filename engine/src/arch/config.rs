@@ -303,13 +303,7 @@ impl Config {
         self.kv_heads = heads;
         self.head_dim = self.hidden_size / heads.max(1);
         self.check_transformer()?;
-        match self.hidden_size.is_multiple_of(heads) {
-            true => Ok(()),
-            false => Err(format!(
-                "the hidden size is {}, expected a multiple of the {heads} heads",
-                self.hidden_size
-            )),
-        }
+        check_multiple("hidden size", self.hidden_size, "heads", heads)
     }
 
     /// Rejects sizes of attention and of the MLP that no real model has.

@@ -4,6 +4,28 @@ use super::config::Config;
 use super::mixture;
 use crate::graph::{Attention, Builder, Function, NodeId};
 
+/// The usual layers after the embedding `x`, and the logits. Each adds a mixer's output to the
+/// stream and then a feed-forward block's, with an RMS norm before each. `mixer` gets the layer's
+/// number and its normalised input.
+pub(super) fn decoder(
+    g: &mut Builder,
+    c: &Config,
+    mut x: NodeId,
+    mixer: impl Fn(&mut Builder, usize, NodeId) -> NodeId,
+) {
+    for layer in 0..c.layers {
+        g.begin_layer(layer);
+        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
+        let mixed = mixer(g, layer, normed);
+        x = g.add("resid_mid", &[x, mixed]);
+
+        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
+        let fed = feed_forward(g, c, layer, normed);
+        x = g.add("resid_post", &[x, fed]);
+    }
+    head(g, c, x);
+}
+
 pub(super) fn project_qkv(g: &mut Builder, c: &Config, x: NodeId) -> [NodeId; 3] {
     let q = g.matmul("q", x, c.heads * c.head_dim);
     let k = g.matmul("k", x, c.kv_heads * c.head_dim);

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::{llama, qwen3_moe};
 use crate::arch::config::{Config, check_size, inverse_root};
 use crate::arch::gguf::{
-    FFN_SIZE, GgufReader, GgufWriter, KV_HEADS, Keys, LOG_MULTIPLIER, RMS_EPSILON, RopeFactors,
-    YARN_AMPLITUDE,
+    DENSE_LAYERS, FFN_SIZE, GgufReader, GgufWriter, KV_HEADS, Keys, LOG_MULTIPLIER, RMS_EPSILON,
+    RopeFactors, SHARED_COUNT, YARN_AMPLITUDE,
 };
 use crate::arch::hf::{HfReader, RopeReader, overriding};
 use crate::arch::tensors::Bias::InHfIf;
@@ -59,24 +59,13 @@ const KV_RANK: &str = "attention.kv_lora_rank";
 /// The sizes of a head of the cache, and of a head as it was trained.
 const LATENT_DIMS: [&str; 2] = ["attention.key_length", "attention.value_length"];
 const HEAD_DIMS: [&str; 2] = ["attention.key_length_mla", "attention.value_length_mla"];
-const SHARED_COUNT: &str = "expert_shared_count";
 /// Our own key.
 const NEIGHBOURS: &str = "rope.neighbours";
 
 fn build(g: &mut Builder, c: &Config) {
     let own: Own = c.own();
-    let mut x = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
-    for layer in 0..c.layers {
-        g.begin_layer(layer);
-        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
-        let attended = latent_attention(g, c, &own, layer, normed);
-        x = g.add("resid_mid", &[x, attended]);
-
-        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
-        let fed = layers::feed_forward(g, c, layer, normed);
-        x = g.add("resid_post", &[x, fed]);
-    }
-    layers::head(g, c, x);
+    let embedded = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
+    layers::decoder(g, c, embedded, |g, layer, normed| latent_attention(g, c, &own, layer, normed));
 }
 
 fn latent_attention(g: &mut Builder, c: &Config, own: &Own, layer: usize, x: NodeId) -> NodeId {
@@ -265,7 +254,7 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
         config.rope.amplitude = 1.0;
     }
     let own = Own {
-        q_rank: gguf.optional_count(Q_RANK)?.filter(|&rank| rank > 0),
+        q_rank: gguf.positive_count(Q_RANK)?,
         kv_rank: gguf.count(KV_RANK)?,
         value_dim: gguf.count(HEAD_DIMS[1])?,
         rope_pairs_neighbours: gguf.flag(NEIGHBOURS)?.unwrap_or(true),
@@ -291,18 +280,18 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.count(KV_RANK, own.kv_rank);
     gguf.rope(RopeFactors::None);
     if config.rope.is_yarn() {
-        gguf.set("rope.scaling.attn_factor", GgufValue::f32(1.0));
-        gguf.set(LOG_MULTIPLIER, GgufValue::f32(own.yarn_log_multiplier));
+        gguf.number("rope.scaling.attn_factor", 1.0);
+        gguf.number(LOG_MULTIPLIER, own.yarn_log_multiplier);
         let is_usual = own.yarn_log_multiplier != 0.0 && config.rope.amplitude == 1.0;
         gguf.llama_cpp_ignores("amplitude of YaRN", !is_usual);
     }
     if !own.rope_pairs_neighbours {
-        gguf.set(NEIGHBOURS, GgufValue::bool(false));
+        gguf.flag(NEIGHBOURS, false);
         gguf.llama_cpp_ignores("pairing of RoPE's channels", true);
     }
     gguf.routed_experts();
     let Some(experts) = &config.experts else { return };
-    gguf.count("leading_dense_block_count", experts.layers[0]);
+    gguf.count(DENSE_LAYERS, experts.layers[0]);
     gguf.count(SHARED_COUNT, experts.shared_size.unwrap_or(0) / experts.ffn_size);
     let goes_by_the_best =
         experts.routing.groups > 1 && experts.routing.scoring == Scoring::Softmax;

@@ -8,7 +8,10 @@ use super::llama;
 use crate::arch::config::{
     Config, Experts, Window, check_factor, check_multiple, check_size, layers_where,
 };
-use crate::arch::gguf::{GgufReader, GgufWriter, RMS_EPSILON, RopeFactors, YARN_AMPLITUDE};
+use crate::arch::gguf::{
+    EXPERT_SIZE, FFN_SIZE, GgufReader, GgufWriter, KV_HEADS, RMS_EPSILON, RopeFactors,
+    SHARED_COUNT, YARN_AMPLITUDE,
+};
 use crate::arch::hf::{HfReader, RopeReader};
 use crate::arch::layers::Middle;
 use crate::arch::tensors::Bias::InHfIf;
@@ -459,16 +462,16 @@ impl Own {
 
 fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     let mut config = gguf.outline(RMS_EPSILON)?;
-    config.ffn_size = gguf.expert_size()?.unwrap_or(0);
+    config.ffn_size = gguf.positive_count(EXPERT_SIZE)?.unwrap_or(0);
     config = gguf.with_attention(config, Some(1))?;
-    gguf.ignore(&["feed_forward_length", "attention.head_count_kv"]);
+    gguf.ignore(&[FFN_SIZE, KV_HEADS]);
     let (layers, rope) = (config.layers, gguf.partial_rope(&config)?);
     config.window =
         gguf.periodic_window(&config, &Rope::plain(rope.base, rope.channels), 0, None)?;
     let base = gguf.settings.need(COMPRESSED_BASE, Metadata::number)? as f32;
     let amplitude = gguf.settings.factor(YARN_AMPLITUDE)?.unwrap_or(1.0);
     config.rope = Rope { base, amplitude, ..rope };
-    let shared_size = Some(config.ffn_size.saturating_mul(gguf.count("expert_shared_count")?));
+    let shared_size = Some(config.ffn_size.saturating_mul(gguf.count(SHARED_COUNT)?));
     let experts = gguf.routed_experts(&config, Scoring::SqrtSoftplus, true)?;
     config.experts = experts.map(|experts| Experts { shared_size, ..experts });
 
@@ -500,16 +503,16 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     let mut own: Own = config.own();
     gguf.transformer(RMS_EPSILON);
     gguf.rope(RopeFactors::None);
-    gguf.set("rope.scaling.attn_factor", GgufValue::f32(1.0));
-    gguf.set(COMPRESSED_BASE, GgufValue::f32(config.rope.base));
+    gguf.number("rope.scaling.attn_factor", 1.0);
+    gguf.number(COMPRESSED_BASE, config.rope.base);
     gguf.periodic_window(0);
-    config.window.iter().for_each(|it| gguf.set("rope.freq_base", GgufValue::f32(it.rope.base)));
+    config.window.iter().for_each(|it| gguf.number("rope.freq_base", it.rope.base));
     gguf.routed_experts();
-    gguf.count("expert_shared_count", 1);
+    gguf.count(SHARED_COUNT, 1);
     own.counts().into_iter().for_each(|(key, count)| gguf.count(key, *count));
-    gguf.set(EPSILON, GgufValue::f32(own.hyper_connections.epsilon));
+    gguf.number(EPSILON, own.hyper_connections.epsilon);
     gguf.by_layer(RATES, |layer| own.compress_rates[layer]);
-    let is_usual = |rate: &usize| [0, INDEXED, 128].contains(rate);
+    let is_usual = |rate: &usize| [0, INDEXED, HEAVY].contains(rate);
     gguf.llama_cpp_refuses(
         "compression by other rates than 4 and 128",
         !own.compress_rates.iter().all(is_usual),

@@ -24,20 +24,12 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
 };
 
 fn build(g: &mut Builder, c: &Config) {
-    let mut x = embed(g, c);
-    for layer in 0..c.layers {
-        g.begin_layer(layer);
-        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
+    let embedded = embed(g, c);
+    layers::decoder(g, c, embedded, |g, layer, normed| {
         let qkv = layers::project_qkv(g, c, normed);
         let qkv = layers::rotate_qk(g, c, layer, qkv);
-        let attended = layers::attend(g, c, layer, qkv);
-        x = g.add("resid_mid", &[x, attended]);
-
-        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
-        let fed = layers::feed_forward(g, c, layer, normed);
-        x = g.add("resid_post", &[x, fed]);
-    }
-    layers::head(g, c, x);
+        layers::attend(g, c, layer, qkv)
+    });
 }
 
 pub(super) fn embed(g: &mut Builder, c: &Config) -> NodeId {

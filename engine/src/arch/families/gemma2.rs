@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use super::{gemma, llama};
 use crate::arch::config::{Config, Window, inverse_root};
-use crate::arch::gguf::{GgufReader, GgufWriter, RMS_EPSILON, RopeFactors};
+use crate::arch::gguf::{GgufReader, GgufWriter, RMS_EPSILON, RopeFactors, SLIDING_BASE};
 use crate::arch::hf::{HfReader, overriding};
 use crate::arch::tensors::HfForm::LessOne;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::{Metadata, Value as GgufValue};
+use crate::format::gguf::value::Metadata;
 use crate::graph::{Builder, Function, NodeId, Rope};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -86,8 +86,8 @@ pub(super) fn read_hf_sizes(hf: &HfReader) -> Result<Config> {
     if let Some(size) = hf.own.number("query_pre_attn_scalar")? {
         config.attention_scale = inverse_root(size);
     }
-    config.score_cap = hf.own.number(SCORE_CAP)?.map(|cap| cap as f32);
-    config.logit_cap = hf.own.number(LOGIT_CAP)?.map(|cap| cap as f32);
+    config.score_cap = hf.factor(SCORE_CAP)?;
+    config.logit_cap = hf.factor(LOGIT_CAP)?;
     Ok(config)
 }
 
@@ -118,7 +118,7 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     let mut config = gguf.transformer(RMS_EPSILON)?;
     config.attention_scale = gguf.attention_scale(implied_scale(&config, 46))?;
     config.rope = gguf.rope(&config)?;
-    let base = gguf.settings.factor("rope.freq_base_swa")?.unwrap_or(config.rope.base);
+    let base = gguf.settings.factor(SLIDING_BASE)?.unwrap_or(config.rope.base);
     let local = Rope { base, ..config.rope.clone() };
     config.window = gguf.periodic_window(&config, &local, PERIOD, Some(4096))?;
     let mut cap = |setting, usual| -> Result<_> {
@@ -135,7 +135,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.attention(implied_scale(config, 46));
     gguf.rope(RopeFactors::None);
     gguf.periodic_window(PERIOD);
-    gguf.set(SCORE_CAP, GgufValue::f32(config.score_cap.unwrap_or(0.0)));
-    gguf.set(LOGIT_CAP, GgufValue::f32(config.logit_cap.unwrap_or(0.0)));
+    gguf.number(SCORE_CAP, config.score_cap.unwrap_or(0.0));
+    gguf.number(LOGIT_CAP, config.logit_cap.unwrap_or(0.0));
     gguf.llama_cpp_ignores("lack of soft caps", config.score_cap.and(config.logit_cap).is_none());
 }

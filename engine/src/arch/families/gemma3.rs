@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::gemma2::{self, LOGIT_CAP};
 use super::{gemma, llama};
 use crate::arch::config::Config;
-use crate::arch::gguf::{GgufReader, GgufWriter, Keys, RMS_EPSILON, RopeFactors};
+use crate::arch::gguf::{GgufReader, GgufWriter, Keys, RMS_EPSILON, RopeFactors, SLIDING_BASE};
 use crate::arch::hf::{HfReader, RopeReader, overriding};
 use crate::arch::tensors::HfForm::LessOne;
 use crate::arch::tensors::{Stored, Tensors, tensor};
@@ -85,7 +85,7 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     let mut config = gguf.transformer(RMS_EPSILON)?;
     config.attention_scale = gguf.attention_scale(gemma2::implied_scale(&config, 62))?;
     config.rope = gguf.rope(&config)?;
-    let base = gguf.settings.factor("rope.freq_base_swa")?.unwrap_or(1e4);
+    let base = gguf.settings.factor(SLIDING_BASE)?.unwrap_or(1e4);
     let local = Rope::plain(base, config.head_dim);
     config.window = gguf.periodic_window(&config, &local, PERIOD, None)?;
     config.logit_cap = gguf.settings.factor(LOGIT_CAP)?;
@@ -98,9 +98,9 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.rope(RopeFactors::None);
     if let Some(window) = &config.window {
         gguf.periodic_window(PERIOD);
-        gguf.set("rope.freq_base_swa", GgufValue::f32(window.rope.base));
+        gguf.number(SLIDING_BASE, window.rope.base);
     }
     if let Some(cap) = config.logit_cap {
-        gguf.set(LOGIT_CAP, GgufValue::f32(cap));
+        gguf.number(LOGIT_CAP, cap);
     }
 }

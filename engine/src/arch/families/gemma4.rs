@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::gemma2::LOGIT_CAP;
 use super::{gemma, llama, qwen3, qwen3_moe};
-use crate::arch::config::{Config, Experts, Window, check_multiple, check_size};
+use crate::arch::config::{Config, Experts, Window, check_multiple, check_size, inverse_root};
 use crate::arch::gguf::{
     EXPERT_SIZE, FFN_SIZE, GgufReader, GgufWriter, KV_HEADS, Keys, RMS_EPSILON, RopeFactors,
-    uniform,
+    SLIDING_BASE, WINDOW_PATTERN, uniform,
 };
 use crate::arch::hf::{HfReader, RopeReader};
 use crate::arch::layers::{self, Middle};
@@ -58,7 +58,6 @@ const SHARED_LAYERS: &str = "attention.shared_kv_layers";
 const LAYER_INPUT_SIZE: &str = "embedding_length_per_layer_input";
 const SLIDING_DIMS: [&str; 3] =
     ["attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"];
-const SLIDING_BASE: &str = "rope.freq_base_swa";
 /// Our own key. llama.cpp goes by the tensors.
 const KEYS_ARE_VALUES: &str = "attention.k_eq_v";
 
@@ -103,7 +102,7 @@ fn build(g: &mut Builder, c: &Config) {
 }
 
 fn over_root(size: usize) -> Factor {
-    Factor::Fixed((size as f64).sqrt().recip() as f32)
+    Factor::Fixed(inverse_root(size as f64))
 }
 
 /// Every layer's embedding, side by side.
@@ -390,18 +389,15 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     );
     SLIDING_DIMS.into_iter().for_each(|key| gguf.count(key, own.sliding_head_dim));
     gguf.periodic_window(PERIOD);
-    gguf.set(
-        "attention.sliding_window_pattern",
-        GgufValue::bools(&Vec::from_iter((0..config.layers).map(slides))),
-    );
+    gguf.set(WINDOW_PATTERN, GgufValue::bools(&Vec::from_iter((0..config.layers).map(slides))));
     if let Some(window) = &config.window {
-        gguf.set(SLIDING_BASE, GgufValue::f32(window.rope.base));
+        gguf.number(SLIDING_BASE, window.rope.base);
     }
     gguf.count(SHARED_LAYERS, own.shared_layers);
     gguf.count(LAYER_INPUT_SIZE, own.layer_input_size);
-    gguf.set(LOGIT_CAP, GgufValue::f32(config.logit_cap.unwrap_or(0.0)));
+    gguf.number(LOGIT_CAP, config.logit_cap.unwrap_or(0.0));
     if own.keys_are_values {
-        gguf.set(KEYS_ARE_VALUES, GgufValue::bool(true));
+        gguf.flag(KEYS_ARE_VALUES, true);
     }
     gguf.experts(true);
     config.experts.iter().for_each(|experts| gguf.count(EXPERT_SIZE, experts.ffn_size));

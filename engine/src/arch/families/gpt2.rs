@@ -11,7 +11,6 @@ use crate::arch::tensors::Bias::Required;
 use crate::arch::tensors::HfForm::Transposed;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::{Metadata, Value as GgufValue};
 use crate::format::unimplemented;
 use crate::graph::{Builder, Function};
 
@@ -118,7 +117,7 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     config.cap_context(config.context_length);
     config.set_own(Own {
         activation: gguf.activation()?,
-        scales_by_layer: gguf.settings.get(SCALES_BY_LAYER, Metadata::flag)?.unwrap_or(false),
+        scales_by_layer: gguf.flag(SCALES_BY_LAYER)?.unwrap_or(false),
     });
     Ok(config)
 }
@@ -128,7 +127,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.transformer(LAYER_NORM_EPSILON);
     gguf.activation(own.activation);
     if own.scales_by_layer {
-        gguf.set(SCALES_BY_LAYER, GgufValue::bool(true));
+        gguf.flag(SCALES_BY_LAYER, true);
         gguf.llama_cpp_ignores("scaling of attention by layer", true);
     }
 }

@@ -12,7 +12,7 @@ use crate::arch::tensors::Bias::{InHfIf, Required};
 use crate::arch::tensors::HfForm::HeadByHead;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::{Metadata, Value as GgufValue};
+use crate::format::gguf::value::Metadata;
 use crate::graph::{Builder, Function};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -126,5 +126,5 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.transformer(LAYER_NORM_EPSILON);
     gguf.rope(RopeFactors::None);
     gguf.activation(own.activation);
-    gguf.set(IS_PARALLEL, GgufValue::bool(own.parallel_residual));
+    gguf.flag(IS_PARALLEL, own.parallel_residual);
 }

@@ -11,7 +11,6 @@ use crate::arch::hf::{HfReader, overriding};
 use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Family, Result, layers};
-use crate::format::gguf::value::Value as GgufValue;
 use crate::format::unimplemented;
 use crate::graph::{Builder, Factor, NodeId};
 
@@ -198,7 +197,7 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     }
     config.state_space = mamba2::read_gguf_sizes(gguf, scanning)?;
     config.experts = gguf.experts(&config, true)?;
-    let shared_size = gguf.optional_count(SHARED_SIZE)?.filter(|&size| size > 0);
+    let shared_size = gguf.positive_count(SHARED_SIZE)?;
     config.experts.iter_mut().for_each(|experts| experts.shared_size = shared_size);
     with_multipliers(config, MULTIPLIERS.map(|key| gguf.settings.factor(key)))
 }
@@ -207,13 +206,10 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     let own: Own = config.own();
     gguf.outline(RMS_EPSILON);
     gguf.attention(config.attention_scale);
-    gguf.set("attention.scale", GgufValue::f32(config.attention_scale));
+    gguf.number("attention.scale", config.attention_scale);
     let multipliers = [own.embedding_multiplier, own.residual_multiplier, own.logits_scaling];
-    MULTIPLIERS
-        .into_iter()
-        .zip(multipliers)
-        .for_each(|(key, it)| gguf.set(key, GgufValue::f32(it)));
-    gguf.set(HAS_ROPE, GgufValue::bool(!config.rope.is_none()));
+    MULTIPLIERS.into_iter().zip(multipliers).for_each(|(key, it)| gguf.number(key, it));
+    gguf.flag(HAS_ROPE, !config.rope.is_none());
     if !config.rope.is_none() {
         gguf.rope(RopeFactors::All);
     }

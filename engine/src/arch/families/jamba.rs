@@ -26,24 +26,14 @@ pub(super) const ARCHITECTURE: Architecture = Architecture {
 };
 
 fn build(g: &mut Builder, c: &Config) {
-    let mut x = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
-    for layer in 0..c.layers {
-        g.begin_layer(layer);
-        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
-        let mixed = match c.state_space_at(layer) {
-            Some(sizes) => mamba::mixer(g, c, sizes, normed, true),
-            None => {
-                let qkv = layers::project_qkv(g, c, normed);
-                layers::attend(g, c, layer, qkv)
-            }
-        };
-        x = g.add("resid_mid", &[x, mixed]);
-
-        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
-        let fed = layers::feed_forward(g, c, layer, normed);
-        x = g.add("resid_post", &[x, fed]);
-    }
-    layers::head(g, c, x);
+    let embedded = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
+    layers::decoder(g, c, embedded, |g, layer, normed| match c.state_space_at(layer) {
+        Some(sizes) => mamba::mixer(g, c, sizes, normed, true),
+        None => {
+            let qkv = layers::project_qkv(g, c, normed);
+            layers::attend(g, c, layer, qkv)
+        }
+    });
 }
 
 #[rustfmt::skip]

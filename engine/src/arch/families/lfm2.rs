@@ -35,25 +35,17 @@ const CONV_SIZE: &str = "shortconv.l_cache";
 
 fn build(g: &mut Builder, c: &Config) {
     let own: Own = c.own();
-    let mut x = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
-    for layer in 0..c.layers {
-        g.begin_layer(layer);
-        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
-        let mixed = if own.conv_layers.contains(&layer) {
+    let embedded = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
+    layers::decoder(g, c, embedded, |g, layer, normed| {
+        if own.conv_layers.contains(&layer) {
             short_convolution(g, c.hidden_size, own.conv_size, normed)
         } else {
             let qkv = layers::project_qkv(g, c, normed);
             let qkv = layers::norm_qk(g, c, qkv);
             let qkv = layers::rotate_qk(g, c, layer, qkv);
             layers::attend(g, c, layer, qkv)
-        };
-        x = g.add("resid_mid", &[x, mixed]);
-
-        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
-        let fed = layers::feed_forward(g, c, layer, normed);
-        x = g.add("resid_post", &[x, fed]);
-    }
-    layers::head(g, c, x);
+        }
+    });
 }
 
 fn short_convolution(g: &mut Builder, width: usize, size: usize, x: NodeId) -> NodeId {

@@ -4,11 +4,10 @@ use serde_json::{Value, json};
 
 use super::{lfm2, llama};
 use crate::arch::config::Config;
-use crate::arch::gguf::{GgufReader, GgufWriter};
+use crate::arch::gguf::{DENSE_LAYERS, GgufReader, GgufWriter};
 use crate::arch::hf::{HfReader, overriding};
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result};
-use crate::format::gguf::value::Value as GgufValue;
 use crate::graph::{Routing, Scoring};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -69,9 +68,9 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     lfm2::write_gguf(gguf, config);
     gguf.routed_experts();
     let Some(experts) = &config.experts else { return };
-    gguf.count("leading_dense_block_count", experts.layers[0]);
+    gguf.count(DENSE_LAYERS, experts.layers[0]);
     if !experts.routing.has_bias {
-        gguf.set(HAS_BIAS, GgufValue::bool(false));
+        gguf.flag(HAS_BIAS, false);
     }
     gguf.llama_cpp_refuses("no bias for its choice of experts", !experts.routing.has_bias);
     let is_usual = experts.normalises && Routing { has_bias: true, ..experts.routing } == ROUTING;

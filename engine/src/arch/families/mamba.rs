@@ -10,7 +10,6 @@ use crate::arch::tensors::Bias::{InHf, InHfIf};
 use crate::arch::tensors::HfForm::LogOfNegative;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::Value as GgufValue;
 use crate::format::json::Fields;
 use crate::graph::{Builder, Function, NodeId};
 
@@ -149,8 +148,8 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
 
 pub(super) fn write_gguf_sizes(gguf: &mut GgufWriter<'_>, sizes: &StateSpace) {
     let values = [sizes.inner_size, sizes.state_size, sizes.conv_size, sizes.step_rank];
-    GGUF_KEYS.into_iter().zip(values).for_each(|(key, value)| gguf.set(key, GgufValue::u32(value)));
+    GGUF_KEYS.into_iter().zip(values).for_each(|(key, value)| gguf.count(key, value));
     if let Some(groups) = sizes.groups {
-        gguf.set(GROUPS, GgufValue::u32(groups));
+        gguf.count(GROUPS, groups);
     }
 }

@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 
 use super::{llama, mamba};
 use crate::arch::config::{Config, StateSpace};
-use crate::arch::gguf::{GgufReader, GgufWriter, RMS_EPSILON};
+use crate::arch::gguf::{GgufReader, GgufWriter, HEADS, RMS_EPSILON};
 use crate::arch::hf::HfReader;
 use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::HfForm::LogOfNegative;
 use crate::arch::tensors::{Format, Place, Slot, Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::{Metadata, Value as GgufValue};
+use crate::format::gguf::value::Metadata;
 use crate::graph::{Builder, Function, Node, NodeId, Rule};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -165,7 +165,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     gguf.outline(RMS_EPSILON);
     // Some versions of llama.cpp look for the state space's heads here.
     let heads = config.state_space.as_ref().map_or(0, |space| space.step_rank);
-    gguf.count("attention.head_count", heads);
+    gguf.count(HEADS, heads);
     write_gguf_sizes(gguf, config);
 }
 
@@ -173,7 +173,7 @@ pub(super) fn write_gguf_sizes(gguf: &mut GgufWriter<'_>, config: &Config) {
     let Some(space) = &config.state_space else { return };
     mamba::write_gguf_sizes(gguf, space);
     for (key, limit) in STEP_LIMITS.into_iter().zip(space.step_limits.into_iter().flatten()) {
-        gguf.set(key, GgufValue::f32(limit));
+        gguf.number(key, limit);
     }
     gguf.llama_cpp_ignores("limits of the time step", space.step_limits.is_some());
     gguf.llama_cpp_refuses(

@@ -8,12 +8,11 @@ use super::{llama, mamba, nemotron_h};
 use crate::arch::config::{
     Config, StateSpace, check_factor, check_multiple, check_size, inverse_root, layers_where,
 };
-use crate::arch::gguf::{FFN_SIZE, GgufReader, GgufWriter, RMS_EPSILON, RopeFactors};
+use crate::arch::gguf::{FFN_SIZE, GgufReader, GgufWriter, HEADS, RMS_EPSILON, RopeFactors};
 use crate::arch::hf::HfReader;
 use crate::arch::tensors::Bias::InHfUnless;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, layers, mixture};
-use crate::format::gguf::value::Value as GgufValue;
 use crate::graph::{Builder, Mamba3, Matrices, NodeId, Rope, Rule};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture {
@@ -243,7 +242,7 @@ fn finish(mut config: Config, own: Own) -> Result<Config> {
 fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     let mut config = gguf.outline(RMS_EPSILON)?;
     let mut scanning = (0..config.layers).collect();
-    if gguf.count("attention.head_count")? > 0 {
+    if gguf.count(HEADS)? > 0 {
         (config, scanning) = gguf.with_attention_in_some(Config { ffn_size: 1, ..config })?;
         if gguf.optional_count("rope.dimension_count")? > Some(0) {
             config.rope = gguf.partial_rope(&config)?;
@@ -274,6 +273,6 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     config.state_space.iter().for_each(|space| mamba::write_gguf_sizes(gguf, space));
     gguf.count(ANGLES, own.angles);
     gguf.count(MIMO_RANK, own.mimo_rank.unwrap_or(0));
-    gguf.set(DECAY_FLOOR, GgufValue::f32(own.decay_floor));
-    gguf.set(HAS_NORM, GgufValue::bool(own.has_output_norm));
+    gguf.number(DECAY_FLOOR, own.decay_floor);
+    gguf.flag(HAS_NORM, own.has_output_norm);
 }

@@ -8,7 +8,6 @@ use crate::arch::config::{Config, check_factor, check_size};
 use crate::arch::gguf::{GgufReader, GgufWriter, LOG_MULTIPLIER, YARN_AMPLITUDE};
 use crate::arch::hf::{HfReader, RopeReader};
 use crate::arch::{Architecture, Result, layers};
-use crate::format::gguf::value::Value as GgufValue;
 use crate::format::json::Fields;
 use crate::graph::{Builder, Factor, Rope, RopeScaling};
 
@@ -35,23 +34,15 @@ const PERIOD: &str = "rope.scaling.original_context_length";
 
 fn build(g: &mut Builder, c: &Config) {
     let Own { query_growth } = c.own();
-    let mut x = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
-    for layer in 0..c.layers {
-        g.begin_layer(layer);
-        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
+    let embedded = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
+    layers::decoder(g, c, embedded, |g, layer, normed| {
         let qkv = layers::project_qkv(g, c, normed);
         let [mut q, k, v] = layers::rotate_qk(g, c, layer, qkv);
         if let Some((strength, period)) = query_growth {
             q = g.scale("q_scaled", q, Factor::ByPosition { strength, period });
         }
-        let attended = layers::attend(g, c, layer, [q, k, v]);
-        x = g.add("resid_mid", &[x, attended]);
-
-        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
-        let fed = layers::feed_forward(g, c, layer, normed);
-        x = g.add("resid_post", &[x, fed]);
-    }
-    layers::head(g, c, x);
+        layers::attend(g, c, layer, [q, k, v])
+    });
 }
 
 fn hf_defaults(_: &str) -> Value {
@@ -110,7 +101,7 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
 fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     llama::write_gguf(gguf, config);
     if let Some((strength, period)) = config.own::<Own>().query_growth {
-        gguf.set(STRENGTH, GgufValue::f32(strength));
+        gguf.number(STRENGTH, strength);
         gguf.count(PERIOD, period);
     }
 }

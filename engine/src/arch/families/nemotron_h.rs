@@ -14,7 +14,6 @@ use crate::arch::layers::{self, Middle};
 use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Family, Result, mixture};
-use crate::format::gguf::value::Value as GgufValue;
 use crate::format::stored::StoredTensors;
 use crate::graph::{Builder, Function, Routing, Scoring};
 
@@ -200,7 +199,7 @@ pub(super) fn read_gguf_experts(
     gguf: &mut GgufReader<'_>,
     config: &Config,
 ) -> Result<Option<Experts>> {
-    let latent_size = gguf.optional_count(LATENT_SIZE)?.filter(|&size| size > 0);
+    let latent_size = gguf.positive_count(LATENT_SIZE)?;
     let Some(experts) = gguf.routed_experts(config, Scoring::Sigmoid, false)? else {
         return Ok(None);
     };
@@ -216,7 +215,7 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     };
     gguf.transformer(RMS_EPSILON);
     // llama.cpp asks for both.
-    gguf.set(LAYER_NORM_EPSILON, GgufValue::f32(config.norm_epsilon));
+    gguf.number(LAYER_NORM_EPSILON, config.norm_epsilon);
     gguf.by_layer(FFN_SIZE, size);
     gguf.llama_cpp_refuses(
         "both plain MLPs and experts",

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{llama, qwen3};
 use crate::arch::config::{Config, Experts, layers_where};
-use crate::arch::gguf::{EXPERT_SIZE, GgufReader, GgufWriter, Keys};
+use crate::arch::gguf::{EXPERT_SIZE, FFN_SIZE, GgufReader, GgufWriter, Keys};
 use crate::arch::hf::HfReader;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result};
@@ -75,7 +75,7 @@ pub(super) fn read_hf_experts(
 pub(super) fn complete_gguf(keys: &mut Keys<'_>, tensors: &StoredTensors) -> Result<()> {
     let down = tensors.iter().find(|tensor| tensor.name.ends_with(".ffn_down_exps.weight"));
     if let Some(&size) = down.and_then(|tensor| tensor.shape.last()) {
-        for setting in [EXPERT_SIZE, "feed_forward_length"] {
+        for setting in [EXPERT_SIZE, FFN_SIZE] {
             if keys.count(setting)?.unwrap_or(0) == 0 {
                 keys.set(setting, GgufValue::u32(size));
             }
@@ -88,7 +88,8 @@ fn read_gguf(gguf: &mut GgufReader<'_>) -> Result<Config> {
     let mut config = llama::read_dense_gguf(gguf)?;
     config.experts = gguf.experts(&config, true)?;
     if let Some(experts) = &mut config.experts {
-        experts.ffn_size = gguf.expert_size()?.unwrap_or(config.ffn_size / experts.used.max(1));
+        experts.ffn_size =
+            gguf.positive_count(EXPERT_SIZE)?.unwrap_or(config.ffn_size / experts.used.max(1));
     }
     Ok(config)
 }
@@ -97,6 +98,6 @@ fn write_gguf(gguf: &mut GgufWriter<'_>, config: &Config) {
     llama::write_dense_gguf(gguf, config);
     gguf.experts(true);
     if let Some(experts) = &config.experts {
-        gguf.set(EXPERT_SIZE, GgufValue::u32(experts.ffn_size));
+        gguf.count(EXPERT_SIZE, experts.ffn_size);
     }
 }

@@ -36,22 +36,14 @@ struct Own {
 
 fn build(g: &mut Builder, c: &Config) {
     let Own { layers_without_rope } = c.own();
-    let mut x = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
-    for layer in 0..c.layers {
-        g.begin_layer(layer);
-        let normed = g.rms_norm("attn_norm", x, c.norm_epsilon);
+    let embedded = g.embedding("embed", c.vocab_size, c.hidden_size, 1.0);
+    layers::decoder(g, c, embedded, |g, layer, normed| {
         let mut qkv = layers::project_qkv(g, c, normed);
         if !layers_without_rope.contains(&layer) {
             qkv = layers::rotate_qk(g, c, layer, qkv);
         }
-        let attended = layers::attend(g, c, layer, qkv);
-        x = g.add("resid_mid", &[x, attended]);
-
-        let normed = g.rms_norm("ffn_norm", x, c.norm_epsilon);
-        let fed = layers::feed_forward(g, c, layer, normed);
-        x = g.add("resid_post", &[x, fed]);
-    }
-    layers::head(g, c, x);
+        layers::attend(g, c, layer, qkv)
+    });
 }
 
 fn with_rope_in(mut config: Config, has_rope: &[bool]) -> Config {

@@ -14,8 +14,8 @@ use crate::format::gguf::value::{Metadata, Value};
 use crate::format::stored::StoredTensors;
 use keys::CAPPED;
 pub(super) use keys::{
-    EXPERT_SIZE, FFN_SIZE, KV_HEADS, LAYER_NORM_EPSILON, LOG_MULTIPLIER, RMS_EPSILON, SHARED_SIZE,
-    YARN_AMPLITUDE,
+    DENSE_LAYERS, EXPERT_SIZE, FFN_SIZE, HEADS, KV_HEADS, LAYER_NORM_EPSILON, LOG_MULTIPLIER,
+    RMS_EPSILON, SHARED_COUNT, SHARED_SIZE, SLIDING_BASE, WINDOW_PATTERN, YARN_AMPLITUDE,
 };
 pub(super) use reader::{GgufReader, uniform};
 use rope::TakeVector;
@@ -68,7 +68,7 @@ fn read_settings(
     let mut config = (family.architecture().read_gguf)(&mut reader)?;
     let stated_context = config.context_length;
     config.extend_context_for_yarn();
-    if reader.settings.get(CAPPED, Metadata::flag)? == Some(true) {
+    if reader.flag(CAPPED)? == Some(true) {
         config.cap_context(stated_context);
     }
     config.check()?;
@@ -90,7 +90,7 @@ pub(crate) fn write(config: &Config, metadata: &mut Metadata) -> Result<Vec<Stri
     let routers = config.experts.as_ref().map_or(&[][..], |experts| &experts.layers);
     let mut read_back = |metadata: &Metadata| read_settings(metadata, None, routers, &mut take);
     if config.context_is_capped && !read_back(writer.metadata)?.context_is_capped {
-        writer.set(CAPPED, Value::bool(true));
+        writer.flag(CAPPED, true);
         writer.llama_cpp_ignores("cap on the context", true);
     }
     let lost = match read_back(writer.metadata)? {

@@ -1,8 +1,8 @@
 //! Reads the GGUF keys that several families share.
 
 use super::keys::{
-    ACTIVATION, EXPERT_SIZE, FFN_SIZE, GATING, GROUPS, KV_HEADS, NORMALISES, RMS_EPSILON, SCORINGS,
-    WEIGHTS_SCALE, WINDOW_PATTERN,
+    ACTIVATION, DENSE_LAYERS, EXPERT_SIZE, FFN_SIZE, GATING, GROUPS, HEADS, KV_HEADS, NORMALISES,
+    RMS_EPSILON, SCORINGS, WEIGHTS_SCALE, WINDOW_PATTERN,
 };
 use super::rope::{self, TakeVector};
 use crate::arch::config::{Config, Experts, Window, inverse_root, layers_where, periodic};
@@ -30,6 +30,11 @@ impl GgufReader<'_> {
 
     pub fn optional_count(&mut self, setting: &'static str) -> Result<Option<usize>> {
         self.settings.get(setting, Metadata::count)
+    }
+
+    /// A count for which 0 means none.
+    pub fn positive_count(&mut self, setting: &'static str) -> Result<Option<usize>> {
+        Ok(self.optional_count(setting)?.filter(|&count| count > 0))
     }
 
     pub fn flag(&mut self, setting: &'static str) -> Result<Option<bool>> {
@@ -94,9 +99,9 @@ impl GgufReader<'_> {
         mut config: Config,
         kv_heads: Option<usize>,
     ) -> Result<Config> {
-        config.heads = self.count("attention.head_count")?;
+        config.heads = self.count(HEADS)?;
         config.kv_heads = kv_heads.unwrap_or(config.heads);
-        let head_dim = self.settings.get("attention.key_length", Metadata::count)?;
+        let head_dim = self.optional_count("attention.key_length")?;
         config.head_dim = head_dim.unwrap_or(config.hidden_size / config.heads.max(1));
         config.check_transformer()?;
         config.attention_scale = self.attention_scale(inverse_root(config.head_dim as f64))?;
@@ -124,11 +129,11 @@ impl GgufReader<'_> {
 
     /// A rotary embedding over as many channels as the file says.
     pub fn partial_rope(&mut self, config: &Config) -> Result<Rope> {
-        let channels = self.settings.get("rope.dimension_count", Metadata::count)?;
+        let channels = self.optional_count("rope.dimension_count")?;
         self.rope_over(channels.unwrap_or(config.head_dim), config)
     }
 
-    pub fn rope_over(&mut self, channels: usize, config: &Config) -> Result<Rope> {
+    fn rope_over(&mut self, channels: usize, config: &Config) -> Result<Rope> {
         let rope = rope::read(&mut self.settings, channels, config.context_length, self.take)?;
         rope.check(config.head_dim).map(|()| rope)
     }
@@ -148,13 +153,10 @@ impl GgufReader<'_> {
         tokens: Option<usize>,
     ) -> Result<Option<Window>> {
         let layers = config.layers;
-        let tokens = self.settings.get("attention.sliding_window", Metadata::count)?.or(tokens);
+        let tokens = self.optional_count("attention.sliding_window")?.or(tokens);
         let slides = match self.settings.get(WINDOW_PATTERN, Metadata::numbers) {
             Ok(Some(_)) => self.layer_flags(WINDOW_PATTERN, layers)?.unwrap_or_default(),
-            _ => periodic(
-                self.settings.get(WINDOW_PATTERN, Metadata::count)?.unwrap_or(period),
-                layers,
-            ),
+            _ => periodic(self.optional_count(WINDOW_PATTERN)?.unwrap_or(period), layers),
         };
         Ok(tokens.filter(|&tokens| tokens > 0).and_then(|tokens| Window::of(tokens, &slides, rope)))
     }
@@ -179,7 +181,7 @@ impl GgufReader<'_> {
         let sizes = [
             self.optional_count("expert_count")?.unwrap_or(0),
             self.optional_count("expert_used_count")?.unwrap_or(0),
-            self.expert_size()?.unwrap_or(config.ffn_size),
+            self.positive_count(EXPERT_SIZE)?.unwrap_or(config.ffn_size),
         ];
         let layers = self.routers.iter().copied().filter(|&layer| layer < config.layers);
         Ok(Experts::new(sizes, self.flag(NORMALISES)?.unwrap_or(normalises), layers.collect()))
@@ -192,7 +194,7 @@ impl GgufReader<'_> {
         usual: Scoring,
         normalises: bool,
     ) -> Result<Option<Experts>> {
-        let number = self.optional_count(GATING)?.filter(|&number| number > 0);
+        let number = self.positive_count(GATING)?;
         let known = |number| SCORINGS.iter().find(|(known, _)| *known == number);
         let scoring = match number {
             Some(number) => known(number).ok_or_else(|| unimplemented(GATING, number))?.1,
@@ -201,16 +203,12 @@ impl GgufReader<'_> {
         let scale = self.settings.factor(WEIGHTS_SCALE)?.unwrap_or(1.0);
         let [groups, used] = GROUPS.map(|key| self.optional_count(key));
         // The routers say which layers are dense.
-        self.ignore(&["leading_dense_block_count"]);
+        self.ignore(&[DENSE_LAYERS]);
         let Some(mut experts) = self.experts(config, normalises)? else { return Ok(None) };
         let like = if scoring == Scoring::Softmax { Routing::PLAIN } else { Routing::BIASED };
         experts.routing = Routing { scoring, scale, ..like };
         experts.set_groups(groups?, used?);
         Ok(Some(experts))
-    }
-
-    pub fn expert_size(&mut self) -> Result<Option<usize>> {
-        Ok(self.settings.get(EXPERT_SIZE, Metadata::count)?.filter(|&size| size > 0))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Writes the GGUF keys that several families share.
 
 use super::keys::{
-    ACTIVATION, EXPERT_SIZE, GATING, GROUPS, KV_HEADS, NORMALISES, SCORINGS, WEIGHTS_SCALE,
-    WINDOW_PATTERN,
+    ACTIVATION, EXPERT_SIZE, FFN_SIZE, GATING, GROUPS, HEADS, KV_HEADS, NORMALISES, SCORINGS,
+    WEIGHTS_SCALE, WINDOW_PATTERN,
 };
 use super::rope;
 use crate::arch::config::{Config, inverse_root, periodic};
@@ -38,6 +38,14 @@ impl GgufWriter<'_> {
         self.set(setting, Value::u32(count));
     }
 
+    pub fn number(&mut self, setting: &str, number: f32) {
+        self.set(setting, Value::f32(number));
+    }
+
+    pub fn flag(&mut self, setting: &str, flag: bool) {
+        self.set(setting, Value::bool(flag));
+    }
+
     pub fn by_layer(&mut self, setting: &str, count: impl Fn(usize) -> usize) {
         let counts: Vec<_> = (0..self.config.layers).map(|layer| count(layer) as i32).collect();
         self.set(setting, Value::i32s(&counts));
@@ -63,14 +71,14 @@ impl GgufWriter<'_> {
     /// The sizes that every file has.
     pub fn outline(&mut self, epsilon_key: &str) {
         let config = self.config;
-        self.set("vocab_size", Value::u32(config.vocab_size));
-        self.set("context_length", Value::u32(config.context_length));
-        self.set("embedding_length", Value::u32(config.hidden_size));
-        self.set("feed_forward_length", Value::u32(config.ffn_size));
-        self.set("block_count", Value::u32(config.layers));
-        self.set("attention.head_count", Value::u32(config.heads));
-        self.set(KV_HEADS, Value::u32(config.kv_heads));
-        self.set(epsilon_key, Value::f32(config.norm_epsilon));
+        self.count("vocab_size", config.vocab_size);
+        self.count("context_length", config.context_length);
+        self.count("embedding_length", config.hidden_size);
+        self.count(FFN_SIZE, config.ffn_size);
+        self.count("block_count", config.layers);
+        self.count(HEADS, config.heads);
+        self.count(KV_HEADS, config.kv_heads);
+        self.number(epsilon_key, config.norm_epsilon);
     }
 
     /// The sizes of a transformer.
@@ -81,10 +89,10 @@ impl GgufWriter<'_> {
 
     pub fn attention(&mut self, implied_scale: f32) {
         let Config { head_dim, attention_scale, .. } = *self.config;
-        self.set("attention.key_length", Value::u32(head_dim));
-        self.set("attention.value_length", Value::u32(head_dim));
+        self.count("attention.key_length", head_dim);
+        self.count("attention.value_length", head_dim);
         if attention_scale != implied_scale {
-            self.set("attention.scale", Value::f32(attention_scale));
+            self.number("attention.scale", attention_scale);
             self.llama_cpp_ignores("attention scale", true);
         }
     }
@@ -131,17 +139,17 @@ impl GgufWriter<'_> {
             self.set(WINDOW_PATTERN, period.map_or_else(|| Value::bools(&slides), Value::u32));
         }
         if let Some(window) = &config.window {
-            self.set("attention.sliding_window", Value::u32(window.tokens));
+            self.count("attention.sliding_window", window.tokens);
         }
     }
 
     /// `normalises` is what llama.cpp does, whatever the file says.
     pub fn experts(&mut self, normalises: bool) {
         let Some(experts) = &self.config.experts else { return };
-        self.set("expert_count", Value::u32(experts.count));
-        self.set("expert_used_count", Value::u32(experts.used));
+        self.count("expert_count", experts.count);
+        self.count("expert_used_count", experts.used);
         if experts.normalises != normalises {
-            self.set(NORMALISES, Value::bool(experts.normalises));
+            self.flag(NORMALISES, experts.normalises);
             self.llama_cpp_ignores("way of weighting experts", true);
         }
     }
@@ -152,8 +160,8 @@ impl GgufWriter<'_> {
         let routing = experts.routing;
         self.experts(experts.normalises);
         self.count(EXPERT_SIZE, experts.ffn_size);
-        self.set(NORMALISES, Value::bool(experts.normalises));
-        self.set(WEIGHTS_SCALE, Value::f32(routing.scale));
+        self.flag(NORMALISES, experts.normalises);
+        self.number(WEIGHTS_SCALE, routing.scale);
         let gating = SCORINGS.iter().find(|(_, scoring)| *scoring == routing.scoring);
         self.count(GATING, gating.expect("each has a number").0);
         if routing.groups > 1 {
