@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod changes;
 pub(crate) mod conversion;
 mod generation_config;
 pub(crate) mod header;

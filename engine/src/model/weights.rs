@@ -7,8 +7,7 @@ use tokscope_base::{Error, Result};
 
 use crate::arch::config::Config;
 use crate::arch::hf::HfConfig;
-use crate::arch::tensors::layer_of;
-use crate::arch::tensors::{Bias, Format, HfForm, Place, Slot, Tensors, dims_of};
+use crate::arch::tensors::{Bias, Format, HfForm, Place, Slot, Tensors, dims_of, layer_of};
 use crate::format::blocks::DType;
 use crate::format::packed::{Matrix, damaged};
 use crate::format::stored::{StoredTensor, StoredTensors};
@@ -125,9 +124,7 @@ impl Loader<'_> {
                 .get(object)
                 .and_then(|it| it.get(key))
                 .is_none_or(|it| it != false)),
-            (Bias::InHfIf(key), Some(hf)) => {
-                hf.settings.flag(key).map_err(|problem| Error::file(&hf.path, problem))
-            }
+            (Bias::InHfIf(key), Some(hf)) => hf.settings.flag(key).in_file(&hf.path),
         }
     }
 
