@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tokscope_base::{Error, Result};
 
 use super::Session;
-use super::request::{Event, GenerateOptions, Generation, Prompt, RequestId, Token};
+use super::request::{GenerateOptions, Generation, Prompt, RequestId, Token};
 use crate::backend::feed::Feed;
 use crate::backend::taps::{Tap, TapResult, Taps};
 use crate::engine::Engine;
@@ -80,27 +79,6 @@ impl Session {
         let id = self.enqueue(prompt.into(), options, Some(taps))?;
         self.hooks.insert(id, Box::new(hook));
         Ok(id)
-    }
-
-    /// Runs one pass over the batch: a token for each request that is generating, or several with a
-    /// draft, and a chunk of the prompts that are still being read.
-    pub fn step(&mut self) -> Vec<(RequestId, Event)> {
-        let mut hooks = std::mem::take(&mut self.hooks);
-        let events = self.step_dispatching(&mut |id, tap| {
-            let Some(hook) = hooks.get_mut(&id) else { return Ok(()) };
-            tap.show_to(&mut |tap| {
-                catch_unwind(AssertUnwindSafe(|| hook(tap))).unwrap_or_else(|panic| {
-                    let text = panic.downcast_ref::<String>().map(String::as_str);
-                    let text = text.or(panic.downcast_ref::<&str>().copied());
-                    Err(format!("it panicked: {}", text.unwrap_or("no message")).into())
-                })
-            })
-        });
-        for (id, _) in events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))) {
-            hooks.remove(id);
-        }
-        self.hooks = hooks;
-        events
     }
 }
 

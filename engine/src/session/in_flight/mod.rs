@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use tokscope_base::{Error, Result};
 
+use super::Session;
 use super::hooks::Dispatch;
 use super::request::{Event, RequestId};
 use super::sequence::Sequence;
-use super::{Session, accept_logits};
+use super::step::accept_logits;
 use crate::engine::ranks::{PoolPlacement, Ticket, Workers};
 
 /// After so long without logits, the caller gets the chance to submit and to cancel.
