@@ -2,15 +2,15 @@
 //!
 //! Each is locked for as long as its process lives, so one that can be locked is stale.
 
+mod unlocked;
+
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 const PREFIX: &str = ".partial-tokscope-";
 const RANDOM_LETTERS: usize = 12;
-const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// Those of this process.
 static LIVE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -107,20 +107,11 @@ fn remove(path: &Path) {
 }
 
 fn remove_if_stale(path: &Path) -> io::Result<()> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let is_random_after = |prefix: &str, letters: usize| {
-        name.strip_prefix(prefix).is_some_and(|rest| {
-            rest.len() == letters && rest.bytes().all(|byte| byte.is_ascii_alphanumeric())
-        })
-    };
-    let writer =
-        name.strip_prefix(".partial-").and_then(|rest| rest.split_once('-')?.0.parse().ok());
     let found = path.symlink_metadata()?;
-    let is_old = found.modified()?.elapsed().is_ok_and(|age| age > DAY);
     if !found.is_file() && !found.is_dir() {
         return Ok(());
     }
-    if is_random_after(PREFIX, RANDOM_LETTERS) {
+    if is_random_after(path, PREFIX, RANDOM_LETTERS) {
         // Over NFS, a process's own locks do not hold against it.
         let is_own = live().iter().any(|own| own.file_name() == path.file_name());
         if !is_own {
@@ -128,66 +119,16 @@ fn remove_if_stale(path: &Path) -> io::Result<()> {
             handle.try_lock()?;
             remove(path);
         }
-        return Ok(());
-    }
-    // Version 0.1.0 takes no locks, and neither does dump.py. A user might choose such a name too,
-    // so outside the cache the contents must be those of an unfinished model or trace.
-    let is_stale = if found.is_dir() {
-        let is_conversion =
-            is_random_after(".partial-", 6) && path.ends_with(format!("models/{name}"));
-        is_old
-            && (is_conversion && path.join("config.json").exists()
-                || is_random_after(".tmp", 6) && path.join("gguf_settings.py").exists())
-    } else if let Some(process) = writer {
-        (is_in_cache(path) || is_unfinished_trace(&start_of(path)?))
-            && is_running(process).map_or(is_old, |it| !it)
-    } else {
-        // A name without capitals is more likely a word.
-        let is_output = |start: Vec<u8>| {
-            name.contains(char::is_uppercase)
-                && (start.starts_with(b"GGUF") || is_unfinished_trace(&start))
-        };
-        is_random_after(".partial-", 6)
-            && (is_in_cache(path) || is_output(start_of(path)?))
-            && is_open(path).map_or(is_old, |it| !it)
-    };
-    if is_stale {
+    } else if unlocked::is_stale(path, &found)? {
         remove(path);
     }
     Ok(())
 }
 
-fn is_in_cache(path: &Path) -> bool {
-    let cache = crate::cache_dir::default_cache_dir();
-    ["models", "panels", "ids", "divergences", "references", "gate/builds"]
-        .iter()
-        .any(|folder| path.parent() == Some(&cache.join(folder)))
-}
-
-fn start_of(path: &Path) -> io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    File::open(path)?.take(4096).read_to_end(&mut start)?;
-    Ok(start)
-}
-
-/// With its header, or with the zeros that hold its place.
-fn is_unfinished_trace(start: &[u8]) -> bool {
-    start.get(4..10) == Some(b"\0\0\0\0{\"") || start.iter().all(|&byte| byte == 0)
-}
-
-/// `None` on a system that does not tell.
-fn is_running(process: u32) -> Option<bool> {
-    Path::new("/proc/self").exists().then(|| Path::new(&format!("/proc/{process}")).exists())
-}
-
-/// By any process that this one can see; `None` on a system that does not tell.
-fn is_open(path: &Path) -> Option<bool> {
-    let path = path.canonicalize().ok().filter(|_| Path::new("/proc/self/fd").exists())?;
-    let own_mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    if own_mappings.contains(&*path.to_string_lossy()) {
-        return Some(true);
-    }
-    let processes = Path::new("/proc").read_dir().ok()?.flatten();
-    let mut handles = processes.flat_map(|it| it.path().join("fd").read_dir()).flatten().flatten();
-    Some(handles.any(|handle| handle.path().read_link().is_ok_and(|target| target == path)))
+/// Whether its name is `prefix` and so many letters or digits.
+fn is_random_after(path: &Path, prefix: &str, letters: usize) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.strip_prefix(prefix).is_some_and(|rest| {
+        rest.len() == letters && rest.bytes().all(|byte| byte.is_ascii_alphanumeric())
+    })
 }
