@@ -30,6 +30,11 @@ impl Refusal {
             .about(parameter)
     }
 
+    /// The same, for a value that is wrong.
+    pub fn invalid(parameter: &str, problem: impl std::fmt::Display) -> Self {
+        Self::of(parameter, "invalid_value", problem)
+    }
+
     pub fn internal(cause: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause.to_string())
     }

@@ -114,6 +114,12 @@ pub(crate) fn shown(unit: &[u8]) -> &[u8] {
     }
 }
 
+/// What marked text adds to an answer's text.
+pub(crate) fn shown_text(marked: &[u8]) -> String {
+    let bytes: Vec<_> = units(marked).flat_map(shown).copied().collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
 fn unmarked(marked: &[u8]) -> Vec<u8> {
     marked.iter().copied().filter(|&byte| !is_bracket(byte)).collect()
 }

@@ -29,11 +29,7 @@ impl Request {
         outcome.map_err(|cause| match cause {
             Error::Constraint(problem) => {
                 let field = self.grammar_field.filter(|_| !problem.starts_with("in the tool"));
-                Refusal::of(
-                    field.unwrap_or("tools"),
-                    "invalid_value",
-                    format!("was refused: {problem}"),
-                )
+                Refusal::invalid(field.unwrap_or("tools"), format!("was refused: {problem}"))
             }
             Error::Busy(_) => {
                 Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "busy", cause.to_string())
@@ -56,7 +52,7 @@ impl Request {
             }
             Input::Chat(chat) => shared.format.encode(chat, *context).map(|tokens| vec![tokens]),
         };
-        let invalid = |problem: &str| Refusal::of(name, "invalid_value", problem);
+        let invalid = |problem: &str| Refusal::invalid(name, problem);
         let too_long = |count: &str, context: usize| {
             let mut problem = format!(
                 "has {count} tokens, but this model's maximum context length is {context} tokens; shorten it"

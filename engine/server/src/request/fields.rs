@@ -48,11 +48,7 @@ impl<T> OneOrMore<T> {
 }
 
 pub fn wrong(path: &str, found: &Value, expected: impl Display) -> Refusal {
-    Refusal::of(
-        path,
-        "invalid_value",
-        format_args!("is {:.80}, expected {expected}", found.to_string()),
-    )
+    Refusal::invalid(path, format_args!("is {:.80}, expected {expected}", found.to_string()))
 }
 
 impl Fields {

@@ -61,7 +61,7 @@ fn or_extension(fields: &mut Fields, standard: Found) -> Result<Found> {
     }
     match all.get(1) {
         Some((name, _)) => {
-            Err(Refusal::of(name, "invalid_value", "makes two constraints on one answer; give one"))
+            Err(Refusal::invalid(name, "makes two constraints on one answer; give one"))
         }
         None => Ok(all.pop()),
     }

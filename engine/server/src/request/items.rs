@@ -79,7 +79,7 @@ fn add(
             id if id.starts_with(REASONING_PREFIX) => {}
             id => {
                 let problem = "names no recent message; send the item itself, as clients do with `store: false`";
-                let unknown = || Refusal::of(&item.path("id"), "invalid_value", problem);
+                let unknown = || Refusal::invalid(&item.path("id"), problem);
                 add_answer(messages, &look_up(&id).ok_or_else(unknown)?);
             }
         },

@@ -131,7 +131,7 @@ impl Request {
             let choices = prompts.len() * copies;
             let problem =
                 format!("and `n` make {choices} choices, expected at most {MOST_CHOICES}");
-            return Err(Refusal::of("prompt", "invalid_value", problem));
+            return Err(Refusal::invalid("prompt", problem));
         }
         Ok(Self {
             model: model(fields)?,
@@ -193,7 +193,7 @@ impl Request {
         if prompts.len() > MOST_EMBEDDINGS {
             let problem =
                 format!("has {} texts, expected at most {MOST_EMBEDDINGS}", prompts.len());
-            return Err(Refusal::of("input", "invalid_value", problem));
+            return Err(Refusal::invalid("input", problem));
         }
         let is_base64 = fields.read("encoding_format", "float or base64", |format| {
             (format == "float" || format == "base64").then(|| format == "base64")

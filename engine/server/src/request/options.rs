@@ -66,7 +66,7 @@ fn logprobs(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<usize>> {
         _ => fields.flag("logprobs")?,
     };
     if !is_wanted && count > 0 {
-        return Err(Refusal::of("top_logprobs", "invalid_value", "needs `logprobs` to be true"));
+        return Err(Refusal::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
     Ok(is_wanted.then_some(count))
 }

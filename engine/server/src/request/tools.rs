@@ -12,16 +12,13 @@ const CHOICES: &str = "none, auto, required, or an object that names a function"
 pub fn read(fields: &mut Fields, chat: &mut Chat) -> Result<()> {
     chat.tools = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_>>()?;
     chat.parallel_tool_calls = fields.get("parallel_tool_calls", "true or false")?;
-    chat.check()
-        .map_err(|cause| Refusal::of("tools", "invalid_value", format!("was refused: {cause}")))?;
+    chat.check().map_err(|cause| Refusal::invalid("tools", format!("was refused: {cause}")))?;
     chat.tool_choice = match fields.take("tool_choice") {
         None => ToolChoice::Auto,
         Some(Value::Object(object)) => narrowed(Fields::new("tool_choice.".into(), object), chat)?,
         Some(other) => mode(&other).ok_or_else(|| wrong("tool_choice", &other, CHOICES))?,
     };
-    chat.check().map_err(|cause| {
-        Refusal::of("tool_choice", "invalid_value", format!("was refused: {cause}"))
-    })
+    chat.check().map_err(|cause| Refusal::invalid("tool_choice", format!("was refused: {cause}")))
 }
 
 fn mode(value: &Value) -> Option<ToolChoice> {

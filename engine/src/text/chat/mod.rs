@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 use tokscope_base::error::{Error, InFile, Result};
 
 use crate::text::markers::Markers;
-use crate::text::tokenizer::{Tokenizer, fitting};
+use crate::text::tokenizer::{Tokenizer, within_limit};
 use built_in::BuiltIn;
 pub(crate) use escape::escape;
 pub(crate) use json::spaced;
@@ -170,14 +170,14 @@ impl ChatTemplate {
             false => tokenizer.encode_until(&text, false, most)?,
         };
         if tokens.len() > most {
-            return fitting(tokens, limit);
+            return within_limit(tokens, limit);
         }
         let added = tokenizer.first_token();
         let first = added.or_else(|| tokenizer.id_of(self.special_token("bos_token")?));
         tokens.splice(..0, added.filter(|_| self.is_built_in()));
         let repeats = tokens.iter().take_while(|&&token| Some(token) == first).count();
         tokens.drain(..repeats.saturating_sub(1));
-        fitting(tokens, limit)
+        within_limit(tokens, limit)
     }
 
     /// The checkpoint's end token, and the token that ends a turn in a built-in format.

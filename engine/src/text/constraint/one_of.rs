@@ -4,22 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-/// Follows references that stand for a whole schema.
-pub(crate) fn resolved<'a>(document: &'a Value, mut schema: &'a Value) -> &'a Value {
-    for _ in 0..8 {
-        match schema["$ref"].as_str().and_then(|reference| target(document, reference)) {
-            Some(next) => schema = next,
-            None => break,
-        }
-    }
-    schema
-}
-
-/// What a reference within the document points at.
-pub(super) fn target<'a>(document: &'a Value, reference: &str) -> Option<&'a Value> {
-    let pointer = percent_encoding::percent_decode_str(reference.strip_prefix('#')?);
-    document.pointer(&pointer.decode_utf8().ok()?)
-}
+use super::references::resolved;
 
 /// A property whose values tell the branches apart, if all of them are objects.
 pub(super) fn tag<'a>(document: &'a Value, branches: &'a [Value]) -> Option<&'a str> {

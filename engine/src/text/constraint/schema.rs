@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{formats, numbers, one_of};
+use super::{formats, numbers, one_of, references};
 
 /// Schemas inside each other, and the same with references followed.
 const DEEPEST_NESTING: usize = 32;
@@ -197,6 +197,9 @@ impl<'a> Rewriter<'a> {
             let found = value.to_string();
             place.refusal(keyword, format_args!("is {found:.80}, expected {expected}"))
         };
+        let check_pattern = |pattern: &str| {
+            check_regex(pattern).map_err(|it| place.refusal(keyword, format!("fails: {it}")))
+        };
         let below = place.at(keyword);
         let rewritten = match (keyword, value) {
             ("$ref", Value::String(reference)) => self.reference(reference, place)?,
@@ -225,8 +228,7 @@ impl<'a> Rewriter<'a> {
                 let mut each = Map::new();
                 for (name, schema) in schemas {
                     if keyword == "patternProperties" {
-                        check_regex(name)
-                            .map_err(|it| place.refusal(keyword, format!("fails: {it}")))?;
+                        check_pattern(name)?;
                     }
                     each.insert(name.clone(), self.schema(schema, &below.at(name))?);
                 }
@@ -251,8 +253,7 @@ impl<'a> Rewriter<'a> {
             ("type", _) => return Err(wrong("a JSON type, or a list of them")),
             ("pattern", Value::String(pattern)) => {
                 let pattern = formats::without_implied_parts(pattern, &schema["format"]);
-                check_regex(&pattern)
-                    .map_err(|it| place.refusal(keyword, format!("fails: {it}")))?;
+                check_pattern(&pattern)?;
                 self.add_weight(pattern.len() / 8).map(|()| pattern.into())?
             }
             ("format", Value::String(format)) => match formats::schema_of(format) {
@@ -297,8 +298,7 @@ impl<'a> Rewriter<'a> {
                 let expected = "only an `enum` of texts or a `pattern`";
                 let pattern = name_pattern(self.document, value).ok_or_else(|| wrong(expected))?;
                 self.add_weight(pattern.len())?;
-                check_regex(&pattern)
-                    .map_err(|it| place.refusal(keyword, format!("fails: {it}")))?;
+                check_pattern(&pattern)?;
                 let names =
                     json!({"patternProperties": {pattern: true}, "additionalProperties": false});
                 return Ok(Some(("allOf", json!([names]))));
@@ -319,7 +319,7 @@ impl<'a> Rewriter<'a> {
         if let Some((name, weight)) = self.known.get(&key).cloned() {
             return self.add_weight(weight).map(|()| format!("#/$defs/{name}").into());
         }
-        let target = one_of::target(self.document, reference).ok_or_else(|| {
+        let target = references::target(self.document, reference).ok_or_else(|| {
             let problem = format!("is `{reference:.80}`, expected a pointer within the schema");
             place.refusal("$ref", problem + ", such as #/$defs/Name")
         })?;
@@ -336,7 +336,7 @@ impl<'a> Rewriter<'a> {
 
 /// What a schema of names allows, if it says no more than a pattern can.
 fn name_pattern(document: &Value, schema: &Value) -> Option<String> {
-    let target = one_of::resolved(document, schema);
+    let target = references::resolved(document, schema);
     let rules = |schema: &Value| {
         let keywords = schema.as_object().into_iter().flatten();
         let says_nothing = |name: &str, value: &Value| {

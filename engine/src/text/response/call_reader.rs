@@ -129,9 +129,7 @@ impl CallReader {
                 let may_end =
                     |at: &usize| text[*at..].starts_with(end) || end.starts_with(&text[*at..]);
                 let len = (0..text.len()).find(may_end).unwrap_or(text.len());
-                let value: Vec<_> =
-                    markers::units(&text[..len]).flat_map(markers::shown).copied().collect();
-                let quoted = Value::from(String::from_utf8_lossy(&value)).to_string();
+                let quoted = Value::from(markers::shown_text(&text[..len])).to_string();
                 add(&quoted.as_bytes()[1..quoted.len() - 1]);
                 if text[len..].starts_with(end) {
                     add(b"\"");

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::delimiter::Delimiter;
 use crate::text::constraint::schema::NOTES;
-use crate::text::constraint::{lark, one_of};
+use crate::text::constraint::{lark, references};
 use crate::text::markers::{Markers, Segment};
 use crate::text::tools::Tool;
 
@@ -167,7 +167,7 @@ impl Pairs {
         let unlisted = required.iter().filter_map(Value::as_str);
         let all = listed.chain(unlisted.map(|name| (name, &Value::Bool(true))));
         let parameter = |(name, schema): (&'a str, &'a Value)| {
-            let target = one_of::resolved(document, schema);
+            let target = references::resolved(document, schema);
             let is_bare = |schema: &Value, allowed: &[&str]| {
                 let mut keywords = schema.as_object().into_iter().flatten().map(|it| it.0.as_str());
                 keywords.all(|it| NOTES.contains(&it) || allowed.contains(&it))

@@ -64,8 +64,7 @@ impl Parser {
         }
         let mut parts = Vec::new();
         for (region, marked) in runs {
-            let text: Vec<_> = markers::units(&marked).flat_map(markers::shown).copied().collect();
-            let text = String::from_utf8_lossy(&text).into_owned();
+            let text = markers::shown_text(&marked);
             match (region, &mut self.calls) {
                 (Region::Reasoning, _) => parts.push(Part::Reasoning(text)),
                 (Region::Content, _) => parts.push(Part::Content(text)),

@@ -92,7 +92,7 @@ impl Tokenizer {
     /// The tokens of [`encode`](Self::encode), or [`Error::ContextFull`] if there are more than
     /// `limit`. It stops reading soon after the limit, so a huge text is refused quickly.
     pub fn encode_within(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
-        fitting(self.encode_until(text, true, limit)?, limit)
+        within_limit(self.encode_until(text, true, limit)?, limit)
     }
 
     /// The tokens of a part of a text, with nothing added.
@@ -244,7 +244,7 @@ impl Tokenizer {
     }
 }
 
-pub(crate) fn fitting(tokens: Vec<u32>, limit: usize) -> Result<Vec<u32>> {
+pub(crate) fn within_limit(tokens: Vec<u32>, limit: usize) -> Result<Vec<u32>> {
     match tokens.len() {
         needed if needed > limit => Err(Error::ContextFull { needed, limit }),
         _ => Ok(tokens),
