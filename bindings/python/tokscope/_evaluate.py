@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from . import _subprocess
-from ._errors import ArgumentError, VerifyError
-from ._ingest import AnyPath
+from ._errors import ArgumentError
+from ._paths import AnyPath, paths_of
 from ._rewards import Reward, Rewards
-from ._train import paths_of
 
 
 def evaluate(
@@ -43,9 +42,4 @@ def evaluate(
             "scorer": scorers.names,
             "against": against,
         }
-        try:
-            text = _subprocess.run(["eval", "--json"], options, score=scorers.score)
-        except VerifyError as error:
-            raise ArgumentError(*error.args) from None
-    result: dict[str, Any] = json.loads(text)
-    return result
+        return _subprocess.result_of(["eval", "--json"], options, ArgumentError, scorers.score)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Union
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from . import _subprocess
-from ._errors import ArgumentError, DataError, VerifyError
-
-AnyPath = Union[str, "os.PathLike[str]"]
+from ._errors import ArgumentError, DataError
+from ._paths import AnyPath
 
 
 def ingest(
@@ -43,13 +41,6 @@ def ingest(
     paths = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     if not paths:
         raise ArgumentError("found no sources; name a file, a folder or a hub data set")
-    return summary_of([os.fspath(path) for path in paths], options)
-
-
-def summary_of(paths: list[str], options: Mapping[str, object]) -> dict[str, Any]:
-    words = [f"./{path}" if path.startswith("-") else path for path in paths]
-    try:
-        summary: dict[str, Any] = json.loads(_subprocess.run(["ingest", "--json", *words], options))
-    except VerifyError as error:
-        raise DataError(*error.args) from None
-    return summary
+    names = [os.fspath(path) for path in paths]
+    words = [f"./{name}" if name.startswith("-") else name for name in names]
+    return _subprocess.result_of(["ingest", "--json", *words], options, DataError)

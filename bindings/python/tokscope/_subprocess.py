@@ -14,9 +14,10 @@ import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ._command import COMMAND
-from ._errors import TokscopeWarning, VerifyError
+from ._errors import TokscopeError, TokscopeWarning, VerifyError
 
 # Of the folders that hold a call's files. The command's notes on those mean nothing to the user.
 SCRATCH_PREFIX = "tokscope-arrays-"
@@ -53,6 +54,7 @@ def run(
                     _, name, keywords = line.split(" ", 2)
                     print(json.dumps(score(name, keywords)), file=process.stdin, flush=True)
                 elif line.startswith("warning: "):
+                    # Level 4 is the user: a public function reaches this one through one other.
                     warnings.warn(line.removeprefix("warning: ").rstrip(), TokscopeWarning, 4)
                 elif SCRATCH_PREFIX not in line:
                     # A first run may say that it installs PyTorch, which takes minutes.
@@ -70,6 +72,20 @@ def run(
             in_python_words(message, options) or f"it ended with {process.returncode}"
         )
     return text
+
+
+def result_of(
+    words: list[str],
+    options: Mapping[str, object],
+    failure: type[TokscopeError],
+    score: Callable[[str, str], list[float]] | None = None,
+) -> dict[str, Any]:
+    """`run`, for a command that prints JSON. Its error is raised as a `failure`."""
+    try:
+        result: dict[str, Any] = json.loads(run(words, options, score=score))
+    except VerifyError as error:
+        raise failure(*error.args) from None
+    return result
 
 
 def flags_of(name: str, value: object) -> list[str]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from . import _subprocess
-from ._errors import ArgumentError, TrainError, VerifyError
-from ._ingest import AnyPath
+from ._errors import TrainError
+from ._paths import AnyPath, paths_of
 from ._rewards import Reward, Rewards
 
 
@@ -46,28 +44,4 @@ def train(
         }
         if validation_data is not None:
             options["validation_data"] = paths_of(validation_data, Path(scratch, "held.jsonl"))
-        try:
-            text = _subprocess.run(["train", "--json"], options, score=rewards.score)
-        except VerifyError as error:
-            raise TrainError(*error.args) from None
-    result: dict[str, Any] = json.loads(text)
-    return result
-
-
-def paths_of(data: AnyPath | Iterable[object], scratch: Path) -> list[object]:
-    """Records are written to `scratch`, one at a time."""
-    if isinstance(data, (str, os.PathLike)):
-        return [data]
-    paths: list[object] = []
-    with scratch.open("w", encoding="utf-8") as file:
-        for item in data:
-            if isinstance(item, Mapping):
-                file.write(json.dumps(dict(item)) + "\n")
-            elif isinstance(item, (str, os.PathLike)):
-                paths.append(item)
-            else:
-                raise ArgumentError(f"found {type(item).__name__}, expected a path or a dict")
-        paths += [scratch] if file.tell() else []
-    if not paths:
-        raise ArgumentError("found no data; give paths, or records such as {'text': ...}")
-    return paths
+        return _subprocess.result_of(["train", "--json"], options, TrainError, rewards.score)

@@ -14,6 +14,7 @@ from . import _dumps, _native, _subprocess
 from ._arrays import is_torch, token_ids
 from ._errors import ArgumentError, VerifyError
 from ._llm import LLM
+from ._paths import AnyPath
 from ._report import Report
 from ._requests import IdArray, to_json
 
@@ -22,9 +23,8 @@ class TorchModule(Protocol):
     def named_modules(self) -> Any: ...
 
 
-FilePath = Union[str, os.PathLike[str]]
-Activations = Union[Mapping[str, Any], TorchModule, FilePath]
-Names = Union[Mapping[str, Any], FilePath, None]
+Activations = Union[Mapping[str, Any], TorchModule, AnyPath]
+Names = Union[Mapping[str, Any], AnyPath, None]
 Tokens = Union[Iterable[int], IdArray, None]
 
 PRESETS = ("auto", "transformers", "llama.cpp", "tokscope")
@@ -43,7 +43,7 @@ SHARED_OPTIONS = (
 
 
 def verify(
-    model: LLM | FilePath,
+    model: LLM | AnyPath,
     activations: Activations | None = None,
     *,
     tokens: Tokens = None,
@@ -51,7 +51,7 @@ def verify(
     names: Names = None,
     ignore: str | Iterable[str] = (),
     precision: str | None = None,
-    base: FilePath | None = None,
+    base: AnyPath | None = None,
     gradients: bool = False,
     pytorch: bool = False,
     trust_remote_code: bool = False,
@@ -126,7 +126,7 @@ def diff(
         return judge(["diff", *files], options, scratch, None)
 
 
-def tokenized(model: LLM | FilePath, text: str) -> list[int]:
+def tokenized(model: LLM | AnyPath, text: str) -> list[int]:
     if isinstance(model, LLM):
         return model.tokenize(text)
     try:
@@ -150,7 +150,7 @@ def dump_of(side: Activations, tokens: list[int] | None, stem: Path) -> Path:
     return _dumps.write(_dumps.record(side, tokens), tokens, stem)
 
 
-def absolute_if_there(name: FilePath) -> FilePath:
+def absolute_if_there(name: AnyPath) -> AnyPath:
     """The command may run in another folder."""
     return Path(name).absolute() if Path(name).exists() and name not in PRESETS else name
 
