@@ -184,14 +184,12 @@ impl Hub {
             }
             None => self.load_weights(&spec.without_adapter(), fetched)?,
         };
-        match spec
-            .adapter()
-            .map(|adapter| {
-                adapter.local_path().map_or_else(|| self.fetch(adapter), |it| Ok(Some(it.into())))
-            })
-            .transpose()?
-            .flatten()
-        {
+        let Some(adapter) = spec.adapter() else { return Ok(located) };
+        let folder = match adapter.local_path() {
+            Some(path) => Some(path.into()),
+            None => self.fetch(adapter)?,
+        };
+        match folder {
             Some(folder) => adapters::adapted(located, &spec.name(), &folder),
             None => Ok(located),
         }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
 use tokscope_base::text::printable;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
@@ -15,8 +16,10 @@ use super::environment::{self, variable};
 use super::retry::{self, LONGEST_WAIT, MOST_RETRIES};
 use super::token::{DISABLING_VARIABLE, Token};
 use crate::events::Events;
+use crate::repository::{DEFAULT_REVISION, Repository};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+const LONGEST_LISTING: u64 = 64 << 20;
 
 type Request = RequestBuilder<WithoutBody>;
 
@@ -55,6 +58,24 @@ impl Client {
 
     pub fn head(&self, path: &str) -> Request {
         for_metadata(self.signed(self.agent.head(format!("{}/{path}", self.endpoint))))
+    }
+
+    /// The hub's JSON on a repository and its files. `kind` is `models` or `datasets`.
+    pub fn listing<T: DeserializeOwned>(
+        &self,
+        kind: &str,
+        id: &Repository,
+        is_sound: impl FnOnce(&T) -> bool,
+    ) -> Result<T> {
+        let revision = match id.revision.as_str() {
+            DEFAULT_REVISION => String::new(),
+            other => format!("/revision/{}", escaped(other)),
+        };
+        let path = format!("api/{kind}/{}/{}{revision}?blobs=true", id.owner, id.name);
+        let body = self.send(|| for_metadata(self.get(&path)))?.into_body();
+        let text = body.into_with_config().limit(LONGEST_LISTING).read_to_vec()?;
+        let listing = serde_json::from_slice(&text).ok().filter(is_sound);
+        listing.context("the answer is not a list of files; check that HF_ENDPOINT is a hub")
     }
 
     fn signed(&self, request: Request) -> Request {
@@ -161,7 +182,7 @@ fn seconds(name: &str) -> Option<Duration> {
     Some(Duration::from_secs(seconds.into()))
 }
 
-pub fn for_metadata(request: Request) -> Request {
+fn for_metadata(request: Request) -> Request {
     match seconds("HF_HUB_ETAG_TIMEOUT") {
         Some(timeout) => request.config().timeout_recv_response(Some(timeout)).build(),
         None => request,
@@ -182,4 +203,9 @@ pub fn escaped(text: &str) -> String {
     const RESERVED: &AsciiSet =
         &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
     utf8_percent_encode(text, RESERVED).to_string()
+}
+
+/// The same for a file's name, whose slashes stay.
+pub fn escaped_path(name: &str) -> String {
+    Vec::from_iter(name.split('/').map(escaped)).join("/")
 }

@@ -9,8 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use ureq::BodyReader;
 
-use super::client::{Client, escaped, header};
-use super::remote::fetch_listing;
+use super::client::{Client, escaped, escaped_path, header};
 use super::store::Store;
 use crate::files::size;
 use crate::repository::Repository;
@@ -60,15 +59,12 @@ impl Dataset {
             );
         }
         let client = Arc::new(Client::for_datasets(store.events.clone()));
-        let listing = serde_json::from_slice(&fetch_listing(&client, "datasets", &id)?).ok();
-        let Listing { sha, mut siblings, card } = listing
-            .context("the answer is not a list of files; check that HF_ENDPOINT is a hub")?;
+        let Listing { sha, mut siblings, card } = client.listing("datasets", &id, |_| true)?;
         siblings.sort_by(|a, b| a.rfilename.cmp(&b.rfilename));
         // By commit, so that all ranges come from the same version of a file.
         let root = format!("datasets/{}/{}/resolve/{}", id.owner, id.name, escaped(&sha));
         let file = |Entry { rfilename: name, size }| {
-            let url_path =
-                format!("{root}/{}", Vec::from_iter(name.split('/').map(escaped)).join("/"));
+            let url_path = format!("{root}/{}", escaped_path(&name));
             DatasetFile { name, size, client: Arc::clone(&client), url_path }
         };
         Ok(Self { files: siblings.into_iter().map(file).collect(), card })

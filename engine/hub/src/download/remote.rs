@@ -12,13 +12,11 @@ use serde::Deserialize;
 use tokscope_base::text::printable;
 use tokscope_engine::internal::AtomicFile;
 
-use super::client::{Client, escaped, for_metadata};
+use super::client::{Client, escaped, escaped_path};
 use super::store::Store;
 use super::transfer::{Extent, Transfer};
 use super::{environment, snapshot};
-use crate::repository::{DEFAULT_REVISION, Repository};
-
-const LONGEST_LISTING: u64 = 64 << 20;
+use crate::repository::Repository;
 
 pub struct Remote<'a> {
     store: &'a Store,
@@ -43,12 +41,9 @@ struct Entry {
 impl<'a> Remote<'a> {
     pub fn connect(store: &'a Store, id: &Repository) -> Result<Self> {
         let client = Client::new(store.events.clone());
-        let text = fetch_listing(&client, "models", id)?;
-        let listing = serde_json::from_slice(&text).ok().filter(|it: &Listing| {
+        let mut listing = client.listing("models", id, |it: &Listing| {
             !it.sha.is_empty() && it.sha.bytes().all(|byte| byte.is_ascii_alphanumeric())
-        });
-        let mut listing = listing
-            .context("the answer is not a list of files; check that HF_ENDPOINT is a hub")?;
+        })?;
         listing.siblings.retain(|file| {
             Path::new(&file.rfilename).components().all(|part| matches!(part, Component::Normal(_)))
         });
@@ -117,8 +112,8 @@ impl<'a> Remote<'a> {
         extent: Extent,
     ) -> Result<()> {
         let Repository { owner, name: model, revision } = &self.id;
-        let parts: Vec<_> = name.split('/').map(escaped).collect();
-        let url_path = format!("{owner}/{model}/resolve/{}/{}", escaped(revision), parts.join("/"));
+        let url_path =
+            format!("{owner}/{model}/resolve/{}/{}", escaped(revision), escaped_path(name));
         let transfer = Transfer::look_up(&self.client, url_path, lfs["sha256"].as_str())?;
         ensure!(
             transfer.commit.as_ref().is_none_or(|commit| *commit == self.listing.sha),
@@ -138,21 +133,11 @@ impl<'a> Remote<'a> {
             transfer.store(name, &blob, extent)?;
         }
         if blob.exists() && !path.exists() {
-            link(&blob, path, &("../".repeat(parts.len() + 1) + "blobs/" + &transfer.tag))?;
+            let up = "../".repeat(name.split('/').count() + 1);
+            link(&blob, path, &format!("{up}blobs/{}", transfer.tag))?;
         }
         Ok(())
     }
-}
-
-/// The hub's JSON on a repository and its files. `kind` is `models` or `datasets`.
-pub fn fetch_listing(client: &Client, kind: &str, id: &Repository) -> Result<Vec<u8>> {
-    let revision = match id.revision.as_str() {
-        DEFAULT_REVISION => String::new(),
-        other => format!("/revision/{}", escaped(other)),
-    };
-    let path = format!("api/{kind}/{}/{}{revision}?blobs=true", id.owner, id.name);
-    let body = client.send(|| for_metadata(client.get(&path)))?.into_body();
-    Ok(body.into_with_config().limit(LONGEST_LISTING).read_to_vec()?)
 }
 
 /// Makes `blob` appear at `path`, from where it is reached by `relative`.
