@@ -4,7 +4,7 @@ use serde::Serialize;
 use tokscope_base::Result;
 
 use crate::question::Question;
-use crate::requests::{Sample, SampledToken, mean_logprob};
+use crate::sample::{Sample, SampledToken, mean_logprob};
 use crate::scorer::Scorer;
 use crate::steps::Combine;
 use crate::{arithmetic, steps};

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::number;
 use crate::pattern::{self, fixed};
 use crate::question::{Matching, Question, letters};
+use crate::wording::{mentions, spelling, tidy, without_reasoning};
 
 /// JSON is looked for at so many opening brackets.
 const MOST_STARTS: usize = 64;
@@ -125,11 +126,6 @@ fn by_kind(question: &Question, text: &str) -> Option<String> {
     }
 }
 
-/// Reasoning that was cut off leaves nothing.
-pub fn without_reasoning(text: &str) -> &str {
-    text.rsplit("</think>").next().filter(|rest| !rest.contains("<think>")).unwrap_or_default()
-}
-
 /// What follows the last of the usual markers.
 fn marked(text: &str) -> Option<&str> {
     let boxed = fixed!(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|(?s:<answer>(.*?)</answer>)");
@@ -160,36 +156,11 @@ fn result_in(part: &str) -> Option<String> {
     clauses.find_map(|clause| number::first(clause.rsplit('=').next()?))
 }
 
-pub fn tidy(text: &str) -> String {
-    let text = text.split_whitespace().join(" ");
-    let bare = |text: &str| text.trim_matches([' ', '"', '*', '`', '“', '”']).to_owned();
-    let text = bare(&text);
-    bare(text.strip_suffix('.').unwrap_or(&text))
-}
-
-/// Objects have their keys in order.
-pub fn spelling(value: &mut Value) -> String {
-    value.sort_all_objects();
-    value.to_string()
-}
-
 /// The first object or list in a text, or else the whole text as a lone value.
-pub fn json_in(text: &str) -> Option<Value> {
+fn json_in(text: &str) -> Option<Value> {
     let mut starts = text.match_indices(['{', '[']).take(MOST_STARTS);
     let first = |start| serde_json::Deserializer::from_str(&text[start..]).into_iter().next()?.ok();
     serde_json::from_str(text).ok().or_else(|| starts.find_map(|(start, _)| first(start)))
-}
-
-/// Whether `text` has `part` as whole words, in any case.
-pub fn mentions(text: &str, part: &str) -> bool {
-    let (text, part) = (tidy(text).to_lowercase(), part.to_lowercase());
-    // Scripts without case have no spaces between words either.
-    let is_in_word = |c: char| c.is_lowercase() || c.is_numeric();
-    !part.is_empty()
-        && text.match_indices(&part).any(|(start, _)| {
-            !text[..start].ends_with(is_in_word)
-                && !text[start + part.len()..].starts_with(is_in_word)
-        })
 }
 
 /// A choice's letter: from that letter, or else from the one choice whose text is there.

@@ -25,6 +25,8 @@
 mod calculator;
 mod pattern;
 mod question;
+mod sample;
+mod wording;
 
 mod number;
 mod steps;
@@ -60,8 +62,9 @@ pub use generators::{Split, TaskKind};
 pub use options::{Action, Limits, Method, SolveOptions, Verification};
 pub use prompter::Prompter;
 pub use question::{Matching, Question};
-pub use requests::{Generator, Sample, SampledToken, sample_each};
+pub use requests::{Generator, sample_each};
 pub use rewards::{Attempt, Resources, Reward, RewardSpec, Rewards, Scores};
+pub use sample::{Sample, SampledToken};
 pub use scorer::{Labelled, SCORER_FILE, Scorer, ScorerFormat, Unit};
 pub use settings::Settings;
 pub use solution::{Call, Candidate, Round, Solution, Vote};

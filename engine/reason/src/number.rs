@@ -61,7 +61,7 @@ pub fn whole(text: &str) -> Option<String> {
 }
 
 /// Of what [`DIGITS`] matches.
-pub fn value(digits: &str) -> f64 {
+fn value(digits: &str) -> f64 {
     digits.replace(',', "").parse().unwrap_or(f64::NAN)
 }
 

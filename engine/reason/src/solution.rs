@@ -4,7 +4,7 @@ use serde::Serialize;
 use tokscope_engine::Finish;
 
 use crate::confidence::Confidence;
-use crate::requests::Sample;
+use crate::sample::Sample;
 
 /// What a [`Solver`](crate::Solver) found. The lists of other methods than its own are empty.
 #[derive(Clone, Debug, PartialEq, Serialize)]

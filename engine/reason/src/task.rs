@@ -5,8 +5,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokscope_engine::Message;
 
-use crate::extract::{Extractor, mentions, spelling, tidy, without_reasoning};
+use crate::extract::Extractor;
 use crate::question::{Matching, Question, letters};
+use crate::wording::{mentions, spelling, tidy, without_reasoning};
 use crate::{number, pattern, steps};
 
 const EXAMPLE: &str = r#"expected a line such as {"prompt": "What is 2 + 3?", "answer": "5"}"#;

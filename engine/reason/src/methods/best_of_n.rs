@@ -2,8 +2,8 @@
 
 use tokscope_base::Result;
 
-use crate::requests::Sample;
 use crate::rewards::Attempt;
+use crate::sample::Sample;
 use crate::solution::Solution;
 use crate::work::Work;
 

@@ -2,9 +2,9 @@
 
 use tokscope_base::{Error, Result};
 
-use crate::extract::without_reasoning;
-use crate::requests::Sample;
+use crate::sample::Sample;
 use crate::solution::{Round, Solution};
+use crate::wording::without_reasoning;
 use crate::work::Work;
 
 const CRITIQUE: &str = "Check that answer, and name any mistake in it. Be brief.";

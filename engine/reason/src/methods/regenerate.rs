@@ -5,7 +5,7 @@ use tokscope_engine::Sampling;
 
 use crate::confidence::{Confidence, Step};
 use crate::options::Verification;
-use crate::requests::Sample;
+use crate::sample::Sample;
 use crate::solution::Solution;
 use crate::work::Work;
 

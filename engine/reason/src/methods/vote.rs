@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use itertools::Itertools;
 use tokscope_base::Result;
 
-use crate::requests::Sample;
+use crate::sample::Sample;
 use crate::solution::{Candidate, Solution, Vote};
 use crate::work::Work;
 

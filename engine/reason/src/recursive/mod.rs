@@ -15,12 +15,12 @@ use tokscope_engine::{
 };
 
 use crate::confidence::Step;
-use crate::extract::without_reasoning;
 use crate::prompter::Prompter;
 use crate::question::Question;
-use crate::requests::Sample;
+use crate::sample::Sample;
 use crate::solution::{Call, Solution};
 use crate::steps;
+use crate::wording::without_reasoning;
 use crate::work::Work;
 use language::{Effect, Variables};
 

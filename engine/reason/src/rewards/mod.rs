@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use tokscope_base::{Error, Result};
 
 use crate::question::Question;
-use crate::requests::Sample;
+use crate::sample::Sample;
 use crate::task::Task;
 pub use spec::{Resources, RewardSpec};
 

@@ -7,9 +7,10 @@ use tokscope_base::bytes::Bytes;
 use tokscope_base::{Error, Result};
 
 use super::{Reward, Versioned, each, task_of};
-use crate::extract::{Extractor, without_reasoning};
+use crate::extract::Extractor;
 use crate::pattern::fixed;
 use crate::steps::Combine;
+use crate::wording::without_reasoning;
 use crate::{arithmetic, pattern, steps};
 
 /// For an answer with no equation: better than a wrong one, and worse than a right one.
