@@ -66,7 +66,7 @@ impl Backprop {
             return Ok(());
         }
         let problem = "gradients are computed only on the CPU; leave out the device";
-        Err(tokscope_engine::Error::Argument(problem.into()))
+        Err(Error::Argument(problem.into()))
     }
 
     /// Of the options it uses the threads, the kernels and `exact`. A model with an operation that

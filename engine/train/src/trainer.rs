@@ -1,6 +1,5 @@
 //! The loop: gradients, updates, validation and checkpoints.
 
-use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -133,12 +132,12 @@ fn run(
     if history.ending == Ending::Unfinished {
         return Ok(history);
     }
-    if let Some(best) = history.best().filter(|_| options.patience.is_some()) {
-        checkpoints.load(best.step, &mut backprop, &mut moments)?;
-        history.saved_step = best.step;
+    if let Some(step) = best_step(&history, options) {
+        checkpoints.load(step, &mut backprop, &mut moments)?;
+        history.saved_step = step;
     }
     drop(moments);
-    output.finish(&history, |folder| write_model(model, &backprop, options, balance, folder))?;
+    output.finish(&history, |folder| export::write(model, &backprop, options, balance, folder))?;
     Ok(history)
 }
 
@@ -166,21 +165,9 @@ fn start(model: &Model, options: &Options, scratch: &Path) -> Result<Backprop> {
     Ok(backprop)
 }
 
-fn write_model(
-    model: &Model,
-    backprop: &Backprop,
-    options: &Options,
-    balance: Balance,
-    folder: &Path,
-) -> Result<()> {
-    let none = HashMap::new();
-    export::write(
-        model,
-        backprop,
-        options,
-        if balance.is_stored { &backprop.expert_biases } else { &none },
-        folder,
-    )
+/// The step whose weights a run that may stop early would end with.
+fn best_step(history: &Outcome, options: &Options) -> Option<usize> {
+    options.patience.and(history.best()).map(|best| best.step)
 }
 
 struct Run<'a> {
@@ -211,8 +198,7 @@ impl Run<'_> {
             self.validate_if_due(on_event)?;
             self.history.ending = self.ending();
 
-            let is_best = self.options.patience.is_some()
-                && self.history.best().is_some_and(|it| it.step == done);
+            let is_best = best_step(&self.history, self.options) == Some(done);
             let is_due = match self.options.save_every {
                 Some(every) => done > 0 && done.is_multiple_of(every),
                 None => Instant::now() >= next_save,
@@ -350,11 +336,8 @@ impl Run<'_> {
     fn save(&mut self) -> Result<()> {
         let Self { model, options, backprop, moments, balance, history, checkpoints, .. } = self;
         checkpoints.save(backprop, moments, history, |backprop, folder| {
-            write_model(model, backprop, options, *balance, folder)
+            export::write(model, backprop, options, *balance, folder)
         })?;
-        checkpoints.rotate(
-            options.keep,
-            history.best().filter(|_| options.patience.is_some()).map(|it| it.step),
-        )
+        checkpoints.rotate(options.keep, best_step(history, options))
     }
 }

@@ -18,16 +18,16 @@ const WEIGHTS: &str = "model.safetensors";
 
 type Trained<'a> = &'a dyn Fn(&Node, Slot) -> Option<&'a [f32]>;
 
-/// `model` is `given` with any adapter merged.
+/// `model` is `given` with any adapter merged. `expert_biases` replace its own.
 pub fn write(
     [given, model]: [&Model; 2],
     parameters: &Parameters,
-    expert_biases: &HashMap<NodeId, Vec<f32>>,
+    expert_biases: Option<&HashMap<NodeId, Vec<f32>>>,
     folder: &Path,
 ) -> Result<()> {
     let trained = |node: &Node, slot| {
         let parameter = parameters.get(node, Role::Stored(slot)).map(|it| &it.values);
-        parameter.or(expert_biases.get(&node.id)).map(Vec::as_slice)
+        parameter.or_else(|| expert_biases?.get(&node.id)).map(Vec::as_slice)
     };
     match given.folder().filter(|_| given.tensors().all(|it| it.dtype().is_float())) {
         Some(source) => write_checkpoint(model, &trained, source, folder),
@@ -91,7 +91,7 @@ fn write_checkpoint(
         for key in ["dtype", "torch_dtype"] {
             settings.entry(key).and_modify(|it| *it = json!("float32"));
         }
-        if !model.graph().logits().is_tied {
+        if !logits.is_tied {
             settings.insert("tie_word_embeddings".into(), false.into());
         }
     }

@@ -3,7 +3,6 @@
 mod adapter;
 mod full;
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use serde_json::Value;
@@ -11,9 +10,10 @@ use tokscope_base::atomic_file::AtomicFile;
 use tokscope_base::bytes::Bytes;
 use tokscope_base::error::InFile;
 use tokscope_base::{Error, Result};
-use tokscope_engine::{Model, NodeId};
+use tokscope_engine::Model;
 
 use crate::backprop::Backprop;
+use crate::balance::Balance;
 use crate::options::{Method, Options};
 
 pub const CONFIG: &str = "config.json";
@@ -38,12 +38,12 @@ pub const COPIED: [&str; 14] = [
     "additional_chat_templates/tool_use.jinja",
 ];
 
-/// `given` is the model as the run got it. `expert_biases` replace its own.
+/// `given` is the model as the run got it.
 pub fn write(
     given: &Model,
     backprop: &Backprop,
     options: &Options,
-    expert_biases: &HashMap<NodeId, Vec<f32>>,
+    balance: Balance,
     folder: &Path,
 ) -> Result<()> {
     let (model, parameters) = (backprop.model(), &backprop.parameters);
@@ -55,6 +55,7 @@ pub fn write(
         // It may have brought a tokenizer or a template.
         return given.adapter().map_or(Ok(()), |source| copy_settings(source, folder));
     }
+    let expert_biases = balance.is_stored.then_some(&backprop.expert_biases);
     full::write([given, model], parameters, expert_biases, folder)?;
     let mut template = options.template.clone();
     if folder.join(CONFIG).exists()
