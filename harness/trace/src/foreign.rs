@@ -24,7 +24,6 @@ impl Trace {
         let names = names.clone().for_hooks(&known.hooks | &known.peer_names)?;
         let found: Vec<_> = dump.names().collect();
         let names = &names.adapted_to(&known, &found)?;
-        let (total, has_final_logits) = (found.len(), found.contains(&"logits"));
         let mut unmatched = Unmatched::new(names, &found);
         let mut sources = renamed(dump, names, &mut unmatched.arrays)?;
         let mut count = known.tokens.as_ref().map(Vec::len);
@@ -41,7 +40,8 @@ impl Trace {
         }
         if sources.keys().all(|name| INPUTS.contains(&name.as_str())) {
             return Err(Setting::Names.needed(format!(
-                "{name}: none of its {total} tensors is named after a hook{}; give their names",
+                "{name}: none of its {} tensors is named after a hook{}; give their names",
+                found.len(),
                 unmatched.example()
             )));
         }
@@ -111,22 +111,28 @@ impl Trace {
         unmatched.arrays.append(&mut trace.unmatched.arrays);
         trace.unmatched = unmatched;
         if names.is_transformers() {
-            let logits = trace.tables.get_mut("logits").or(trace.tails.get_mut("logits"));
-            if let Some(logits) = logits.filter(|_| !has_final_logits) {
-                logits.pending_cap = known.logit_cap;
-            }
-            if known.has_unknown_cap && !has_final_logits {
-                trace.tables.shift_remove("logits");
-                trace.tails.remove("logits");
-            }
-            if known.embedding_scaled_later.is_some_and(|it| trace.holds_bare_rows_of(&it)) {
-                trace.tables.shift_remove("embed");
-            }
+            trace.allow_for_transformers(&known, found.contains(&"logits"));
         }
         Ok(match names.precision {
             Some(precision) => trace.with_precision(precision),
             None => trace,
         })
+    }
+
+    /// transformers caps the logits, and may scale the embedding, outside any module.
+    fn allow_for_transformers(&mut self, known: &Known, has_final_logits: bool) {
+        if !has_final_logits {
+            if let Some(logits) = self.tables.get_mut("logits").or(self.tails.get_mut("logits")) {
+                logits.pending_cap = known.logit_cap;
+            }
+            if known.has_unknown_cap {
+                self.tables.shift_remove("logits");
+                self.tails.remove("logits");
+            }
+        }
+        if known.embedding_scaled_later.as_ref().is_some_and(|it| self.holds_bare_rows_of(it)) {
+            self.tables.shift_remove("embed");
+        }
     }
 
     /// Whether `embed` is the embedding's own rows, up to bf16, and so not yet the input of layer 0.
