@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tokscope_engine::{Engine, Error, Feed, KvType, Logits, Node, Rounding};
+use tokscope_engine::{Engine, EngineOptions, Error, Feed, KvType, Logits, Node, Rounding};
 use tokscope_trace::{Precision, Sequence, Trace};
 
 /// The metadata key under which a trace names its KV cache.
@@ -44,6 +44,12 @@ pub fn replay(
         };
     }
     Ok(())
+}
+
+pub(crate) fn in_exact_mode(options: &EngineOptions) -> EngineOptions {
+    let mut options = options.clone();
+    options.exact = true;
+    options
 }
 
 /// The precision to put on this engine's traces.

@@ -127,14 +127,8 @@ fn compare([reference, candidate]: [&Trace; 2], limit: f64, report: &mut Report)
             }
             report.blame(failure);
         }
-        report.hooks.push(HookResult {
-            hook: hook.clone(),
-            status,
-            reference: (status != Status::Unjudged).then_some(score),
-            kernel: None,
-            exact_drift: None,
-            fast_drift: None,
-        });
+        let score = (status != Status::Unjudged).then_some(score);
+        report.hooks.push(HookResult::new(hook, status, score));
     }
     if [reference, candidate].iter().all(|trace| trace.recorded_order().is_none()) {
         report.notes.extend(doubt_about_order(report, &pairs));

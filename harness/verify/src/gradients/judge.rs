@@ -5,7 +5,7 @@ use ndarray::Array1;
 use tokscope_engine::{EngineOptions, Model, Node};
 use tokscope_trace::dump::Dump;
 use tokscope_trace::{Precision, Trace};
-use tokscope_train::{Backprop, Parameters, Shown};
+use tokscope_train::{Parameters, Shown};
 
 use super::causes::{Source, Wrong};
 use super::oracle::{Arithmetic, Backward, Target, Term, loss_gradient};
@@ -15,15 +15,12 @@ use super::runs::{Gradient, Runs};
 use crate::verdict::coverage::{WIDEST_LIMIT_OVER_A_SPAN, percent, uniform_tokens};
 use crate::verdict::score::Score;
 use crate::verdict::text::counted;
-use crate::verdict::{Check, Failure, HookResult, Report, Status};
+use crate::verdict::{Check, Failure, HookResult, MOST_DIAGNOSED, Report, Status};
 use crate::verifier::oracle::tolerance::Tolerance;
 use crate::verifier::oracle::{Rows, Site, Values, row_scores, rows_of};
 
 /// A fast path that drifts further gets a note.
 const LARGE_DRIFT: f64 = 0.1;
-
-/// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
-const MOST_DIAGNOSED: usize = 12;
 
 struct Judge<'a> {
     model: &'a Model,
@@ -44,7 +41,6 @@ pub fn judge(
     report: &mut Report,
     progress: &dyn Fn(usize, usize),
 ) -> Result<()> {
-    Backprop::check(model)?;
     let (name, precision, parameters) = (&dump.name, forward.precision()?, &parameters_of(model));
     ensure!(
         !precision.rounds_to_int8() && ![Precision::Fp8, Precision::Int16].contains(&precision),
@@ -172,14 +168,7 @@ impl<'a> Judge<'a> {
         let terms = sources.iter().map(|it| it.term.clone());
         let whole =
             terms.reduce(Term::plus).unwrap_or_else(|| loss_gradient(&self.logits(), &tokens[1..]));
-        let mut result = HookResult {
-            hook: name,
-            status: Status::Unjudged,
-            reference: None,
-            kernel: None,
-            exact_drift: None,
-            fast_drift: None,
-        };
+        let mut result = HookResult::new(&name, Status::Unjudged, None);
         // What follows from values that are not finite says nothing more.
         if !whole.value.iter().all(|it| it.is_finite()) {
             return report.hooks.extend(array.map(|_| result));

@@ -6,6 +6,7 @@ use tokscope_trace::{Sequence, TraceWriter};
 use tokscope_train::{Backprop, Shown};
 
 use super::run::{Hook, Hooks, parameters_of, run};
+use crate::record::in_exact_mode;
 
 /// In exact mode. A node that `is_wanted` brings its gradient and its parameters'.
 /// Returns how many arrays it wrote.
@@ -16,10 +17,8 @@ pub fn record(
     is_wanted: impl Fn(&Node) -> bool,
     writer: &mut TraceWriter,
 ) -> Result<usize> {
-    let mut options = options.clone();
-    options.exact = true;
     Backprop::check(model)?;
-    let mut backprop = Backprop::new(model, parameters_of(model), &options)?;
+    let mut backprop = Backprop::new(model, parameters_of(model), &in_exact_mode(options))?;
     let (hooks, mut count) = (run(&mut backprop, sequence, &Hooks::new(), |_, _| ())?, 0);
     for node in model.graph().nodes().iter().filter(|node| is_wanted(node)) {
         for (hook, shown) in [

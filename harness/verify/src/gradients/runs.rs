@@ -12,6 +12,7 @@ use tokscope_train::{Backprop, Parameters};
 
 use super::recorded::Recorded;
 use super::run::{Hook, Hooks, run};
+use crate::record::in_exact_mode;
 use crate::verdict::score::Gap;
 use crate::verifier::oracle::tolerance::{F32_UNIT, Tolerance};
 
@@ -89,9 +90,7 @@ impl Runs {
             )
         };
 
-        let mut exact_options = options.clone();
-        exact_options.exact = true;
-        let backprop = &mut Backprop::new(model, parameters.clone(), &exact_options)?;
+        let backprop = &mut Backprop::new(model, parameters.clone(), &in_exact_mode(options))?;
         let mut drifts = [drift(backprop)?, HashMap::new()];
         let exact = Computed::new(run(backprop, sequence, &given, |_, _| ())?, backprop);
         let mut span_noise = HashMap::new();

@@ -7,9 +7,9 @@ use tokscope_engine::{DType, Engine, EngineOptions, Feed, Logits, Model, Node};
 use tokscope_trace::Precision;
 
 use super::source::{LogitSource, Query, Visit};
-use crate::record::steps;
+use crate::record::{in_exact_mode, steps};
+use crate::verifier::noise::Noise;
 use crate::verifier::oracle::tolerance::Tolerance;
-use crate::verifier::span_noise::Noise;
 
 const CHUNK: usize = 128;
 /// A matrix's relative distance from its original in Q4_0, if its values are normal.
@@ -26,9 +26,8 @@ pub struct EngineSource {
 
 impl EngineSource {
     pub fn new(model: &Model, options: &EngineOptions) -> Result<Self> {
-        let mut options = options.clone();
-        options.exact = true;
-        Ok(Self { engine: Engine::new(model, &options)?, random: Pcg64::seed_from_u64(0) })
+        let engine = Engine::new(model, &in_exact_mode(options))?;
+        Ok(Self { engine, random: Pcg64::seed_from_u64(0) })
     }
 
     fn matrix_types(&self) -> impl Iterator<Item = DType> {

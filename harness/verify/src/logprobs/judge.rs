@@ -94,14 +94,8 @@ pub fn median_of(entries: &[Entry], read: impl Fn(&Entry) -> f64) -> f64 {
 }
 
 pub fn hook_result(hook: &str, score: Score) -> HookResult {
-    HookResult {
-        hook: hook.to_owned(),
-        status: if score.fails() { Status::Fail } else { Status::Pass },
-        reference: Some(score),
-        kernel: None,
-        exact_drift: None,
-        fast_drift: None,
-    }
+    let status = if score.fails() { Status::Fail } else { Status::Pass };
+    HookResult::new(hook, status, Some(score))
 }
 
 pub struct Judged {

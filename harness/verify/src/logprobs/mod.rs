@@ -18,7 +18,6 @@ mod source;
 pub use dump::{judge_continuation, judge_outputs};
 pub use engine::EngineSource;
 pub(crate) use judge::{WIDEST_LIMIT, hook_result};
-pub use limits::FALSE_ALARM_RATE;
 pub(crate) use observed::{Scale, Values, log_sum_exp};
 pub use outputs::Outputs;
 pub(crate) use reader::Reader;

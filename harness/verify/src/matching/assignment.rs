@@ -87,6 +87,11 @@ impl<'a> Evidence<'a> {
         self.peers[step].iter().find(|(peer, _)| *peer == step).map(|(_, layer)| *layer)
     }
 
+    /// Whether an array's name has the number of the step's layer.
+    pub fn names_layer_of(&self, array: usize, step: usize) -> bool {
+        self.layer(step).is_some_and(|layer| self.patterns.mentions(array, layer))
+    }
+
     /// The same step in the other layers.
     pub fn peers(&self, step: usize) -> impl Iterator<Item = usize> {
         self.peers[step].iter().map(|(peer, _)| *peer).filter(move |&peer| peer != step)
@@ -207,7 +212,7 @@ impl<'a> Evidence<'a> {
             // Between copies of the same values, only their names can decide.
             let hints = [
                 self.steps[step].is_called(name),
-                self.layer(step).is_some_and(|layer| self.patterns.mentions(array, layer)),
+                self.names_layer_of(array, step),
                 is_rotated(name) == is_last_operand,
             ];
             let agreeing = hints.into_iter().filter(|&it| it).count();

@@ -86,10 +86,7 @@ impl Search<'_> {
             let fitting = readings.of_step(step).iter();
             let fitting =
                 fitting.filter(|it| it.layout.assumptions == 0 && broken.contains(&it.array));
-            let is_named = |array| {
-                evidence.layer(step).is_some_and(|it| evidence.patterns.mentions(array, it))
-            };
-            Some((step, fitting.min_by_key(|it| !is_named(it.array))?.clone()))
+            Some((step, fitting.min_by_key(|it| !evidence.names_layer_of(it.array, step))?.clone()))
         });
         self.bindings.extend(found.map(|(step, it)| (step, Binding::unproven(it, Basis::Shape))));
     }

@@ -124,22 +124,12 @@ fn place_arrays(search: &mut Search<'_>, can_replace: bool) -> Result<()> {
 
 fn match_at(step: usize, evidence: &Evidence<'_>, bindings: &Bindings) -> Match {
     let reading = &bindings[&step].reading;
-    let same_kind = evidence.readings.of_step(step).iter();
-    let copies = same_kind.filter(|it| {
-        it.array != reading.array
-            && it.probe == reading.probe
-            && evidence
-                .readings
-                .table(it)
-                .row(it.layout.rows - 1)
-                .iter()
-                .map(|value| value.to_bits())
-                .eq(evidence
-                    .readings
-                    .table(reading)
-                    .row(reading.layout.rows - 1)
-                    .iter()
-                    .map(|value| value.to_bits()))
+    let last_row = |it: &Reading| {
+        let row = evidence.readings.table(it).row(it.layout.rows - 1);
+        row.into_iter().map(f32::to_bits).collect_vec()
+    };
+    let copies = evidence.readings.of_step(step).iter().filter(|it| {
+        it.array != reading.array && it.probe == reading.probe && last_row(it) == last_row(reading)
     });
     Match {
         hook: evidence.steps[step].name.clone(),

@@ -187,9 +187,7 @@ impl Search<'_> {
             evidence.readings.of_step(step).iter().filter(is_spare).filter_map(|reading| {
                 let is_usual = usual.iter().any(|it| Arc::ptr_eq(it, &reading.layout));
                 let assumptions = if is_usual { 0 } else { 1 + reading.layout.assumptions };
-                let is_named = evidence
-                    .layer(step)
-                    .is_some_and(|it| evidence.patterns.mentions(reading.array, it));
+                let is_named = evidence.names_layer_of(reading.array, step);
                 // A wrong order keeps the values' size.
                 let other_size = (reading.probe.size() / expected.size()).ln().abs().min(2.0);
                 let unlikeness = other_size + 4.0 * expected.likeness(&reading.probe).distance;

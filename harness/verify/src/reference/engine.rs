@@ -6,7 +6,7 @@ use tokscope_engine::{Engine, EngineOptions, Graph, Model, Node};
 use tokscope_trace::{Precision, Trace, TraceWriter};
 
 use super::{Operand, Reference, Step, check_ids};
-use crate::record::{DEFAULT_CHUNK, replay, steps};
+use crate::record::{DEFAULT_CHUNK, in_exact_mode, replay, steps};
 
 /// The engine in exact mode.
 pub struct EngineReference {
@@ -19,8 +19,7 @@ pub struct EngineReference {
 
 impl EngineReference {
     pub fn new(model: &Model, options: &EngineOptions) -> Self {
-        let mut options = options.clone();
-        options.exact = true;
+        let options = in_exact_mode(options);
         let steps = model.graph().nodes().iter().map(|node| step_of(model.graph(), node));
         Self { model: model.clone(), options, engine: None, steps: steps.collect() }
     }

@@ -8,16 +8,13 @@ use tokscope_trace::unmatched::Missing;
 
 use super::span::Span;
 use crate::reference::Step;
-use crate::statistics::median;
 use crate::verdict::Report;
-use crate::verdict::coverage::{WIDEST_LIMIT_OVER_A_SPAN, percent, uniform_tokens};
+use crate::verdict::coverage::{
+    WIDEST_LIMIT_AT_AN_OPERATION, WIDEST_LIMIT_OVER_A_SPAN, percent, small_faults, uniform_tokens,
+    unreached_window,
+};
 use crate::verdict::score::Score;
 use crate::verdict::text::counted;
-
-/// At one operation, most faults move a row by more than this.
-const WIDEST_LIMIT_AT_AN_OPERATION: f64 = 0.25;
-/// A wrong epsilon, or another form of GELU, moves a row by about this much.
-const SMALL_FAULT: f64 = 0.002;
 
 pub fn add_to(
     report: &mut Report,
@@ -48,9 +45,9 @@ pub fn add_to(
     }));
     report.leave_unchecked(uniform_tokens(&trace.sequence));
     let window = steps.iter().filter_map(|step| step.window).min();
-    report.leave_unchecked(window.and_then(|tokens| {
-        crate::verdict::coverage::unreached_window(&trace.sequence, tokens, usize::MAX)
-    }));
+    report.leave_unchecked(
+        window.and_then(|tokens| unreached_window(&trace.sequence, tokens, usize::MAX)),
+    );
 
     let passing = spans.iter().filter(|it| !scores[&it.end].fails());
     let limits = passing.map(|span| (span, scores[&span.end].median_limit())).collect_vec();
@@ -66,13 +63,7 @@ pub fn add_to(
             percent(*limit)
         )
     }));
-    let typical = median(&limits.iter().map(|(_, limit)| *limit).collect_vec());
-    report.notes.extend(typical.filter(|&it| it > SMALL_FAULT).map(|typical| {
-        format!(
-            "a typical limit here is {} of a row; a smaller fault, such as a wrong norm epsilon, needs a trace in f32",
-            percent(typical)
-        )
-    }));
+    report.notes.extend(small_faults(limits.iter().map(|(_, limit)| *limit)));
     let count: usize = near_ties.values().map(BTreeSet::len).sum();
     let first = near_ties.iter().find_map(|(step, tokens)| Some((step, tokens.first()?)));
     report.notes.extend(first.map(|(step, token)| {

@@ -13,14 +13,12 @@ use tokscope_trace::{Precision, Trace};
 
 use crate::reference::{Operand, Reference, Step};
 use crate::verdict::score::Score;
-use crate::verdict::{Check, Failure, HookResult, Report, Status};
+use crate::verdict::{Check, Failure, HookResult, MOST_DIAGNOSED, Report, Status};
 use crate::verifier::causes::{Outputs, by_values};
 use crate::verifier::preflight::compare_tokens;
 use limits::Limits;
 use span::Span;
 
-/// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
-const MOST_DIAGNOSED: usize = 12;
 /// The recorded tensors nearest to a failure, which may have been mixed into it.
 const MOST_OTHERS: usize = 48;
 
@@ -85,15 +83,7 @@ pub fn verify_by_replay(
             failing.push(span);
         }
         scores.extend(score.clone().map(|score| (index, score)));
-        let (hook, kernel, exact_drift, fast_drift) = (steps[index].name.clone(), None, None, None);
-        report.hooks.push(HookResult {
-            hook,
-            status,
-            reference: score,
-            kernel,
-            exact_drift,
-            fast_drift,
-        });
+        report.hooks.push(HookResult::new(&steps[index].name, status, score));
     }
     if scores.is_empty() {
         bail!(

@@ -6,10 +6,15 @@ use tokscope_trace::order::layer_of;
 use tokscope_trace::unmatched::Missing;
 
 use super::Report;
+use crate::statistics::median;
 
 /// Over several operations, a fault in one is diluted: a dropped bias or a wrong attention scale
 /// can move a layer's output by less than this.
 pub const WIDEST_LIMIT_OVER_A_SPAN: f64 = 0.05;
+/// At one operation, most faults move a row by more than this.
+pub const WIDEST_LIMIT_AT_AN_OPERATION: f64 = 0.25;
+/// A wrong epsilon, or another form of GELU, moves a row by about this much.
+const SMALL_FAULT: f64 = 0.002;
 
 /// What one token, or one token repeated, leaves untested in attention.
 pub fn uniform_tokens(sequence: &Sequence) -> Option<String> {
@@ -24,6 +29,15 @@ pub fn unreached_window(sequence: &Sequence, tokens: usize, context: usize) -> O
     (sequence.len()..context).contains(&tokens).then(|| {
         format!("the trace does not reach the edge of the sliding window, so that is untested; it takes over {tokens} tokens")
     })
+}
+
+/// A note if the limits of the hooks that pass would hide a small fault.
+pub fn small_faults(limits: impl Iterator<Item = f64>) -> Option<String> {
+    let typical = median(&Vec::from_iter(limits)).filter(|&it| it > SMALL_FAULT)?;
+    Some(format!(
+        "a typical limit here is {} of a row; a smaller fault, such as a wrong norm epsilon, needs a trace in f32",
+        percent(typical)
+    ))
 }
 
 /// Such as "layers.0.ffn_out to layers.0.resid_post, layers 1 to 29, final_norm, logits".

@@ -91,20 +91,6 @@ impl Failure {
         self.map.as_ref()
     }
 
-    /// Gives the page the rows that `score` was computed from. Both tables have one width.
-    pub fn show_rows(
-        &mut self,
-        [expected, found]: [&Table; 2],
-        score: &Score,
-        head_size: Option<usize>,
-    ) {
-        let mut map = ErrorMap::new(score.0.len(), expected.width, head_size);
-        for (token, row) in score.0.iter().enumerate() {
-            map.add(token, &expected.row(token), &found.row(token), row.limit);
-        }
-        self.map = Some(map);
-    }
-
     /// Adds the attention of the head that is furthest off, to a failure of attention whose rows
     /// are shown by head. The queries and keys are those after any rotation.
     pub fn show_attention(&mut self, queries_and_keys: [&Table; 2], score: &Score, heads: Heads) {

@@ -60,11 +60,6 @@ impl Kinds {
 
 #[doc(hidden)]
 impl HookResult {
-    /// The name without its layer.
-    pub fn kind(&self) -> String {
-        Kinds { has_several_stacks: false }.name(&self.hook)
-    }
-
     pub fn layer(&self) -> Option<usize> {
         layer_in(&self.hook)
     }

@@ -1,5 +1,6 @@
 //! The outcome of `diff` and `verify`.
 
+mod amendments;
 pub mod attention_map;
 pub(crate) mod coverage;
 pub mod error_map;
@@ -17,6 +18,9 @@ use tokscope_engine::{Adapter, Device, KvType};
 use tokscope_trace::Precision;
 
 use score::Score;
+
+/// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
+pub(crate) const MOST_DIAGNOSED: usize = 12;
 
 /// Which comparison found a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -310,25 +314,37 @@ impl Report {
     }
 }
 
+impl HookResult {
+    /// One with no kernel check and no drift.
+    pub(crate) fn new(hook: &str, status: Status, reference: Option<Score>) -> Self {
+        let hook = hook.to_owned();
+        Self { hook, status, reference, kernel: None, exact_drift: None, fast_drift: None }
+    }
+}
+
 impl Failure {
-    /// A difference in the inputs or the files, which needs no activations to be seen.
-    pub(crate) fn evident(hook: impl ToString, error: f64, limit: f64, cause: String) -> Self {
-        let (hook, cause, check) = (hook.to_string(), Some(cause), Some(Check::Reference));
-        let detail = String::new();
+    /// One that is not yet explained.
+    pub(crate) fn new(hook: &str, token: usize, error: f64, limit: f64) -> Self {
         Self {
-            hook,
+            hook: hook.to_owned(),
             tensor: None,
-            token: 0,
+            token,
             error,
             limit,
-            cause,
-            check,
-            detail,
+            cause: None,
+            check: None,
+            detail: String::new(),
             operation: None,
             ranks: Vec::new(),
             is_whole: false,
             map: None,
         }
+    }
+
+    /// A difference in the inputs or the files, which needs no activations to be seen.
+    pub(crate) fn evident(hook: impl ToString, error: f64, limit: f64, cause: String) -> Self {
+        let (cause, check) = (Some(cause), Some(Check::Reference));
+        Self { cause, check, ..Self::new(&hook.to_string(), 0, error, limit) }
     }
 
     /// The first place where two lists of tokens, or of positions, differ.

@@ -131,20 +131,7 @@ impl Score {
             Some(token) => format!("token {token} is the first with a value that is not finite"),
             None => format!("{} of {} tokens are over their limit", failing.len(), self.0.len()),
         };
-        Some(Failure {
-            hook: hook.into(),
-            tensor: None,
-            token,
-            error,
-            limit,
-            cause: None,
-            check: None,
-            detail,
-            operation: None,
-            ranks: Vec::new(),
-            is_whole: false,
-            map: None,
-        })
+        Some(Failure { detail, ..Failure::new(hook, token, error, limit) })
     }
 }
 

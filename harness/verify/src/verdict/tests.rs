@@ -1,5 +1,6 @@
 use tokscope_trace::Precision;
 
+use super::kinds::{Kinds, layer_in};
 use super::score::{RowScore, Score};
 use super::{Check, Failure, HookResult, Report, Status};
 
@@ -17,14 +18,8 @@ fn add(report: &mut Report, hook: &str, failing: std::ops::Range<usize>, cause: 
             ..failure
         });
     }
-    report.hooks.push(HookResult {
-        hook: hook.into(),
-        status: if score.fails() { Status::Fail } else { Status::Pass },
-        reference: Some(score),
-        kernel: None,
-        exact_drift: None,
-        fast_drift: None,
-    });
+    let status = if score.fails() { Status::Fail } else { Status::Pass };
+    report.hooks.push(HookResult::new(hook, status, Some(score)));
 }
 
 fn report() -> Report {
@@ -77,7 +72,7 @@ fn other_causes_or_other_tokens_are_other_faults() {
 
 #[test]
 fn any_modules_path_has_a_layer_and_a_kind() {
-    let mut report = report();
+    let kinds = Kinds::of(&report());
     let cases = [
         ("layers.3.q_rope", Some(3), "q_rope"),
         ("model.decoder.layers.12.self_attn:queries", Some(12), "self_attn:queries"),
@@ -88,9 +83,7 @@ fn any_modules_path_has_a_layer_and_a_kind() {
         ("transformer.ln_f:0", None, "transformer.ln_f:0"),
     ];
     for (name, layer, kind) in cases {
-        add(&mut report, name, 0..0, None);
-        let result = report.hooks.last().unwrap();
-        assert_eq!((result.layer(), result.kind().as_str()), (layer, kind));
+        assert_eq!((layer_in(name), kinds.name(name).as_str()), (layer, kind));
     }
 }
 

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 
 use comfy_table::{CellAlignment, presets};
+use itertools::Itertools;
 use tokscope_base::text::printable;
 use tokscope_trace::order::is_own_name;
-
-use itertools::Itertools;
 
 use super::kinds::Kinds;
 use super::score::{NOT_FINITE, Score};

@@ -15,14 +15,10 @@ use super::rope_coverage::RopeCoverage;
 use super::span::{Span, recorded};
 use crate::verdict::Report;
 use crate::verdict::coverage::{
-    WIDEST_LIMIT_OVER_A_SPAN, describe_hooks, percent, uniform_tokens, unreached_window,
+    WIDEST_LIMIT_AT_AN_OPERATION, WIDEST_LIMIT_OVER_A_SPAN, describe_hooks, percent, small_faults,
+    uniform_tokens, unreached_window,
 };
 use crate::verdict::score::Score;
-
-/// At one operation, most faults move a row by more than this.
-const WIDEST_LIMIT_AT_AN_OPERATION: f64 = 0.25;
-/// A wrong epsilon, or another form of GELU, moves a row by about this much.
-const SMALL_FAULT: f64 = 0.002;
 
 pub struct Coverage<'a> {
     config: &'a Config,
@@ -63,7 +59,7 @@ impl<'a> Coverage<'a> {
         report.leave_unchecked(rope.positions_too_near(exact, &self.seen_at)?);
         report.leave_unchecked(self.wide_limits());
         report.notes.extend(self.layers_without_hooks());
-        report.notes.extend(self.small_faults());
+        report.notes.extend(small_faults(self.passing_limits().map(|(_, limit)| limit)));
         if let RopeScaling::LongRope { original_context, .. } = self.config.rope.scaling
             && sequence.reach() > original_context
         {
@@ -168,15 +164,6 @@ _ => None,
     fn passing_limits(&self) -> impl Iterator<Item = (NodeId, f64)> {
         let passes = |(_, score): &(&NodeId, &Score)| !score.fails();
         self.findings.scores.iter().filter(passes).map(|(&hook, it)| (hook, it.median_limit()))
-    }
-
-    fn small_faults(&self) -> Option<String> {
-        let limits: Vec<_> = self.passing_limits().map(|(_, limit)| limit).collect();
-        let typical = crate::statistics::median(&limits).filter(|&it| it > SMALL_FAULT)?;
-        Some(format!(
-            "a typical limit here is {} of a row; a smaller fault, such as a wrong norm epsilon, needs a trace in f32",
-            percent(typical)
-        ))
     }
 
     fn layers_without_hooks(&self) -> Option<String> {

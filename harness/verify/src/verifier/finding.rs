@@ -9,11 +9,8 @@ use tokscope_trace::table::Table;
 
 use super::causes::Search;
 use super::span::recorded;
-use crate::verdict::Failure;
 use crate::verdict::score::Score;
-
-/// Failures beyond these get no search for a cause: they nearly always repeat an earlier one.
-const MOST_DIAGNOSED: usize = 12;
+use crate::verdict::{Failure, MOST_DIAGNOSED};
 
 /// A fruitless search is the slowest, so after so many in hooks of one role, nothing is inferred there.
 const MOST_IN_VAIN: usize = 2;

@@ -32,20 +32,11 @@ pub fn check(engine: &mut Engine, prefill: &Trace) -> Result<Option<(NodeId, Fai
         }
     }
     let failure = Failure {
-        hook: nodes[high].name.clone(),
-        tensor: None,
-        token: difference.token,
-        error: difference.error,
-        limit: 0.0,
-        cause: None,
         check: Some(Check::Kernel),
         detail: "it changes when the operations before it are fused, as they are without taps; \
                  look for a missing barrier among them"
             .into(),
-        operation: None,
-        ranks: Vec::new(),
-        is_whole: false,
-        map: None,
+        ..Failure::new(&nodes[high].name, difference.token, difference.error, 0.0)
     };
     Ok(Some((nodes[high].id, failure)))
 }

@@ -10,6 +10,7 @@ mod fusion;
 mod gpu_rounding;
 mod kernel_check;
 mod long_step;
+pub(crate) mod noise;
 mod non_finite;
 pub(crate) mod oracle;
 mod other_weights;
@@ -19,17 +20,17 @@ mod ranks;
 mod reference_check;
 mod rope_coverage;
 mod span;
-pub(crate) mod span_noise;
+mod span_noise;
 mod stand_ins;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use tokscope_engine::{Engine, EngineOptions, Graph, KvType, Model, Node, NodeId};
-use tokscope_trace::{Precision, Trace, TraceWriter};
+use tokscope_trace::{Precision, Trace};
 
-use crate::record::{DEFAULT_CHUNK, precision_of, replay, steps};
-use crate::verdict::{Failure, HookResult, LayerLoss, Quantization, Report, Status};
+use crate::record::{DEFAULT_CHUNK, in_exact_mode, precision_of};
+use crate::verdict::{Failure, HookResult, Report, Status};
 use coverage::Coverage;
 use finding::{Findings, Side};
 pub use kernel_check::spot_check;
@@ -143,7 +144,7 @@ impl<'a> Verifier<'a> {
         {
             report.blame(failure);
         }
-        let mut exact = self.exact_engine(model)?;
+        let mut exact = Engine::new(model, &in_exact_mode(&self.options))?;
         report.device = Some(exact.options().device);
         report.adapter = exact.adapter().cloned();
         let in_base = match self.base {
@@ -251,72 +252,6 @@ impl<'a> Verifier<'a> {
         report.view.layer_count = Some(model.config().layers);
         report.view.judges_trace = reference.blames_trace || !is_from_pytorch(trace);
         Ok(report.with_tokens(trace.tokens(), model.tokenizer().ok().as_ref()))
-    }
-
-    fn exact_engine(&self, model: &Model) -> Result<Engine> {
-        let mut options = self.options.clone();
-        options.exact = true;
-        Ok(Engine::new(model, &options)?)
-    }
-
-    /// Returns what is wrong in the weights and the settings. The rest goes into the report.
-    fn compare_with_base(
-        &self,
-        base: &Model,
-        exact: &mut Engine,
-        trace: &Trace,
-        report: &mut Report,
-    ) -> Result<Vec<preflight::Blame>> {
-        let model = self.model;
-        // A file that was made from an adapter has it in its weights.
-        let scratch = self
-            .options
-            .cache_dir
-            .clone()
-            .filter(|it| it.is_dir())
-            .unwrap_or_else(std::env::temp_dir);
-        let base = &if model.adapter().is_none() { base.merged(&scratch)? } else { base.clone() };
-        conversion::vocabulary::compare_sizes(model, base, report)?;
-        let (tensors, in_weights) = conversion::weights::compare(model, base)?;
-        conversion::text::compare(model, base, report);
-        let base_can_run =
-            trace.tokens().iter().all(|&id| (id as usize) < base.config().vocab_size);
-        let layers =
-            if base_can_run { self.loss_by_layer(base, exact, trace)? } else { Vec::new() };
-        report.quantization = Some(Quantization { tensors, layers });
-
-        let mut settings = preflight::settings_of(base.config());
-        settings.remove("vocab_size");
-        let differing = preflight::first_difference(model.graph(), base.graph());
-        let in_settings = preflight::compare_settings(model, "the base", &settings, differing);
-        Ok(in_settings.into_iter().chain(in_weights).collect())
-    }
-
-    /// Both models run in exact mode, so what differs is the weights' doing.
-    fn loss_by_layer(
-        &self,
-        base: &Model,
-        exact: &mut Engine,
-        trace: &Trace,
-    ) -> Result<Vec<LayerLoss>> {
-        let sequence = &trace.sequence;
-        let mut writer = TraceWriter::scratch(sequence, Precision::F32)?;
-        replay(
-            &mut self.exact_engine(base)?,
-            sequence,
-            &steps(sequence.len(), DEFAULT_CHUNK, 0),
-            |node, _, rows| match node.role() {
-                "embed" | "resid_post" | "logits" => {
-                    writer.append_named(&node.name, node.width, rows)
-                }
-                _ => Ok(()),
-            },
-        )?;
-        let drift = drift::of_engine(exact, &writer.into_trace("the base")?, Side::Trace)?;
-        Ok(drift
-            .into_iter()
-            .map(|(id, error)| LayerLoss { hook: self.model.graph()[id].name.clone(), error })
-            .collect())
     }
 }
 

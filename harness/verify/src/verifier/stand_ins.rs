@@ -66,19 +66,12 @@ pub fn check(stored: &Node, multiplied: &Node) -> Option<Failure> {
             from.dtype(),
             to.dtype()
         );
+        let error = if error.is_finite() { error.into() } else { f64::MAX };
         Some(Failure {
-            hook: stored.name.to_string(),
-            tensor: None,
-            token: 0,
-            error: if error.is_finite() { error.into() } else { f64::MAX },
-            limit: limit.into(),
             cause: Some("the conversion is wrong, or a scale is too large for f16".into()),
             check: Some(Check::Kernel),
             detail,
-            operation: None,
-            ranks: Vec::new(),
-            is_whole: false,
-            map: None,
+            ..Failure::new(&stored.name, 0, error, limit.into())
         })
     })
 }

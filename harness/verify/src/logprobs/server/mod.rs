@@ -13,7 +13,7 @@ use super::judge::{Entry, Judged, Test, hook_result};
 use super::source::LogitSource;
 use crate::verdict::coverage::unreached_window;
 use crate::verdict::text::{counted, number};
-use crate::verdict::{Check as Comparison, Failure, Report};
+use crate::verdict::{Check, Failure, Report};
 pub use answer::{Answer, Piece, Route, Step};
 use vocabulary::Vocabulary;
 
@@ -31,7 +31,7 @@ pub struct Transcript {
     pub template_is_assumed: bool,
 }
 
-struct Check<'a> {
+struct ServerCheck<'a> {
     source: &'a mut dyn LogitSource,
     tokenizer: &'a Tokenizer,
     vocabulary: Vocabulary<'a>,
@@ -48,7 +48,7 @@ pub fn judge_server(
     let Transcript { mut answers, unchecked, template_is_assumed } = transcript;
     let precision = precision.unwrap_or(source.usual_precision());
     let vocabulary = Vocabulary::new(tokenizer, source.vocab_size());
-    let mut check = Check { source, tokenizer, vocabulary, precision };
+    let mut check = ServerCheck { source, tokenizer, vocabulary, precision };
     let mut report = Report::new("the server".into(), precision, 0);
     if let Some(piece) = answers.iter().find_map(|answer| answer.foreign_piece(&check.vocabulary)) {
         let id = piece.id.map(|id| format!(" as id {id}")).unwrap_or_default();
@@ -86,7 +86,7 @@ pub fn judge_server(
 
 const UNKNOWN_TEMPLATE: &str = "the model has no chat template and the server's is not the default one, so chat is untested; name the server's template";
 
-impl Check<'_> {
+impl ServerCheck<'_> {
     fn judge_outputs(
         &mut self,
         answers: &[Answer],
@@ -144,7 +144,7 @@ impl Check<'_> {
                 test.entries.len(),
                 place(judged, first)
             );
-            report.blame(Failure { check: Some(Comparison::Reference), cause, detail, ..failure });
+            report.blame(Failure { check: Some(Check::Reference), cause, detail, ..failure });
         }
         report.hooks.push(hook_result(hook, score));
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::answer::{Answer, Route};
-use super::{Check, TEMPLATE};
+use super::{ServerCheck, TEMPLATE};
 use crate::logprobs::judge::Judged;
 use crate::verdict::Failure;
 use crate::verdict::text::counted;
@@ -18,7 +18,7 @@ pub fn is_miscounted(answer: &Answer) -> bool {
     surplus(answer).is_some_and(|surplus| surplus != 0)
 }
 
-impl Check<'_> {
+impl ServerCheck<'_> {
     /// What is wrong with one route's prompts, by their counts.
     pub(super) fn judge_counts(
         &mut self,

@@ -9,11 +9,7 @@ use crate::verifier::oracle::{Operation, gaps};
 use crate::wording::SET_PRECISION;
 
 pub(super) fn hypotheses<'a>(evidence: &Evidence<'a>, right: &Attention) -> Vec<Hypothesis<'a>> {
-    let changed = |text: &str, change: &dyn Fn(&mut Attention)| {
-        let mut attention = right.clone();
-        change(&mut attention);
-        evidence.changed(text, Operation::Attend(attention))
-    };
+    let changed = evidence.varying(right, Operation::Attend);
     let config = evidence.site.model.config();
     let mut all = vec![
         changed(

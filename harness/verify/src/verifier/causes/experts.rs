@@ -70,11 +70,7 @@ pub(super) fn describe_choice(
 }
 
 pub(super) fn for_weights<'a>(evidence: &Evidence<'a>, right: &Weighting) -> Vec<Hypothesis<'a>> {
-    let changed = |text: &str, change: &dyn Fn(&mut Weighting)| {
-        let mut wrong = right.clone();
-        change(&mut wrong);
-        evidence.changed(text, Operation::Weigh(wrong))
-    };
+    let changed = evidence.varying(right, Operation::Weigh);
     let other = match right.normalises {
         true => "the chosen experts' weights are not renormalised to add up to 1",
         false => "the chosen experts' weights are renormalised, which this model does not do",

@@ -86,6 +86,19 @@ impl<'a> Evidence<'a> {
         self.at(text, self.site.with(operation))
     }
 
+    /// Makes hypotheses that each change a copy of `right`.
+    fn varying<T: Clone>(
+        &self,
+        right: &T,
+        operation: fn(T) -> Operation<'a>,
+    ) -> impl Fn(&str, &dyn Fn(&mut T)) -> Hypothesis<'a> {
+        move |text, change| {
+            let mut wrong = right.clone();
+            change(&mut wrong);
+            self.changed(text, operation(wrong))
+        }
+    }
+
     fn fed_by(&self, text: &str, inputs: Vec<&'a Node>) -> Hypothesis<'a> {
         self.at(text, Site { inputs, ..self.site.clone() })
     }

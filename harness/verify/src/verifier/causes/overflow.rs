@@ -87,8 +87,7 @@ fn explains(case: &Case<'_>, text: &str, peaks: &[f64], largest: f64) -> Option<
     for (token, &peak) in tokens(case).into_iter().zip(peaks) {
         let (score, row) = (case.score.0[token], case.output.row(token));
         let is_broken = score.error > NARROW_ROUNDING.max(score.limit);
-        let has_symptom = row.iter().any(|value| !value.is_finite())
-            || row.chunks(case.head_size.unwrap_or(row.len())).flatten().any(|&value| value == 0.0);
+        let has_symptom = row.iter().any(|&value| !value.is_finite() || value == 0.0);
         // Close to the edge, rounding decides.
         let agrees = match is_broken {
             true => has_symptom && peak > largest * (1.0 - NARROW_ROUNDING),

@@ -58,6 +58,21 @@ pub(super) fn of_rotation(site: &Site<'_>, case: &Case<'_>, rotation: &Rotation)
     case.confirm(&text, Freedom::Pattern, predicted)
 }
 
+/// The angle by which a pair turned between two rows, and the weight of that measurement.
+pub(super) fn turn_of(
+    rotation: &Rotation,
+    pair: usize,
+    before: ArrayView1<'_, f64>,
+    after: ArrayView1<'_, f64>,
+) -> (f64, f64) {
+    let (mut cos, mut sin) = (0.0, 0.0);
+    for (x, y) in rotation.channels(pair, before.len()) {
+        cos += before[x] * after[x] + before[y] * after[y];
+        sin += before[x] * after[y] - before[y] * after[x];
+    }
+    (f64::atan2(sin, cos) * rotation.direction, f64::hypot(sin, cos))
+}
+
 /// The whole position that turns `before` most nearly into `after`.
 fn position(
     rotation: &Rotation,
@@ -67,12 +82,8 @@ fn position(
 ) -> f64 {
     // For each pair, from the slowest: its frequency, its angle and its weight.
     let turn = |(pair, &frequency): (usize, &f64)| {
-        let (mut cos, mut sin) = (0.0, 0.0);
-        for (x, y) in rotation.channels(pair, before.len()) {
-            cos += before[x] * after[x] + before[y] * after[y];
-            sin += before[x] * after[y] - before[y] * after[x];
-        }
-        (frequency, f64::atan2(sin, cos) * rotation.direction, f64::hypot(sin, cos))
+        let (angle, weight) = turn_of(rotation, pair, before, after);
+        (frequency, angle, weight)
     };
     let mut turns: Vec<_> = rotation.frequencies.iter().enumerate().map(turn).collect();
     turns.retain(|&(frequency, _, weight)| frequency > LEAST_FREQUENCY && weight > 0.0);

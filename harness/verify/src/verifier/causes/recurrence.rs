@@ -34,11 +34,7 @@ pub(super) fn for_convolution<'a>(
     evidence: &Evidence<'a>,
     right: &Convolution,
 ) -> Vec<Hypothesis<'a>> {
-    let changed = |text: &str, change: &dyn Fn(&mut Convolution)| {
-        let mut wrong = right.clone();
-        change(&mut wrong);
-        evidence.changed(text, Operation::Convolve(wrong))
-    };
+    let changed = evidence.varying(right, Operation::Convolve);
     let mut all = vec![
         changed("the convolution's taps are in reverse order", &|it| it.taps.invert_axis(Axis(1))),
         changed("the bias is dropped", &|it| it.bias.fill(0.0)),

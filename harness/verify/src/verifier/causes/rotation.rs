@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use tokscope_engine::RopeScaling;
 
+use super::positions::turn_of;
 use super::{Evidence, Freedom, Hypothesis, tidy};
 use crate::verifier::oracle::Operation;
 use crate::verifier::oracle::rotation::{
@@ -211,13 +212,7 @@ fn measured_frequencies(evidence: &Evidence<'_>, right: &Rotation) -> Vec<f64> {
     let measure = |(pair, &guess): (usize, &f64)| {
         let (mut frequency, mut sum, mut total) = (guess, 0.0, 0.0);
         for &row in &rows {
-            let (before, after) = (input.row(row), evidence.observed.row(row));
-            let (mut cos, mut sin) = (0.0, 0.0);
-            for (x, y) in right.channels(pair, before.len()) {
-                cos += before[x] * after[x] + before[y] * after[y];
-                sin += before[x] * after[y] - before[y] * after[x];
-            }
-            let angle = f64::atan2(sin, cos) * right.direction;
+            let (angle, _) = turn_of(right, pair, input.row(row), evidence.observed.row(row));
             let angle = angle + TAU * ((frequency * positions[row] - angle) / TAU).round();
             (sum, total) = (sum + angle * positions[row], total + positions[row].powi(2));
             frequency = sum / total;

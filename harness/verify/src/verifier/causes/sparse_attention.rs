@@ -8,11 +8,7 @@ pub(super) fn for_compression<'a>(
     evidence: &Evidence<'a>,
     right: &Compression,
 ) -> Vec<Hypothesis<'a>> {
-    let changed = |text: &str, change: &dyn Fn(&mut Compression)| {
-        let mut wrong = right.clone();
-        change(&mut wrong);
-        evidence.changed(text, Operation::Compress(wrong))
-    };
+    let changed = evidence.varying(right, Operation::Compress);
     vec![
         changed("the bias for a token's place in its group is dropped", &|it| it.bias.fill(0.0)),
         changed("the tokens are averaged, without their gates", &|it| it.sharpness = 0.0),
@@ -39,11 +35,7 @@ pub(super) fn for_attention<'a>(
     evidence: &Evidence<'a>,
     right: &SparseAttention,
 ) -> Vec<Hypothesis<'a>> {
-    let changed = |text: &str, change: &dyn Fn(&mut SparseAttention)| {
-        let mut wrong = right.clone();
-        change(&mut wrong);
-        evidence.changed(text, Operation::AttendSparsely(wrong))
-    };
+    let changed = evidence.varying(right, Operation::AttendSparsely);
     vec![
         changed("the attention sinks are left out", &|it| it.sinks.fill(f64::NEG_INFINITY)),
         changed("the attention scores are not scaled", &|it| it.settings.scale = 1.0),

@@ -8,11 +8,7 @@ pub(super) fn for_weights<'a>(
     evidence: &Evidence<'a>,
     right: &StreamWeights,
 ) -> Vec<Hypothesis<'a>> {
-    let changed = |text: &str, change: &dyn Fn(&mut StreamWeights)| {
-        let mut wrong = right.clone();
-        change(&mut wrong);
-        evidence.changed(text, Operation::WeighStreams(wrong))
-    };
+    let changed = evidence.varying(right, Operation::WeighStreams);
     vec![
         changed("the base is not added", &|it| it.base.fill(0.0)),
         changed("the scales are not applied", &|it| it.scales.fill(1.0)),
