@@ -1,7 +1,7 @@
 use serde_json::json;
 use tokscope_engine::{Feed, Hook, Kernels, KvType, Logits, Model, Point, Quant, Tap};
 
-use crate::{all_logits, converted, edit_json, engine, families, fixture, open, scratch_copy};
+use crate::{all_logits, converted, engine, families, fixture, open, with_settings};
 
 /// The worst relative distance of a token's row from transformers', at any hook of a whole run.
 fn worst_error(model: &Model, trace: &str, kernels: Kernels, chunk: usize) -> f32 {
@@ -168,14 +168,6 @@ fn longrope_changes_its_factors_as_a_sequence_grows_and_shrinks() {
     assert_eq!(engine.forward(&mut cache, &tokens[511..512]).unwrap(), short);
 }
 
-fn with_settings(name: &str, settings: serde_json::Value) -> tokscope_engine::Result<Model> {
-    let folder = scratch_copy(name);
-    edit_json(&folder.path().join("config.json"), |config| {
-        config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone())
-    });
-    Model::open(folder.path())
-}
-
 #[test]
 fn the_spellings_of_transformers_4_mean_the_same() {
     let yarn =
@@ -194,7 +186,10 @@ fn the_spellings_of_transformers_4_mean_the_same() {
         ),
     ] {
         (settings["rope_parameters"], settings["layer_types"]) = (json!(null), json!(null));
-        assert_eq!(with_settings(name, settings).unwrap().config(), open(name).config());
+        assert_eq!(
+            Model::open(with_settings(name, settings)).unwrap().config(),
+            open(name).config()
+        );
     }
 }
 
@@ -256,7 +251,7 @@ fn a_familys_unimplemented_settings_are_named() {
         ("deepseek4", json!({"hc_mult": 0}), "residual streams is 0"),
         ("mamba3", json!({"ssm_cfg": {"layer": "Mamba3", "d_conv": 4}}), "`ssm_cfg.d_conv`"),
     ] {
-        let message = with_settings(name, settings).unwrap_err().to_string();
+        let message = Model::open(with_settings(name, settings)).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
 }

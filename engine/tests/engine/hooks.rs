@@ -3,12 +3,7 @@ use std::collections::BTreeMap;
 use safetensors::SafeTensors;
 use tokscope_engine::{Feed, Hook, Kernels, Logits, Point};
 
-use crate::{all_logits, engine, fixture, open};
-
-fn distance(found: &[f32], expected: &[f32]) -> f32 {
-    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|v| v * v).sum::<f32>().sqrt();
-    norm(&mut found.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied())
-}
+use crate::{all_logits, distance, engine, fixture, open};
 
 #[test]
 fn exact_mode_matches_pytorch_at_every_hook_in_prefill_and_decode() {
@@ -45,7 +40,7 @@ fn exact_mode_matches_pytorch_at_every_hook_in_prefill_and_decode() {
                 assert_eq!(found.len(), expected.len());
                 let width = model.config().width(hook.point());
                 for (found, expected) in found.chunks(width).zip(expected.chunks(width)) {
-                    let error = distance(found, expected);
+                    let error = distance(expected, found);
                     assert!(error < 1e-4, "{trace} {hook} {kernels:?}: {error}");
                 }
             }
@@ -72,7 +67,7 @@ fn reading_changes_nothing_and_every_replacement_reaches_the_logits() {
     };
     assert_eq!(with_negated(None), plain);
     for hook in model.config().hooks() {
-        assert!(distance(&with_negated(Some(hook)), &plain) > 0.01, "{hook}");
+        assert!(distance(&plain, &with_negated(Some(hook))) > 0.01, "{hook}");
     }
 }
 

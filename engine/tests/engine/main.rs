@@ -96,6 +96,12 @@ fn exact_logits(model: &Model) -> Vec<f32> {
     all_logits(&mut engine(model, Kernels::default(), 1, true), &[3, 1, 4, 1, 5], 5)
 }
 
+/// As a share of the length of `expected`.
+fn distance(expected: &[f32], found: &[f32]) -> f32 {
+    let misses: f32 = expected.iter().zip(found).map(|(a, b)| (a - b).powi(2)).sum();
+    (misses / expected.iter().map(|it| it * it).sum::<f32>()).sqrt()
+}
+
 /// A copy of a fixture folder that a test may change.
 fn scratch_copy(name: &str) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
@@ -110,4 +116,13 @@ fn edit_json(path: &Path, edit: impl FnOnce(&mut serde_json::Value)) {
     let mut value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     edit(&mut value);
     std::fs::write(path, value.to_string()).unwrap();
+}
+
+/// A copy of a fixture folder with some settings added or replaced.
+fn with_settings(name: &str, settings: serde_json::Value) -> tempfile::TempDir {
+    let folder = scratch_copy(name);
+    edit_json(&folder.path().join("config.json"), |config| {
+        config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone())
+    });
+    folder
 }

@@ -6,24 +6,16 @@ use std::path::Path;
 
 use approx::assert_abs_diff_eq;
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 use tokscope_engine::{
     Config, Draft, Feed, GenerateOptions, Kernels, Model, Quant, Sampling, Session, SessionOptions,
     Tokenizer,
 };
 
-use crate::{converted, edit_json, engine, exact_logits, fixture, open, scratch_copy, session};
+use crate::{converted, engine, exact_logits, fixture, open, scratch_copy, session, with_settings};
 
 type Tensors = Vec<(String, Dtype, Vec<usize>, Vec<u8>)>;
-
-fn with_settings(name: &str, settings: Value) -> TempDir {
-    let folder = scratch_copy(name);
-    edit_json(&folder.path().join("config.json"), |config| {
-        config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone())
-    });
-    folder
-}
 
 pub fn with_tensors(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
     let folder = scratch_copy(name);

@@ -10,7 +10,9 @@ use tempfile::TempDir;
 use tokscope_engine::{DType, Engine, EngineOptions, Kernels, Model, Quant, Tensor};
 
 use crate::saved_forms::with_tensors;
-use crate::{all_logits, converted, edit_json, engine, exact_logits, json_fixture, scratch_copy};
+use crate::{
+    all_logits, converted, distance, edit_json, engine, exact_logits, json_fixture, scratch_copy,
+};
 
 const UP: &str = "model.layers.0.mlp.up_proj";
 
@@ -30,11 +32,6 @@ fn quantized(model: &Model) -> impl Iterator<Item = &Tensor> {
 
 fn fast_logits(model: &Model, kernels: Kernels, chunk: usize) -> Vec<f32> {
     all_logits(&mut engine(model, kernels, 2, false), &[3, 1, 4, 1, 5], chunk)
-}
-
-fn distance(expected: &[f32], found: &[f32]) -> f32 {
-    let misses: f32 = expected.iter().zip(found).map(|(a, b)| (a - b).powi(2)).sum();
-    (misses / expected.iter().map(|it| it * it).sum::<f32>()).sqrt()
 }
 
 fn with_settings(form: &str, settings: Value) -> TempDir {

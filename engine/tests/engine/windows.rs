@@ -7,16 +7,14 @@ use tokscope_engine::{
     Session, Tap, Token,
 };
 
-use crate::{all_logits, edit_json, engine, open, scratch_copy, session};
+use crate::{all_logits, engine, open, session, with_settings};
 
 fn tokens(len: usize, seed: u32) -> Vec<u32> {
     (0..len as u32).map(|i| (i * i + seed * (i + 1)) % 101).collect()
 }
 
 fn with_window(name: &str, window: usize) -> Model {
-    let folder = scratch_copy(name);
-    edit_json(&folder.path().join("config.json"), |it| it["sliding_window"] = window.into());
-    Model::open(folder.path()).unwrap()
+    Model::open(with_settings(name, serde_json::json!({"sliding_window": window}))).unwrap()
 }
 
 /// From one step, in which nothing is freed.

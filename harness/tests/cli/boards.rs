@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::sshd::{Sshd, wait_until};
-use crate::support::{Sandbox, fixture};
+use crate::support::{Sandbox, column, fixture};
 
 const AWKWARD: &str = r#"it's a "board" $(touch hacked) \ !x"#;
 
@@ -61,10 +61,6 @@ fn wait_for_cell(sandbox: &Sandbox, rows: usize) {
     let is_running =
         || sandbox.rows("out").len() >= rows && on_boards(sandbox).iter().any(|(_, busy)| *busy);
     wait_until("a cell runs", is_running);
-}
-
-fn column(rows: &[Value], name: &str) -> Value {
-    rows.iter().map(|row| row[name].clone()).collect()
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, fixture};
+use crate::support::{Sandbox, fixture, merged};
 
 fn output(format: &str) -> String {
     std::fs::read_to_string(fixture(&format!("results/llama-bench.{format}"))).unwrap()
@@ -100,10 +100,9 @@ fn a_number_that_could_be_misread_is_named() {
 #[test]
 fn a_gpus_speed_is_never_taken_for_the_cpus() {
     let test = |speed: f64, more: Value| {
-        let mut test = json!({"cpu_info": "cpu", "model_filename": "m.gguf", "model_type": "Q4_0",
+        let test = json!({"cpu_info": "cpu", "model_filename": "m.gguf", "model_type": "Q4_0",
             "n_prompt": 0, "n_gen": 8, "n_threads": 1, "avg_ts": speed, "n_gpu_layers": 99});
-        test.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-        test
+        merged(test, more)
     };
     let prompt = |devices| json!({"gpu_info": "RTX", "n_gpu_layers": 0, "n_prompt": 512, "n_gen": 0, "devices": devices});
     let tests = [

@@ -3,7 +3,7 @@
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::{Value, json};
 
-use crate::support::{Edited, Sandbox, fixture};
+use crate::support::{Edited, Sandbox, cause, fixture};
 
 const MODEL: &str = "llama-biased";
 const TRACE: &str = "traces/llama-biased.safetensors";
@@ -73,10 +73,6 @@ fn forms(logits: &[Vec<f32>]) -> Vec<(Vec<Array>, &'static str, bool)> {
 
 fn verify(sandbox: &Sandbox, status: i32) -> Value {
     sandbox.json(&["verify", "-m", &fixture(MODEL), "--reference", "d", "-o", "out"], status)
-}
-
-fn cause(report: &Value) -> &str {
-    report["first_failure"]["cause"].as_str().unwrap_or_default()
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Finished, Sandbox, finish};
+use crate::support::{Finished, Sandbox, column, finish};
 
 fn batch(name: &str, contents: impl AsRef<[u8]>, flags: &str) -> Finished {
     let sandbox = Sandbox::new();
@@ -15,10 +15,6 @@ fn batch(name: &str, contents: impl AsRef<[u8]>, flags: &str) -> Finished {
 fn answers(name: &str, contents: impl AsRef<[u8]>, flags: &str) -> Vec<Value> {
     let out = batch(name, contents, &format!("{flags} --json")).with_status(0).out;
     out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-fn column(answers: &[Value], field: &str) -> Value {
-    answers.iter().map(|answer| answer[field].clone()).collect()
 }
 
 #[test]

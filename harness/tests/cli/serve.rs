@@ -3,12 +3,7 @@ use std::io::Read;
 use serde_json::{Value, json};
 
 use crate::server::Server;
-use crate::support::{Sandbox, fixture};
-
-fn with(mut body: Value, more: Value) -> Value {
-    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    body
-}
+use crate::support::{Sandbox, fixture, merged};
 
 fn endless() -> Value {
     json!({"prompt": "Once", "max_tokens": 900_000, "ignore_eos": true})
@@ -33,7 +28,7 @@ fn a_completion_is_that_of_transformers_whole_or_streamed() {
     assert_eq!((&choice["text"], &choice["finish_reason"]), (&expected["text"], &json!("stop")));
     assert_eq!(whole["usage"]["completion_tokens"], count);
 
-    let body = with(body, json!({"stream": true, "stream_options": {"include_usage": true}}));
+    let body = merged(body, json!({"stream": true, "stream_options": {"include_usage": true}}));
     let chunks = events(server.send("POST /v1/completions", &[], &body.to_string()).body());
     let [tokens @ .., finish, usage] = &chunks[..] else { panic!() };
     let text: String = tokens.iter().map(|it| it["choices"][0]["text"].as_str().unwrap()).collect();
@@ -114,7 +109,7 @@ fn what_is_wrong_or_not_implemented_is_refused_by_name() {
             "responses" | "embeddings" => json!({"input": "a"}),
             _ => json!({"messages": [{"role": "user", "content": "a"}]}),
         };
-        let (status, found) = server.post(path, &with(body, change));
+        let (status, found) = server.post(path, &merged(body, change));
         assert_eq!((status, &found["error"]["param"]), (400, &json!(parameter)), "{found}");
         assert!(found["error"]["message"].as_str().unwrap().contains(parameter));
     }
@@ -135,7 +130,7 @@ fn what_is_wrong_or_not_implemented_is_refused_by_name() {
             "{response:?}"
         );
     }
-    let (_, full) = server.post("completions", &with(endless(), json!({"model": "fables"})));
+    let (_, full) = server.post("completions", &merged(endless(), json!({"model": "fables"})));
     assert_eq!(full["choices"][0]["finish_reason"], "length");
 }
 
@@ -171,7 +166,7 @@ fn the_key_guards_all_but_health_and_cors_is_only_for_named_origins() {
 fn a_full_queue_answers_429_and_clients_that_leave_free_everything() {
     let server = Server::start("-c 999999 --max-batch 2 --max-queue 1");
     let clients = [true, false, true]
-        .map(|streams| server.open(&with(endless(), json!({"stream": streams}))));
+        .map(|streams| server.open(&merged(endless(), json!({"stream": streams}))));
     server.wait_for("sequences_waiting", 1.0);
     server.wait_for("sequences_running", 2.0);
     assert_eq!(server.post("completions", &json!({"prompt": "a"})).0, 429);
@@ -185,7 +180,7 @@ fn a_full_queue_answers_429_and_clients_that_leave_free_everything() {
 #[test]
 fn a_request_with_many_choices_takes_turns_with_others() {
     let server = Server::start("--max-batch 1");
-    let _many = server.open(&with(endless(), json!({"n": 128, "max_tokens": 500})));
+    let _many = server.open(&merged(endless(), json!({"n": 128, "max_tokens": 500})));
     server.wait_for("sequences_running", 1.0);
     assert_eq!(server.post("completions", &json!({"prompt": "a"})).0, 200);
     assert!(server.metric("generated_tokens_total") < 128.0 * 500.0);
@@ -196,7 +191,7 @@ fn a_client_that_never_reads_stalls_neither_others_nor_the_exit() {
     let mut server = Server::start("");
     // About 10 MB, which is more than the sockets hold.
     let wordy = json!({"stream": true, "n": 64, "max_tokens": 200, "logprobs": 20});
-    let _unread = server.open(&with(endless(), wordy));
+    let _unread = server.open(&merged(endless(), wordy));
     server.wait_for(r#"sequences_finished_total{reason="max_tokens"}"#, 64.0);
     assert_eq!(server.post("completions", &json!({"prompt": "a"})).0, 200);
     server.terminate();
@@ -206,7 +201,7 @@ fn a_client_that_never_reads_stalls_neither_others_nor_the_exit() {
 #[test]
 fn sigterm_lets_running_and_waiting_requests_finish() {
     let mut server = Server::start("-c 3000 --max-batch 1");
-    let clients = [(); 2].map(|()| server.open(&with(endless(), json!({"max_tokens": 2500}))));
+    let clients = [(); 2].map(|()| server.open(&merged(endless(), json!({"max_tokens": 2500}))));
     server.wait_for("sequences_waiting", 1.0);
     server.terminate();
     for mut client in clients {

@@ -15,6 +15,16 @@ pub fn merged(mut object: Value, more: Value) -> Value {
     object
 }
 
+/// One field of each row.
+pub fn column(rows: &[Value], name: &str) -> Value {
+    rows.iter().map(|row| row[name].clone()).collect()
+}
+
+/// That of a report's first failure; empty if it has none.
+pub fn cause(report: &Value) -> &str {
+    report["first_failure"]["cause"].as_str().unwrap_or_default()
+}
+
 /// A folder that is a command's working directory, and holds all its caches.
 pub struct Sandbox(tempfile::TempDir);
 

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use tokscope::engine::{Engine, EngineOptions, Feed, Hook, Kernels, Logits, Model, Point};
 use tokscope::{Precision, TraceWriter};
 
-use crate::support::{Edited, Sandbox, fixture};
+use crate::support::{Edited, Sandbox, cause, fixture};
 
 const MODEL: &str = "llama-biased";
 const TRACE: &str = "traces/llama-biased.safetensors";
@@ -36,10 +36,6 @@ fn scale(at: &[Hook], factor: f32) -> impl FnMut(Hook, &mut [f32]) {
     move |hook, rows| {
         rows.iter_mut().filter(|_| at.contains(&hook)).for_each(|value| *value *= factor)
     }
-}
-
-fn cause(report: &Value) -> &str {
-    report["first_failure"]["cause"].as_str().unwrap_or_default()
 }
 
 #[test]
