@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use tokscope_engine::internal::Partial;
 use tokscope_hub::internal::{folder_of, hash_settings};
+use tokscope_trace::Trace;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::models::{self, Located};
 use crate::{console, python, storage};
-use tokscope_trace::Trace;
 
 /// What to run the reference on.
 pub enum Input {

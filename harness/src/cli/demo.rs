@@ -3,6 +3,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use tokscope_engine::{Engine, GenerateOptions, Hook, Point, Session, SessionOptions};
+use tokscope_trace::{Precision, Sequence, Trace, TraceWriter};
+use tokscope_verify::Verifier;
+use tokscope_verify::record::{replay, steps};
 
 use super::Outcome;
 use super::options::Compute;
@@ -16,9 +19,6 @@ use crate::outputs::folder::{self, Kind};
 use crate::report::sweep::Report;
 use crate::report::verdict::Rendered;
 use crate::verdict::verify;
-use tokscope_trace::{Precision, Sequence, Trace, TraceWriter};
-use tokscope_verify::Verifier;
-use tokscope_verify::record::{replay, steps};
 
 const PROMPT: &str = "Once upon a time";
 const FAULTY_LAYER: usize = 1;

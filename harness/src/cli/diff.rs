@@ -1,11 +1,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-
-use super::Outcome;
-use super::options::VerdictOutput;
-use super::other_engine::{Against, OtherEngine};
-use crate::verdict::with_flags;
 use tokscope_trace::Trace;
 use tokscope_trace::dump::Dump;
 use tokscope_trace::foreign::Known;
@@ -13,6 +8,11 @@ use tokscope_verify::BesideHooks;
 use tokscope_verify::logprobs::Outputs;
 use tokscope_verify::reference::Recording;
 use tokscope_verify::{Report, diff_outputs, known_of_trace};
+
+use super::Outcome;
+use super::options::VerdictOutput;
+use super::other_engine::{Against, OtherEngine};
+use crate::verdict::with_flags;
 
 #[derive(clap::Args)]
 pub struct Arguments {

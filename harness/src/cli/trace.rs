@@ -3,16 +3,16 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use tokscope_engine::{Engine, Graph, Node, NodeId};
+use tokscope_trace::{Sequence, TraceWriter};
+use tokscope_verify::record::{DEFAULT_CHUNK, metadata_of, precision_of, replay, steps};
+use tokscope_verify::verdict::text::counted;
+use tokscope_verify::{gradients, weights_id};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TraceInput, announced, within};
 use super::parallel::Parallel;
 use crate::cluster::Part;
 use crate::console;
-use tokscope_trace::{Sequence, TraceWriter};
-use tokscope_verify::record::{DEFAULT_CHUNK, metadata_of, precision_of, replay, steps};
-use tokscope_verify::verdict::text::counted;
-use tokscope_verify::{gradients, weights_id};
 
 #[derive(clap::Args)]
 pub struct Arguments {

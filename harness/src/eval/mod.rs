@@ -15,13 +15,13 @@ use rayon::prelude::*;
 use serde::Serialize;
 use tokscope_engine::internal::vocabulary_difference;
 use tokscope_engine::{Adapter, Device, Engine, Feed, KvType, Logits, Tokenizer};
+use tokscope_verify::record::DEFAULT_CHUNK;
 
 use crate::console;
 use crate::statistics::{Estimate, percentile};
 pub use base_file::write_base;
 pub use bits::Compression;
 pub use text::read_tokens;
-use tokscope_verify::record::DEFAULT_CHUNK;
 
 pub static SAMPLE_TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/embedded/sample.txt"));
 pub const SHORTEST_CONTEXT: usize = 8;

@@ -13,7 +13,8 @@ use tokscope_engine::internal::{AtomicFile, Checksum};
 use tokscope_gate::protocol::COMMAND;
 
 use super::binaries::Build;
-use super::source::{Origin, Source, git, output, with_own_index};
+use super::git::{git, output, with_own_index};
+use super::source::{Origin, Source};
 use crate::{console, storage};
 
 /// The binaries that a folder of builds keeps.

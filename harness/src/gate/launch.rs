@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::git::forget_repository;
 use crate::shutdown;
 
 /// Copying a larger program would take longer than a round.
@@ -45,7 +46,7 @@ impl Launch {
         }
         // Git in a side's copy must not find the user's repository, as under a hook or above the cache.
         if let Some(side) = self.tree.as_ref().and_then(|tree| tree.parent()) {
-            command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+            forget_repository(&mut command);
             command.env("GIT_CEILING_DIRECTORIES", side);
         }
         command

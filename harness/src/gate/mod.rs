@@ -5,6 +5,7 @@ pub mod builds;
 mod callgrind;
 mod comparison;
 mod evidence;
+mod git;
 mod instructions;
 mod launch;
 mod memory_file;

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
 
+use super::git;
 use super::policy::{Acceptance, Percent, Policy, Threshold};
-use super::project::cargo::CriterionSetting;
 use super::project::command_line::CommandLine;
-use super::source;
+use super::project::criterion_setting::CriterionSetting;
 use crate::settings::{self, Within};
 
 const FILE_NAME: &str = "gate.toml";
@@ -52,7 +52,7 @@ impl NamedCommand {
 /// The current folder and those above it, up to the top of the repository.
 pub fn enclosing_folders() -> Vec<PathBuf> {
     let here = std::env::current_dir().unwrap_or_default();
-    let Some(root) = source::repository() else { return vec![here] };
+    let Some(root) = git::repository() else { return vec![here] };
     let inside = here.ancestors().take_while(|folder| folder.starts_with(&root));
     inside.map(Path::to_path_buf).chain([root.clone()]).dedup().collect()
 }

@@ -1,9 +1,10 @@
 //! What `--base` and `--head` name.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+
+use super::git::{git, output, repository};
 
 pub struct Source {
     /// Such as `the base (main)`.
@@ -15,11 +16,6 @@ pub enum Origin {
     Binary(PathBuf),
     Revision { root: PathBuf, commit: String },
     WorkingTree(PathBuf),
-}
-
-/// The top of the checkout that we are in.
-pub fn repository() -> Option<PathBuf> {
-    output(Command::new("git").args(["rev-parse", "--show-toplevel"])).ok().map(PathBuf::from)
 }
 
 impl Source {
@@ -66,38 +62,4 @@ impl Source {
             Origin::Revision { root, .. } | Origin::WorkingTree(root) => Some(root),
         }
     }
-}
-
-/// Runs in `folder`, whichever repository a hook's variables name.
-pub fn git(folder: &Path) -> Command {
-    let mut command = Command::new("git");
-    command.current_dir(folder);
-    if folder.join(".git").exists() {
-        command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
-    }
-    command
-}
-
-/// Makes git keep its list of files in `index`, and leave the repository as it is.
-pub fn with_own_index<'a>(git: &'a mut Command, index: &Path) -> &'a mut Command {
-    for setting in ["sparseCheckout", "splitIndex", "fsmonitor", "untrackedCache"] {
-        git.args(["-c", &format!("core.{setting}=false")]);
-    }
-    git.env("GIT_INDEX_FILE", index).args(["-c", "core.hooksPath=/dev/null"])
-}
-
-pub fn output(command: &mut Command) -> Result<String> {
-    Ok(String::from_utf8_lossy(&bytes(command)?).trim_end_matches(['\r', '\n']).into())
-}
-
-pub fn bytes(command: &mut Command) -> Result<Vec<u8>> {
-    let program = command.get_program().display().to_string();
-    let done = command.output().with_context(|| format!("cannot run {program}; install it"))?;
-    let errors = String::from_utf8_lossy(&done.stderr);
-    ensure!(
-        done.status.success(),
-        "{}",
-        format!("{program} failed ({}) {errors}", done.status).trim()
-    );
-    Ok(done.stdout)
 }

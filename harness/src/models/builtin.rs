@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use tokscope_engine::internal::AtomicFile;
+use tokscope_trace::Trace;
 
 use crate::embedded::{Embedded, embed};
 use crate::storage;
-use tokscope_trace::Trace;
 
 static MODEL: Embedded = embed!("model.gguf");
 static TRACE: Embedded = embed!("trace.safetensors");

@@ -13,6 +13,3 @@ pub mod sweep;
 mod sweep_plots;
 mod sweep_tables;
 pub mod verdict;
-mod verdict_faults;
-mod verdict_grid;
-mod verdict_plots;

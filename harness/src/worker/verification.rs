@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use tokscope_trace::Trace;
+use tokscope_verify::Verifier;
 
 use crate::board::job::Job;
 use crate::report::verdict::Rendered;
 use crate::{compute, models};
-use tokscope_trace::Trace;
-use tokscope_verify::Verifier;
 
 /// The paths are the board's.
 #[derive(Clone, Serialize, Deserialize)]

@@ -12,8 +12,9 @@ use tokscope_engine::{
     ChatTemplate, Event, Generation, Message, Model, Prompt, RequestId, SessionOptions, Tokenizer,
 };
 
+use super::Arguments;
 use super::prompt_file::{Content, PromptFile};
-use super::{Arguments, Writer};
+use super::writer::Writer;
 use crate::cli::generation::Checked;
 use crate::cli::options::{compute_flags, with_context_flag, within};
 use crate::cli::template;

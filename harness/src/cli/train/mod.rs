@@ -1,3 +1,4 @@
+mod data;
 mod progress;
 mod rewards;
 mod rollout_log;
@@ -8,18 +9,14 @@ mod summary;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use tokscope_base::run_folder::{LOSS_PLOT, RECORD};
 use tokscope_engine::Error;
 use tokscope_engine::internal::{ADAPTER_CONFIG, AtomicFile};
-use tokscope_hub::internal::context_warning;
-use tokscope_ingest::{Example, ReadOptions};
 use tokscope_train::{
-    Backprop, DataCounts, Dataset, DatasetBuilder, Ending, Event, Method, Optimizer, Options,
-    TEMPLATE, train,
+    Backprop, Dataset, Ending, Event, Method, Optimizer, Options, TEMPLATE, train,
 };
-use tokscope_verify::verdict::text::counted;
 
 use super::Outcome;
 use super::ingest::Reading;
@@ -89,7 +86,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         arithmetic.exact,
     )?;
     options.engine.device = arguments.device;
-    tokscope_train::Backprop::check_device(&options.engine)?;
+    Backprop::check_device(&options.engine)?;
     let located = arguments.model.locate()?;
     options.base_name = Some(located.weights_name.clone());
     options.template = located.adapters_template();
@@ -121,7 +118,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         _ => arguments.dataset(&located).map(|(dataset, used)| (Some(dataset), used))?,
     };
     let counts = dataset.as_ref().map(Dataset::counts);
-    counts.into_iter().for_each(show_counts);
+    counts.into_iter().for_each(data::show_counts);
     if let Method::Scorer(_) = options.method {
         // Its data has been split by prompts already.
         options.validation = Some(0.0);
@@ -177,33 +174,6 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-/// Says what became of the examples.
-fn show_counts(counts: DataCounts) {
-    let DataCounts { examples, truncated, unused, leaked, tokens, counted_tokens, .. } = counts;
-    console::note(format_args!(
-        "{}: {tokens} tokens, of which {counted_tokens} count in the loss",
-        counted(examples, "example")
-    ));
-    if truncated > 0 {
-        console::warn(format_args!(
-            "{} ran past the context, and lost the end; raise --context",
-            counted(truncated, "example")
-        ));
-    }
-    if unused > 0 {
-        console::warn(format_args!(
-            "{} had no answer to learn within the context, and went unused",
-            counted(unused, "example")
-        ));
-    }
-    if leaked > 0 {
-        console::warn(format_args!(
-            "the training data has {} for validation too, so its figures will be too good",
-            counted(leaked, "example")
-        ));
-    }
-}
-
 impl Arguments {
     fn check_output(&self, located: &Located) -> Result<()> {
         let real = self.output.canonicalize().ok();
@@ -224,61 +194,6 @@ impl Arguments {
             tokscope_train::claim(&self.output, &it.model, self.settings.method)?;
         }
         Ok(())
-    }
-
-    /// What is read for validation, if anything, and how.
-    fn validation(&self) -> Result<Option<(Vec<PathBuf>, ReadOptions)>> {
-        let mut sources = self.validation_data.clone();
-        if sources.is_empty() && self.validation_split.is_some() {
-            sources.extend(self.data.iter().filter(|it| !it.exists()).cloned());
-        }
-        let are_local = sources.iter().all(|it| it.exists());
-        ensure!(
-            self.validation_split.is_none() || !are_local,
-            "--validation-split needs a hub data set; name files with --validation-data alone"
-        );
-        let mut options = self.reading.options();
-        options.split.clone_from(&self.validation_split);
-        options.subset.take_if(|_| are_local);
-        Ok((!sources.is_empty()).then_some((sources, options)))
-    }
-
-    /// It, and whether it has conversations in a built-in template.
-    fn dataset(&self, located: &Located) -> Result<(Dataset, bool)> {
-        let tokenizer = self.text.tokenizer(located)?;
-        let template = self.text.template_quietly(located, &tokenizer)?;
-        let (is_built_in, mut has_messages) = (template.is_built_in(), false);
-        let is_chat = !self.raw && (!is_built_in || self.text.names_template());
-        let mut builder = DatasetBuilder::new(&located.model, tokenizer, template, &self.output)?
-            .prompts_are_messages(is_chat);
-        builder.depends_on(&self.text.flags().join(" "));
-        if let Some(context) = self.context {
-            builder = builder.context(context)?;
-            context_warning(&located.model, self.context).into_iter().for_each(console::warn);
-        }
-        let bar = console::progress("", "tokenizing: {human_pos} examples");
-        let parts =
-            [(self.data.clone(), self.reading.options())].into_iter().chain(self.validation()?);
-        for (index, (sources, options)) in parts.enumerate() {
-            if index > 0 {
-                builder.begin_validation();
-            }
-            let summary = tokscope_ingest::read(&sources, &options, &mut |example, origin| {
-                bar.inc(1);
-                has_messages |= matches!(example, Example::Messages { .. });
-                builder
-                    .push(&example)
-                    .map_err(|cause| Error::Argument(format!("{origin}: {cause}")))
-            });
-            let summary = summary.map_err(|cause| match index {
-                0 => cause.into(),
-                _ => anyhow!(cause.to_string().replace("with --split", "with --validation-split")),
-            })?;
-            bar.suspend(|| self.reading.report(&summary))?;
-        }
-        bar.finish_and_clear();
-        let dataset = builder.finish()?;
-        Ok((dataset, is_built_in && has_messages))
     }
 
     /// A template that was trained with, and that the result would not run with: why, and its name.

@@ -1,10 +1,9 @@
 //! `--method grpo`, and the scorers: training on a model's own answers to tasks.
 
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value};
 use tokscope_engine::Message;
 use tokscope_reason::{Combine, Extractor, Matching, RewardSpec, Rewards, Task};
 use tokscope_train::{
@@ -12,11 +11,11 @@ use tokscope_train::{
 };
 
 use super::Arguments;
+use super::data::read_lines;
 use super::rollout_log::RolloutLog;
 use super::settings::one_of;
 use crate::cli::options::{context_of, with_context_flag};
 use crate::models::Located;
-use crate::tasks::file::TaskFile;
 use crate::{console, tasks};
 
 const SAMPLES: &str = "Sampling, for grpo and the scorers";
@@ -122,25 +121,6 @@ impl RewardChoice {
         it.check()?;
         Ok(it)
     }
-}
-
-/// What `read` makes of the lines of some files, each with its place for messages.
-pub fn read_lines<T>(
-    arguments: &Arguments,
-    paths: &[PathBuf],
-    mut read: impl FnMut(Map<String, Value>) -> Result<T, String>,
-) -> Result<Vec<(String, T)>> {
-    let limit = arguments.reading.limit_alone().filter(|_| arguments.validation_split.is_none());
-    let limit = limit.context("this method reads JSON Lines as they are, and of the flags for reading takes only --limit; use `tokscope ingest` first")?;
-    let mut all = Vec::new();
-    for path in paths {
-        let file = TaskFile::read(path)?;
-        all.extend(
-            file.entries(limit, &mut read)?.into_iter().map(|it| (file.at(it.line), it.value)),
-        );
-    }
-    all.truncate(limit.unwrap_or(usize::MAX));
-    Ok(all)
 }
 
 impl Arguments {

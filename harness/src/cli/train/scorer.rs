@@ -9,7 +9,7 @@ use tokscope_reason::{Labelled, ScorerFormat, Task, Unit, sample_each};
 use tokscope_train::{Dataset, DatasetBuilder, GrpoOptions, Options};
 
 use super::Arguments;
-use super::rewards::read_lines;
+use super::data::read_lines;
 use crate::models::Located;
 use crate::{console, tasks};
 

@@ -8,6 +8,11 @@ mod server;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
+use tokscope_trace::Trace;
+use tokscope_trace::dump::Dump;
+use tokscope_verify::logprobs::EngineSource;
+use tokscope_verify::reference::EngineReference;
+use tokscope_verify::{OtherWeights, Report, Verifier, known_of_model};
 
 use super::Outcome;
 use super::options::{Compute, ModelChoice, TokenizerChoice, VerdictOutput};
@@ -23,11 +28,6 @@ use crate::verdict::{verify, with_flags};
 pub use request::default_reference;
 use request::dump_command;
 use server::{Expected, ServerChoice};
-use tokscope_trace::Trace;
-use tokscope_trace::dump::Dump;
-use tokscope_verify::logprobs::EngineSource;
-use tokscope_verify::reference::EngineReference;
-use tokscope_verify::{OtherWeights, Report, Verifier, known_of_model};
 
 #[derive(clap::Args)]
 pub struct Arguments {

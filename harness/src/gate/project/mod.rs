@@ -2,9 +2,10 @@
 //!
 //! The working tree's `gate.toml` holds for both sides.
 
-pub mod cargo;
+mod cargo;
 pub mod command_line;
 mod compilers;
+pub mod criterion_setting;
 mod isolation;
 mod sides;
 mod tree;
@@ -15,11 +16,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::comparison::Comparison;
+use super::git::{git, output};
 use super::launch::Launch;
 use super::options::Options;
 use super::outcome::{Findings, Measure};
 use super::settings::{Settings, enclosing_folders};
-use super::source::{Origin, Source, git, output};
+use super::source::{Origin, Source};
 use super::suites::Suite;
 use super::suites::commands::{Command, Commands};
 use super::suites::criterion::Criterion;

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{Project, cargo, compilers, isolation, tree};
 use crate::gate::binaries::Build;
+use crate::gate::git::output;
 use crate::gate::launch::Launch;
-use crate::gate::source::{Origin, Source, output};
+use crate::gate::source::{Origin, Source};
 use crate::gate::suites::criterion::Target;
 use crate::{console, shutdown, storage};
 

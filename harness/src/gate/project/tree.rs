@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
-use crate::gate::source::{bytes, git, with_own_index};
+use crate::gate::git::{bytes, git, with_own_index};
 use crate::storage;
 
 /// Each file's path in the tree, and where it is now.

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use tokscope_engine::{Error, Finish, Message};
 
-use super::Writer;
+use super::writer::Writer;
 use crate::{console, shutdown};
 use input::Input;
 

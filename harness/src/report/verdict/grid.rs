@@ -7,8 +7,8 @@ use minijinja::HtmlEscape;
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
-use super::plot::{self, WIDTH, label, legend, shortened};
 use crate::console::printable;
+use crate::report::plot::{self, WIDTH, label, legend, shortened};
 
 const TOP: i32 = 44;
 const LONGEST_NAME: usize = 36;

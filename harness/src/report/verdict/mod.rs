@@ -1,18 +1,21 @@
 //! Writes the outcome of `diff` or `verify` as a page, Markdown, JUnit XML and JSON.
 
+mod faults;
+mod grid;
+mod plots;
+
 use std::path::Path;
 
 use anyhow::Result;
 use itertools::Itertools;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
-
-use super::page::{self, Part, Tone};
-use super::{verdict_faults, verdict_plots};
-use crate::console::printable;
-use crate::outputs::folder::{self, Kind, entry};
-use crate::table::{Table, markdown_text};
 use tokscope_verify::verdict::text::{Cells, counted, number};
 use tokscope_verify::{Quantization, Report, Status};
+
+use crate::console::printable;
+use crate::outputs::folder::{self, Kind, entry};
+use crate::report::page::{self, Part, Tone};
+use crate::table::{Table, markdown_text};
 
 const FAULTS_LISTED: usize = 12;
 const FAULTS_DRAWN: usize = 4;
@@ -76,20 +79,20 @@ fn html(report: &Report) -> Result<String> {
     let mut parts = vec![Part::Text(report.setting()), Part::Banner(report.headline(), tone)];
     parts.extend(remarks(report).into_iter().map(Part::Text));
     let faults = report.faults();
-    let sections = faults.iter().take(FAULTS_DRAWN).map(|it| verdict_faults::section(report, it));
+    let sections = faults.iter().take(FAULTS_DRAWN).map(|it| faults::section(report, it));
     let sections: Vec<_> = sections.flatten_ok().try_collect()?;
     if sections.is_empty() {
-        parts.extend(verdict_faults::tokens(report, None));
+        parts.extend(faults::tokens(report, None));
     }
     if !report.hooks().is_empty() {
         parts.extend([
             Part::Heading("Each hook's error against its limit".into()),
-            Part::Figure(verdict_plots::heat_map(report)?),
+            Part::Figure(plots::heat_map(report)?),
         ]);
         parts.extend(sections);
         parts.extend([
             Part::Heading("Error by depth".into()),
-            Part::Figure(verdict_plots::by_depth(report)?),
+            Part::Figure(plots::by_depth(report)?),
         ]);
         if report.shows_kernels() {
             parts.push(Part::Text(

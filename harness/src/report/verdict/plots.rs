@@ -6,15 +6,15 @@ use anyhow::Result;
 use indexmap::IndexMap;
 use itertools::Itertools;
 use plotters::prelude::*;
-
-use super::plot::{self, Canvas, font, legend};
-use super::verdict_grid::{Cell, Grid, MARK, Row};
-use crate::digits::significant;
 use tokscope_verify::verdict::attention_map::AttentionMap;
 use tokscope_verify::verdict::error_map::ErrorMap;
 use tokscope_verify::verdict::kinds::Kinds;
 use tokscope_verify::verdict::text::number;
 use tokscope_verify::{HookResult, Report, Status};
+
+use super::grid::{Cell, Grid, MARK, Row};
+use crate::digits::significant;
+use crate::report::plot::{self, Canvas, font, legend};
 
 const ROW_HEIGHT: i32 = 20;
 /// A number in a name that is larger is not drawn as a layer of its own.

@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 use itertools::Itertools;
-
-use super::page::{Chip, Part};
-use super::verdict_plots::{self, token_name};
-use crate::digits::significant;
-use crate::table::Table;
 use tokscope_verify::verdict::error_map::{ErrorMap, Miss};
 use tokscope_verify::verdict::faults::Fault;
 use tokscope_verify::verdict::text::number;
 use tokscope_verify::{Report, Score};
+
+use super::plots::{self, token_name};
+use crate::digits::significant;
+use crate::report::page::{Chip, Part};
+use crate::table::Table;
 
 const MOST_TOKENS_SHOWN: usize = 1024;
 
@@ -29,7 +29,7 @@ pub fn section(report: &Report, fault: &Fault<'_>) -> Result<Vec<Part>> {
             "Error by token and {}",
             if map.has_heads { "head" } else { "channel" }
         )),
-        Part::Figure(verdict_plots::by_token_and_head(report, map)?),
+        Part::Figure(plots::by_token_and_head(report, map)?),
         Part::Subheading("Expected beside found, in the channels that are furthest off".into()),
     ]);
     parts.extend(values(report, map, score).map(Part::Values));
@@ -40,7 +40,7 @@ pub fn section(report: &Report, fault: &Fault<'_>) -> Result<Vec<Part>> {
                 "The weight that each query (a row) should give each key (a column), computed from this operation's own Q and K."
                     .into(),
             ),
-            Part::Figure(verdict_plots::attention(report, attention)?),
+            Part::Figure(plots::attention(report, attention)?),
         ]);
     }
     Ok(parts)
