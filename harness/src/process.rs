@@ -61,10 +61,15 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // Both fail only if it is gone already.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        kill(&mut self.child);
     }
+}
+
+/// Ends a child, and leaves no zombie.
+pub fn kill(child: &mut Child) {
+    // Both fail only if it is gone already.
+    let _ = child.kill();
+    let _ = child.wait();
 }
 
 impl Finished {

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use serde_json::json;
 use tokscope_engine::internal::Partial;
 use tokscope_hub::internal::{folder_of, hash_settings};
@@ -56,8 +57,7 @@ impl Request<'_> {
     }
 
     fn arguments(&self, output: &Path) -> Result<Vec<OsString>> {
-        let list =
-            |numbers: &[u32]| numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let list = |numbers: &[u32]| numbers.iter().join(",");
         let mut arguments = vec!["-o".into(), output.into(), "-m".into()];
         // Only GGUF weights can be put into another model's configuration.
         let is_configuration = |base: &&Located| {

@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 
 use crate::bench::axes::KV_TYPE;
 use crate::bench::configurations::{configurations, grouped};
+use crate::bench::plan::{GENERATED_TOKENS, PROMPT_TOKENS};
 use crate::bench::results::{Phase, Row};
 use crate::predict::boards::BoardSpec;
-use crate::predict::{GENERATED_TOKENS, PROMPT_TOKENS};
 use candidate::Candidate;
 use choice::Rule;
 use needs::{Constraints, Needs};

@@ -24,7 +24,6 @@ pub struct Cell {
     pub variant: Variant,
     #[serde(rename = "guessing")]
     pub speculation: Option<Speculation>,
-    #[serde(default)]
     pub solving: Option<Solving>,
     pub method: Method,
     /// Off only for the later turns of a contest.

@@ -1,7 +1,5 @@
 //! The speed that a cell would have if only memory, or only arithmetic, took time.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +9,6 @@ use tokscope_engine::{Device, Kernels};
 use super::measurement::Phase;
 use super::workload::{Arithmetic, Run, Workload};
 use crate::board::job::Job;
-use crate::board::{Deadlines, LONGEST_QUESTION};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -28,18 +25,11 @@ pub struct MeasureCeilings {
 
 impl Job for MeasureCeilings {
     const NAME: &str = "ceilings";
+    const IS_QUESTION: bool = true;
     type Reply = Ceilings;
 
     fn run(self) -> Result<Ceilings> {
         Ok(Ceilings::measure(Kernels::default(), self.threads)?)
-    }
-
-    fn time_limit(&self) -> Duration {
-        LONGEST_QUESTION
-    }
-
-    fn deadline(&self, deadlines: Deadlines) -> Duration {
-        deadlines.question()
     }
 }
 
@@ -50,18 +40,11 @@ pub struct MeasureGpu {
 
 impl Job for MeasureGpu {
     const NAME: &str = "gpu_ceilings";
+    const IS_QUESTION: bool = true;
     type Reply = GpuCeilings;
 
     fn run(self) -> Result<GpuCeilings> {
         Ok(GpuCeilings::measure(self.device)?)
-    }
-
-    fn time_limit(&self) -> Duration {
-        LONGEST_QUESTION
-    }
-
-    fn deadline(&self, deadlines: Deadlines) -> Duration {
-        deadlines.question()
     }
 }
 

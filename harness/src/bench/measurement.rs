@@ -104,9 +104,7 @@ pub struct Measurement {
     /// That GPU is software.
     pub emulated: bool,
     pub export: Option<Export>,
-    #[serde(default)]
     pub scores: Scores,
-    #[serde(default)]
     pub cluster: Option<Box<ClusterFigures>>,
 }
 

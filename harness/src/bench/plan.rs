@@ -29,6 +29,9 @@ use crate::models::draft::LOOKUP;
 use crate::settings::{self, Within};
 use crate::{cluster, compute};
 
+/// What is measured where no lengths are given.
+pub const PROMPT_TOKENS: usize = 512;
+pub const GENERATED_TOKENS: usize = 128;
 const WEEK: usize = 7 * 24 * 3600;
 
 pub type Threads = Within<1, 1024>;
@@ -144,7 +147,7 @@ impl Plan {
     pub fn sweep(&self, binaries: &[PathBuf], shard: (usize, usize)) -> Result<Sweep> {
         let solvings = self.solvings()?;
         let [prompt, answer] = if solvings.is_empty() {
-            [512, 128]
+            [PROMPT_TOKENS, GENERATED_TOKENS]
         } else {
             [0, GenerateOptions::default().max_tokens]
         };

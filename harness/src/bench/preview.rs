@@ -34,7 +34,7 @@ pub fn describe(
     for tasks in tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
         let target = tasks[0].target;
         let memory = memory_of(target).unwrap_or_else(|cause| {
-            console::warn(console::printable(&format!("{}: {cause:#}", target.board.name)));
+            console::warn(format_args!("{}: {cause:#}", target.board.name));
             None
         });
         let budget = budget_in(memory);
@@ -115,7 +115,7 @@ fn memory_of(target: &Target) -> Result<Option<usize>> {
     if let (Err(cause), []) =
         (binary::choose(&target.board.binaries, &system), &target.board.launcher[..])
     {
-        console::warn(console::printable(&format!("{}: {cause}", target.board.name)));
+        console::warn(format_args!("{}: {cause}", target.board.name));
     }
     ssh.memory_bytes()
 }

@@ -50,7 +50,7 @@ impl<'a> Rivalry<'a> {
     ) -> Vec<Row> {
         let (peers, lacks) = self.entrants(link, cell, subject);
         for lack in lacks.iter().filter(|&lack| self.warned.insert(lack.clone())) {
-            console::warn(console::printable(&format!("{lack}, so it is left out of such cells")));
+            console::warn(format_args!("{lack}, so it is left out of such cells"));
         }
         let mut ready = Vec::new();
         let mut failed = Vec::new();

@@ -15,7 +15,7 @@ use super::texts::Text;
 use super::variant::Variant;
 use crate::board::Board;
 use crate::console;
-use crate::models::draft::LOOKUP;
+use crate::models::draft::{self, LOOKUP};
 use crate::models::{self, Located};
 
 pub const MOST_CELLS: usize = 100_000;
@@ -111,7 +111,7 @@ impl<'a> Task<'a> {
     ) -> Result<(&'s Subject, Option<&'s Subject>)> {
         let subject = all.get(self.model)?;
         let draft = self.draft_model().map(|model| all.get(model)).transpose();
-        Ok((subject, draft.with_context(|| format!("the draft must be `{LOOKUP}` or a model"))?))
+        Ok((subject, draft.with_context(draft::advice)?))
     }
 
     /// As the model calls itself, or else as it was asked for.

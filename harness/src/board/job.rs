@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::deadline::Deadlines;
+use super::deadline::{Deadlines, LONGEST_QUESTION};
 
 /// Sets the answer apart from what a login shell prints.
 pub const REPLY: &str = "tokscope-reply ";
@@ -24,6 +24,8 @@ pub trait Job: Serialize + DeserializeOwned {
     const RUNS_ALONE: bool = true;
     /// More bytes follow the request.
     const READS_INPUT: bool = false;
+    /// It takes a healthy machine only a moment, so nobody waits long for it.
+    const IS_QUESTION: bool = false;
     type Reply: Serialize + DeserializeOwned;
 
     /// The worker's part.
@@ -31,12 +33,12 @@ pub trait Job: Serialize + DeserializeOwned {
 
     /// When the worker gives up.
     fn time_limit(&self) -> Duration {
-        Duration::from_secs(24 * 3600)
+        if Self::IS_QUESTION { LONGEST_QUESTION } else { Duration::from_secs(24 * 3600) }
     }
 
     /// When the asker gives up on the worker.
-    fn deadline(&self, _: Deadlines) -> Duration {
-        self.time_limit()
+    fn deadline(&self, deadlines: Deadlines) -> Duration {
+        if Self::IS_QUESTION { deadlines.question() } else { self.time_limit() }
     }
 }
 

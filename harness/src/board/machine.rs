@@ -1,12 +1,9 @@
 //! What a machine, and the binary on it, say about themselves.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tokscope_engine::{EngineOptions, Kernels};
 
-use super::deadline::{Deadlines, LONGEST_QUESTION};
 use super::job::Job;
 use crate::linux::Linux;
 use crate::storage;
@@ -30,16 +27,9 @@ pub struct Describe;
 
 impl Job for Describe {
     const NAME: &str = "describe";
+    const IS_QUESTION: bool = true;
     const RUNS_ALONE: bool = false;
     type Reply = Machine;
-
-    fn time_limit(&self) -> Duration {
-        LONGEST_QUESTION
-    }
-
-    fn deadline(&self, deadlines: Deadlines) -> Duration {
-        deadlines.question()
-    }
 
     fn run(self) -> Result<Machine> {
         let linux = Linux::default();

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use crate::console;
 use crate::process::{self, Running};
 use binary::Binary;
-pub use deadline::{Deadlines, LONGEST_QUESTION, timed_out};
+pub use deadline::{Deadlines, timed_out};
 use files::{Held, Item, Parcel, Receive};
 use job::{Job, Order, REPLY};
 use machine::{Describe, Machine};

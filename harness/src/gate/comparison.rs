@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use itertools::{Itertools, izip};
+use tokscope_verify::verdict::text::counted;
 
 use super::options::Options;
 use super::outcome::{Findings, Kernel, Measure, Verdict};
@@ -38,11 +39,7 @@ impl Comparison {
             bail!("the two builds share no kernel to compare{}", why_none(&names, options, &notes));
         }
         notes.extend(idle_patterns(&names.shared, options));
-        let count = names.shared.len();
-        console::note(format_args!(
-            "comparing {count} kernel{}",
-            if count == 1 { "" } else { "s" }
-        ));
+        console::note(format_args!("comparing {}", counted(names.shared.len(), "kernel")));
         suites.retain(|suite| !suite.names().shared.is_empty());
         let outputs: Vec<_> = suites.iter_mut().map(|it| it.try_out(&mut notes)).try_collect()?;
 

@@ -25,7 +25,7 @@ pub struct Evidence {
     /// As ratios: above the first a kernel is slower, and above the second it fails.
     threshold: f64,
     limit: f64,
-    /// The confidence level of each interval.
+    /// The chance that one interval misses its true ratio.
     risk: f64,
     rounds: Vec<Round>,
     /// The rounds that raised a suspicion, which cannot also confirm it.

@@ -84,7 +84,6 @@ pub struct Findings {
     pub base: String,
     pub head: String,
     pub machine: String,
-    #[serde(default)]
     pub device: String,
     pub measure: Measure,
     pub seconds: f64,

@@ -11,7 +11,8 @@ pub const LOOKUP: &str = "lookup";
 #[derive(Clone, PartialEq)]
 pub struct DraftSpec(pub Option<ModelSpec>);
 
-fn advice() -> String {
+/// Added to the error of a draft that cannot be had.
+pub fn advice() -> String {
     format!("the draft must be `{LOOKUP}` or a model")
 }
 

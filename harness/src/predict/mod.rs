@@ -6,6 +6,7 @@
 pub mod boards;
 mod cycles;
 
+use crate::bench::plan::{GENERATED_TOKENS, PROMPT_TOKENS};
 use crate::bench::results::Phase;
 use crate::bench::workload::{Run, Workload};
 use crate::statistics::Range;
@@ -13,9 +14,6 @@ use boards::BoardSpec;
 
 pub const CAVEAT: &str = "No prediction has been checked against tokscope on a real board. Other engines' \
     published speeds mostly agree in decode, but are up to several times lower in prefill.";
-/// The work of `bench` by default.
-pub const PROMPT_TOKENS: usize = 512;
-pub const GENERATED_TOKENS: usize = 128;
 /// A prompt passes through the weights in steps of this many tokens.
 const PREFILL_STEP: usize = 128;
 /// A value of a norm, an activation or a state costs about as much as this many f32 multiply-adds.

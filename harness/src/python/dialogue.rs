@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 
 use super::Script;
-use crate::shutdown;
+use crate::{process, shutdown};
 
 pub struct Dialogue {
     child: Child,
@@ -50,7 +50,6 @@ impl Dialogue {
 impl Drop for Dialogue {
     /// PyTorch takes a second to end by itself, and has nothing to save.
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        process::kill(&mut self.child);
     }
 }

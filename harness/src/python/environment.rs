@@ -14,7 +14,7 @@ static REQUIREMENTS: &str = include_str!(concat!(env!("OUT_DIR"), "/embedded/req
 const OR_BRING_YOUR_OWN: &str =
     "or set TOKSCOPE_PYTHON to a Python that has torch, transformers and gguf";
 
-fn chosen_by_user() -> Option<OsString> {
+pub fn chosen_by_user() -> Option<OsString> {
     std::env::var_os("TOKSCOPE_PYTHON").filter(|python| !python.is_empty())
 }
 

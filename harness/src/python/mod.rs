@@ -14,6 +14,7 @@ use tokscope_engine::internal::Partial;
 use crate::embedded::{Embedded, embed};
 use crate::storage;
 pub use dialogue::Dialogue;
+pub use environment::chosen_by_user;
 use environment::run;
 
 macro_rules! embedded {

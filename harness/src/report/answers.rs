@@ -1,6 +1,7 @@
 //! A board's answer, for a page, for Markdown and for the terminal.
 
 use itertools::Itertools;
+use tokscope_verify::verdict::text::counted;
 
 use super::page::{Answer, Tone};
 use crate::advice::reasons::Reasons;
@@ -17,8 +18,7 @@ impl Answer {
         let Reasons { main, others, may_change } = reasons::of(advice);
         let (choice, tone) = match advice.winner() {
             Some(it) => {
-                let threads =
-                    format!("{} thread{}", it.threads, if it.threads == 1 { "" } else { "s" });
+                let threads = counted(it.threads, "thread");
                 (
                     format!("{}, {threads}", it.title()),
                     if advice.is_predicted() || may_change { Tone::Caution } else { Tone::Good },

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde_json::{Value, json};
+use tokscope_verify::verdict::text::counted;
 
 use crate::console::printable;
 use crate::gate::RISK;
@@ -52,10 +53,7 @@ fn setting(Findings { base, head, machine, seconds, .. }: &Findings) -> String {
 }
 
 fn headline(findings: &Findings) -> String {
-    let total = match findings.kernels.len() {
-        1 => "1 kernel".into(),
-        count => format!("{count} kernels"),
-    };
+    let total = counted(findings.kernels.len(), "kernel");
     let worst: Vec<_> =
         findings.kernels.iter().filter(|it| it.verdict == findings.verdict).collect();
     let names: Vec<_> = worst.iter().take(3).map(|it| it.name.as_str()).collect();

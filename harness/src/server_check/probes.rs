@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use tokscope_engine::{ChatTemplate, Message, Tokenizer};
 use tokscope_verify::logprobs::server::Route;
 
-const PROSE: &str = include_str!("../../embedded/sample.txt");
+use crate::eval::SAMPLE_TEXT;
+
 /// Digits, contractions and runs of spaces are where tokenizers differ.
 const CODE: &str = "# Tide table, 14 March 1907. It isn't exact: 1,204 readings were lost.\n\
 def tide(hour):\n    period = 12.42\n    return 3.5 * sin(hour / period)\n\n\ndef";
@@ -80,11 +81,12 @@ impl Prompter<'_> {
 
     /// The longest start of the prose that has at most so many tokens, and ends inside a sentence.
     fn prose(&self, tokens: usize) -> &'static str {
-        let is_in_sentence = |end: &usize| PROSE[..*end].ends_with(char::is_lowercase);
-        let ends: Vec<_> = PROSE.match_indices(' ').map(|it| it.0).filter(is_in_sentence).collect();
+        let is_in_sentence = |end: &usize| SAMPLE_TEXT[..*end].ends_with(char::is_lowercase);
+        let ends: Vec<_> =
+            SAMPLE_TEXT.match_indices(' ').map(|it| it.0).filter(is_in_sentence).collect();
         let fits = |end: &usize| {
-            self.tokenizer.encode(&PROSE[..*end]).is_ok_and(|found| found.len() <= tokens)
+            self.tokenizer.encode(&SAMPLE_TEXT[..*end]).is_ok_and(|found| found.len() <= tokens)
         };
-        &PROSE[..ends[ends.partition_point(fits).saturating_sub(1)]]
+        &SAMPLE_TEXT[..ends[ends.partition_point(fits).saturating_sub(1)]]
     }
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use tokscope_engine::Error;
 use tokscope_reason::{Attempt, Reward};
 
-use crate::{shutdown, storage};
+use crate::{python, shutdown, storage};
 
 /// In place of a file, it stands for the process that started this one: the package's `train`.
 const CALLER: &str = "-";
@@ -52,8 +52,8 @@ pub fn open(argument: &str) -> Result<Box<dyn Reward>> {
         "{file}: there is no such file; expected python:FILE.py:FUNCTION"
     );
     let version = storage::hash_file(Path::new(file))?;
-    let python = std::env::var_os("TOKSCOPE_PYTHON").filter(|it| !it.is_empty());
-    let python = python.unwrap_or(if cfg!(windows) { "python" } else { "python3" }.into());
+    let python =
+        python::chosen_by_user().unwrap_or(if cfg!(windows) { "python" } else { "python3" }.into());
     let mut command = Command::new(&python);
     command
         .args(["-c", include_str!("reward_bridge.py"), file, name])

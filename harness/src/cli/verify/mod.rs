@@ -85,7 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     );
     arguments.other.prepare()?;
     arguments.output.prepare()?;
-    let board = arguments.board.as_deref().filter(|host| *host != LOCAL);
+    let board = arguments.remote_board();
     let given = arguments.reference.as_deref().map(Dump::open).transpose()?;
     board.and(given.as_ref()).map(board::check_format).transpose()?;
     let board = board
@@ -116,7 +116,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let named_base = arguments.base.as_deref().map(models::open).transpose()?;
     let base = named_base.as_ref().or(located.base.as_deref());
 
-    let is_default = arguments.prompt.is_none() && arguments.tokens.is_empty();
+    let is_default = arguments.probe().is_default();
     let has_builtin_trace =
         is_default && located.path().is_none() && located.model.adapter().is_none();
     if let Some((link, machine)) = connection {
@@ -175,6 +175,10 @@ impl Arguments {
         self.parallel.refuse_with(self.board.is_some(), "--board")?;
         self.parallel.refuse_with(self.pytorch || self.trust_remote_code, "PyTorch")?;
         self.parallel.part(self.parallel.layout(), &self.model, &self.compute)
+    }
+
+    fn remote_board(&self) -> Option<&str> {
+        self.board.as_deref().filter(|host| *host != LOCAL)
     }
 
     /// The engine, unless it lacks the model and there is another engine to judge.
@@ -265,7 +269,7 @@ impl Arguments {
             logprobs::outputs_in(dump, vocab_size, &self.other, || self.given_tokens(model))?;
         let Some(outputs) = outputs else { return Ok(None) };
         ensure!(
-            self.board.as_deref().is_none_or(|host| host == LOCAL) && self.base.is_none(),
+            self.remote_board().is_none() && self.base.is_none(),
             "{} holds only outputs, and --board and --base need a trace; leave them out",
             outputs.name
         );

@@ -13,7 +13,6 @@ use tokscope_verify::{Report, matching};
 use super::server::Expected;
 use super::{Arguments, logprobs};
 use crate::api::Api;
-use crate::board::LOCAL;
 use crate::cli::other_engine::Against;
 use crate::pytorch::{Checkpoint, PyTorch};
 use crate::verdict::with_flags;
@@ -28,7 +27,7 @@ impl Arguments {
         let name = &model.name();
         let engine = &self.compute;
         ensure!(
-            self.board.as_deref().is_none_or(|host| host == LOCAL)
+            self.remote_board().is_none()
                 && self.base.is_none()
                 && engine.kv_type.is_none()
                 && !engine.place.wants_gpu()

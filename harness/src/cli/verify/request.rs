@@ -34,7 +34,7 @@ pub fn default_reference(model: &Located) -> Result<PathBuf> {
 }
 
 impl Probe<'_> {
-    fn is_default(&self) -> bool {
+    pub fn is_default(&self) -> bool {
         self.prompt.is_none() && self.tokens.is_empty()
     }
 

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::gate::launch::{Launch, last_words};
-use crate::shutdown;
+use crate::{process, shutdown};
 
 pub const PORT_VARIABLE: &str = "CARGO_CRITERION_PORT";
 /// The runner's name, and three bytes of version that criterion only logs.
@@ -163,8 +163,6 @@ impl BenchProcess {
 
 impl Drop for BenchProcess {
     fn drop(&mut self) {
-        // Both fail only if it is gone already.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        process::kill(&mut self.child);
     }
 }

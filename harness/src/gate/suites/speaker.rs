@@ -15,7 +15,7 @@ use super::program::Case;
 use crate::gate::launch::{Launch, last_words};
 use crate::gate::memory_file::MemoryFile;
 use crate::gate::pinning::Pin;
-use crate::shutdown;
+use crate::{process, shutdown};
 
 /// For a binary that was named on the command line, and may be anything.
 const GREETING_TIME: Duration = Duration::from_secs(20);
@@ -158,8 +158,6 @@ impl Drop for Speaker {
     fn drop(&mut self) {
         // While the id is still this process's.
         self.pin = None;
-        // Both fail only if it is gone already.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        process::kill(&mut self.child);
     }
 }

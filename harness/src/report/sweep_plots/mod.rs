@@ -8,6 +8,7 @@ pub mod speeds;
 
 use indexmap::IndexSet;
 use plotters::style::RGBColor;
+use tokscope_verify::verdict::text::counted;
 
 use super::charts::{Axis, Look, Mark, Point, Scale};
 use super::plot;
@@ -54,7 +55,7 @@ impl<'a> Style<'a> {
 }
 
 fn threads(row: &Row) -> String {
-    format!("{} thread{}", row.threads, if row.threads == 1 { "" } else { "s" })
+    counted(row.threads, "thread")
 }
 
 /// The name of the model that a row's file was made from.

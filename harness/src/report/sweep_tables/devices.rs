@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::cells::{bits_per_byte, engine_among, known, memory, remarks, speed};
-use super::{Section, section};
+use super::{MOST_ROWS, Section, section};
 use crate::advice::trust::Trust;
 use crate::bench::configurations::{Configuration, KernelNames, kernels, types};
 use crate::bench::results::{Phase, Row};
@@ -12,11 +12,11 @@ use crate::table::Table;
 const COLUMNS: &str = "board|model|quant|engine|prefill, tok/s|prefill threads|decode, tok/s|decode threads|\
                        first token, s|peak memory|J a token|bits per byte|KL|remarks";
 
-pub(super) fn devices(all: &[Configuration<'_>], trust: &Trust<'_>, most_rows: usize) -> Section {
+pub(super) fn devices(all: &[Configuration<'_>], trust: &Trust<'_>) -> Section {
     let note = "Each phase at its best thread count, greatest length and least depth. Peak memory is the \
                 most of any cell. Bits per byte and KL, the mean divergence from the unquantized model, \
                 are on a short sample text.";
-    section("Devices", note, readable(all, trust, most_rows))
+    section("Devices", note, readable(all, trust, MOST_ROWS))
 }
 
 /// With the columns that `devices.csv` has always had.

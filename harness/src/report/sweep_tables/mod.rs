@@ -75,7 +75,7 @@ pub fn sections(results: &Results, rows: &[&Row], trust: &Trust<'_>) -> [Vec<Sec
         accuracy::accuracy(rows),
         under_load(&loaded),
         ranks::pools(rows),
-        on_page(devices::devices(&configurations(rows), trust, MOST_ROWS)),
+        on_page(devices::devices(&configurations(rows), trust)),
         against_peers(rows),
     ];
     leading

@@ -24,8 +24,6 @@ const FAULTS_DRAWN: usize = 4;
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Rendered {
     pub passed: bool,
-    /// A board with the first release's binary does not say.
-    #[serde(default)]
     pub partial: bool,
     pub text: String,
     pub json: String,
