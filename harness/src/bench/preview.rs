@@ -17,8 +17,8 @@ pub fn describe(
     sweep: &Sweep,
     budget_in: impl Fn(Option<usize>) -> Option<Budget>,
 ) -> Result<(String, bool)> {
-    let tasks = sweep.tasks()?;
-    let subjects = sweep.subjects(&tasks)?;
+    let cells = sweep.cells()?;
+    let subjects = sweep.subjects(&cells)?;
     let header = ["board", "model", "quant", "threads", "phase", "tokens", "depth", "at once"]
         .into_iter()
         .chain(AXES.iter().map(|axis| axis.noun))
@@ -31,8 +31,8 @@ pub fn describe(
     let mut table = Table::new(header);
     let mut too_large = 0;
     let mut budgets = String::new();
-    for tasks in tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
-        let target = tasks[0].target;
+    for cells in cells.chunk_by(|a, b| std::ptr::eq(a.target, b.target)) {
+        let target = cells[0].target;
         let memory = memory_of(target).unwrap_or_else(|cause| {
             console::warn(format_args!("{}: {cause:#}", target.board.name));
             None
@@ -43,15 +43,15 @@ pub fn describe(
                 &console::printable(&format!("{}: a model may use {budget}.", target.board.name));
             budgets.push('\n');
         }
-        for task in tasks {
-            let needed = task.subjects(&subjects).map(|(subject, draft)| {
+        for planned in cells {
+            let needed = planned.subjects(&subjects).map(|(subject, draft)| {
                 memory::needed(
                     &subject.located.model,
                     draft.map(|draft| &draft.located.model),
-                    &task.setup.options,
-                    task.work.drafting.map_or(task.work.depth, |it| it.text.rough_tokens())
-                        + task.work.tokens,
-                    task.work.concurrency.unwrap_or(1),
+                    &planned.setup.options,
+                    planned.work.drafting.map_or(planned.work.depth, |it| it.text.rough_tokens())
+                        + planned.work.tokens,
+                    planned.work.concurrency.unwrap_or(1),
                 )
             });
             let fits = match (&needed, budget) {
@@ -65,23 +65,25 @@ pub fn describe(
             };
             let cell = [
                 target.board.name.clone(),
-                task.model.name.clone(),
-                task.quant(&subjects),
-                task.threads.map_or("all".into(), |threads| threads.to_string()),
-                task.work.phase.to_string(),
-                task.work.tokens.to_string(),
-                task.work.depth.to_string(),
-                task.work.concurrency.map(|count| count.to_string()).unwrap_or_default(),
+                planned.model.name.clone(),
+                planned.quant(&subjects),
+                planned.threads.map_or("all".into(), |threads| threads.to_string()),
+                planned.work.phase.to_string(),
+                planned.work.tokens.to_string(),
+                planned.work.depth.to_string(),
+                planned.work.concurrency.map(|count| count.to_string()).unwrap_or_default(),
             ];
-            let values = task.setup.variant.values().zip(&shown);
+            let values = planned.setup.variant.values().zip(&shown);
             let values =
                 values.map(|((_, value), &is_shown)| if is_shown { value } else { "" }.to_owned());
             let rest = [
-                task.work
+                planned
+                    .work
                     .drafting
                     .map(|it| format!("{}: {}", it.title(&subjects), it.text.name))
                     .unwrap_or_default(),
-                task.work
+                planned
+                    .work
                     .solving
                     .map(|it| format!("{}, {}", it.tasks.name, it.method))
                     .unwrap_or_default(),
@@ -92,7 +94,7 @@ pub fn describe(
         }
     }
     let peers =
-        tasks.iter().flat_map(|task| &task.target.peers).map(Peer::name).unique().join(", ");
+        cells.iter().flat_map(|planned| &planned.target.peers).map(Peer::name).unique().join(", ");
     let peers = match peers.is_empty() {
         true => peers,
         false => console::printable(&format!("Taking turns with: {peers}.")) + "\n",
@@ -100,7 +102,7 @@ pub fn describe(
     let listing = format!(
         "{}\n\n{budgets}{peers}{} cells, of which {too_large} will not fit in memory.",
         table.without_empty_columns().to_terminal(),
-        tasks.len()
+        cells.len()
     );
     Ok((listing, subjects.failures().is_empty()))
 }

@@ -16,7 +16,7 @@ use super::results::{BoardGpu, OURS, Origin, Row, Solved};
 use super::rivalry::Rivalry;
 use super::store::{Finished, Repeat, Store};
 use super::subject::{Subject, Subjects};
-use super::sweep::{Setup, Sweep, Task, Work};
+use super::sweep::{PlannedCell, Setup, Sweep, Work};
 use super::workload::Workload;
 use super::{ids, limit};
 use crate::board::Link;
@@ -29,18 +29,19 @@ impl Sweep {
     /// Runs every cell that `folder` does not hold yet, and those that are to be repeated.
     pub fn run(&self, folder: &Path, repeat: Repeat) -> Result<Finished> {
         let store = Store::open(folder)?;
-        let tasks = self.tasks()?;
+        let cells = self.cells()?;
         self.setups.iter().filter_map(|it| it.shaders.as_ref()).unique().for_each(console::warn);
         let bases = self.open_bases()?;
-        let mut subjects = self.subjects(&tasks)?;
-        let models = tasks.iter().map(|task| task.model).unique().collect_vec();
+        let mut subjects = self.subjects(&cells)?;
+        let models = cells.iter().map(|planned| planned.model).unique().collect_vec();
         let variants = self.setups.iter().map(|setup| &setup.variant).collect_vec();
         subjects.measure_quality(&models, &variants, &bases, self.divergence);
-        let ids = tasks.iter().map(|task| (task.id(&subjects, self.method), &task.target.board));
+        let ids =
+            cells.iter().map(|planned| (planned.id(&subjects, self.method), &planned.target.board));
         store.resume(ids, repeat)?;
-        let quality = tasks.iter().filter_map(|task| {
-            let found = subjects.get(task.model).ok()?.quality.get(&task.setup.variant)?;
-            Some((task.id(&subjects, self.method), found))
+        let quality = cells.iter().filter_map(|planned| {
+            let found = subjects.get(planned.model).ok()?.quality.get(&planned.setup.variant)?;
+            Some((planned.id(&subjects, self.method), found))
         });
         store.update_quality(&quality.collect());
         let runner = Runner {
@@ -48,12 +49,12 @@ impl Sweep {
             subjects: &subjects,
             method: self.method,
             divergence: self.divergence,
-            total: tasks.len(),
+            total: cells.len(),
         };
         std::thread::scope(|scope| {
-            let boards = tasks.chunk_by(|a, b| std::ptr::eq(a.target, b.target));
+            let boards = cells.chunk_by(|a, b| std::ptr::eq(a.target, b.target));
             let jobs: Vec<_> =
-                boards.map(|tasks| scope.spawn(|| runner.run_board(tasks))).collect();
+                boards.map(|cells| scope.spawn(|| runner.run_board(cells))).collect();
             jobs.into_iter().try_for_each(|job| {
                 job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })
@@ -81,8 +82,8 @@ struct BoardState<'a> {
 
 impl Runner<'_> {
     /// Fails only if the results cannot be saved.
-    fn run_board(&self, tasks: &[Task<'_>]) -> Result<()> {
-        let target = tasks[0].target;
+    fn run_board(&self, cells: &[PlannedCell<'_>]) -> Result<()> {
+        let target = cells[0].target;
         let connection = target.board.connect().map(|(link, machine)| {
             (link, Machine { emulated: machine.emulated || target.emulated, ..machine })
         });
@@ -101,26 +102,30 @@ impl Runner<'_> {
             gpus: HashMap::new(),
             rivalry: Rivalry::new(target, self.divergence),
         };
-        for tasks in tasks.chunk_by(|a, b| a.model == b.model) {
+        for cells in cells.chunk_by(|a, b| a.model == b.model) {
             let mut delivered = None;
-            for task in tasks {
-                let id = task.id(self.subjects, self.method);
+            for planned in cells {
+                let id = planned.id(self.subjects, self.method);
                 if self.store.has(&id) {
                     continue;
                 }
-                let row =
-                    self.blank_row(task, &id, connection.as_ref().ok().map(|(_, machine)| machine));
-                let ready = task.subjects(self.subjects).and_then(|(subject, draft)| {
+                let row = self.blank_row(
+                    planned,
+                    &id,
+                    connection.as_ref().ok().map(|(_, machine)| machine),
+                );
+                let ready = planned.subjects(self.subjects).and_then(|(subject, draft)| {
                     let (link, _) = connection.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
                     link.check()?;
-                    let delivered = delivered.get_or_insert_with(|| deliver(link, task, subject));
+                    let delivered =
+                        delivered.get_or_insert_with(|| deliver(link, planned, subject));
                     delivered.as_ref().map_err(|cause| anyhow!("{cause:#}"))?;
                     Ok((link, subject, draft))
                 });
                 let can_run = ready.is_ok();
                 let rows = ready
                     .and_then(|(link, subject, draft)| {
-                        self.measure(link, task, subject, draft, row.clone(), &mut state)
+                        self.measure(link, planned, subject, draft, row.clone(), &mut state)
                     })
                     .unwrap_or_else(|cause| vec![row.with_outcome(Err(cause))]);
                 let done = self.store.put(&id, &rows);
@@ -133,21 +138,21 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn blank_row(&self, task: &Task<'_>, id: &str, machine: Option<&Machine>) -> Row {
-        let subject = self.subjects.get(task.model).ok();
+    fn blank_row(&self, planned: &PlannedCell<'_>, id: &str, machine: Option<&Machine>) -> Row {
+        let subject = self.subjects.get(planned.model).ok();
         let model = subject.map(|subject| &subject.located.model);
-        let Setup { variant, options, .. } = task.setup;
+        let Setup { variant, options, .. } = planned.setup;
         let file = subject.and_then(|it| it.located.path()?.file_name());
-        let Work { phase, tokens, depth, concurrency, drafting, solving } = task.work;
-        let kernels = task.target.kernels.as_ref().or(machine.map(|machine| &machine.kernels));
+        let Work { phase, tokens, depth, concurrency, drafting, solving } = planned.work;
+        let kernels = planned.target.kernels.as_ref().or(machine.map(|machine| &machine.kernels));
         let mut row = Row {
             engine: OURS.into(),
-            board: task.target.board.name.clone(),
-            model: task.model.name.clone(),
-            quant: task.quant(self.subjects),
+            board: planned.target.board.name.clone(),
+            model: planned.model.name.clone(),
+            quant: planned.quant(self.subjects),
             kernels: kernels.map(|name| name.to_lowercase()).unwrap_or_default(),
             exact: self.method.exact,
-            threads: task.threads.or(machine.map(|machine| machine.cores)).unwrap_or(0),
+            threads: planned.threads.or(machine.map(|machine| machine.cores)).unwrap_or(0),
             phase,
             tokens,
             depth,
@@ -166,7 +171,7 @@ impl Runner<'_> {
             origin: Origin {
                 machine: machine.map(|machine| machine.description.clone()),
                 memory_bytes: machine.and_then(|machine| machine.memory_bytes),
-                emulated: machine.map_or(task.target.emulated, |machine| machine.emulated),
+                emulated: machine.map_or(planned.target.emulated, |machine| machine.emulated),
                 commit: machine.and_then(|machine| machine.commit.clone()),
                 binary_hash: machine.map(|machine| machine.binary_hash.clone()),
                 model_hash: subject.map(|subject| subject.hash.clone()),
@@ -189,13 +194,13 @@ impl Runner<'_> {
     fn measure(
         &self,
         link: &Link<'_>,
-        task: &Task<'_>,
+        planned: &PlannedCell<'_>,
         subject: &Subject,
         draft: Option<&Subject>,
         row: Row,
         state: &mut BoardState<'_>,
     ) -> Result<Vec<Row>> {
-        let is_remote = task.target.board.ssh.is_some();
+        let is_remote = planned.target.board.ssh.is_some();
         let path_of = |it: &Subject| {
             anyhow::Ok(if is_remote {
                 it.parcel()?.entry.clone()
@@ -206,16 +211,19 @@ impl Runner<'_> {
         let draft = match draft {
             None => LOOKUP.into(),
             Some(draft) => {
-                deliver(link, task, draft)?;
+                deliver(link, planned, draft)?;
                 path_of(draft)?.to_string_lossy().into_owned()
             }
         };
         let Row { threads, phase, tokens, depth, concurrency, .. } = row;
         let cell = Cell {
             model: path_of(subject)?,
-            variant: task.setup.variant.clone(),
-            speculation: task.work.drafting.map(|it| Speculation { draft, text: it.text.clone() }),
-            solving: task.work.solving.cloned(),
+            variant: planned.setup.variant.clone(),
+            speculation: planned
+                .work
+                .drafting
+                .map(|it| Speculation { draft, text: it.text.clone() }),
+            solving: planned.work.solving.cloned(),
             kernels: row.kernels.clone(),
             threads,
             phase,
@@ -282,8 +290,8 @@ impl Runner<'_> {
     }
 }
 
-fn deliver(link: &Link<'_>, task: &Task<'_>, subject: &Subject) -> Result<()> {
-    match task.target.board.ssh {
+fn deliver(link: &Link<'_>, planned: &PlannedCell<'_>, subject: &Subject) -> Result<()> {
+    match planned.target.board.ssh {
         Some(_) => link.deliver(subject.parcel()?, &subject.located.title()),
         None => Ok(()),
     }

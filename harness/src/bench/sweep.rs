@@ -65,7 +65,7 @@ pub struct Target {
 
 /// A cell, before its board has been asked about its cores and kernels.
 #[derive(Clone, Copy)]
-pub struct Task<'a> {
+pub struct PlannedCell<'a> {
     /// Its place in the whole sweep.
     pub index: usize,
     pub target: &'a Target,
@@ -99,7 +99,7 @@ impl Drafting<'_> {
     }
 }
 
-impl<'a> Task<'a> {
+impl<'a> PlannedCell<'a> {
     pub fn draft_model(&self) -> Option<&'a Named> {
         self.work.drafting?.model
     }
@@ -155,8 +155,8 @@ impl<'a> Task<'a> {
 
 impl Sweep {
     /// Says now, not hours later, which models cannot be had. Without any there is no job to do.
-    pub fn subjects<'a>(&self, tasks: &[Task<'a>]) -> Result<Subjects<'a>> {
-        let models = tasks.iter().flat_map(|task| [Some(task.model), task.draft_model()]);
+    pub fn subjects<'a>(&self, cells: &[PlannedCell<'a>]) -> Result<Subjects<'a>> {
+        let models = cells.iter().flat_map(|planned| [Some(planned.model), planned.draft_model()]);
         let subjects = Subjects::locate(models.flatten());
         let failures = subjects.failures();
         let mut all = self.targets.iter().flat_map(|target| &target.models);
@@ -220,8 +220,8 @@ impl Sweep {
     }
 
     /// The cells of this shard, board by board.
-    pub fn tasks(&self) -> Result<Vec<Task<'_>>> {
-        let mut tasks = Vec::new();
+    pub fn cells(&self) -> Result<Vec<PlannedCell<'_>>> {
+        let mut cells = Vec::new();
         for target in &self.targets {
             let threads = match &target.threads[..] {
                 [] => {
@@ -231,19 +231,19 @@ impl Sweep {
             };
             for (model, threads, setup) in iproduct!(&target.models, threads, &self.setups) {
                 for work in self.work() {
-                    let index = tasks.len();
+                    let index = cells.len();
                     ensure!(
                         index < MOST_CELLS,
                         "the sweep has over {MOST_CELLS} cells; shorten its lists"
                     );
-                    tasks.push(Task { index, target, model, threads, setup, work });
+                    cells.push(PlannedCell { index, target, model, threads, setup, work });
                 }
             }
         }
         // Equal runs of cells, so that a shard needs few boards and models.
         let (part, parts) = self.shard;
-        let count = tasks.len();
-        tasks.retain(|task| task.index * parts / count == part - 1);
-        Ok(tasks)
+        let count = cells.len();
+        cells.retain(|planned| planned.index * parts / count == part - 1);
+        Ok(cells)
     }
 }

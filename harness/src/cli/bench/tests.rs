@@ -25,9 +25,9 @@ fn plan(file: &str, flags: &str) -> Result<Plan> {
 fn axes_multiply_and_a_flag_overrides_the_plan() {
     let file = "kv_types = ['TQ4', 'f16', 'tq4']\npanel_stores = ['kept']";
     let sweep = plan(file, "--panel-store kept,unkept -p 0").unwrap().sweep(&[], (1, 1)).unwrap();
-    let cells = sweep.tasks().unwrap().into_iter().map(|task| {
-        let options = &task.setup.options;
-        json!([task.setup.variant.flags(false), options.kv_type, options.cache_dir.is_some()])
+    let cells = sweep.cells().unwrap().into_iter().map(|planned| {
+        let options = &planned.setup.options;
+        json!([planned.setup.variant.flags(false), options.kv_type, options.cache_dir.is_some()])
     });
     let expected = json!([
         [" --kv-type tq4", "tq4", true],
