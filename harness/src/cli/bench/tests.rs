@@ -67,7 +67,8 @@ fn an_axis_has_its_column_its_label_and_its_table() {
 
     let csv = String::from_utf8(export::csv(&results).unwrap().1.unwrap()).unwrap();
     let [header, old, new] = csv.lines().collect_array().unwrap();
-    assert!(header.contains(",concurrency,device,kv_type,panel_store,draft,"), "{header}");
+    let axes = ",concurrency,device,pipeline_parallel,tensor_parallel,kv_type,panel_store,draft,";
+    assert!(header.contains(axes), "{header}");
     assert!(old.contains(",f16,,,,ok,") && new.contains(",f16,unkept,,,ok,"), "{csv}");
 
     let folder = tempfile::tempdir().unwrap();
