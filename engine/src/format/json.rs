@@ -21,6 +21,14 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path, most_bytes: usize) -> Resul
     read_with(path, most_bytes, |text| serde_json::from_slice(&with_tagged_floats(text)))
 }
 
+/// The same for a file that need not exist.
+pub(crate) fn read_optional<T: DeserializeOwned + Default>(
+    path: &Path,
+    most_bytes: usize,
+) -> Result<T> {
+    if path.exists() { read(path, most_bytes) } else { Ok(T::default()) }
+}
+
 /// Python writes `NaN` and `Infinity` bare, which is not JSON. They become the objects that
 /// transformers 5 writes for them, and so are an error only where a number is needed.
 fn with_tagged_floats(text: &[u8]) -> Vec<u8> {
@@ -75,7 +83,7 @@ type Found<T> = std::result::Result<Option<T>, String>;
 impl Fields {
     /// The fields of a file that need not exist.
     pub fn read_optional(path: &Path) -> Result<Self> {
-        if path.exists() { read(path, SETTINGS_BYTES) } else { Ok(Self::default()) }
+        read_optional(path, SETTINGS_BYTES)
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {

@@ -50,7 +50,9 @@ impl<'a> Trust<'a> {
     pub fn doubt(&self, row: &Row) -> Option<String> {
         let figures = &row.figures;
         if figures.doubtful || figures.conditions.iter().any(|it| !it.doubts.is_empty()) {
-            let causes = figures.warnings.iter().filter(|it| it.ends_with(" samples"));
+            // As in "throttled in 2 of 5 samples".
+            let is_cause = |it: &&String| it.ends_with(" samples") && it.contains(" of ");
+            let causes = figures.warnings.iter().filter(is_cause);
             let causes = Vec::from_iter(causes.map(String::as_str)).join(", ");
             return Some(if causes.is_empty() {
                 "its samples were disturbed".into()

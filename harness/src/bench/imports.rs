@@ -66,8 +66,8 @@ pub fn line_up(rows: &mut [Row]) {
     }
 }
 
-/// The board, the file, the type of cache and the work.
-pub type Work<'a> = ([&'a str; 4], Phase, [usize; 3]);
+/// The board, the file, the type of cache, the work, and whether a GPU did it.
+pub type Work<'a> = ([&'a str; 4], Phase, [usize; 3], bool);
 
 pub fn work(row: &Row) -> Work<'_> {
     let flag = |name| row.kernels.split(' ').skip_while(|word| *word != name).nth(1);
@@ -76,7 +76,9 @@ pub fn work(row: &Row) -> Work<'_> {
         (true, keys, values) if keys == values => keys.unwrap_or("f16"),
         (true, ..) => "mixed",
     };
-    ([&row.board, &row.model, &row.quant, cache], row.phase, [row.threads, row.tokens, row.depth])
+    let (names, counts) =
+        ([&*row.board, &row.model, &row.quant, cache], [row.threads, row.tokens, row.depth]);
+    (names, row.phase, counts, row.origin.gpu.is_some())
 }
 
 /// For each piece of work, the index of our latest row. Of two kernel sets the faster counts.
@@ -85,7 +87,8 @@ pub fn counterparts<'a>(
 ) -> HashMap<Work<'a>, (usize, &'a Row)> {
     let ours = rows
         .enumerate()
-        .filter(|(_, row)| row.engine == OURS && row.is_plain() && row.speed().is_some());
+        .filter(|(_, row)| row.engine == OURS && row.is_plain() && row.speed().is_some())
+        .filter(|(_, row)| !row.variant.has_ranks());
     ours.into_grouping_map_by(|(_, row)| work(row)).reduce(|kept, _, next| {
         let is_better = match kept.1.origin.binary_hash == next.1.origin.binary_hash {
             true => next.1.speed() > kept.1.speed(),
@@ -131,7 +134,7 @@ pub fn why_unmatched(rows: &[Row]) -> Option<String> {
     let reason = match same_file.first() {
         None => format!("no sweep ran {}", file_name(first)),
         Some(_) if same_file.iter().any(|row| row.board == *board) => format!(
-            "no sweep has its {phase} of {tokens} tokens at depth {depth} with -t {threads} and its type of cache"
+            "no sweep has its {phase} of {tokens} tokens at depth {depth} with -t {threads} and its type of cache and of device"
         ),
         Some(_) => format!("they ran on {board:?}; if that is {0:?}, add --board {0:?}", any.board),
     };

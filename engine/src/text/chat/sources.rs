@@ -55,7 +55,7 @@ struct Named {
 
 impl Config {
     fn read(path: &Path) -> Result<Self> {
-        if path.exists() { json::read(path, json::LIST_BYTES) } else { Ok(Self::default()) }
+        json::read_optional(path, json::LIST_BYTES)
     }
 
     fn source(self, name: &str, path: &Path) -> Result<Option<Source>> {

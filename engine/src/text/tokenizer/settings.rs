@@ -98,7 +98,7 @@ impl Token {
 }
 
 fn optional<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
-    if path.exists() { json::read(path, json::LIST_BYTES) } else { Ok(T::default()) }
+    json::read_optional(path, json::LIST_BYTES)
 }
 
 impl Settings {
