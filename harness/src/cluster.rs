@@ -53,7 +53,11 @@ pub fn run<T>(part: Part, command: impl FnOnce() -> Result<T>) -> Result<Option<
         own_bytes: memory_bytes,
         host_bytes: || Linux::default().available_memory().map(|bytes| bytes as u64),
         peak_rss_bytes: || Linux::default().peak_rss_bytes(std::process::id()).map(|it| it as u64),
-        reset_peak_rss: Linux::reset_peak_rss,
+        reset_peak_rss: || {
+            // What earlier cells of a sweep have freed would count too.
+            crate::allocator::trim();
+            Linux::reset_peak_rss();
+        },
     };
     match tokscope_cluster::join(machine, Alarm { timeout, on_failure })? {
         Role::Follower(follower) => {
@@ -149,6 +153,16 @@ fn launcher_says(names: [&str; 2]) -> Option<usize> {
 
 fn launched_ranks() -> Option<usize> {
     launcher_says(["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+}
+
+/// For a command that takes one process.
+pub fn warn_if_launched() {
+    if let Some(count) = launched_ranks().filter(|&count| count > 1) {
+        console::warn(format_args!(
+            "this is one of {count} ranks, and runs the whole model alone; to share it, give every \
+             rank --pipeline-parallel {count} or --tensor-parallel {count}"
+        ));
+    }
 }
 
 /// From now on this process counts as a rank, and shares its host with the job's other ranks there.

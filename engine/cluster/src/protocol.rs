@@ -102,6 +102,8 @@ pub(crate) struct Opened {
     pub adapter: Option<Adapter>,
     pub prefill_chunk: usize,
     pub weight_bytes: usize,
+    /// Of the whole model's cache.
+    pub cache_share: f64,
     /// Its GPU, or else its kernel set.
     pub arithmetic: String,
     pub threads: usize,

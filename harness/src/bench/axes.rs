@@ -97,7 +97,7 @@ pub const TENSOR: Axis = Axis {
     name: "tensor_parallel",
     plan_key: "tensor_parallel",
     flag: "tensor-parallel",
-    help: "Ranks that share each layer, under mpirun. A pair with too many stages is left out [default: 1]",
+    help: "Ranks that share each layer, under mpirun. A pair that the job has too few ranks for is left out [default: 1]",
     noun: "tensor ranks",
     ..PIPELINE
 };

@@ -18,7 +18,7 @@ pub struct Parallel {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = within(1..=MOST_RANKS as u64))]
     tensor_parallel: usize,
     /// The layers of each stage [default: by each rank's memory and measured speed]
-    #[arg(long, conflicts_with = "rank_memory", value_name = "10,12", value_delimiter = ',', value_parser = within(1..=1 << 16))]
+    #[arg(long, value_name = "10,12", value_delimiter = ',', value_parser = within(1..=1 << 16))]
     stage_layers: Vec<usize>,
     #[command(flatten)]
     rank: RankLimits,
@@ -26,7 +26,7 @@ pub struct Parallel {
 
 #[derive(Args)]
 pub struct RankLimits {
-    /// The most memory for this rank's layers in a pipeline [default: its share of what is free]
+    /// The most memory for this rank's weights and cache [default: its share of what is free]
     #[arg(long, value_name = "MIB", value_parser = within(1..=1 << 30))]
     rank_memory: Option<usize>,
     /// End the job when a rank has been silent for so long
@@ -75,10 +75,16 @@ impl Parallel {
             layout.pipeline
         );
         ensure!(
-            layout.pipeline > 1 || self.stage_layers.is_empty() && self.rank.rank_memory.is_none(),
-            "--stage-layers and --rank-memory divide layers among stages; add --pipeline-parallel"
+            layout.pipeline > 1 || self.stage_layers.is_empty(),
+            "--stage-layers divides layers among stages; add --pipeline-parallel"
+        );
+        ensure!(
+            layout.placement == PoolPlacement::Load
+                || layout.decode_workers + layout.prefill_workers > 1,
+            "--placement chooses among workers; add --decode-workers or --prefill-workers"
         );
         if layout.ranks() == 1 {
+            cluster::warn_if_launched();
             return Ok(None);
         }
         cluster::take_part(compute.threads)?;

@@ -58,7 +58,15 @@ impl PromptChoice {
             (_, Some(path)) => Some(read_prompt(path)?),
             _ if !self.words.is_empty() => Some(self.words.join(" ")),
             _ if self.is_chat() || std::io::stdin().is_terminal() => None,
-            _ => Some(read_prompt("-".as_ref())?),
+            _ => {
+                // mpirun hides a terminal behind a pipe.
+                if crate::cluster::leader().is_some() {
+                    console::note(
+                        "reading a text to continue from standard input; to chat, add --chat",
+                    );
+                }
+                Some(read_prompt("-".as_ref())?)
+            }
         };
         let turn = match text {
             Some(text) if !self.is_chat() => return Ok(Prompt::Text(text)),

@@ -76,6 +76,7 @@ pub(super) fn open(
         workers: layout.workers(),
         seats,
         prefill_chunk: opened.iter().map(|it| it.prefill_chunk).min().expect("there is a rank"),
+        cache_room: cache_room(&described, &opened),
         adapter: opened.iter().filter_map(|it| it.adapter.clone()).max_by_key(|it| it.emulated),
         description: (0..layout.ranks()).map(describe).collect(),
         warnings,
@@ -102,6 +103,22 @@ fn check_ranks(described: &[Description], layout: &Layout) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn share_of_host(own: &Description, all: &[Description]) -> Option<u64> {
+    let sharers = all.iter().filter(|other| other.host == own.host).count() as u64;
+    own.host_bytes.map(|bytes| bytes / sharers)
+}
+
+/// A rank has what the user allows beside its weights, or else half of what is free beside them.
+fn cache_room(described: &[Description], opened: &[Opened]) -> Option<usize> {
+    let keepers = described.iter().zip(opened).filter(|(_, opened)| opened.cache_share > 0.0);
+    let rooms = keepers.filter_map(|(own, opened)| {
+        let left = |bytes: u64| bytes.saturating_sub(opened.weight_bytes as u64);
+        let of_host = share_of_host(own, described).map(|bytes| left(bytes) / 2);
+        Some((own.own_bytes.map(left).or(of_host)? as f64 / opened.cache_share) as usize)
+    });
+    rooms.min()
 }
 
 /// A warning if much of the model is computed by every rank of a stage.
@@ -140,8 +157,7 @@ fn divide_layers(
     // One at a time, since ranks may share cores.
     for (rank, own) in described.iter().enumerate() {
         let seconds = state.ask::<f64>(rank..rank + 1, |_| Order::Probe { layers: probed })?[0];
-        let sharers = described.iter().filter(|other| other.host == own.host).count() as u64;
-        let bytes = own.own_bytes.or(own.host_bytes.map(|bytes| bytes / sharers));
+        let bytes = own.own_bytes.or(share_of_host(own, described));
         let bytes = bytes.map_or(f64::INFINITY, |bytes| (bytes.max(1) * grid.tensor as u64) as f64);
         let stage = &mut capacities[grid.stage_of(rank)];
         stage.bytes = stage.bytes.min(bytes);

@@ -198,7 +198,7 @@ impl Rank {
             self.link.form_group(grid.ranks_of_stage(grid.worker_of(rank), grid.stage_of(rank)));
         }
         let (shard, engine) = self.shard(layers)?;
-        self.described = None;
+        let whole = self.described.take().expect("that is first").model;
         let nodes = shard.model.graph().nodes();
         let devices = nodes.iter().zip(&shard.duties);
         let devices =
@@ -215,6 +215,7 @@ impl Rank {
             adapter: serving.engine().adapter().cloned(),
             prefill_chunk: serving.engine().prefill_chunk(),
             weight_bytes: nodes.iter().map(weight_bytes).sum(),
+            cache_share: serving.cache_share(whole.config()),
             warnings: serving.engine().warnings().into(),
         };
         self.parts.insert(id, Part::new(serving, shard.duties, grid));

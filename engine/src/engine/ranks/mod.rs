@@ -87,6 +87,8 @@ pub struct Spread {
     pub seats: Vec<Vec<Seat>>,
     /// See [`Engine::prefill_chunk`].
     pub prefill_chunk: usize,
+    /// The most cache that every rank has memory for, in bytes of the whole model's. `None` if unknown.
+    pub cache_room: Option<usize>,
     /// One of the ranks' GPUs, an emulated one if any is.
     pub adapter: Option<Adapter>,
     /// A line for each rank, on what it holds.

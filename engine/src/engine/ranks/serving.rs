@@ -5,11 +5,13 @@ use std::collections::HashMap;
 use tokscope_base::Result;
 
 use super::{Batch, Engine, Move, RankHook};
+use crate::arch::config::Config;
 use crate::backend::cache::KvCache;
 use crate::backend::copies::Claim;
 use crate::backend::feed::{Feed, Logits};
 use crate::backend::taps::{Taps, Wanted};
 use crate::graph::Node;
+use crate::kernels::kv::PAGE_TOKENS;
 
 /// An engine for a shard, and its caches.
 pub struct Serving {
@@ -31,6 +33,15 @@ impl Serving {
     /// Whether its kernels have int16 dot products.
     pub fn has_int16(&self) -> bool {
         self.engine.options.kernels.0.int16().is_some()
+    }
+
+    /// Its shard's share of the whole model's cache: of the pages or of the state, whichever is more.
+    pub fn cache_share(&self, whole: &Config) -> f64 {
+        let (own, kv_type) = (self.engine.new_cache(), self.engine.options.kv_type);
+        let share = |own: usize, whole: usize| own as f64 / whole.max(1) as f64;
+        let of_pages =
+            share(own.pages.layout.page_bytes(), whole.kv_bytes_per_token(kv_type) * PAGE_TOKENS);
+        of_pages.max(share(own.states.bytes(), whole.state_bytes()))
     }
 
     fn take(&mut self, Claim { number, source, len }: Claim) -> KvCache {

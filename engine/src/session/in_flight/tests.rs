@@ -77,6 +77,7 @@ impl Job {
                 workers: Workers { decode, prefill, stages, placement },
                 seats: vec![Vec::new(); model.graph().nodes().len()],
                 prefill_chunk: 64,
+                cache_room: None,
                 adapter: None,
                 description: Vec::new(),
                 warnings: Vec::new(),

@@ -129,12 +129,11 @@ impl Arguments {
 
     /// `free` is the memory that was free before the engine was made.
     fn cache_bytes(&self, engine: &Engine, context: usize, free: Option<usize>) -> usize {
-        // Other ranks are taken to have as much room as this one. Those of a stage may all keep the
-        // same keys.
-        let (model, layout) = (engine.model(), self.parallel.layout());
-        let own_weights = models::weight_bytes(model) / layout.ranks();
-        let free = free.map(|free| (free / cluster::ranks_on_host()).saturating_sub(own_weights));
-        let share = free.map(|free| free / 2 * layout.pipeline);
+        let model = engine.model();
+        let share = match engine.spread() {
+            Some(spread) => spread.cache_room,
+            None => free.map(|free| free.saturating_sub(models::weight_bytes(model)) / 2),
+        };
         let one = model.config().cache_bytes(engine.options().kv_type, context);
         let checkpoints = if model.config().state_space.is_some() { MOST_CHECKPOINTS } else { 0 };
         // One process can wait for room on a full GPU, but a rank cannot.

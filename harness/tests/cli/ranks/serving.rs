@@ -115,6 +115,18 @@ fn pipelines_and_pools_give_one_servers_answers() {
 }
 
 #[test]
+fn the_cache_is_no_larger_than_the_ranks_have_memory_for() {
+    let pages = |options: &str| {
+        let server = start(2, &format!("-c 200000 --pipeline-parallel 2 {options}"));
+        let pages = server.metric("kv_pages_limit");
+        stop(server);
+        pages
+    };
+    let ratio = pages("--rank-memory 200") / pages("--rank-memory 100");
+    assert!((1.9..2.1).contains(&ratio), "{ratio}");
+}
+
+#[test]
 fn a_lost_rank_ends_the_job_and_open_requests_get_an_error() {
     let is_open_mpi = Command::new("mpirun")
         .arg("--version")

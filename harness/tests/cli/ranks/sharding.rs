@@ -112,6 +112,12 @@ fn only_rank_0_reads_and_prints() {
 }
 
 #[test]
+fn ranks_without_a_layout_say_that_they_run_alone() {
+    let errors = run(&Sandbox::new(), 2, "run -p Once -n 1").with_status(0).errors;
+    assert_eq!(errors.matches("runs the whole model alone").count(), 2, "{errors}");
+}
+
+#[test]
 fn stages_take_the_layers_given_and_too_little_memory_is_a_warning() {
     let sandbox = Sandbox::new();
     let line = format!("trace {} --tokens 1,2 -o out --pipeline-parallel 2", fixture("jamba"));
@@ -145,7 +151,7 @@ fn what_cannot_work_is_refused_before_any_work() {
             "--gradients runs in one process",
         ),
         (2, "run -p Once --pipeline-parallel 2 --stage-layers 1,2".into(), "add up to 2"),
-        (2, "run -p Once --tensor-parallel 2 --rank-memory 9".into(), "add --pipeline-parallel"),
+        (2, "run -p Once --tensor-parallel 2 --stage-layers 2".into(), "add --pipeline-parallel"),
     ];
     cases
         .par_iter()
