@@ -8,7 +8,10 @@ fn every_shell_gets_the_visible_commands_only() {
     for shell in ["bash", "zsh", "fish", "elvish", "powershell"] {
         let script = sandbox.run(&["completions", shell]).with_status(0).out;
         assert!(script.contains("quantize") && script.contains("temperature"), "{shell}");
-        assert!(!script.contains("worker") && !script.contains("sampler"), "{shell}");
+        // The flags of serve's pools speak of workers too.
+        let mut lines =
+            script.lines().filter(|it| !it.contains("-workers") && !it.contains("placement"));
+        assert!(!lines.any(|it| it.contains("worker") || it.contains("sampler")), "{shell}");
     }
     // The changes to zsh's script depend on how it is generated.
     let zsh = sandbox.run_line("completions zsh").out;
