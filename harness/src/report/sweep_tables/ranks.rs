@@ -94,7 +94,7 @@ pub(super) fn pools(rows: &[&Row]) -> Section {
         let ratio = format!("{prefill} : {decode}");
         table.push(names.into_iter().chain(counts).chain(seconds.map(figure)).chain([ratio]));
     }
-    let note = "The time that one request takes of a worker in each pool of `serve`, and the sizes of \
+    let note = "The time that one request takes of a worker in each pool of a server, and the sizes of \
                 pools, up to 8 workers in all, that keep both busy. Decode is from the median gap \
                 between tokens, with so many requests on a worker.";
     section("Suggested pools", note, table)
