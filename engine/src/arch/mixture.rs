@@ -1,7 +1,7 @@
 //! The parts of a mixture of experts, which families put together in several ways.
 
 use super::config::Experts;
-use super::layers::Middle;
+use super::middle::Middle;
 use crate::graph::{Builder, NodeId};
 
 /// The routed experts, and any shared one. The result is `ffn_out`.

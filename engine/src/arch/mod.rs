@@ -8,6 +8,7 @@ mod families;
 pub(crate) mod gguf;
 pub(crate) mod hf;
 mod layers;
+mod middle;
 mod mixture;
 pub(crate) mod tensors;
 mod views;

@@ -13,7 +13,7 @@ use crate::arch::gguf::{
     SHARED_COUNT, YARN_AMPLITUDE,
 };
 use crate::arch::hf::{HfReader, RopeReader};
-use crate::arch::layers::Middle;
+use crate::arch::middle::Middle;
 use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::{Format, Place, Slot, Stored, Tensors, tensor};
 use crate::arch::{Architecture, Result, mixture};

@@ -12,7 +12,8 @@ use crate::arch::gguf::{
     SLIDING_BASE, WINDOW_PATTERN, uniform,
 };
 use crate::arch::hf::{HfReader, RopeReader};
-use crate::arch::layers::{self, Middle};
+use crate::arch::layers;
+use crate::arch::middle::Middle;
 use crate::arch::tensors::{Stored, Tensors, layer_of, tensor};
 use crate::arch::{Architecture, Result, mixture};
 use crate::format::gguf::value::{Metadata, Value as GgufValue};

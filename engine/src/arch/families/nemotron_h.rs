@@ -10,7 +10,8 @@ use crate::arch::gguf::{
     FFN_SIZE, GgufReader, GgufWriter, Keys, LAYER_NORM_EPSILON, RMS_EPSILON, SHARED_SIZE, uniform,
 };
 use crate::arch::hf::{HfReader, overriding};
-use crate::arch::layers::{self, Middle};
+use crate::arch::layers;
+use crate::arch::middle::Middle;
 use crate::arch::tensors::Bias::InHfIf;
 use crate::arch::tensors::{Stored, Tensors, tensor};
 use crate::arch::{Architecture, Family, Result, mixture};

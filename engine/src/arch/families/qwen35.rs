@@ -8,7 +8,8 @@ use crate::arch::gguf::{
     EXPERT_SIZE, GgufReader, GgufWriter, RMS_EPSILON, RopeFactors, SHARED_SIZE,
 };
 use crate::arch::hf::{HfReader, RopeReader};
-use crate::arch::layers::{self, Middle};
+use crate::arch::layers;
+use crate::arch::middle::Middle;
 use crate::arch::tensors::HfForm::{LessOne, LogOfNegative};
 use crate::arch::tensors::{Format, Place, Slot, Stored, Tensors, tensor};
 use crate::arch::{Architecture, Family, Result, mixture};
