@@ -127,7 +127,7 @@ pub struct RankTimes {
     pub rank: usize,
     /// In the model's kernels.
     pub computing_seconds: f64,
-    /// In sending and receiving, and in each reduction for as long as the last rank to arrive was.
+    /// In sending and receiving, and in each reduction but for the wait for a slower rank.
     pub communicating_seconds: f64,
     /// For other ranks, and on rank 0 also between steps.
     pub waiting_seconds: f64,

@@ -22,6 +22,10 @@ impl Leader {
         layout: &Layout,
         run: impl FnOnce() -> T,
     ) -> Result<(T, Vec<RankTimes>)> {
+        let mut latency = 0.0;
+        for rank in 1..layout.tensor {
+            latency = self.one_way_seconds(rank, 4, SHORT_ECHOES)?.max(latency);
+        }
         let report = || lock(&self.state).ask::<Tally>(0..layout.ranks(), |_| Order::Report);
         report()?;
         let start = Instant::now();
@@ -30,13 +34,7 @@ impl Leader {
         let tallies = report()?;
         let times = tallies.iter().enumerate().map(|(rank, own)| {
             let stage = &tallies[rank - rank % layout.tensor..][..layout.tensor];
-            // The last rank to arrive at a reduction waits for nobody.
-            let shortest = |index: usize| {
-                let all = stage.iter().filter_map(|it| it.reductions.get(index));
-                f64::from(all.copied().fold(f32::INFINITY, f32::min))
-            };
-            let communicating =
-                own.transferring + (0..own.reductions.len()).map(shortest).sum::<f64>();
+            let communicating = own.transferring + reducing_seconds(own, stage, latency);
             RankTimes {
                 rank,
                 computing_seconds: own.computing,
@@ -74,5 +72,32 @@ impl Leader {
         }
         times.sort();
         Ok(times[count / 2].as_secs_f64() / 2.0)
+    }
+}
+
+/// How much of a rank's time in reductions was not spent waiting for a slower rank.
+fn reducing_seconds(own: &Tally, stage: &[Tally], latency: f64) -> f64 {
+    let each = own.reductions.iter().enumerate().map(|(index, &seconds)| {
+        // The last rank to arrive waits for nobody. It may find the others' rows there already,
+        // while its own have yet to cross the link.
+        let all = stage.iter().filter_map(|it| it.reductions.get(index));
+        let shortest = all.copied().fold(seconds, f32::min);
+        f64::from(shortest).max(latency).min(seconds.into())
+    });
+    each.sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn latency_is_communicating_even_when_the_last_rank_does_not_feel_it() {
+        let stage = [[2.0, 0.0, 7.0], [0.0, 2.0, 3.0]]
+            .map(|it| Tally { reductions: it.into(), ..Tally::default() });
+        for own in &stage {
+            assert_eq!(reducing_seconds(own, &stage, 0.0), 3.0);
+            assert_eq!(reducing_seconds(own, &stage, 1.0), 4.0);
+        }
     }
 }

@@ -34,7 +34,7 @@ pub(super) fn times(rows: &[&Row]) -> Section {
         }
     }
     let note = "Shares of the samples' time. Of a reduction, communicating is as long as the last rank \
-                to arrive spent in it, and the rest is waiting.";
+                to arrive spent in it, or the link's latency if that is longer. The rest is waiting.";
     section("Each rank's time", note, table)
 }
 
