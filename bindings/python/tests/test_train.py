@@ -20,6 +20,12 @@ def test_records_teach_an_adapter_that_the_model_then_follows(tmp_path):
     assert np.array_equal(by_option, by_name) and not np.allclose(by_option, plain)
 
 
+def test_a_warning_names_the_callers_file(tmp_path):
+    with pytest.warns(tokscope.TokscopeWarning, match="warm-up") as caught:
+        tokscope.train("built-in", RECORDS, tmp_path, steps=2, warmup=5)
+    assert {it.filename for it in caught} == {__file__}
+
+
 def test_a_bad_setting_is_named_in_pythons_words(tmp_path):
     with pytest.raises(tokscope.TrainError, match="rank="):
         tokscope.train("built-in", RECORDS, tmp_path, method="full", rank=4)

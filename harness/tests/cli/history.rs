@@ -61,6 +61,7 @@ fn llama_benchs_rows_line_up_with_ours_for_the_same_file() {
         (json!({"board": "pi", "machine": "a Pi"}), "", Some("add --board \"pi\"")),
         (json!({"threads": 2}), "", Some("with -t 1")),
         (json!({"kv_type": "q8_0"}), "", Some("its type of cache")),
+        (json!({"gpu": "RTX"}), "", Some("and of device")),
         (json!({"weight_bytes": 5}), "", Some("no sweep ran SmolLM2-135M-Q4_K_M.gguf")),
     ] {
         let sandbox = Sandbox::new();
