@@ -143,6 +143,7 @@ The 1 ms link joins two network namespaces through a relay that delays each pack
 that takes its time from the same two cores. The last column is what `bench` predicts for that very
 layout, from the ranks' computing time and the link.
 Tensor ranks cross that link 32 times for each token of decode, which costs more than a rank saves.
+They also fall out of step there, so some of the latency shows as waiting.
 
 {speed}
 ## Memory
